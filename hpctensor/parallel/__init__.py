@@ -1,0 +1,1 @@
+"""Who holds which nonzeros and rows, and how rows travel between processes."""

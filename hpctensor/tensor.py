@@ -1,0 +1,90 @@
+"""Sparse tensors as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array, or a CuPy array on the GPU back end."""
+
+Absent: TypeAlias = Literal["zero", "missing"]
+
+MAX_ORDER = 16
+MAX_ROWS = 2**31 - 1
+CHUNK_ENTRIES = 2**20
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some cells of a tensor: an array of 0-based indices for each mode, and the values."""
+
+    coords: tuple[Array, ...]
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, which: Array | slice) -> "Entries":
+        return Entries(tuple(index[which] for index in self.coords), self.values[which])
+
+    @staticmethod
+    def join(parts: Sequence["Entries"]) -> "Entries":
+        coords = zip(*(part.coords for part in parts), strict=True)
+        return Entries(tuple(map(np.concatenate, coords)), np.concatenate([part.values for part in parts]))
+
+    def narrowed(self) -> "Entries":
+        """The same entries in the smallest types that hold them exactly."""
+        with np.errstate(over="ignore"):
+            single = self.values.astype(np.float32)
+        exact = ((single == self.values) | np.isnan(single)).all()
+        return Entries(
+            tuple(index.astype(index_type(int(index.max()) + 1 if len(self) else 0)) for index in self.coords),
+            single if exact else self.values.astype(np.float64),
+        )
+
+
+def index_type(rows: int) -> np.dtype:
+    return np.dtype(np.uint16 if rows <= 2**16 else np.uint32)
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's own part of a tensor that is spread over an MPI job.
+
+    `coords` holds a row of 0-based indices for each of `values`; `shape` is that of the whole tensor.
+    """
+
+    coords: Array
+    values: Array
+    shape: Sequence[int]
+
+
+@dataclass
+class SparseTensor:
+    """The entries of a tensor that this process has read.
+
+    They come in any order. A cell may be listed more than once, here or on other processes: its values
+    add up. A NaN marks a missing cell.
+    """
+
+    name: str
+    modes: tuple[str, ...]
+    chunks: list[Entries]
+    absent: Absent
+    spans: tuple[range, ...]
+    """For each mode, the rows that the tensor covers. Cells outside them are missing, not zero."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """Table rows that were not used, by cause, over all processes."""
+
+
+@dataclass
+class Dataset:
+    """Tensors whose indices point into one list of labels for each mode."""
+
+    tensors: list[SparseTensor]
+    labels: dict[str, np.ndarray]
+    """Numbers, or an object array of `str`. The same on every process."""
+    overlaps: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
