@@ -1,0 +1,60 @@
+"""Brings together the entries that list one cell, wherever in the job they are."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import CHUNK_ENTRIES, Entries
+
+_SAMPLES_A_BUCKET = 64
+
+
+def distinct_cells(
+    chunks: Sequence[Entries], shape: Sequence[int], comm: Communicator, combine: np.ufunc = np.add
+) -> Iterator[Entries | None]:
+    """Yields each cell once, with its values combined in float64. Collective, at every step.
+
+    It is a sample sort in bounded rounds. Every process yields once a round, None if it has no cells, and
+    the cells are in order by round and then by process.
+    """
+    total = int(comm.sum([sum(map(len, chunks))])[0])
+    if not total:
+        return
+    rounds = -(-total // (CHUNK_ENTRIES * comm.size))
+    buckets = rounds * comm.size
+    stride = max(1, total // (buckets * _SAMPLES_A_BUCKET))
+    own_sample = [_place(chunk[::stride], shape) for chunk in chunks]
+    sample = np.sort(np.concatenate([part for parts in comm.gather_all(own_sample) for part in parts]))
+    splitters = sample[np.arange(1, buckets) * len(sample) // buckets]
+    dealers = [_by_bucket(chunk, shape, splitters) for chunk in chunks]
+    for _ in range(rounds):
+        parcels = [[piece for dealer in dealers if len(piece := next(dealer))] for _ in range(comm.size)]
+        received = [piece for parcel in comm.deliver(parcels) for piece in parcel]
+        yield combined(Entries.join(received), combine) if received else None
+
+
+def combined(entries: Entries, combine: np.ufunc) -> Entries:
+    """This process's entries in order, each cell once. There has to be at least one."""
+    entries = entries[np.lexsort(entries.coords[::-1])]
+    differs = np.logical_or.reduce([index[1:] != index[:-1] for index in entries.coords])
+    starts = np.flatnonzero(np.concatenate([[True], differs]))
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = combine.reduceat(entries.values.astype(np.float64), starts)
+    return Entries(tuple(index[starts] for index in entries.coords), values)
+
+
+def _place(entries: Entries, shape: Sequence[int]) -> np.ndarray:
+    """The linear index, as a float since it may overflow an integer. Rounding only joins neighbours."""
+    place = np.zeros(len(entries))
+    for index, rows in zip(entries.coords, shape, strict=True):
+        place = place * rows + index
+    return place
+
+
+def _by_bucket(chunk: Entries, shape: Sequence[int], splitters: np.ndarray) -> Iterator[Entries]:
+    buckets = np.searchsorted(splitters, _place(chunk, shape)).astype(np.min_scalar_type(len(splitters)))
+    order = np.argsort(buckets, kind="stable").astype(np.uint32)
+    edges = np.searchsorted(buckets[order], np.arange(len(splitters) + 2))
+    return (chunk[order[start:stop]] for start, stop in pairwise(edges))

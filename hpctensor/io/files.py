@@ -1,0 +1,114 @@
+"""Finding input files, telling their formats apart, opening them and sharing them out."""
+
+import glob
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Literal, TypeAlias, TypeVar
+
+from hpctensor.errors import InputError
+from hpctensor.parallel.communicator import Communicator
+
+T = TypeVar("T")
+Format: TypeAlias = Literal["tns", "hdf5", "csv", "parquet"]
+
+_COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst", ".zip")
+_FORMATS: dict[str, Format] = {
+    ".tns": "tns",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+
+
+def compression_of(path: Path) -> str | None:
+    return path.suffix.lower()[1:] if path.suffix.lower() in _COMPRESSIONS else None
+
+
+def format_of(path: Path) -> Format | None:
+    """The format that the file's name promises, if any."""
+    return _FORMATS.get((path.with_suffix("") if compression_of(path) else path).suffix.lower())
+
+
+def find_files(patterns: Sequence[Path]) -> list[Path]:
+    """The files that the patterns name, each once."""
+    found = []
+    for pattern in patterns:
+        with reading(pattern):
+            # What exists is taken literally, so a folder called "run[1]" is no pattern.
+            base = next(path for path in (pattern, *pattern.parents) if path.exists())
+            if base == pattern:
+                matches = [pattern]
+            else:
+                names = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+                matches = sorted(base / name for name in names if (base / name).is_file())
+            if not matches:
+                raise InputError(f"{pattern}: no such file. Check the path.")
+            if not matches[0].is_file():
+                raise InputError(
+                    f"{pattern} is not an ordinary file. Name a file, or a pattern such as *.csv."
+                )
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for what goes wrong in the block. Every decompressor has errors of its own."""
+    try:
+        yield
+    except (InputError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{path} cannot be read: {reason}. Check that it is whole, readable, and what its name says."
+        ) from error
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed."""
+    if compression_of(path) == "zip":
+        with zipfile.ZipFile(path) as archive:
+            # macOS adds hidden files to the archives that it makes.
+            names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in ("", ".")]
+            if len(names) != 1:
+                raise InputError(f"{path} holds {len(names)} files. Unpack it, or zip one file alone.")
+            with archive.open(names[0]) as file:
+                yield file
+    elif compression_of(path):
+        from xopen import xopen
+
+        # With threads it would start another program, which some MPI libraries do not survive.
+        with xopen(path, "rb", threads=0) as file:
+            yield file
+    else:
+        with path.open("rb") as file:
+            yield file
+
+
+def survey(paths: Sequence[Path], look: Callable[[Path], T], comm: Communicator) -> list[T]:
+    """`look(path)` for every path, on every process. Each file is opened by one of them."""
+    seen = []
+    with comm.agreement():
+        for path in paths[comm.index :: comm.size]:
+            with reading(path):
+                seen.append(look(path))
+    by_process = comm.gather_all(seen)
+    return [by_process[number % comm.size][number // comm.size] for number in range(len(paths))]
+
+
+def own_ranges(lengths: Sequence[int], comm: Communicator) -> dict[int, range]:
+    """This process's even share of files laid end to end: a range for each file's number that it touches."""
+    start, stop = (sum(lengths) * process // comm.size for process in (comm.index, comm.index + 1))
+    ranges = {}
+    for number, length in enumerate(lengths):
+        if own := range(max(start, 0), min(stop, length)):
+            ranges[number] = own
+        start, stop = start - length, stop - length
+    return ranges

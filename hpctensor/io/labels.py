@@ -1,0 +1,108 @@
+"""Joins the labels that several tensors give one mode."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.reading import Axis
+
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_WEEKDAY = re.compile(rf"({'|'.join(WEEKDAYS)})( \d\d:\d\d)?")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
+_DIGITS = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class JoinedMode:
+    labels: np.ndarray
+    rows: dict[str, np.ndarray]
+    """For each tensor whose rows move, where they go."""
+    spans: dict[str, range]
+    overlaps: dict[str, int]
+
+
+def natural_order(texts: Iterable[str]) -> np.ndarray:
+    """The distinct texts, sorted so that a2 comes before A10, and Thu before Fri."""
+
+    def key(text: str) -> tuple[int, str, str]:
+        day = WEEKDAYS.index(text[:3]) if _WEEKDAY.fullmatch(text) else len(WEEKDAYS)
+        return day, _DIGITS.sub(lambda digits: digits[0].zfill(24), text.casefold()), text
+
+    return np.array(sorted(set(texts), key=key), dtype=object)
+
+
+def positions(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` stands among `labels`, which are in order."""
+    if labels.dtype != object:
+        return np.searchsorted(labels, wanted)
+    rows = {label: row for row, label in enumerate(labels)}
+    return np.fromiter((rows[label] for label in wanted), np.int64, len(wanted))
+
+
+def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
+    """The union of the tensors' labels. `axes` is keyed by tensor."""
+    kinds = {name: _kind(axis.labels) for name, axis in axes.items()}
+    _check_alike(mode, axes, kinds)
+    labels, *others = (axis.labels for axis in axes.values())
+    if not all(np.array_equal(labels, other) for other in others):
+        is_text = labels.dtype == object
+        labels = (
+            natural_order(np.concatenate([labels, *others]))
+            if is_text
+            else reduce(np.union1d, others, labels)
+        )
+    rows = {
+        name: positions(axis.labels, labels)
+        for name, axis in axes.items()
+        if axis.labels is not labels and not np.array_equal(axis.labels, labels)
+    }
+    own: dict[str, slice | np.ndarray] = {}
+    spans = {}
+    for name, axis in axes.items():
+        span = axis.span or range(len(axis.labels))
+        own[name] = slice(span.start, span.stop)
+        if name in rows:
+            own[name] = moved = rows[name][own[name]]
+            span = range(int(moved.min()), int(moved.max()) + 1)
+        spans[name] = span if axis.span or kinds[name] == "times" else range(len(labels))
+    return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others else {})
+
+
+def _kind(labels: np.ndarray) -> str:
+    if labels.dtype != object:
+        return "numbers"
+    return "times" if all(map(_ISO_TIME.fullmatch, labels)) else "text"
+
+
+def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> None:
+    bins = {name: axis.bins for name, axis in axes.items() if axis.bins}
+    lengths = {name: f"{len(axis.labels):,} rows" for name, axis in axes.items() if axis.declared}
+    for facts in (bins, kinds, lengths):
+        first = next(iter(facts), "")
+        if other := next((name for name in facts if facts[name] != facts[first]), None):
+            one, two = (f"{facts[name]} in {name} ({_sample(axes[name].labels)})" for name in (first, other))
+            raise InputError(
+                f"Mode {mode} has {one}, but {two}. Make them agree, or name the two modes apart."
+            )
+
+
+def _overlaps(mode: str, labels: np.ndarray, own: dict[str, slice | np.ndarray]) -> dict[str, int]:
+    users = np.zeros(len(labels), np.uint32)
+    for rows in own.values():
+        users[rows] += 1
+    overlaps = {name: int((users[rows] > 1).sum()) for name, rows in own.items()}
+    if alone := next((name for name in own if not overlaps[name]), None):
+        other = next(name for name in own if name != alone)
+        raise InputError(
+            f"Mode {mode} has no label in common between {alone} ({_sample(labels[own[alone]])}) and {other} "
+            f"({_sample(labels[own[other]])}). Make the labels agree, or name the two modes apart."
+        )
+    return overlaps
+
+
+def _sample(labels: np.ndarray) -> str:
+    return f"{labels[0]} to {labels[-1]}" if len(labels) > 1 else f"{labels[0]}"

@@ -1,0 +1,54 @@
+"""What every reader returns: a tensor with labels of its own, before it is coupled to others."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import psutil
+
+from hpctensor.errors import InputError
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries
+
+NUMBER_BYTES = 8
+TEXT_BYTES = 160
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The rows that one tensor gives a mode."""
+
+    labels: np.ndarray
+    declared: bool = False
+    """Whether the user stated the length."""
+    bins: str | None = None
+    """How values were binned, in words. Bins of two widths can have a label in common by chance."""
+    span: range | None = None
+    """The rows that the tensor covers, if not all."""
+
+
+@dataclass
+class Reading:
+    axes: dict[str, Axis]
+    chunks: list[Entries]
+    absent: Absent
+    left_out: dict[str, int] = field(default_factory=dict)
+
+
+def mode_names(given: object, order: int, subject: object, key: str) -> list[str]:
+    """The names of the modes of `subject`, a file or an array, from the `modes` that the user gave."""
+    if not 2 <= order <= MAX_ORDER:
+        raise InputError(f"{subject} has {order} modes, but a tensor needs 2 to {MAX_ORDER}.")
+    if not isinstance(given, list):
+        return [f"mode{mode}" for mode in range(order)]
+    if len(given) != order:
+        raise InputError(f"{subject} has {order} modes, but {key}.modes names {len(given)}. Name each once.")
+    return given
+
+
+def check_length(rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator) -> None:
+    """Refuses a mode before its labels are made. Local: nodes may differ in memory."""
+    # Every process holds every label, and most of the memory has to be left for the factors.
+    most = min(MAX_ROWS, psutil.virtual_memory().total // (4 * comm.size_on_node * label_bytes))
+    if rows > most:
+        limit = "a mode can have" if most == MAX_ROWS else "there is memory for"
+        raise InputError(f"{cause} makes {rows:,.0f} rows, and {limit} at most {most:,}. {advice}")

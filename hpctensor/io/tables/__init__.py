@@ -1,0 +1,1 @@
+"""Tables of events, in CSV or Parquet, as tensors."""

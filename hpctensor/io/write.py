@@ -1,0 +1,55 @@
+"""Writes a tensor that is spread over a job to one file."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.atomic import whole_file, writing
+from hpctensor.io.cells import distinct_cells
+from hpctensor.io.files import compression_of, format_of
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Entries, SparseTensor
+
+
+def check_tensor_name(path: Path) -> None:
+    """Refuses a name that gives no format to write."""
+    form, compression = format_of(path), compression_of(path)
+    if (form, compression) != ("hdf5", None) and (form != "tns" or compression == "zip"):
+        raise InputError(f"{path}: end the name in .h5, .tns, .tns.gz, .tns.xz, .tns.bz2 or .tns.zst.")
+
+
+def write_tensor(
+    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator
+) -> None:
+    """Writes each cell once and in order, as HDF5 or FROSTT text by the name's ending. Collective."""
+    check_tensor_name(path)
+    with ExitStack() as stack:
+        with comm.agreement(), writing(path):
+            if comm.is_root:
+                temporary = stack.enter_context(whole_file(path))
+                append = stack.enter_context(_writer(path, temporary, tensor, labels))
+        for cells in distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm):
+            if cells is not None and tensor.absent == "zero":
+                cells = cells[cells.values != 0]
+            for process in range(comm.size):
+                received = comm.gather(cells if process == comm.index else None)
+                with comm.agreement(), writing(path):
+                    for piece in filter(None, received):
+                        append(piece)
+        with comm.agreement():
+            stack.close()
+
+
+def _writer(
+    path: Path, temporary: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
+) -> AbstractContextManager[Callable[[Entries], None]]:
+    if format_of(path) == "hdf5":
+        from hpctensor.io.hdf5 import hdf5_writer
+
+        return hdf5_writer(temporary, tensor, labels)
+    from hpctensor.io.tns_text import tns_writer
+
+    return tns_writer(temporary, compression_of(path))
