@@ -1,10 +1,12 @@
 """Files that appear whole or not at all. Nothing here is collective."""
 
+import io
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from hpctensor.errors import InputError
 
@@ -47,6 +49,46 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} cannot be written: {reason}. Check the folder's rights and space."
         ) from error
+
+
+class ShieldedFile(io.FileIO):
+    """A file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
+
+    The failure is raised by `check`, and on closing.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._failure: OSError | None = None
+        super().__init__(path, "w+")
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        length = len(rest)
+        with self._shield():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return length
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._shield():
+            return super().truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self.check()
+
+    @contextmanager
+    def _shield(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = self._failure or error
 
 
 def _create_sibling(path: Path) -> Path:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.io.atomic import ShieldedFile
 from hpctensor.io.files import format_of, own_ranges, reading
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.io.sources import Source
@@ -102,9 +103,9 @@ def hdf5_writer(
         for stored, more in zip(columns, (*entries.coords, entries.values), strict=True):
             stored.resize((len(stored) + len(more),))
             stored[-len(more) :] = more
+        stream.check()
 
-    # Through a Python file, a full disk is an OSError and leaves the HDF5 library sound.
-    with path.open("wb+") as stream, h5py.File(stream, "w") as file:
+    with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
         file.attrs.update(modes=list(tensor.modes), spans=[(span.start, span.stop) for span in tensor.spans])
         for mode in tensor.modes:

@@ -33,13 +33,22 @@ class Mode(BaseModel):
     @property
     def seconds(self) -> int:
         """The width of a time bin, or 0 if it is counted in months."""
-        return self._width(_SECONDS)
+        return self._counted_in(_SECONDS)
 
     @property
     def months(self) -> int:
-        return self._width(_MONTHS)
+        return self._counted_in(_MONTHS)
 
-    def _width(self, units: dict[str, int]) -> int:
+    @property
+    def width(self) -> str:
+        """`every` in its largest unit, so that 60min and 1h compare equal."""
+        for size, units in ((self.seconds, _SECONDS), (self.months, _MONTHS)):
+            for unit in reversed(units):
+                if size and size % units[unit] == 0:
+                    return f"{size // units[unit]}{unit}"
+        return f"{self.every}"
+
+    def _counted_in(self, units: dict[str, int]) -> int:
         count, unit = _duration(self.every) if isinstance(self.every, str) else (0, "")
         return count * units.get(unit, 0)
 

@@ -1,13 +1,13 @@
 """Writes a tensor that is spread over a job to one file."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import whole_file, writing
+from hpctensor.io.atomic import whole_file
 from hpctensor.io.cells import distinct_cells
 from hpctensor.io.files import compression_of, format_of
 from hpctensor.parallel.communicator import Communicator
@@ -27,7 +27,7 @@ def write_tensor(
     """Writes each cell once and in order, as HDF5 or FROSTT text by the name's ending. Collective."""
     check_tensor_name(path)
     with ExitStack() as stack:
-        with comm.agreement(), writing(path):
+        with _step(stack, comm):
             if comm.is_root:
                 temporary = stack.enter_context(whole_file(path))
                 append = stack.enter_context(_writer(path, temporary, tensor, labels))
@@ -36,11 +36,22 @@ def write_tensor(
                 cells = cells[cells.values != 0]
             for process in range(comm.size):
                 received = comm.gather(cells if process == comm.index else None)
-                with comm.agreement(), writing(path):
+                with _step(stack, comm):
                     for piece in filter(None, received):
                         append(piece)
         with comm.agreement():
             stack.close()
+
+
+@contextmanager
+def _step(stack: ExitStack, comm: Communicator) -> Iterator[None]:
+    """On a failure the root removes its file before the others hear of it, since they may end the job."""
+    with comm.agreement():
+        try:
+            yield
+        except (OSError, InputError):
+            with stack:
+                raise
 
 
 def _writer(

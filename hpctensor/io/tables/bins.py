@@ -52,9 +52,8 @@ def part_rows(times: np.ndarray, mode: Mode) -> tuple[Axis, np.ndarray]:
             labels = [str(clock[11 : 19 if mode.seconds % 60 else 16]) for clock in clocks]
             rows = seconds // mode.seconds
     labels = labels if isinstance(labels, np.ndarray) else np.array(labels, dtype=object)
-    return Axis(
-        labels, bins=f"a row for each {mode.part}" + (f" of {mode.seconds} s" if mode.seconds else "")
-    ), rows % len(labels)
+    bins = f"a row for each {mode.part}" + (f" bin of {mode.width}" if mode.every else "")
+    return Axis(labels, bins=bins), rows % len(labels)
 
 
 def bin_rows(
@@ -76,7 +75,7 @@ def bin_rows(
         check_length(last - first + 1, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
         if max(abs(first), abs(last)) > 2**50:
             raise InputError(f"{cause} is finer than the numbers can tell apart. Widen `every`.")
-    axis = Axis(grid.labels(np.arange(first, last + 1)), bins=f"bins of {grid.width}")
+    axis = Axis(grid.labels(np.arange(first, last + 1)), bins=f"bins of {mode.width}")
     return axis, (grid.bin_of(values) - first).astype(np.uint32)
 
 
@@ -84,14 +83,14 @@ class _TimeGrid:
     def __init__(self, mode: Mode, start: np.datetime64 | None) -> None:
         origin = start if start is not None else _A_JANUARY if mode.months else _A_MONDAY
         self._origin = origin.astype("datetime64[M]" if mode.months else "datetime64[us]")
-        self.width = np.timedelta64(mode.months, "M") if mode.months else np.timedelta64(mode.seconds, "s")
+        self._width = np.timedelta64(mode.months, "M") if mode.months else np.timedelta64(mode.seconds, "s")
         self._whole_days = mode.seconds % DAY == 0 and origin == origin.astype("datetime64[D]")
 
     def bin_of(self, times: np.ndarray) -> np.ndarray:
-        return (times.astype(self._origin.dtype) - self._origin) // self.width
+        return (times.astype(self._origin.dtype) - self._origin) // self._width
 
     def starts(self, bins: np.ndarray) -> np.ndarray:
-        return self._origin + bins * self.width
+        return self._origin + bins * self._width
 
     def labels(self, bins: np.ndarray) -> np.ndarray:
         return np.datetime_as_string(self.starts(bins), "D" if self._whole_days else "s").astype(object)
@@ -99,20 +98,20 @@ class _TimeGrid:
 
 class _NumberGrid:
     def __init__(self, mode: Mode, start: float | None) -> None:
-        self._origin, self.width = start or 0.0, float(mode.every or 1)
+        self._origin, self._width = start or 0.0, float(mode.every or 1)
         exponents = (
-            Decimal(str(number)).normalize().as_tuple().exponent for number in (self._origin, self.width)
+            Decimal(str(number)).normalize().as_tuple().exponent for number in (self._origin, self._width)
         )
         self._decimals = max(0, *(-int(exponent) for exponent in exponents))
 
     def bin_of(self, numbers: np.ndarray) -> np.ndarray:
         # The quotient alone would put 0.3 below the bin that starts at 3 x 0.1.
         with np.errstate(over="ignore", invalid="ignore"):
-            nearest = np.rint((numbers - self._origin) / self.width)
+            nearest = np.rint((numbers - self._origin) / self._width)
             return nearest - (numbers < self.starts(nearest))
 
     def starts(self, bins: np.ndarray) -> np.ndarray:
-        return np.round(self._origin + bins * self.width, self._decimals) + 0.0
+        return np.round(self._origin + bins * self._width, self._decimals) + 0.0
 
     def labels(self, bins: np.ndarray) -> np.ndarray:
         starts = self.starts(bins)

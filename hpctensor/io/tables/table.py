@@ -93,7 +93,8 @@ class Table:
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
-    if cells.dtype.is_float():
+    # A float32 goes by way of text, so that its 0.7 stays in the bin that starts at 0.7.
+    if cells.dtype == pl.Float64:
         return cells.fill_nan(None)
     if cells.dtype.is_integer() or cells.dtype in (pl.Date, pl.Datetime):
         return cells

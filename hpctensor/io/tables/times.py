@@ -15,7 +15,7 @@ _PARTS = (
     r"(?<day>[0-9]{8}|[0-9A-Z]+[-/., ]+[0-9A-Z]+[-/., ]+[0-9]{1,4})"
     r"(?:[T, ]+(?<clock>[0-9:.,]+(?: ?[AP]M)?) *(?<offset>Z|UTC|GMT|[+-][0-9]{2}(?::?[0-9]{2})?)?)?$"
 )
-_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p", "%H%M%S")
+_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _PLAIN_DAYS = ("%Y-%m-%d", "%Y%m%d", "%d-%B-%y", "%B-%d-%y", "%d-%B-%Y", "%B-%d-%Y", "%Y-%B-%d")
 _DAY_ORDERS = {
     "the month first (%m/%d/%Y)": ("%m-%d-%y", "%m-%d-%Y"),
@@ -103,6 +103,7 @@ def _day(text: pl.Expr, forms: tuple[str, ...]) -> pl.Expr:
 
 def _clock(text: pl.Expr) -> pl.Expr:
     text = text.str.replace(" ", "").str.replace(",", ".").str.replace(r"^(\d\d?)([AP]M)?$", "$1:00$2")
+    text = text.str.replace(r"^(\d\d)(\d\d)", "$1:$2").str.replace(r":(\d\d)(\d\d)", ":$1:$2")  # 081500
     clock = pl.coalesce(text.str.to_time(form, strict=False) for form in _CLOCKS)
     return (clock.cast(pl.Int64) // 1000).cast(pl.Duration("us"))
 
