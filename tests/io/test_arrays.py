@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import scipy.sparse
+
+from hpctensor.tensor import Share
+
+DENSE = np.array([[0, 1.5, 0], [2, 0, 0]])
+CELLS = {(0, 1): 1.5, (1, 0): 2}
+
+
+class OnDevice:
+    def __init__(self, array):
+        self.get = lambda: np.array(array)
+
+
+@pytest.mark.parametrize(
+    "make", [np.array, np.asfortranarray, OnDevice, scipy.sparse.coo_array, scipy.sparse.dok_matrix]
+)
+def test_an_array_is_taken_from_process_0(read, cells, comm, make):
+    for elsewhere in (None, make(DENSE)):
+        dataset = read(data=make(DENSE) if comm.is_root else elsewhere)
+        assert cells(dataset) == CELLS
+        assert dataset.labels["mode1"].tolist() == [0, 1, 2]
+
+
+def test_pyttb_tensors(read, cells):
+    tensor = pytest.importorskip("pyttb").tensor(DENSE)
+    assert cells(read(data=tensor)) == cells(read(data=tensor.to_sptensor())) == CELLS
+
+
+def test_masked_cells_are_missing_and_zeros_can_be_kept(read, cells):
+    listed = cells(read(data=np.ma.masked_equal(DENSE, 2), absent="missing"))
+    assert len(listed) == 6
+    assert np.isnan(listed[1, 0])
+
+
+def test_shares_add_up_and_may_be_empty(read, cells, comm):
+    share = Share(OnDevice([[1, 2]]), OnDevice([3]), (2, 4)) if comm.index != 1 else Share([], [], (2, 4))
+    assert cells(read(data=share)) == {(1, 2): 3 * max(1, comm.size - 1)}
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (None, "has no input"),
+        (np.ones(3), "2 to 16"),
+        (np.zeros((2, 2)), "is empty"),
+        (np.ones((0, 2)), "is empty"),
+        (DENSE * 1j, "real numbers"),
+        ({"a": [1]}, "real numbers"),
+        (np.array([[1, np.inf]]), "(0, 1) is infinite"),
+        (Share([[0, 2]], [1], (2, 2)), "index 2 of mode1"),
+        (Share([[0.5, 1]], [1], (2, 2)), "index 0.5 of mode0"),
+        (Share([[0, 1, 1]], [1], (2, 2)), "a row of 2 indices"),
+        (Share([[0, 1]], [1], (2, 10**12)), "1,000,000,000,000 rows"),
+    ],
+)
+def test_a_bad_array_on_one_process_is_refused_on_all(refusal, comm, data, words):
+    assert words in refusal(data=data if comm.is_root else None)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+
+def events(path, **mode):
+    return {"path": path, "modes": {"who": "who", "when": {"column": "when", **mode}}}
+
+
+def test_labels_are_joined_and_times_outside_a_tensor_are_not_its_own(save, read, cells):
+    calls = save("calls.csv", "who,when\nb10,2023-01-01\nb2,2023-01-03\n")
+    texts = save("texts.csv", "who,when\nb10,2023-01-02\na,2023-01-05\n")
+    dataset = read(tensors={"calls": events(calls, every="1d"), "texts": events(texts, every="1d")})
+    assert dataset.labels["who"].tolist() == ["a", "b2", "b10"]
+    assert [tensor.spans for tensor in dataset.tensors] == [(range(3), range(3)), (range(3), range(1, 5))]
+    assert dataset.overlaps == {"who": {"calls": 1, "texts": 1}, "when": {"calls": 2, "texts": 2}}
+    assert cells(dataset, 1) == {("b10", "2023-01-02"): 1, ("a", "2023-01-05"): 1}
+
+
+def test_indices_are_matched_as_written(save, read, cells):
+    dataset = read(
+        tensors={
+            "file": {"path": save("x.tns", "1 1 5\n65536 1 6\n"), "modes": ["i", "j"]},
+            "array": {"data": np.array([[7], [8]]), "modes": ["i", "k"]},
+        }
+    )
+    assert cells(dataset, 0) == {(1, 1): 5, (65536, 1): 6}
+    assert cells(dataset, 1) == {(0, 0): 7, (1, 0): 8}
+
+
+def test_declared_lengths_must_agree(save, refusal):
+    path = save("x.tns", "1 1 5\n")
+    message = refusal(tensors={"x": {"path": path, "shape": [2, 1]}, "y": {"path": path, "shape": [3, 1]}})
+    assert "mode0 has 2 rows in x (1 to 2), but 3 rows in y" in message
+
+
+@pytest.mark.parametrize(
+    ("row", "mode", "words"),
+    [
+        ("7,2023-01-02", {"every": "1d"}, "text in x (a), but numbers in y (7)"),
+        ("b,2023-01-02", {"every": "1d"}, "no label in common between x (a) and y (b)"),
+        ("a,2023-01-02", {"every": "1w"}, "Mode when has bins of 1d in x"),
+        ("a,2023-01-02", {"part": "weekday"}, "weekday"),
+    ],
+)
+def test_unlike_labels_are_refused(save, refusal, row, mode, words):
+    x, y = save("x.csv", "who,when\na,2023-01-02\n"), save("y.csv", f"who,when\n{row}\n")
+    assert words in refusal(tensors={"x": events(x, every="1d"), "y": events(y, **mode)})

@@ -1,0 +1,137 @@
+import errno
+import os
+import resource
+from collections import Counter
+
+import h5py
+import numpy as np
+import pytest
+
+from hpctensor.errors import InputError
+from hpctensor.io.atomic import check_writable, whole_file
+from hpctensor.io.hdf5 import kind_of
+from hpctensor.io.write import write_tensor
+from hpctensor.tensor import Share
+
+
+@pytest.fixture
+def convert(comm, folder):
+    def convert(dataset, name, number=0):
+        write_tensor(folder / name, dataset.tensors[number], dataset.labels, comm)
+        return folder / name
+
+    return convert
+
+
+@pytest.mark.parametrize("name", ["x.tns", "x.tns.gz", "x.tns.xz", "x.h5"])
+def test_values_come_back_exactly(read, cells, convert, name):
+    array = np.array([[0.1, 0, np.float32(0.1)], [1e300, -3, 0]])
+    shift = 0 if name == "x.h5" else 1
+    expected = {(i + shift, j + shift): value for (i, j), value in np.ndenumerate(array) if value}
+    assert cells(read(convert(read(data=array), name))) == expected
+
+
+def test_cells_are_written_once_and_in_order_over_many_rounds(read, convert, comm, monkeypatch):
+    monkeypatch.setattr("hpctensor.io.cells.CHUNK_ENTRIES", 16)
+    coords = np.random.default_rng(0).integers(0, 6, (300, 3))
+    own = coords[comm.index :: comm.size]
+    path = convert(read(data=Share(own, np.ones(len(own)), (6, 6, 6))), "x.tns")
+    counts = Counter(map(tuple, (coords + 1).tolist()))
+    assert path.read_text() == "".join(f"{i} {j} {k} {n}\n" for (i, j, k), n in sorted(counts.items()))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_converted_tables_couple_as_the_tables_do(save, read, cells, convert, together):
+    modes = {"who": "who", "day": {"column": "when", "every": "1d"}}
+    x = save("x.csv", "who,when,c\nZoë,2023-01-01,0\nal,2023-01-03,2\n")
+    y = save("y.csv", "who,when\nal,2023-01-02\nbo,2023-01-05\n")
+    tables = {"x": {"path": x, "modes": modes, "value": {"mean": "c"}}, "y": {"path": y, "modes": modes}}
+    before = read(tensors=tables)
+    after = read(
+        tensors={
+            name: {
+                "path": convert(before, f"{name}.h5", n) if together else convert(read(**table), f"{name}.h5")
+            }
+            for n, (name, table) in enumerate(tables.items())
+        }
+    )
+    np.testing.assert_equal(after.labels, before.labels)
+    for n, (old, new) in enumerate(zip(before.tensors, after.tensors, strict=True)):
+        assert (new.modes, new.absent, new.spans) == (old.modes, old.absent, old.spans)
+        assert cells(after, n) == cells(before, n)
+
+
+@pytest.fixture
+def by_hand(save):
+    """A tensor file made from the manual's description, with some of its parts replaced."""
+
+    def by_hand(**changes):
+        attributes = {"format_version": 1, "kind": "tensor", "absent": "zero"}
+        attributes |= {"modes": ["i", "j"], "spans": [[0, 2], [0, 2]]}
+        datasets = {"labels/i": ["a", "b"], "labels/j": [5, 6], "values": [1.5, 2.0]}
+        datasets |= {"indices/i": [0, 1], "indices/j": [1, 1]}
+
+        def write(path):
+            with h5py.File(path, "w") as file:
+                for name, content in (attributes | datasets | changes).items():
+                    (file.attrs if name in attributes else file)[name] = content
+
+        return save("x.h5", write)
+
+    return by_hand
+
+
+def test_the_documented_layout_is_read(by_hand, read, cells, save):
+    assert cells(read(by_hand())) == {("a", 6): 1.5, ("b", 6): 2}
+    assert list(read(by_hand(), modes=["p", "q"]).labels) == ["p", "q"]
+    assert [kind_of(by_hand()), kind_of(save("x.tns", "1 1 1"))] == ["tensor", "tensor"]
+    assert kind_of(by_hand(kind="model")) == "model"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"kind": "model"}, "a fitted model"),
+        ({"format_version": 2}, "Upgrade"),
+        ({"indices/j": [1, 2]}, "index 2 of j, in entry 1"),
+        ({"indices/j": [1]}, "/indices"),
+        ({"labels/j": [5, 5]}, "distinct labels"),
+        ({"values": [1, np.inf]}, "infinite"),
+        ({"modes": ["i", "k"]}, "cannot be read"),
+    ],
+)
+def test_a_damaged_tensor_file_is_refused(by_hand, refusal, changes, words):
+    assert words in refusal(by_hand(**changes))
+
+
+@pytest.mark.parametrize("name", ["x.tns", "x.tns.gz", "x.h5"])
+@pytest.mark.parametrize("room", [0, 9_000])
+def test_a_full_disk_fails_every_process_and_keeps_the_old_file(save, read, convert, folder, name, room):
+    old = save(name, "old").read_bytes()
+    dataset = read(data=np.random.default_rng(0).random((200, 200)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(InputError, match=f"{name} cannot be written: {os.strerror(errno.EFBIG)}"):
+            convert(dataset, name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (folder / name).read_bytes() == old
+    assert [path.name for path in folder.iterdir()] == [name]
+
+
+def test_an_output_is_checked_before_the_work(tmp_path):
+    with whole_file(path := tmp_path / "m.h5") as temporary:
+        temporary.write_text("whole")
+        assert not path.exists()
+    (plain := tmp_path / "plain").touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    check_writable(path, overwrite=True)
+    for bad, words in {
+        path: "--overwrite",
+        tmp_path: "is a folder",
+        tmp_path / "no/m.h5": "no folder",
+    }.items():
+        with pytest.raises(InputError, match=words):
+            check_writable(bad, overwrite=False)
+    assert set(tmp_path.iterdir()) == {path, plain}
