@@ -1,0 +1,33 @@
+"""Coupled and generalized CP decompositions of very large sparse tensors, over MPI, on CPUs and GPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpctensor.api import fit, load
+    from hpctensor.errors import InputError
+    from hpctensor.model import Model
+    from hpctensor.objective.loss import Loss
+    from hpctensor.tensor import Share
+
+__all__ = ["InputError", "Loss", "Model", "Share", "fit", "load"]
+
+_HOMES = {
+    "fit": "api",
+    "load": "api",
+    "InputError": "errors",
+    "Model": "model",
+    "Loss": "objective.loss",
+    "Share": "tensor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `hpctensor --help` does not wait for the numerical libraries.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpctensor' has no attribute {name!r}")
+    return getattr(import_module(f"hpctensor.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -25,9 +25,7 @@ def read_array(key: str, source: Source, comm: Communicator) -> Reading:
     if not shapes:
         raise InputError(f"{key} has no input. Give it a `path`, or `data` on process 0.")
     if len(shapes) > 1:
-        raise InputError(
-            f"{subject} has the shapes {shapes[0]} and {shapes[1]}. Give that of the whole tensor."
-        )
+        raise InputError(f"{subject} has the shapes {shapes[0]} and {shapes[1]}. Give that of the whole tensor.")
     modes = dict(zip(mode_names(source.modes, len(shapes[0]), subject, key), shapes[0], strict=True))
     absent = source.absent or "zero"
     kept = []
@@ -109,6 +107,4 @@ def _check_entries(chunk: Entries, modes: dict[str, int], subject: str) -> None:
             )
     if (infinite := np.isinf(chunk.values)).any():
         cell = tuple(int(index[infinite.argmax()]) for index in chunk.coords)
-        raise InputError(
-            f"{subject}: the value at {cell} is infinite. Correct it, or use NaN if it is missing."
-        )
+        raise InputError(f"{subject}: the value at {cell} is infinite. Correct it, or use NaN if it is missing.")

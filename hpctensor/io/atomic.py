@@ -46,9 +46,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise InputError(
-            f"{path} cannot be written: {reason}. Check the folder's rights and space."
-        ) from error
+        raise InputError(f"{path} cannot be written: {reason}. Check the folder's rights and space.") from error
 
 
 class ShieldedFile(io.FileIO):

@@ -66,9 +66,7 @@ def _files(name: str, source: Source) -> list[Path]:
     return paths
 
 
-def _read(
-    sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Communicator
-) -> dict[str, Reading]:
+def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Communicator) -> dict[str, Reading]:
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
     tasks: list[Task] = []
     finish: dict[str, Callable[[], Reading]] = {}
@@ -93,9 +91,7 @@ def _read(
         from hpctensor.io.tables.events import columns_of, tabulate
         from hpctensor.io.tables.table import Table
 
-        table = Table(
-            table_paths, encoding or "utf-8", columns_of(users), f"tensors.{next(iter(users))}", comm
-        )
+        table = Table(table_paths, encoding or "utf-8", columns_of(users), f"tensors.{next(iter(users))}", comm)
         tasks += table.tasks
         finish |= {name: partial(tabulate, f"tensors.{name}", users[name], table, comm) for name in users}
     read_shared(tasks, comm)
@@ -116,9 +112,7 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> Spars
         chunk = reading.chunks.pop()
         if reading.absent == "zero" and not chunk.values.all():
             chunk = chunk[chunk.values != 0]
-        coords = (
-            index if move is None else move[index] for index, move in zip(chunk.coords, moves, strict=True)
-        )
+        coords = (index if move is None else move[index] for index, move in zip(chunk.coords, moves, strict=True))
         chunk = Entries(tuple(coords), chunk.values)
         chunks += [chunk[at : at + CHUNK_ENTRIES].narrowed() for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode].spans[name] for mode in reading.axes)

@@ -49,9 +49,7 @@ def find_files(patterns: Sequence[Path]) -> list[Path]:
             if not matches:
                 raise InputError(f"{pattern}: no such file. Check the path.")
             if not matches[0].is_file():
-                raise InputError(
-                    f"{pattern} is not an ordinary file. Name a file, or a pattern such as *.csv."
-                )
+                raise InputError(f"{pattern} is not an ordinary file. Name a file, or a pattern such as *.csv.")
         found += matches
     return list(dict.fromkeys(found))
 

@@ -50,11 +50,7 @@ def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
     labels, *others = (axis.labels for axis in axes.values())
     if not all(np.array_equal(labels, other) for other in others):
         is_text = labels.dtype == object
-        labels = (
-            natural_order(np.concatenate([labels, *others]))
-            if is_text
-            else reduce(np.union1d, others, labels)
-        )
+        labels = natural_order(np.concatenate([labels, *others])) if is_text else reduce(np.union1d, others, labels)
     rows = {
         name: positions(axis.labels, labels)
         for name, axis in axes.items()
@@ -85,9 +81,7 @@ def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> 
         first = next(iter(facts), "")
         if other := next((name for name in facts if facts[name] != facts[first]), None):
             one, two = (f"{facts[name]} in {name} ({_sample(axes[name].labels)})" for name in (first, other))
-            raise InputError(
-                f"Mode {mode} has {one}, but {two}. Make them agree, or name the two modes apart."
-            )
+            raise InputError(f"Mode {mode} has {one}, but {two}. Make them agree, or name the two modes apart.")
 
 
 def _overlaps(mode: str, labels: np.ndarray, own: dict[str, slice | np.ndarray]) -> dict[str, int]:

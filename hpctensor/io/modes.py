@@ -126,6 +126,4 @@ def _duration(text: str) -> tuple[int, str]:
         word = match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")
         if (unit := _SPELLINGS.get(word, word)) in _SECONDS | _MONTHS:
             return int(match[1]), unit
-    raise ValueError(
-        f'"{text}" is not a number, nor a whole number of s, min, h, d, w, mo or y (as in 15min)'
-    )
+    raise ValueError(f'"{text}" is not a number, nor a whole number of s, min, h, d, w, mo or y (as in 15min)')

@@ -102,9 +102,7 @@ class Source(BaseModel):
         if not 2 <= len(modes) <= MAX_ORDER:
             raise ValueError(f"a tensor has 2 to {MAX_ORDER} modes, not {len(modes)}")
         if len(set(modes)) < len(modes):
-            raise ValueError(
-                f'"{max(modes, key=list(modes).count)}" is named twice. Give each mode its own name'
-            )
+            raise ValueError(f'"{max(modes, key=list(modes).count)}" is named twice. Give each mode its own name')
         return modes
 
     @field_validator("value", mode="before")

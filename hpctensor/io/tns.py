@@ -27,9 +27,7 @@ class TnsReader:
         place, order = firsts[0]
         self._modes = mode_names(source.modes, order, f"{place}: the entry", key)
         if source.shape and len(source.shape) != order:
-            raise InputError(
-                f"{place}: the entry has {order} modes, but {key}.shape has {len(source.shape)}."
-            )
+            raise InputError(f"{place}: the entry has {order} modes, but {key}.shape has {len(source.shape)}.")
         self.tasks = [Task(file, self._take) for file in files.values()]
         self._chunks: list[Entries] = []
         self._has_zero = False
@@ -39,10 +37,7 @@ class TnsReader:
         comm, source = self._comm, self._source
         has_zero = comm.max([int(self._has_zero)])[0]
         base = source.index_base if source.index_base is not None else 0 if has_zero else 1
-        largest = [
-            max(found, key=lambda each: each[0])
-            for found in zip(*comm.gather_all(self._largest), strict=True)
-        ]
+        largest = [max(found, key=lambda each: each[0]) for found in zip(*comm.gather_all(self._largest), strict=True)]
         shape = source.shape or [index + 1 - base for index, _ in largest]
         with comm.agreement():
             for mode, rows, (index, place) in zip(self._modes, shape, largest, strict=True):
@@ -76,8 +71,7 @@ class TnsReader:
                 advice = f"set {self._key}.index_base to 0" if indices[at] == 0 else "number the rows afresh"
                 raise block.error(
                     lines[at],
-                    f"index {indices[at]:.0f} of {mode} is outside {least} to {MAX_ROWS}. "
-                    f"Correct it, or {advice}.",
+                    f"index {indices[at]:.0f} of {mode} is outside {least} to {MAX_ROWS}. Correct it, or {advice}.",
                 )
             self._has_zero |= bool(indices[low] == 0)
             if indices[high] > self._largest[number][0]:

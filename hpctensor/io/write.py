@@ -21,9 +21,7 @@ def check_tensor_name(path: Path) -> None:
         raise InputError(f"{path}: end the name in .h5, .tns, .tns.gz, .tns.xz, .tns.bz2 or .tns.zst.")
 
 
-def write_tensor(
-    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator
-) -> None:
+def write_tensor(path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator) -> None:
     """Writes each cell once and in order, as HDF5 or FROSTT text by the name's ending. Collective."""
     check_tensor_name(path)
     with ExitStack() as stack:

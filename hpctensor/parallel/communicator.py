@@ -1,24 +1,20 @@
 """The collective operations of a job. No other module imports mpi4py."""
 
 import os
+import sys
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.parallel.launcher import launcher_position
 from hpctensor.tensor import Array
 
 T = TypeVar("T")
-
-# In this order, because under mpiexec Slurm's variable counts nodes.
-_LAUNCHER_VARIABLES = (
-    ("PMI_SIZE", "PMI_RANK"),
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-)
 
 
 class Communicator:
@@ -110,11 +106,22 @@ class Communicator:
             messages = self.gather_all(None if failure is None else str(failure))
             raise InputError(next(message for message in messages if message is not None)) from failure
 
-    def abort(self) -> NoReturn:
-        """Ends every process of the job."""
-        if self.size > 1:
-            self._mpi.Abort(1)
-        raise SystemExit(1)
+    @contextmanager
+    def abort_on_fault(self) -> Iterator[None]:
+        """Ends the whole job on an unexpected exception, which would leave the others waiting for ever."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            if self.size > 1 and not isinstance(error, InputError):
+                print(
+                    f"Process {self.index} failed.",
+                    traceback.format_exc(),
+                    sep="\n",
+                    file=sys.__stderr__,
+                    flush=True,
+                )
+                self._mpi.Abort(1)
+            raise
 
     def _reduce(self, array: Any, operation: str) -> np.ndarray:
         result = np.array(array, order="C")
@@ -157,14 +164,6 @@ def world() -> Communicator:
             "matching --mpi option, or set MPI4PY_LIBMPI to the launcher's library."
         )
     return Communicator(MPI.COMM_WORLD)
-
-
-def launcher_position() -> tuple[int, int]:
-    """How many processes the launcher says it started, and which of them this is."""
-    for size, index in _LAUNCHER_VARIABLES:
-        if size in os.environ:
-            return int(os.environ[size]), int(os.environ.get(index, 0))
-    return 1, 0
 
 
 def _is_cuda_aware() -> bool:

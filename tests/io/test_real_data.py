@@ -12,15 +12,11 @@ from hpctensor.io.text import TextFile
 def read_configuration(path, comm):
     entries = YAML(typ="safe").load(path)["tensors"].items()
     context = {"folder": path.parent}
-    return read_dataset(
-        {name: Source.model_validate(entry, context=context) for name, entry in entries}, comm
-    )
+    return read_dataset({name: Source.model_validate(entry, context=context) for name, entry in entries}, comm)
 
 
 def test_taxi_trips(shared, comm):
-    facts = describe(read_configuration(shared / "configs/taxi-gaussian.yaml", comm), comm)["tensors"][
-        "trips"
-    ]
+    facts = describe(read_configuration(shared / "configs/taxi-gaussian.yaml", comm), comm)["tensors"]["trips"]
     assert (facts["sum"], facts["nonzeros"], facts["shape"][2:]) == (270_452, 211_554, [24, 120])
     assert facts["left_out"] == {"lpep_pickup_datetime out of range": 4}
 

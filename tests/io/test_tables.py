@@ -31,9 +31,7 @@ def column(save):
 
 @with_fixtures
 @given(
-    rows=st.lists(
-        st.tuples(st.text('x ,;"\n\té', max_size=6).map("<{}>".format), st.integers(0, 3)), min_size=1
-    ),
+    rows=st.lists(st.tuples(st.text('x ,;"\n\té', max_size=6).map("<{}>".format), st.integers(0, 3)), min_size=1),
     separator=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     ending=st.sampled_from(["\n", "\r\n", "\n\n"]),

@@ -49,9 +49,7 @@ def test_converted_tables_couple_as_the_tables_do(save, read, cells, convert, to
     before = read(tensors=tables)
     after = read(
         tensors={
-            name: {
-                "path": convert(before, f"{name}.h5", n) if together else convert(read(**table), f"{name}.h5")
-            }
+            name: {"path": convert(before, f"{name}.h5", n) if together else convert(read(**table), f"{name}.h5")}
             for n, (name, table) in enumerate(tables.items())
         }
     )

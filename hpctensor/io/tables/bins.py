@@ -25,9 +25,7 @@ def limits(mode: Mode, zone: str | None, key: str) -> tuple[Any, Any]:
         if not isinstance(limit, datetime):
             return limit
         if limit.tzinfo and zone is None:
-            raise InputError(
-                f"{key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone."
-            )
+            raise InputError(f"{key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone.")
         local = limit.astimezone(ZoneInfo(zone)) if zone and limit.tzinfo else limit
         return np.datetime64(local.replace(tzinfo=None), "us")
 
@@ -61,9 +59,7 @@ def bin_rows(
 ) -> tuple[Axis, np.ndarray]:
     """Every bin from the first to the last, and the bin of each value. Collective."""
     grid = _TimeGrid(mode, start) if mode.is_time else _NumberGrid(mode, start)
-    extremes = np.concatenate(
-        comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []])
-    )
+    extremes = np.concatenate(comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []]))
     low, high = extremes.min() if start is None else start, extremes.max() if until is None else until
     first, last = grid.bin_of(np.array([low, high]))
     if until is not None and grid.starts(np.array([last]))[0] >= until:
@@ -99,9 +95,7 @@ class _TimeGrid:
 class _NumberGrid:
     def __init__(self, mode: Mode, start: float | None) -> None:
         self._origin, self._width = start or 0.0, float(mode.every or 1)
-        exponents = (
-            Decimal(str(number)).normalize().as_tuple().exponent for number in (self._origin, self._width)
-        )
+        exponents = (Decimal(str(number)).normalize().as_tuple().exponent for number in (self._origin, self._width))
         self._decimals = max(0, *(-int(exponent) for exponent in exponents))
 
     def bin_of(self, numbers: np.ndarray) -> np.ndarray:

@@ -30,9 +30,7 @@ def _parse_regular(block: Block, header: Header) -> tuple[np.ndarray, dict[str, 
     """The fast way, for blocks in which every line is one full row. Polars alone would pad a short one."""
     data, separator, width = block.data, header.separator, len(header.names)
     is_quoted = b'"' in data
-    if separator == " " or (
-        is_quoted and re.search(rb'(?:^|%s) +"' % re.escape(separator.encode()), data, re.M)
-    ):
+    if separator == " " or (is_quoted and re.search(rb'(?:^|%s) +"' % re.escape(separator.encode()), data, re.M)):
         return None
     with suppress(pl.exceptions.PolarsError):
         schema = {str(position): pl.String for position in range(width)}
@@ -74,6 +72,4 @@ def _parse_any(block: Block, header: Header) -> tuple[np.ndarray, dict[str, pl.S
             line,
             f'a quoted cell does not end properly ({error}). Close it, and write a quote inside it as "".',
         ) from None
-    return np.array(lines, np.int64), {
-        name: pl.Series(cells, dtype=pl.String) for name, cells in columns.items()
-    }
+    return np.array(lines, np.int64), {name: pl.Series(cells, dtype=pl.String) for name, cells in columns.items()}

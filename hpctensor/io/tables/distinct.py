@@ -36,9 +36,7 @@ def _values(texts: pl.Series, decimal: str | None) -> np.ndarray:
         if not (integers := texts.cast(pl.Int64, strict=False)).has_nulls():
             return integers.to_numpy()
         plain = texts.cast(pl.Float64, strict=False)
-        readings = (
-            [with_mark(texts, mark) for mark in decimal or ".,"] if decimal or plain.has_nulls() else [plain]
-        )
+        readings = [with_mark(texts, mark) for mark in decimal or ".,"] if decimal or plain.has_nulls() else [plain]
         sound = [reading.to_numpy() for reading in readings if not reading.has_nulls()]
         if len(sound) == 1 and (abs(sound[0]) < 2**53).all():
             return sound[0].astype(np.int64) if (sound[0] % 1 == 0).all() else sound[0]

@@ -73,9 +73,7 @@ def tabulate(key: str, source: Source, table: Table, comm: Communicator) -> Read
     chunks = _cells(events, statistic, [len(axis.labels) for axis in axes.values()], comm)
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{table.name}: a sum of {value_column} is infinite. Scale the column down.")
-    return Reading(
-        axes, chunks, source.absent or ("missing" if statistic in ("mean", "max") else "zero"), left_out
-    )
+    return Reading(axes, chunks, source.absent or ("missing" if statistic in ("mean", "max") else "zero"), left_out)
 
 
 def _modes(source: Source) -> dict[str, Mode]:
@@ -124,9 +122,7 @@ def _cells(events: Entries, statistic: str, shape: list[int], comm: Communicator
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
-    chunks = [
-        combined(events[at : at + CHUNK_ENTRIES], combine) for at in range(0, len(events), CHUNK_ENTRIES)
-    ]
+    chunks = [combined(events[at : at + CHUNK_ENTRIES], combine) for at in range(0, len(events), CHUNK_ENTRIES)]
     # Counts and sums may stay partial, since the entries of a cell add up.
     if statistic not in ("count", "sum"):
         chunks = list(filter(None, distinct_cells(chunks, shape, comm, combine)))

@@ -30,9 +30,7 @@ def find_header(file: TextFile, wanted: Mapping[str, str]) -> Header:
     plain = {_plain(column) for column in wanted}
     candidates = []
     for separator in _SEPARATORS:
-        records = csv.reader(
-            (line[: 2**17] + "\n" for line in lines), delimiter=separator, skipinitialspace=True
-        )
+        records = csv.reader((line[: 2**17] + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
         try:
             for names in records:
                 found = len(plain & set(map(_plain, names)))

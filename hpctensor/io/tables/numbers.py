@@ -22,9 +22,7 @@ def read_numbers(table: Table, column: str, decimal: str | None, key: str) -> np
             marks = [decimal] if decimal else list(_MARKS)
             readings = {_MARKS[mark]: with_mark(cells.cast(pl.String), mark) for mark in marks}
             numbers = settle(table, column, readings, "a number", f'{key}.decimal to "." or ","')
-    table.refuse(
-        column, numbers.is_infinite().fill_null(False), "is infinite. Correct it, or empty the cell."
-    )
+    table.refuse(column, numbers.is_infinite().fill_null(False), "is infinite. Correct it, or empty the cell.")
     return numbers.to_numpy()
 
 
@@ -36,7 +34,5 @@ def with_mark(text: pl.Series, mark: str) -> pl.Series:
     is_grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}({thousands}\d{{3}})+({re.escape(mark)}\d*)?$")
     text = text.str.replace_all(thousands, "").zip_with(is_grouped, text)
     return (
-        text.str.replace(other, "?", literal=True)
-        .str.replace(mark, ".", literal=True)
-        .cast(pl.Float64, strict=False)
+        text.str.replace(other, "?", literal=True).str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)
     )

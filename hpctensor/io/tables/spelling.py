@@ -17,9 +17,7 @@ def settle(table: Table, column: str, readings: Mapping[str, pl.Series], kind: s
     totals = dict(zip(readings, table.comm.sum([int(rows.sum()) for rows in failures.values()]), strict=True))
     best, *others = sorted(readings, key=totals.__getitem__)
     if totals[best]:
-        hopeless = pl.select(
-            pl.all_horizontal(rows.alias(name) for name, rows in failures.items())
-        ).to_series()
+        hopeless = pl.select(pl.all_horizontal(rows.alias(name) for name, rows in failures.items())).to_series()
         table.refuse(column, hopeless, f"is not {kind}. Correct it, or set {key}.")
         table.refuse(column, failures[best], f"cannot be read with {best}, as other rows are. Correct it.")
     for other in others:

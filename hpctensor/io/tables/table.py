@@ -37,14 +37,11 @@ class Table:
         """Columns as times or numbers, kept for the other modes and tensors that use them."""
         self._wanted = wanted
         self._pieces: list[_Rows] = []
-        texts = {
-            path: TextFile(path, encoding, key, quoted=True) for path in paths if format_of(path) != "parquet"
-        }
+        texts = {path: TextFile(path, encoding, key, quoted=True) for path in paths if format_of(path) != "parquet"}
         headers = survey(list(texts), lambda path: find_header(texts[path], wanted), comm)
         self.has_semicolons = any(header.separator == ";" for header in headers)
         self.tasks = [
-            Task(file, partial(self._take, header))
-            for file, header in zip(texts.values(), headers, strict=True)
+            Task(file, partial(self._take, header)) for file, header in zip(texts.values(), headers, strict=True)
         ]
         self._read_parquet([path for path in paths if path not in texts])
 
@@ -56,9 +53,7 @@ class Table:
             parts = [piece.columns.pop(name) for piece in self._pieces]
             types = set().union(*self.comm.gather_all({part.dtype for part in parts}))
             dtype = types.pop() if len(types) == 1 else pl.String
-            columns[name] = pl.concat(
-                [pl.Series(dtype=dtype), *(part.cast(dtype).alias("") for part in parts)]
-            )
+            columns[name] = pl.concat([pl.Series(dtype=dtype), *(part.cast(dtype).alias("") for part in parts)])
         return columns
 
     def refuse(self, column: str, is_wrong: pl.Series | np.ndarray, complaint: str) -> None:

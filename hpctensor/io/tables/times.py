@@ -24,16 +24,12 @@ _DAY_ORDERS = {
 }
 
 
-def read_times(
-    table: Table, column: str, form: str | None, zone: str | None, key: str, mode: str
-) -> np.ndarray:
+def read_times(table: Table, column: str, form: str | None, zone: str | None, key: str, mode: str) -> np.ndarray:
     """Times without an offset, and NaT for empty cells. Collective."""
     cells, format_key = table.columns[column], f"{key}.modes.{mode}.format"
     if cells.dtype.is_temporal():
         if form:
-            raise InputError(
-                f"{format_key} has no effect, since {table.name} stores {column} as times. Remove it."
-            )
+            raise InputError(f"{format_key} has no effect, since {table.name} stores {column} as times. Remove it.")
         times, is_utc = _split_zone(cells if cells.dtype == pl.Datetime else cells.cast(pl.Datetime))
     elif form:
         times, is_utc = _split_zone(_in_form(table, column, form, format_key))
@@ -64,9 +60,7 @@ def _in_form(table: Table, column: str, form: str, key: str) -> pl.Series:
         except pl.exceptions.PolarsError as error:
             raise InputError(f'{key}: "{form}" cannot be used. {str(error).splitlines()[0]}') from None
     is_wrong = times.is_null() | (times.dt.year() < 100 if "%Y" in form else False)
-    table.refuse(
-        column, text.is_not_null() & is_wrong, f"is not a date in the form {form}. Correct it, or {key}."
-    )
+    table.refuse(column, text.is_not_null() & is_wrong, f"is not a date in the form {form}. Correct it, or {key}.")
     return times
 
 
@@ -74,9 +68,7 @@ def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.
     """The times, and which of them had an offset and are now in UTC."""
     text = table.columns[column].cast(pl.String)
     day, clock, offset = text.str.to_uppercase().str.extract_groups(_PARTS).struct.unnest()
-    since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(
-        offset.fill_null("Z"), _offset
-    )
+    since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(offset.fill_null("Z"), _offset)
     readings = {
         order: _each_distinct(day, partial(_day, forms=_PLAIN_DAYS + forms)) + since_midnight
         for order, forms in _DAY_ORDERS.items()
@@ -91,11 +83,7 @@ def _each_distinct(text: pl.Series, read: Callable[[pl.Expr], pl.Expr]) -> pl.Se
 
 
 def _day(text: pl.Expr, forms: tuple[str, ...]) -> pl.Expr:
-    text = (
-        text.str.replace_all("[-/., ]+", "-")
-        .str.replace(r"(\d)(ST|ND|RD|TH)", "$1")
-        .str.replace("SEPT-", "SEP-")
-    )
+    text = text.str.replace_all("[-/., ]+", "-").str.replace(r"(\d)(ST|ND|RD|TH)", "$1").str.replace("SEPT-", "SEP-")
     days = (text.str.to_date(form, strict=False) for form in forms)
     # %Y also takes a year of two digits, as if it were in the first century.
     return pl.coalesce(pl.when(day.dt.year() >= 1000).then(day) for day in days).cast(pl.Datetime("us"))
@@ -110,6 +98,4 @@ def _clock(text: pl.Expr) -> pl.Expr:
 
 def _offset(text: pl.Expr) -> pl.Expr:
     digits = text.str.replace(":", "").str.pad_end(5, "0").cast(pl.Int64, strict=False).fill_null(0)
-    return pl.duration(
-        minutes=digits.sign() * (digits.abs() // 100 * 60 + digits.abs() % 100), time_unit="us"
-    )
+    return pl.duration(minutes=digits.sign() * (digits.abs() // 100 * 60 + digits.abs() % 100), time_unit="us")

@@ -1,0 +1,3 @@
+from hpctensor.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The operations that touch every nonzero, for each kind of hardware."""

@@ -1,0 +1,117 @@
+"""What the objective and the solvers ask of a back end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from hpctensor.tensor import Array, Entries
+
+Formula: TypeAlias = Callable[[Array, Array], Array]
+"""An elementwise function of an entry's stored value and the model's value there."""
+
+# Asking a dtype for its name takes longer than a small kernel runs.
+TYPE_NAMES = {np.dtype(name): name for name in ("uint16", "uint32", "float32", "float64")}
+
+
+@dataclass(frozen=True)
+class Integrand:
+    """A function to add up over entries, and its derivative in the model's value."""
+
+    value: Formula | None
+    slope: Formula
+
+
+INNER_PRODUCT = Integrand(value=lambda x, m: x * m, slope=lambda x, m: x)
+"""The inner product of data and model. Its gradient is the plain MTTKRP."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A sort order of the modes. Entries that agree in all the outer modes form a run."""
+
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]
+
+    @property
+    def modes(self) -> tuple[int, ...]:
+        return self.outer + self.inner
+
+    @staticmethod
+    def unsorted(order: int) -> "Arrangement":
+        return Arrangement((), tuple(range(order)))
+
+
+class Tile(Protocol):
+    """A bounded number of entries, in a back end's own layout."""
+
+    @property
+    def values(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Urn:
+    """A distribution over the cells of a block: each mode's row is that of a uniformly drawn slot."""
+
+    rows: Array
+    """The row in each slot, mode after mode."""
+    odds: Array
+    """One over the probability of each slot's row."""
+    starts: Array
+    """Where each mode's slots begin, and the last one's end."""
+    rejected: Array
+    """The sorted `hashing.cell_keys` of the cells whose draws do not count."""
+
+
+class Backend(Protocol):
+    """An array module and the operations that touch every entry."""
+
+    name: str
+    description: str
+    location: str
+    """Names the node or the device, whose memory the processes there share."""
+    xp: ModuleType
+    dtype: np.dtype
+    threads: int
+    tile_entries: int
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        """An array of `dtype`, placed so that the kernels run fastest on it."""
+
+    def to_host(self, array: Array) -> np.ndarray: ...
+
+    def synchronize(self) -> None:
+        """Waits until the work asked for so far is done."""
+
+    def staging(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Host memory through which rows pass to and from MPI."""
+
+    def free_bytes(self) -> int:
+        """Memory left on the node or the device."""
+
+    def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
+        """Lays out entries that are sorted as the arrangement says."""
+
+    def values(self, tiles: Sequence[Tile], factors: Sequence[Array]) -> list[Array]:
+        """The model's value at the entries of each tile."""
+
+    def mttkrp(
+        self,
+        tiles: Sequence[Tile],
+        factors: Sequence[Array],
+        gradients: Sequence[Array | None],
+        integrand: Integrand,
+        scale: float,
+    ) -> Array:
+        """Returns `scale` times the integrand's sum, and adds its gradient in each mode that is not None.
+
+        No two tiles may share a row of the first outer mode. The sum stays on the device.
+        """
+
+    def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
+        """Draws uniformly, with replacement. One key gives one sample, on every back end."""
+
+    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
+        """Draws cells. Each one's value is one over its probability, or 0 if it is rejected."""

@@ -1,0 +1,1 @@
+"""The tuned CPU back end: Numba kernels that hold factor rows in SIMD registers."""

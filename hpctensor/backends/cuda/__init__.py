@@ -1,0 +1,1 @@
+"""The GPU back end: CUDA kernels compiled by NVRTC and launched through CuPy."""

@@ -1,0 +1,198 @@
+"""Packs entries on the device, and launches the kernels."""
+
+import math
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, Urn
+from hpctensor.backends.cuda import source
+from hpctensor.backends.cuda.source import Variant
+from hpctensor.backends.formulas import spell
+from hpctensor.tensor import Array, Entries
+
+_LONGEST_STRETCH = 128
+_BLOCKS_PER_MULTIPROCESSOR = 32
+_NUMBERS_IN_COPIES, _MOST_COPIES = 2**18, 32
+_ENTRIES_WORTH_COPIES = 2**17
+
+
+@dataclass(frozen=True)
+class DeviceTile:
+    """An index for each mode, in sort order, and a value for each entry, padded to whole batches."""
+
+    arrangement: Arrangement
+    indices: Array
+    values: Array
+
+
+class CudaBackend:
+    name = "gpu"
+    xp: ModuleType = cupy
+    threads = 1
+    tile_entries = 2**26
+
+    def __init__(self, dtype: np.dtype, index_on_node: int = 0) -> None:
+        self.dtype = dtype
+        self._device = cupy.cuda.Device(index_on_node % cupy.cuda.runtime.getDeviceCount())
+        self._device.use()
+        properties = cupy.cuda.runtime.getDeviceProperties(self._device.id)
+        self.description = properties["name"].decode()
+        self.location = f"{socket.gethostname()} {self._device.pci_bus_id}"
+        self._blocks_to_fill_it = properties["multiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
+        self._copies: dict[tuple, Array] = {}
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return cupy.zeros(shape, self.dtype)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return cupy.asnumpy(array)
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def staging(self, shape: tuple[int, ...]) -> np.ndarray:
+        return cupyx.empty_pinned(shape, self.dtype)
+
+    def free_bytes(self) -> int:
+        return self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+
+    def pack(self, entries: Entries, arrangement: Arrangement) -> list:
+        if not (count := len(entries)):
+            return []
+        padded = count + -count % source.BATCH
+        indices = cupy.zeros((len(entries.coords), padded), np.result_type(*(index.dtype for index in entries.coords)))
+        for row, mode in enumerate(arrangement.modes):
+            indices[row, :count] = entries.coords[mode]
+        values = cupy.zeros(padded, entries.values.dtype)[:count]
+        values[:] = entries.values
+        return [DeviceTile(arrangement, indices, values)]
+
+    def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
+        models = [cupy.empty(len(tile.values)) for tile in tiles]
+        for tile, model in zip(tiles, models, strict=True):
+            self._launch(tile, factors, [None] * len(factors), None, 1.0, model)
+        return models
+
+    def mttkrp(
+        self,
+        tiles: Sequence,
+        factors: Sequence[Array],
+        gradients: Sequence[Array | None],
+        integrand: Integrand,
+        scale: float,
+    ) -> Array:
+        if not tiles:
+            return 0.0
+        total = cupy.zeros(())
+        crowded = len(tiles[0].values) >= _ENTRIES_WORTH_COPIES
+        lead = tiles[0].arrangement.outer[:1]
+        targets = [
+            self._copies_of(mode, gradient) if gradient is not None and crowded and mode not in lead else gradient
+            for mode, gradient in enumerate(gradients)
+        ]
+        for tile in tiles:
+            kernels = self._launch(tile, factors, targets, integrand, scale, total)
+        for gradient, copies in zip(gradients, targets, strict=True):
+            if copies is not None and copies is not gradient:
+                size = copies[0].size
+                _for_each(kernels["add_copies"], size, gradient, copies, np.int64(len(copies)), np.int64(size))
+        return total
+
+    def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
+        positions = cupy.empty(count, np.int64)
+        arguments = np.int64(len(entries)), np.uint64(key), np.int64(count), positions
+        _for_each(_samplers().get_function("draw_positions"), count, *arguments)
+        return Entries(tuple(index.take(positions) for index in entries.coords), entries.values.take(positions))
+
+    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
+        order = len(urn.starts) - 1
+        coords, weights = cupy.empty((order, count), np.uint32), cupy.empty(count)
+        sizes = np.int64(len(urn.rejected)), np.uint64(key), np.int64(order), np.int64(count)
+        _for_each(
+            _samplers().get_function("draw_cells"),
+            count,
+            urn.rows,
+            urn.odds,
+            urn.starts,
+            urn.rejected,
+            *sizes,
+            coords,
+            weights,
+        )
+        return Entries(tuple(coords), weights)
+
+    def _copies_of(self, mode: int, gradient: Array) -> Array:
+        """Zeroed copies of a short mode's gradient. A long mode's atomics seldom collide anyway."""
+        count = min(_NUMBERS_IN_COPIES // gradient.size, _MOST_COPIES)
+        if count < 2:
+            return gradient
+        if (mode, gradient.shape) not in self._copies:
+            self._copies[mode, gradient.shape] = self.zeros((count, *gradient.shape))
+        return self._copies[mode, gradient.shape]
+
+    def _launch(
+        self,
+        tile: DeviceTile,
+        factors: Sequence[Array],
+        gradients: Sequence[Array | None],
+        integrand: Integrand | None,
+        scale: float,
+        result: Array,
+    ) -> dict[str, Any]:
+        variant = Variant(
+            order=len(factors),
+            outer_modes=len(tile.arrangement.outer),
+            rank=factors[0].shape[1],
+            index_type=TYPE_NAMES[tile.indices.dtype],
+            data_type=TYPE_NAMES[tile.values.dtype],
+            dtype=TYPE_NAMES[self.dtype],
+            value=spell(integrand.value) if integrand and integrand.value else None,
+            slope=spell(integrand.slope) if integrand else None,
+            linear=integrand is INNER_PRODUCT,
+        )
+        # A raw kernel checks neither types nor strides.
+        factors = [cupy.ascontiguousarray(factor, self.dtype) for factor in factors]
+        fields = [(factors[mode].data.ptr, *_locate(gradients[mode])) for mode in tile.arrangement.modes]
+        modes = np.array(fields, np.uint64).ravel().view(f"V{32 * len(fields)}")
+        count, groups = len(tile.values), source.THREADS // 32 * (32 // variant.lanes)
+        batches = math.ceil(count / (groups * self._blocks_to_fill_it * source.BATCH))
+        stretch = min(max(batches, 4) * source.BATCH, _LONGEST_STRETCH)
+        sizes = np.int64(count), np.int64(tile.indices.shape[1]), np.int64(stretch)
+        kernels = _kernels(variant)
+        kernels["mttkrp"](
+            (math.ceil(count / (groups * stretch)),),
+            (source.THREADS,),
+            (modes, tile.indices, tile.values, *sizes, np.float64(scale), result),
+        )
+        return kernels
+
+
+def _locate(gradient: Array | None) -> tuple[int, int, int]:
+    """A gradient's address, its number of copies and their size."""
+    if gradient is None:
+        return 0, 1, 0
+    copies = len(gradient) if gradient.ndim == 3 else 1
+    return gradient.data.ptr, copies, gradient.size // copies
+
+
+def _for_each(kernel: Any, count: int, *arguments: Any) -> None:
+    kernel((math.ceil(count / source.THREADS),), (source.THREADS,), arguments)
+
+
+@cache
+def _kernels(variant: Variant) -> dict[str, Any]:
+    module = cupy.RawModule(code=source.mttkrp_source(variant), options=source.OPTIONS)
+    return {name: module.get_function(name) for name in ("mttkrp", "add_copies")}
+
+
+@cache
+def _samplers() -> Any:
+    return cupy.RawModule(code=source.sampling_source(), options=source.OPTIONS)

@@ -1,0 +1,93 @@
+"""The plain back end: gather, multiply, scatter-add. The others are tested against it."""
+
+import math
+import socket
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+import psutil
+
+from hpctensor.backends.base import Arrangement, Integrand, Urn
+from hpctensor.backends.hashing import cell_keys, uniform
+from hpctensor.tensor import Array, Entries
+
+_CACHE_LINE = 64
+
+
+class HostArrays:
+    """The part of a back end that only depends on its arrays being NumPy's."""
+
+    xp: ModuleType = np
+    location = socket.gethostname()
+    dtype: np.dtype
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        # Aligned, so that no vector load straddles two cache lines.
+        size = math.prod(shape) * self.dtype.itemsize
+        memory = np.zeros(size + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE
+        return memory[start : start + size].view(self.dtype).reshape(shape)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def synchronize(self) -> None:
+        """Work on the host is done when its call returns."""
+
+    def staging(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.empty(shape, self.dtype)
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+
+class NumpyBackend(HostArrays):
+    name = "numpy"
+    description = "plain NumPy"
+    threads = 1
+    tile_entries = 2**16
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    def pack(self, entries: Entries, arrangement: Arrangement) -> list:
+        step = self.tile_entries
+        return [entries[start : start + step] for start in range(0, len(entries), step)]
+
+    def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
+        return [np.sum(math.prod(_rows(tile, factors)), axis=1, dtype=float) for tile in tiles]
+
+    def mttkrp(
+        self,
+        tiles: Sequence,
+        factors: Sequence[Array],
+        gradients: Sequence[Array | None],
+        integrand: Integrand,
+        scale: float,
+    ) -> Array:
+        total = 0.0
+        for tile, m in zip(tiles, self.values(tiles, factors), strict=True):
+            x, rows = tile.values.astype(float), _rows(tile, factors)
+            slopes = scale * np.broadcast_to(integrand.slope(x, m), m.shape)[:, None]
+            for mode, gradient in enumerate(gradients):
+                if gradient is not None:
+                    others = math.prod(rows[:mode] + rows[mode + 1 :])
+                    np.add.at(gradient, tile.coords[mode], (slopes * others).astype(self.dtype))
+            if integrand.value is not None:
+                total += scale * integrand.value(x, m).sum()
+        return total
+
+    def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
+        return entries[(uniform(key, np.arange(count)) * len(entries)).astype(np.int64)]
+
+    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
+        lengths = np.diff(urn.starts)[:, None]
+        draws = uniform(key, np.arange(len(lengths) * count)).reshape(len(lengths), count)
+        slots = urn.starts[:-1, None] + (draws * lengths).astype(np.int64)
+        coords = tuple(urn.rows[slots])
+        return Entries(coords, urn.odds[slots].prod(axis=0) * ~np.isin(cell_keys(coords), urn.rejected))
+
+
+def _rows(tile: Entries, factors: Sequence[Array]) -> list[Array]:
+    return [factor[index] for factor, index in zip(factors, tile.coords, strict=True)]

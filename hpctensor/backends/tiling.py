@@ -1,0 +1,108 @@
+"""Sorts a block's entries into bounded tiles, on whichever device the back end uses."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from hpctensor.backends.base import Arrangement, Backend
+from hpctensor.tensor import Array, Entries
+
+_SHORTEST_USEFUL_FIBER = 2.0
+ENTRIES_WORTH_A_THREAD = 2**14
+
+
+def arrange(row_counts: Sequence[np.ndarray]) -> Arrangement:
+    """The sort order that keeps the most rows in registers, judged from the entries in each row."""
+    lengths = [_effective_length(counts) for counts in row_counts]
+    longest, *others = sorted(range(len(lengths)), key=lambda mode: -lengths[mode])
+    fibers = math.prod(lengths[mode] for mode in others)
+    if row_counts[0].sum() >= _SHORTEST_USEFUL_FIBER * fibers:
+        return Arrangement(outer=tuple(others), inner=(longest,))
+    return Arrangement(outer=(longest,), inner=tuple(others))
+
+
+def sorted_tiles(
+    chunks: list[Entries], row_counts: Sequence[np.ndarray], arrangement: Arrangement, backend: Backend
+) -> Iterator[Entries]:
+    """Yields each cell once, with its values added up. Empties `chunks`, to save memory.
+
+    Tiles are cut along the first outer mode, so copies of a cell meet, and threads never share its rows.
+    """
+    xp, lead = backend.xp, arrangement.outer[0]
+    tile_of_row = _cut(row_counts[lead], backend)
+    tile_count = int(tile_of_row.max(initial=0)) + 1
+    tile_of_row = xp.asarray(tile_of_row)
+    pieces: list[list[Entries]] = [[] for _ in range(tile_count)]
+    while chunks:
+        chunk = chunks.pop()
+        chunk = Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
+        tiles = tile_of_row.take(chunk.coords[lead])
+        order = xp.argsort(tiles, kind="stable")
+        chunk, bounds = chunk[order], xp.searchsorted(tiles[order], xp.arange(tile_count + 1)).tolist()
+        for tile, (start, stop) in enumerate(pairwise(bounds)):
+            if stop > start:
+                pieces[tile].append(chunk[start:stop])
+    shape = [len(counts) for counts in row_counts]
+    for parts in filter(None, pieces):
+        entries = Entries.join(parts)
+        parts.clear()
+        yield _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes)])
+
+
+def run_starts(coords: Sequence[Array]) -> Array:
+    """Where sorted entries begin, or differ from the one before in any of the given modes."""
+    differs = np.zeros_like(coords[0], dtype=bool)
+    differs[:1] = True
+    for index in coords:
+        differs[1:] |= index[1:] != index[:-1]
+    return np.flatnonzero(differs)
+
+
+def _effective_length(counts: np.ndarray) -> float:
+    """The number of equally busy rows that has the same entropy."""
+    shares = counts[counts > 0] / max(counts.sum(), 1)
+    return float(np.exp(-shares @ np.log(shares)))
+
+
+def _cut(counts: np.ndarray, backend: Backend) -> np.ndarray:
+    total = max(int(counts.sum()), 1)
+    threads = min(backend.threads, max(total // ENTRIES_WORTH_A_THREAD, 1))
+    tiles = threads * math.ceil(total / (threads * backend.tile_entries))
+    middles = np.cumsum(counts) - counts / 2
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    return np.minimum(middles * (tiles / total), tiles - 1).astype(np.min_scalar_type(tiles))
+
+
+def _sort_order(entries: Entries, shape: Sequence[int], modes: Sequence[int]) -> Array:
+    """Sorts by one 63-bit key at a time, least significant modes first."""
+    position_bits = len(entries).bit_length()
+    order = positions = np.arange(len(entries), like=entries.values)
+    waiting = list(modes)
+    while waiting:
+        keys, room = positions.copy(), 2**position_bits
+        while waiting and (room == 2**position_bits or room * shape[waiting[-1]] <= 2**63):
+            mode = waiting.pop()
+            index = entries.coords[mode] if order is positions else entries.coords[mode].take(order)
+            keys += index.astype(np.int64) * room
+            room *= shape[mode]
+        # With the position in its low bits, a plain sort is stable, and several times faster than argsort.
+        keys.sort()
+        keys &= 2**position_bits - 1
+        order = keys if order is positions else order.take(keys)
+    return order
+
+
+def _add_duplicates(entries: Entries) -> Entries:
+    starts = run_starts(entries.coords)
+    if len(starts) == len(entries):
+        return entries
+    sums = np.bincount(_run_of_entry(starts, entries), weights=entries.values.astype(float))
+    return Entries(entries[starts].coords, sums).narrowed()
+
+
+def _run_of_entry(starts: Array, entries: Entries) -> Array:
+    marks = np.zeros_like(entries.values, dtype=np.int64)
+    marks[starts[1:]] = 1
+    return np.cumsum(marks)

@@ -1,0 +1,31 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import io
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+
+import typer
+
+from hpctensor.cli.convert import convert
+from hpctensor.cli.example import example
+from hpctensor.cli.fit import fit
+from hpctensor.cli.info import info
+from hpctensor.parallel.launcher import launcher_position
+
+app = typer.Typer(
+    help="Decompose sparse tensors. Every command runs alone, or unchanged under mpiexec or srun.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (fit, info, convert, example):
+    app.command()(command)
+
+
+def main() -> None:
+    with ExitStack() as stack:
+        # Help and usage errors come before MPI starts, and should be printed once all the same.
+        if launcher_position()[1] > 0:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(io.StringIO()))
+        app(prog_name="hpctensor")

@@ -1,0 +1,40 @@
+"""hpctensor convert"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpctensor.cli.job import Assignments, Overwrite, job, sources_of
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(help="A tensor file or a configuration.")],
+    output: Annotated[Path, typer.Argument(help="A name ending in .h5 or .tns. Several tensors get one file each.")],
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write tensors as HDF5, which loads fastest and keeps the labels, or as FROSTT text."""
+    with job() as comm:
+        from hpctensor.io.atomic import check_writable
+        from hpctensor.io.dataset import read_dataset
+        from hpctensor.io.files import compression_of, format_of
+        from hpctensor.io.write import check_tensor_name, write_tensor
+        from hpctensor.parallel.cores import threads_per_process
+
+        check_tensor_name(output)
+        sources = sources_of(source, assignments, comm)
+        ending = "".join(output.suffixes[-2 if compression_of(output) else -1 :])
+        stem = output.name.removesuffix(ending)
+        paths = [output] if len(sources) == 1 else [output.with_name(f"{stem}.{name}{ending}") for name in sources]
+        with comm.agreement():
+            for path in paths if comm.is_root else []:
+                check_writable(path, overwrite)
+        dataset = read_dataset(sources, comm, threads_per_process(comm))
+        caveat = (
+            "" if format_of(output) == "hdf5" else " (rows numbered from 1; only .h5 keeps labels and missing cells)"
+        )
+        for path, tensor in zip(paths, dataset.tensors, strict=True):
+            write_tensor(path, tensor, dataset.labels, comm)
+            if comm.is_root:
+                print(f"Saved {path}{caveat}", flush=True)

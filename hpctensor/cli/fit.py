@@ -1,0 +1,47 @@
+"""hpctensor fit"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, show
+from hpctensor.cli.text import summary_text
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    from hpctensor.parallel.communicator import Communicator
+
+
+def fit(
+    source: Annotated[Path, typer.Argument(help="A YAML configuration, or a tensor file.")],
+    rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
+    loss: Annotated[str | None, typer.Option(help="The loss of every tensor, such as poisson.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same starts.")] = None,
+    backend: Annotated[str | None, typer.Option(help="auto, cpu, gpu or numpy.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The result file. By default, NAME.model.h5 here.")] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a model, save it, and say what it found."""
+    flags = {"rank": rank, "loss": loss, "seed": seed, "backend": backend, "output": output}
+    with job() as comm:
+        settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
+        fit_and_show(source, settings, overwrite, as_json, comm)
+
+
+def fit_and_show(source: Path, settings: dict[str, Any], overwrite: bool, as_json: bool, comm: "Communicator") -> None:
+    from hpctensor.api import fit_config
+    from hpctensor.cli.progress import progress_display
+    from hpctensor.fitting.request import load_config
+    from hpctensor.io.files import compression_of
+
+    config = load_config(source, settings, comm)
+    name = Path(source.stem if compression_of(source) else source.name).stem
+    output = config.output or Path(f"{name}.model.h5")
+    if output.resolve() == source.resolve():
+        raise InputError(f"{output} is the input. Choose another name for the output.")
+    with progress_display(comm.is_root) as observer:
+        model = fit_config(config.model_copy(update={"output": output}), comm, overwrite, observer)
+    show({**model.summary, "output": str(output)}, summary_text, as_json, comm)

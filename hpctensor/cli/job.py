@@ -1,0 +1,66 @@
+"""What the commands have in common: their shared options, and how they end."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    from hpctensor.io.sources import Source
+    from hpctensor.parallel.communicator import Communicator
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set any key, as in solver.max_iterations=50."),
+]
+
+
+@contextmanager
+def job() -> Iterator["Communicator"]:
+    """Bad input ends every process with status 2 and one message. Any other error aborts the job."""
+    from hpctensor.parallel.communicator import world
+
+    comm = None
+    try:
+        comm = world()
+        with comm.abort_on_fault():
+            yield comm
+    except InputError as error:
+        if comm is None or comm.is_root:
+            print(f"hpctensor: {error}", file=sys.stderr, flush=True)
+        if comm is not None:
+            # Some launchers kill the job at the first exit, so no process leaves before the message is out.
+            comm.gather_all(None)
+        raise typer.Exit(2) from None
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    from hpctensor.config import read_yaml
+
+    settings = {}
+    for assignment in assignments or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment}: write a key, an equals sign and a value, as in --set rank=10.")
+        settings[key.strip()] = read_yaml(value, f"--set {key}")
+    return settings
+
+
+def sources_of(path: Path, assignments: list[str] | None, comm: "Communicator") -> "Mapping[str, Source]":
+    from hpctensor.fitting.request import load_config
+
+    # Reading needs no rank, so none is asked for.
+    return load_config(path, {"rank": 1, **parse_assignments(assignments)}, comm).tensors
+
+
+def show(facts: dict[str, Any], as_text: Callable[[dict[str, Any]], str], as_json: bool, comm: "Communicator") -> None:
+    if comm.is_root:
+        print(json.dumps(facts) if as_json else as_text(facts), flush=True)

@@ -1,0 +1,92 @@
+"""Summaries as text for people."""
+
+from typing import Any
+
+_REASONS = {
+    "converged": "Converged after {iterations} iterations",
+    "max_iterations": "Stopped at the limit of {iterations} iterations (solver.max_iterations)",
+    "stalled": "Stalled after {iterations} iterations: no step lowered the objective, though its slope is not zero",
+}
+_SUMS = {
+    "closed form": "exact",
+    "listed cells": "exact, over the listed cells",
+    "all cells": "exact, with the zeros summed in chunks",
+    "fixed sample": "estimated from a fixed sample of the zeros",
+}
+_MOST_COMPONENTS_SHOWN = 20
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    lines = []
+    for name, tensor in summary["tensors"].items():
+        lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}"]
+    lines += _overlap_lines(summary["overlaps"])
+    lines += ["", *_component_lines(summary["components"])]
+    if summary["svd_form"]:
+        lines += ["Matrices alone have no unique answer, so the components are in SVD form."]
+    solver = summary["solver"]
+    choices = ", ".join(f"{key} {value}" for key, value in solver.items() if key not in ("method", "max_iterations"))
+    starts = f", from the best of {summary['starts']} starts" if summary["starts"] > 1 else ""
+    processes = f"{summary['processes']} process{'es' * (summary['processes'] > 1)}"
+    lines += [
+        "",
+        f"{_REASONS[summary['status']].format(**summary)}{starts}. Objective {summary['objective']:.8g}.",
+        f"Solver: {solver['method']} ({choices}); {summary['passes']:.0f} passes over the nonzeros.",
+        f"Back end: {summary['backend']} ({summary['hardware']}) on {processes}.",
+        "Seconds: " + ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in summary["seconds"].items()) + ".",
+    ]
+    return _printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
+
+
+def dataset_text(facts: dict[str, Any]) -> str:
+    lines = [line for name, tensor in facts["tensors"].items() for line in _tensor_lines(name, tensor)]
+    return _printable(lines + _overlap_lines(facts["overlaps"]))
+
+
+def _tensor_lines(name: str, tensor: dict[str, Any]) -> list[str]:
+    modes = " x ".join(f"{mode} ({rows:,})" for mode, rows in zip(tensor["modes"], tensor["shape"], strict=True))
+    facts = [f"{tensor['nonzeros']:,} nonzeros that add up to {tensor['sum']:,.10g}"]
+    if missing := tensor.get("missing") or tensor.get("listed_missing"):
+        facts += [f"{missing:,} cells missing"]
+    if tensor.get("absent") == "missing":
+        facts += ["unlisted cells are missing"]
+    if "grid" in tensor:
+        facts += [f"grid {' x '.join(map(str, tensor['grid']))}, largest block {tensor['imbalance']:.2f} of the mean"]
+    left_out = ", ".join(f"{rows:,} {cause}" for cause, rows in tensor["left_out"].items())
+    return [
+        f"{name}: {modes}",
+        f"  {'; '.join(facts)}",
+        *([f"  rows left out: {left_out}"] if left_out else []),
+    ]
+
+
+def _quality(tensor: dict[str, Any]) -> str:
+    if "fit" in tensor:
+        return f"fit {tensor['fit']:.5f}"
+    unit = "event" if "loss_per_event" in tensor else "nonzero"
+    return (
+        f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f} ({_SUMS[tensor['summed_by']]}); "
+        f"{tensor['deviance_explained']:.1%} of the deviance explained"
+    )
+
+
+def _overlap_lines(overlaps: dict[str, dict[str, int]]) -> list[str]:
+    return [
+        f"Labels of {mode} in common: " + ", ".join(f"{name} {count:,}" for name, count in counts.items())
+        for mode, counts in overlaps.items()
+    ]
+
+
+def _component_lines(components: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for number, component in enumerate(components[:_MOST_COMPONENTS_SHOWN], 1):
+        width = max(map(len, component["top"]))
+        lines += [f"Component {number} ({component['share']:.1%})"]
+        lines += [f"  {mode:{width}}  {', '.join(map(str, labels))}" for mode, labels in component["top"].items()]
+    hidden = len(components) - _MOST_COMPONENTS_SHOWN
+    return lines + ([f"... and {hidden} more, which --json lists."] if hidden > 0 else [])
+
+
+def _printable(lines: list[str]) -> str:
+    """Labels come from the user's files, and must not be able to steer a terminal."""
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)

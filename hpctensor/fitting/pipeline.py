@@ -1,0 +1,99 @@
+"""One whole fit: read, distribute, solve, and put the result in order."""
+
+import time
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from hpctensor.config import Config
+from hpctensor.fitting.components import standard_form
+from hpctensor.fitting.driver import Observer, Progress
+from hpctensor.fitting.method import plan
+from hpctensor.fitting.problem import build_problem
+from hpctensor.fitting.resources import check_memory, choose_backend
+from hpctensor.fitting.starts import Solution, solve
+from hpctensor.fitting.summary import describe_components, describe_tensors
+from hpctensor.io.dataset import read_dataset
+from hpctensor.ktensor import Ktensors
+from hpctensor.objective.coupled import Objective
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.cores import threads_per_process
+
+
+def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
+    """Collective."""
+    began, threads = time.perf_counter(), threads_per_process(comm)
+    backend = choose_backend(config, threads, comm)
+    # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
+    with threadpool_limits(1, "blas"):
+        observer(Progress("reading"))
+        dataset = read_dataset(config.tensors, comm, threads)
+        check_memory(config, dataset, backend, comm)
+        read = time.perf_counter()
+        observer(Progress("distributing"))
+        problem = build_problem(config, dataset, backend, comm)
+        settings, objective = plan(problem)
+        ready, waited = time.perf_counter(), comm.seconds
+        solution = solve(problem, objective, settings, observer)
+        solving, communicating = time.perf_counter() - ready, comm.seconds - waited
+        run, components = solution.run, standard_form(objective, solution.run.point.x)
+
+    phases = {
+        "reading": read - began,
+        "distributing": ready - read,
+        "computing": solving - communicating,
+        "communicating": communicating,
+    }
+    seconds = dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True))
+    resolved = _resolved(config, solution, objective, list(dataset.labels))
+    summary: dict[str, Any] = {
+        "status": run.status,
+        "iterations": len(run.trace),
+        "passes": objective.work.passes,
+        "objective": run.point.value,
+        "rank": config.rank,
+        "starts": solution.starts,
+        "solver": solution.settings.model_dump(exclude_none=True),
+        "svd_form": components.svd_form,
+        "tensors": describe_tensors(objective, run, dataset),
+        "overlaps": dataset.overlaps,
+        "components": describe_components(components, dataset.labels),
+        "backend": backend.name,
+        "hardware": backend.description,
+        "processes": comm.size,
+        "exchange": resolved.exchange,
+        "seconds": seconds,
+    }
+    return Ktensors(
+        factors=components.factors,
+        labels=dataset.labels,
+        weights=components.weights,
+        modes={tensor.name: tensor.modes for tensor in dataset.tensors},
+        losses={term.data.name: term.loss.name for term in objective.terms},
+        history=dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True)),
+        status=run.status,
+        config=resolved.to_yaml(),
+        summary=comm.broadcast(summary),
+    )
+
+
+def _resolved(config: Config, solution: Solution, objective: Objective, modes: list[str]) -> Config:
+    """The configuration that repeats this run."""
+    tensors = {
+        term.data.name: config.tensors[term.data.name].model_copy(update={"weight": term.weight})
+        for term in objective.terms
+    }
+    return config.model_copy(
+        update={
+            "output": None,
+            "backend": objective.backend.name,
+            "init": "marginals" if config.init == "auto" else config.init,
+            "starts": solution.starts,
+            "exchange": {
+                factor.name: factor.ownership.route for factor in objective.layout.factors if factor.name in modes
+            },
+            "solver": solution.settings,
+            "tensors": tensors,
+        }
+    )

@@ -1,0 +1,75 @@
+"""Chooses the back end, and refuses a problem that would not fit in its memory."""
+
+import math
+
+import psutil
+
+from hpctensor.backends.base import Backend
+from hpctensor.backends.choice import BackendName, gpu_obstacle, make_backend
+from hpctensor.config import Config
+from hpctensor.errors import InputError
+from hpctensor.fitting.method import DEFAULT_MEMORY
+from hpctensor.fitting.starts import EXTRA_RANK
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Dataset
+
+MAX_RANK = 1024
+
+_WORKING_VECTORS = 10
+_PLANNING_BYTES_PER_ROW = 64
+_SORTING_BYTES_PER_ENTRY = 48
+
+
+def choose_backend(config: Config, threads: int, comm: Communicator) -> Backend:
+    """Collective: `auto` takes GPUs only if every process has one."""
+    name: BackendName
+    if config.backend == "auto":
+        name = "cpu" if any(comm.gather_all(gpu_obstacle())) else "gpu"
+    else:
+        name = config.backend
+    with comm.agreement():
+        return make_backend(name, config.dtype, threads, comm.index_on_node)
+
+
+def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> None:
+    """Collective. It comes before anything as long as a factor is allocated."""
+    listed = comm.sum([sum(map(len, tensor.chunks)) for tensor in dataset.tensors]).tolist()
+    rows = dict.fromkeys(dataset.labels, 0)
+    entry_bytes = 0
+    for tensor, count in zip(dataset.tensors, listed, strict=True):
+        lengths = [len(dataset.labels[mode]) for mode in tensor.modes]
+        entry_bytes += count * (4 + len(lengths) * (2 if max(lengths) <= 2**16 else 4))
+        all_rows = tensor.absent == "zero" and not config.tensors[tensor.name].loss.favours_zero
+        for mode, length in zip(tensor.modes, lengths, strict=True):
+            rows[mode] = length if all_rows else min(rows[mode] + count, length)
+    vectors = _WORKING_VECTORS + 2 * (config.solver.memory or DEFAULT_MEMORY)
+    widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
+    factor_bytes = sum(rows.values()) * widest * backend.dtype.itemsize * vectors
+    gram_bytes = 8 * config.rank**2 * 4 * len(rows)
+    planning_bytes = _PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values()))
+
+    # On the host the entries are in memory already, and packing frees as much as it takes.
+    on_gpu = backend.name == "gpu"
+    shared = factor_bytes + 2 * entry_bytes * on_gpu
+    each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(backend.tile_entries, max(listed) // comm.size)
+    sharers = comm.gather_all(backend.location).count(backend.location)
+    free = min(comm.gather_all(backend.free_bytes() // sharers))
+    host_free = min(comm.gather_all(psutil.virtual_memory().available // comm.size_on_node))
+    if planning_bytes > host_free:
+        longest = max(dataset.labels, key=lambda mode: len(dataset.labels[mode]))
+        raise InputError(
+            f"Mode {longest} has {len(dataset.labels[longest]):,} rows, too many for this machine's memory. Number its rows without gaps."
+        )
+    if (needed := shared // comm.size + each) > free:
+        units = "GPUs" if on_gpu else "processes with this much memory each"
+        enough = f", or run on {math.ceil(shared / (free - each)):,} {units}" if each < free else ""
+        raise InputError(
+            f"rank: {config.rank} needs about {_gigabytes(needed)} on each {'GPU' if on_gpu else 'process'}, and "
+            f"{_gigabytes(free)} is free. Lower the rank, use dtype: float32{enough}."
+        )
+    if config.rank > MAX_RANK:
+        raise InputError(f"rank: {config.rank} is above the limit of {MAX_RANK}. Lower it.")
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB of memory"

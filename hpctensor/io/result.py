@@ -1,0 +1,91 @@
+"""The result file. Its layout is in docs/results.md, and every later version must read this one."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.atomic import ShieldedFile, whole_file, writing
+from hpctensor.io.files import reading
+from hpctensor.ktensor import Ktensors, LocalRows
+from hpctensor.parallel.communicator import Communicator
+
+FORMAT_VERSION = 1
+
+
+def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
+    """The first process writes, taking the factors from their owners in bounded pieces. Collective."""
+    with ExitStack() as stack:
+        with comm.agreement(), writing(path):
+            if comm.is_root:
+                temporary = stack.enter_context(whole_file(path))
+                shield = stack.enter_context(ShieldedFile(temporary))
+                file = stack.enter_context(h5py.File(shield, "w", track_order=True))
+                _write_record(file, model)
+        for mode, factor in model.factors.items():
+            start = 0
+            for piece in factor.pieces():
+                with comm.agreement(), writing(path):
+                    if comm.is_root:
+                        stored = file["factors"].require_dataset(mode, factor.shape, piece.dtype)
+                        stored[start : start + len(piece)] = piece
+                        start += len(piece)
+                        shield.check()
+        with comm.agreement():
+            stack.close()
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        return json.loads(file.attrs["summary"])
+
+
+def read_result(path: Path) -> Ktensors:
+    with _opened(path) as file:
+        weights = dict(file["weights"].items())
+        return Ktensors(
+            factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
+            labels={
+                mode: (x.asstr() if h5py.check_string_dtype(x.dtype) else x)[:] for mode, x in file["labels"].items()
+            },
+            weights={name: stored[:] for name, stored in weights.items()},
+            modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
+            losses={name: stored.attrs["loss"] for name, stored in weights.items()},
+            history={name: series[:] for name, series in file["history"].items()},
+            status=file.attrs["status"],
+            config=file.attrs["config"],
+            summary=json.loads(file.attrs["summary"]),
+        )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    with reading(path), h5py.File(path, "r", locking=False) as file:
+        if file.attrs.get("kind") != "model":
+            raise InputError(f"{path} is not a fitted model. `hpctensor fit` writes those.")
+        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, which this hpctensor predates. Upgrade it.")
+        yield file
+
+
+def _write_record(file: h5py.File, model: Ktensors) -> None:
+    file.attrs.update(
+        kind="model",
+        format_version=FORMAT_VERSION,
+        status=model.status,
+        config=model.config,
+        summary=json.dumps(model.summary),
+    )
+    file.create_group("factors", track_order=True)
+    labels, weights, history = (file.create_group(name, track_order=True) for name in ("labels", "weights", "history"))
+    for mode, names in model.labels.items():
+        labels.create_dataset(mode, data=names, dtype=h5py.string_dtype() if names.dtype == object else names.dtype)
+    for name, values in model.weights.items():
+        weights[name] = values
+        weights[name].attrs.update(modes=np.array(model.modes[name], h5py.string_dtype()), loss=model.losses[name])
+    history.update(model.history)

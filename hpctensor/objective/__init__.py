@@ -1,0 +1,1 @@
+"""The coupled objective: losses, sums over cells, penalties and the preconditioner."""

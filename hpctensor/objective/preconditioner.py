@@ -1,0 +1,83 @@
+"""An approximate inverse Hessian that acts row by row, and so needs no communication.
+
+For least squares it is exact for each factor on its own. For square roots it is the scaling of EM.
+"""
+
+import numpy as np
+
+from hpctensor.objective.coupled import Objective, Point
+from hpctensor.objective.layout import Segment
+from hpctensor.tensor import Array
+
+_DAMPING = 1e-4
+
+
+class Preconditioner:
+    def __init__(self, objective: Objective, point: Point, row_scale: Array | None) -> None:
+        self._objective, self._row_scale = objective, row_scale
+        self._inverses: list[Array | None] = []
+        self._diagonals: list[Array] = []
+        for segment in objective.layout.segments:
+            hessian, slope = _curvature(objective, point, segment)
+            if objective.layout.factors[segment.factor].rooted:
+                diagonal = objective.on_device(4 * slope + 1e-30)
+                if hessian.any():
+                    diagonal = diagonal + np.square(point.x[segment.rows]) @ objective.on_device(4 * abs(hessian))
+                self._inverses.append(None)
+                self._diagonals.append(diagonal)
+            else:
+                self._inverses.append(objective.on_device(damped_inverse(hessian, _DAMPING)))
+                self._diagonals.append(hessian.diagonal())
+
+    def apply(self, vector: Array) -> Array:
+        result = np.empty_like(vector)
+        for segment, inverse, diagonal in zip(
+            self._objective.layout.segments, self._inverses, self._diagonals, strict=True
+        ):
+            if inverse is None:
+                np.divide(vector[segment.rows], diagonal, out=result[segment.rows])
+            else:
+                self._objective.backend.xp.matmul(vector[segment.rows], inverse, out=result[segment.rows])
+        if self._row_scale is not None:
+            result *= self._row_scale
+        return result
+
+    def diagonal(self, number: int) -> Array:
+        """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
+        diagonal = self._objective.backend.xp.asarray(self._diagonals[number])
+        rows = self._objective.layout.segments[number].rows
+        return diagonal if self._row_scale is None else diagonal / self._row_scale[rows]
+
+
+def row_scale(objective: Objective) -> Array | None:
+    """A row with few observed cells has little curvature, and can take a longer step."""
+    if not any(term.data.totals.missing for term in objective.terms):
+        return None
+    coverage, tensors = np.zeros((2, objective.layout.size, 1))
+    for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
+        totals = term.data.totals
+        for n, observed in zip(modes, term.data.row_coverage, strict=True):
+            coverage[objective.layout.rows[n], 0] += observed * (totals.cells / totals.observed)
+            tensors[objective.layout.rows[n]] += 1
+    return objective.on_device(tensors / np.maximum(coverage, 1e-3))
+
+
+def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
+    """Damped in proportion to the diagonal, so that the components' scales do not matter. Dead ones get 0."""
+    diagonal = hessian.diagonal()
+    scale = np.where(diagonal > 0, 1 / np.sqrt(np.maximum(diagonal, 1e-300)), 0)
+    return scale * np.linalg.inv(scale * hessian * scale[:, None] + damping * np.eye(len(scale))) * scale[:, None]
+
+
+def _curvature(objective: Objective, point: Point, segment: Segment) -> tuple[np.ndarray, np.ndarray]:
+    """The Hessian of a row under the losses with real models, and the EM denominator under the others."""
+    n = segment.factor
+    hessian, slope = np.diag(2 * point.penalty.ridge[n]), point.penalty.l1[n].copy()
+    for t in segment.tensors:
+        term, (grams, sums) = objective.terms[t], point.moments.product(t, without=n)
+        strength = term.weight * term.scales.stiffness * (term.data.totals.observed / term.data.totals.cells)
+        if term.loss.nonnegative:
+            slope += strength * sums
+        else:
+            hessian += strength * grams
+    return hessian, slope

@@ -1,0 +1,85 @@
+"""Cuts a tensor into one block for each process. Planning needs no MPI."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpctensor.tensor import Entries
+
+_ROWS_DEALT_PER_SLAB = 64
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each mode's rows are grouped into slabs. A process's block is one slab of every mode."""
+
+    shape: tuple[int, ...]
+    slab_of_row: tuple[np.ndarray, ...]
+
+    def process_of(self, entries: Entries) -> np.ndarray:
+        process = np.zeros(len(entries), np.int32)
+        for slabs, slab_of_row, index in zip(self.shape, self.slab_of_row, entries.coords, strict=True):
+            if slabs > 1:
+                process = process * slabs + slab_of_row.take(index)
+        return process
+
+    def rows_of(self, process: int) -> list[np.ndarray]:
+        """For each mode, a mask of the rows in the process's block."""
+        position = np.unravel_index(process, self.shape)
+        return [slab_of_row == slab for slab_of_row, slab in zip(self.slab_of_row, position, strict=True)]
+
+
+def plan_grid(row_counts: Sequence[np.ndarray], processes: int) -> Grid:
+    """The grid that moves the fewest rows, cut so that slabs hold equal numbers of entries."""
+    shape = _cheapest_shape(row_counts, processes)
+    return Grid(shape, tuple(map(_slabs, row_counts, shape)))
+
+
+def _cheapest_shape(row_counts: Sequence[np.ndarray], processes: int) -> tuple[int, ...]:
+    divisors = [n for n in range(1, processes + 1) if processes % n == 0]
+    # For each number of blocks, the cheapest way to get it from the modes seen so far.
+    best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0.0, ())}
+    for counts in row_counts:
+        sizes, rows = np.unique(counts, return_counts=True)
+        options: dict[int, list] = {}
+        for slabs in divisors:
+            cost = _rows_moved(sizes, rows, processes // slabs) + _overload(sizes, rows, slabs)
+            for blocks, (so_far, shape) in best.items():
+                if processes % (blocks * slabs) == 0:
+                    options.setdefault(blocks * slabs, []).append((so_far + cost, (*shape, slabs)))
+        best = {blocks: min(ways) for blocks, ways in options.items()}
+    return best[processes][1]
+
+
+def _rows_moved(sizes: np.ndarray, rows: np.ndarray, sharers: int) -> float:
+    """The expected copies of a mode's rows, when each row's entries fall at random among the sharers."""
+    return float(rows @ (sharers * (1 - (1 - 1 / sharers) ** sizes)))
+
+
+def _overload(sizes: np.ndarray, rows: np.ndarray, slabs: int) -> float:
+    """The entries' worth of waiting caused by a row too heavy for one slab."""
+    return float(max(sizes[-1] * slabs - sizes @ rows, 0))
+
+
+def _slabs(counts: np.ndarray, slabs: int) -> np.ndarray:
+    """Deals the heaviest rows to the emptiest slabs, then tops each slab up with a range of the rest."""
+    slab_of_row = np.zeros(len(counts), np.int32)
+    if slabs == 1:
+        return slab_of_row
+    # Empty rows weigh a little, so that they spread out too.
+    weights = counts + 1 / len(counts)
+    heavy = np.argsort(-weights, kind="stable")[: _ROWS_DEALT_PER_SLAB * slabs]
+    loads = [(0.0, slab) for slab in range(slabs)]
+    for row in heavy:
+        load, slab_of_row[row] = loads[0]
+        heapq.heapreplace(loads, (load + weights[row], loads[0][1]))
+    light = np.delete(np.arange(len(counts)), heavy)
+    if len(light):
+        filled = np.array([load for load, _ in sorted(loads, key=lambda pair: pair[1])])
+        room = np.cumsum(np.maximum(math.fsum(weights) / slabs - filled, 0))
+        reach = np.cumsum(weights[light])
+        slab_of_row[light] = np.searchsorted(room[:-1] / room[-1], (reach - weights[light] / 2) / reach[-1])
+    return slab_of_row

@@ -1,0 +1,99 @@
+"""Alternating least squares, with coordinate descent (HALS) for factors that have a bound or an L1 penalty."""
+
+import time
+
+import numpy as np
+
+from hpctensor.objective.coupled import Objective
+from hpctensor.objective.moments import Moments, local_moments
+from hpctensor.objective.penalties import penalty
+from hpctensor.objective.preconditioner import damped_inverse
+from hpctensor.parallel.exchange import RowExchange
+from hpctensor.solvers.base import State
+from hpctensor.tensor import Array
+
+_COORDINATE_SWEEPS = 3
+
+
+class ALS:
+    """For least squares with no missing cells."""
+
+    monotone_progress = True
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self._exchanges = [
+            RowExchange([factor.ownership], objective.backend, objective.comm) for factor in objective.layout.factors
+        ]
+        # Enough to keep a rank that is too high from blowing up, and too little to move a solution.
+        self._damping = float(np.finfo(objective.backend.dtype).eps) ** 0.6
+
+    def start(self, x: Array) -> State:
+        return State(self.objective.evaluate(x, with_gradient=False))
+
+    def step(self, state: State) -> State:
+        return self.start(self.sweep(state.point.x, 1))
+
+    def sweep(self, start: Array, times: int) -> Array:
+        objective, layout = self.objective, self.objective.layout
+        x = objective.backend.zeros(start.shape)
+        x[:] = start
+        local = objective.exchange.split(objective.exchange.expand(x))
+        moments = objective.moments(x)
+        for _ in range(times):
+            for n, exchange in enumerate(self._exchanges):
+                self._solve(n, x, exchange.fold(self._mttkrp(n, local)), moments)
+                local[n] = exchange.expand(x[layout.rows[n]])
+        return x
+
+    def _mttkrp(self, n: int, local: list[Array]) -> Array:
+        """The data's part of the gradient in one factor."""
+        objective, start = self.objective, time.perf_counter()
+        partial = objective.backend.zeros(local[n].shape)
+        listed = sum(term.data.totals.listed for term in objective.terms)
+        for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
+            if n in modes:
+                outputs = [partial if mode == n else None for mode in modes]
+                term.parts[0].add([local[mode] for mode in modes], outputs, term.weight)
+                objective.work.passes += term.data.totals.listed / listed
+        objective.work.kernel_seconds += time.perf_counter() - start
+        return partial
+
+    def _solve(self, n: int, x: Array, from_data: Array, moments: Moments) -> None:
+        """Updates one factor in `x`, and its `moments`."""
+        objective, layout = self.objective, self.objective.layout
+        factor, cost, offset = layout.factors[n], penalty(moments), layout.rows[n].start
+        numbers = [number for number, segment in enumerate(layout.segments) if segment.factor == n]
+        segments = [layout.segments[number] for number in numbers]
+        for segment in segments:
+            hessian, _ = objective.closed_form(segment, moments, cost, segment.tensors)
+            rows, linear = (
+                x[segment.rows],
+                from_data[segment.rows.start - offset : segment.rows.stop - offset],
+            )
+            if factor.nonnegative or factor.l1:
+                _descend_by_columns(
+                    rows,
+                    linear,
+                    objective.on_device(hessian),
+                    hessian.diagonal(),
+                    cost.l1[n],
+                    factor.nonnegative,
+                )
+            else:
+                gradient = rows @ objective.on_device(hessian) + linear
+                rows -= gradient @ objective.on_device(damped_inverse(hessian, self._damping))
+        flat = objective.add_up(local_moments(layout, x, segments))
+        moments.table[numbers] = flat.reshape(len(numbers), *moments.table.shape[1:])
+
+
+def _descend_by_columns(
+    rows: Array, linear: Array, hessian: Array, diagonal: np.ndarray, l1: np.ndarray, nonnegative: bool
+) -> None:
+    for _ in range(_COORDINATE_SWEEPS):
+        for r in np.flatnonzero(diagonal > 0).tolist():
+            target = rows[:, r] - (rows @ hessian[r] + linear[:, r]) / float(diagonal[r])
+            threshold = float(l1[r] / diagonal[r])
+            rows[:, r] = np.maximum(target - threshold, 0)
+            if not nonnegative:
+                rows[:, r] += np.minimum(target + threshold, 0)
