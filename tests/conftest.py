@@ -2,12 +2,23 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
+from hpctensor.backends.choice import gpu_obstacle
 from hpctensor.parallel.communicator import world
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A plain run leaves the MPI tests to test_under_mpi.py, which starts them with --only-mpi."""
+    if not config.getoption("--with-mpi"):
+        in_job = config.getoption("--only-mpi")
+        config.hook.pytest_deselected(items=[item for item in items if ("mpi" in item.keywords) != in_job])
+        items[:] = [item for item in items if ("mpi" in item.keywords) == in_job]
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +39,28 @@ def comm():
 def folder(comm, tmp_path):
     """One temporary folder for all the processes of the job."""
     return comm.broadcast(tmp_path)
+
+
+@pytest.fixture(params=["alone", pytest.param("job", marks=pytest.mark.mpi)])
+def in_any_job():
+    """Runs a test on one process, and again on several."""
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if obstacle := gpu_obstacle():
+        pytest.skip(f"needs a GPU: {obstacle}")
+
+
+@pytest.fixture(params=["numpy", "cpu", "gpu"])
+def backend_name(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def fast_backend(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return request.param

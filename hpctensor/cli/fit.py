@@ -40,8 +40,9 @@ def fit_and_show(source: Path, settings: dict[str, Any], overwrite: bool, as_jso
     config = load_config(source, settings, comm)
     name = Path(source.stem if compression_of(source) else source.name).stem
     output = config.output or Path(f"{name}.model.h5")
-    if output.resolve() == source.resolve():
-        raise InputError(f"{output} is the input. Choose another name for the output.")
+    inputs = [source, *(path for tensor in config.tensors.values() for path in tensor.path or [])]
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise InputError(f"{output} is an input. Choose another name for the output.")
     with progress_display(comm.is_root) as observer:
         model = fit_config(config.model_copy(update={"output": output}), comm, overwrite, observer)
     show({**model.summary, "output": str(output)}, summary_text, as_json, comm)

@@ -5,7 +5,7 @@ import math
 import psutil
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.choice import BackendName, gpu_obstacle, make_backend
+from hpctensor.backends.choice import gpu_obstacle, make_backend
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.method import DEFAULT_MEMORY
@@ -22,11 +22,9 @@ _SORTING_BYTES_PER_ENTRY = 48
 
 def choose_backend(config: Config, threads: int, comm: Communicator) -> Backend:
     """Collective: `auto` takes GPUs only if every process has one."""
-    name: BackendName
-    if config.backend == "auto":
+    name = config.backend
+    if name == "auto":
         name = "cpu" if any(comm.gather_all(gpu_obstacle())) else "gpu"
-    else:
-        name = config.backend
     with comm.agreement():
         return make_backend(name, config.dtype, threads, comm.index_on_node)
 
@@ -58,7 +56,8 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     if planning_bytes > host_free:
         longest = max(dataset.labels, key=lambda mode: len(dataset.labels[mode]))
         raise InputError(
-            f"Mode {longest} has {len(dataset.labels[longest]):,} rows, too many for this machine's memory. Number its rows without gaps."
+            f"Mode {longest} has {len(dataset.labels[longest]):,} rows, too many for this machine's memory. "
+            "Number its rows without gaps."
         )
     if (needed := shared // comm.size + each) > free:
         units = "GPUs" if on_gpu else "processes with this much memory each"

@@ -73,7 +73,7 @@ class _Race:
         objective, config = self._objective, self._problem.config
         key = derive_key(config.seed, start)
         if config.init == "random":
-            return objective.layout.to_unknowns(random_factors(objective, rank, key))
+            return objective.layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = marginal_factors(objective, rank, key)
         if self.settings.method == "lbfgs" and all(term.is_plain_least_squares for term in objective.terms):
             factors = balanced(objective, ALS(objective).sweep(factors, _WARM_SWEEPS))
@@ -123,18 +123,14 @@ def _best(runs: list[tuple[int, Run]], count: int) -> list[tuple[int, Run]]:
 
 
 def _poisson_stand_in(problem: Problem, objective: Objective) -> Objective | None:
-    """Where zeros are costly to add up, the Poisson loss finds the same patterns with no pass over them."""
-    costly = [term.path in ("all cells", "fixed sample") for term in objective.terms]
-    replaced = [term for term, is_costly in zip(objective.terms, costly, strict=True) if is_costly]
-    if not replaced or not all(
-        term.loss.nonnegative and term.data.totals.mass == term.data.totals.sum for term in replaced
-    ):
-        return None
-    choices = [
-        (Poisson(), "closed form") if swap else (term.loss, term.path)
-        for term, swap in zip(objective.terms, costly, strict=True)
-    ]
-    return problem.objective([loss for loss, _ in choices], [path for _, path in choices])
+    """Poisson finds the same patterns as the other losses of nonnegative models, sooner and with no pass over zeros."""
+    losses, paths = [], []
+    for term in objective.terms:
+        totals = term.data.totals
+        replaced = term.loss.nonnegative and not term.loss.zero_sum and totals.mass == totals.sum
+        losses.append(Poisson() if replaced else term.loss)
+        paths.append("closed form" if replaced and totals.zeros else term.path)
+    return None if losses == problem.losses or "fixed sample" in paths else problem.objective(losses, paths)
 
 
 def _most_useful(objective: Objective, x: Array, rank: int) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.layout import Segment
+from hpctensor.objective.term import Term
 from hpctensor.tensor import Array
 
 _DAMPING = 1e-4
+_LOWEST_LEVEL = 1e-9
 
 
 class Preconditioner:
@@ -18,13 +20,10 @@ class Preconditioner:
         self._inverses: list[Array | None] = []
         self._diagonals: list[Array] = []
         for segment in objective.layout.segments:
-            hessian, slope = _curvature(objective, point, segment)
+            hessian = _hessian(objective, point, segment)
             if objective.layout.factors[segment.factor].rooted:
-                diagonal = objective.on_device(4 * slope + 1e-30)
-                if hessian.any():
-                    diagonal = diagonal + np.square(point.x[segment.rows]) @ objective.on_device(4 * abs(hessian))
                 self._inverses.append(None)
-                self._diagonals.append(diagonal)
+                self._diagonals.append(_root_curvature(objective, point, segment, hessian))
             else:
                 self._inverses.append(objective.on_device(damped_inverse(hessian, _DAMPING)))
                 self._diagonals.append(hessian.diagonal())
@@ -69,15 +68,34 @@ def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
     return scale * np.linalg.inv(scale * hessian * scale[:, None] + damping * np.eye(len(scale))) * scale[:, None]
 
 
-def _curvature(objective: Objective, point: Point, segment: Segment) -> tuple[np.ndarray, np.ndarray]:
-    """The Hessian of a row under the losses with real models, and the EM denominator under the others."""
-    n = segment.factor
-    hessian, slope = np.diag(2 * point.penalty.ridge[n]), point.penalty.l1[n].copy()
+def _hessian(objective: Objective, point: Point, segment: Segment) -> np.ndarray:
+    """A row's Hessian under the ridge and the losses whose models are real."""
+    hessian = np.diag(2 * point.penalty.ridge[segment.factor])
     for t in segment.tensors:
-        term, (grams, sums) = objective.terms[t], point.moments.product(t, without=n)
-        strength = term.weight * term.scales.stiffness * (term.data.totals.observed / term.data.totals.cells)
-        if term.loss.nonnegative:
-            slope += strength * sums
-        else:
-            hessian += strength * grams
-    return hessian, slope
+        if not (term := objective.terms[t]).loss.nonnegative:
+            hessian += _strength(term) * point.moments.product(t, without=segment.factor)[0]
+    return hessian
+
+
+def _root_curvature(objective: Objective, point: Point, segment: Segment, hessian: np.ndarray) -> Array:
+    """The second derivative in each square root: four times the denominator of its multiplicative update."""
+    n, roots = segment.factor, point.x[segment.rows]
+    denominator = objective.on_device(point.penalty.l1[n] + 1e-30)
+    if hessian.any():
+        denominator = denominator + np.square(roots) @ objective.on_device(abs(hessian))
+    for t in segment.tensors:
+        if (term := objective.terms[t]).loss.nonnegative:
+            sums = point.moments.product(t, without=n)[1]
+            addend = objective.on_device(_strength(term) * sums)
+            if term.scales.stiffening:
+                rows = len(term.data.spans[objective.layout.modes[t].index(n)])
+                level = np.square(roots) @ objective.on_device(
+                    sums * rows / (term.data.totals.cells * term.scales.baseline)
+                )
+                addend = addend * np.maximum(level, _LOWEST_LEVEL)[:, None] ** term.scales.stiffening
+            denominator = denominator + addend
+    return 4 * denominator
+
+
+def _strength(term: Term) -> float:
+    return term.weight * term.scales.stiffness * (term.data.totals.observed / term.data.totals.cells)

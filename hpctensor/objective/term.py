@@ -9,7 +9,7 @@ from hpctensor.objective.loss import Loss
 from hpctensor.objective.sums import Part, Path
 from hpctensor.parallel.communicator import Communicator
 
-# Far enough above the 1e-10 that losses add to the model for it not to distort their curvature.
+# Far enough above the 1e-10 that losses add to the model for it not to distort their shape.
 _SMALLEST_TYPICAL_VALUE = 1e-6
 
 
@@ -23,6 +23,8 @@ class Scales:
     """How far the baseline's loss lies above the floor. For least squares, the data's squared norm."""
     stiffness: float
     """The loss's second derivative at the baseline, times the baseline if the model is nonnegative."""
+    stiffening: float
+    """For a nonnegative model, the power of its level that the stiffness follows: 0 for Poisson, -1 for gamma."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
     totals = data.totals
     # Shrunk by one cell, so that data that are all ones have finite odds.
     mean = totals.sum / (totals.observed + 1)
-    baseline = loss.baseline(mean)
+    typical = max(mean, _SMALLEST_TYPICAL_VALUE) if loss.nonnegative else mean
+    baseline = loss.baseline(typical) * (mean / typical if loss.nonnegative else 1)
 
     def losses(x: np.ndarray) -> list[float]:
         with np.errstate(all="ignore"):
@@ -57,11 +60,13 @@ def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
     if totals.zeros:
         sums += float(totals.zeros) * np.array(losses(np.zeros(1)))
     floor, spread = float(sums[0]), float(sums[1] - sums[0])
-    return Scales(baseline, floor, spread if spread > 0 else float(totals.listed), _stiffness(loss, mean))
+    stiffness = _stiffness(loss, typical)
+    stiffening = round(float(np.log2(stiffness / _stiffness(loss, typical / 2))), 1) if loss.nonnegative else 0.0
+    return Scales(baseline, floor, spread if spread > 0 else float(totals.listed), stiffness, max(stiffening, -1.0))
 
 
-def _stiffness(loss: Loss, mean: float) -> float:
-    x = np.array([max(mean, _SMALLEST_TYPICAL_VALUE) if loss.nonnegative else mean])
+def _stiffness(loss: Loss, datum: float) -> float:
+    x = np.array([datum])
     m = float(loss.best_fit(x)[0])
     step = 1e-6 * (abs(m) or 1.0)
     curvature = float(np.sum(loss.slope(x, np.array([m + step])) - loss.slope(x, np.array([m - step])))) / (2 * step)

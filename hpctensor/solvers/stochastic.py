@@ -104,7 +104,7 @@ class Stochastic:
         tiny = float(np.finfo(x.dtype).tiny)
         with np.errstate(all="ignore"):
             for step in range(1, steps + 1):
-                g = self._gradient(x, derive_key(self._key, memory.epochs, step))
+                g = self.sampled_gradient(x, derive_key(self._key, memory.epochs, step))
                 if adam:
                     mean += (1 - _MOMENTUM) * (g - mean)
                     mean_square += (1 - _SQUARES_MOMENTUM) * (g * g - mean_square)
@@ -120,7 +120,7 @@ class Stochastic:
             memory, mean=mean, mean_square=mean_square, steps=memory.steps + steps, epochs=memory.epochs + 1
         )
 
-    def _gradient(self, x: Array, key: int) -> Array:
+    def sampled_gradient(self, x: Array, key: int) -> Array:
         plan = self.schedule
         samples = [
             sampler.gradient_sample(

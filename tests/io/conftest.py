@@ -9,8 +9,8 @@ from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
 
 
-@pytest.fixture(autouse=True, params=["alone", pytest.param("job", marks=pytest.mark.mpi)])
-def in_any_job():
+@pytest.fixture(autouse=True)
+def everywhere(in_any_job):
     """Every test here also runs on several processes."""
 
 

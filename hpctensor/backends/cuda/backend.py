@@ -161,7 +161,7 @@ class CudaBackend:
         # A raw kernel checks neither types nor strides.
         factors = [cupy.ascontiguousarray(factor, self.dtype) for factor in factors]
         fields = [(factors[mode].data.ptr, *_locate(gradients[mode])) for mode in tile.arrangement.modes]
-        modes = np.array(fields, np.uint64).ravel().view(f"V{32 * len(fields)}")
+        modes = np.array([(fields,)], [("of", np.uint64, (len(fields), 4))])
         count, groups = len(tile.values), source.THREADS // 32 * (32 // variant.lanes)
         batches = math.ceil(count / (groups * self._blocks_to_fill_it * source.BATCH))
         stretch = min(max(batches, 4) * source.BATCH, _LONGEST_STRETCH)

@@ -1,0 +1,123 @@
+"""The commands, run as users run them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rigs import launch
+
+import hpctensor as ht
+
+GOOD = "".join(f"{i} {j} {k} {i * j + k}\n" for i in range(1, 6) for j in range(1, 5) for k in range(1, 4))
+COUPLED = "rank: 2\ntensors:\n  a: {path: x.tns, shape: [5, 4, 3]}\n  b: {path: x.tns, shape: [6, 4, 3]}\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "x.tns").write_text(GOOD)
+    return lambda line, **options: launch("-m", "hpctensor", *line.split(), folder=tmp_path, **options)
+
+
+def test_convert_info_and_fit(run, tmp_path):
+    assert run("convert x.tns y.h5", processes=2).returncode == 0
+    assert json.loads(run("info y.h5 --json").stdout)["tensors"]["x"]["nonzeros"] == 60
+    done = run("fit y.h5 --rank 2 --seed 1 --set solver.tolerance=1e-9 --json", processes=2)
+    summary = json.loads(done.stdout)
+    assert summary["tensors"]["x"]["fit"] > 0.9999 and summary["solver"]["tolerance"] == 1e-9
+    assert done.stderr.count("reading") == 1
+    assert "fit 1.0000" in run("info y.model.h5").stdout
+
+    elsewhere = tmp_path / "elsewhere" / "again.yaml"
+    elsewhere.parent.mkdir()
+    elsewhere.write_text(ht.load(tmp_path / "y.model.h5").config)
+    assert json.loads(run("fit elsewhere/again.yaml --json", processes=2).stdout)["objective"] == summary["objective"]
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "message"),
+    [
+        ({"x.tns": GOOD + "1 1 one 2\n"}, "x.tns --rank 2", "x.tns, line 61"),
+        ({"x.tns": GOOD + "1 1 1 inf\n"}, "x.tns --rank 2", "x.tns, line 61"),
+        ({"x.tns": "# nothing\n"}, "x.tns --rank 2", "x.tns"),
+        ({"r.yaml": COUPLED}, "r.yaml", "mode0"),
+        ({"r.yaml": COUPLED + "rnak: 3\n"}, "r.yaml", "r.yaml: rnak: there is no such key"),
+        ({"r.yaml": COUPLED + "rank: 3\n"}, "r.yaml", "r.yaml, line 5"),
+        ({}, "x.tns --rank 2 --output no/m.h5", "no/m.h5 cannot be written"),
+        ({"x.model.h5": "precious"}, "x.tns --rank 2", "--overwrite"),
+        ({}, "x.tns --rank 2 --output x.tns --overwrite", "x.tns is an input"),
+        ({}, "x.tns --rank 1000000000", "rank: 1000000000 needs about"),
+        ({}, "x.tns", "--rank"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2_on_every_process(tmp_path, files, arguments, message):
+    files = {"x.tns": GOOD} | files
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    report = "import hpctensor.cli as c\ntry: c.main()\nexcept SystemExit as e: print(f'status {e.code}'); raise"
+    done = launch("-c", report, "fit", *arguments.split(), processes=2, folder=tmp_path, seconds=60)
+    assert done.returncode == 2 and done.stdout.count("status 2") == 2
+    assert done.stderr.count("hpctensor: ") == 1 and message in done.stderr and "Traceback" not in done.stderr
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+def test_a_launcher_from_another_mpi_is_refused(run):
+    first, second = (
+        run(
+            "fit x.tns --rank 2",
+            environment={"OMPI_COMM_WORLD_SIZE": "2", "SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_RANK": index},
+        )
+        for index in "01"
+    )
+    assert (first.returncode, second.returncode, second.stderr) == (2, 2, "")
+    assert "each is alone in its job" in first.stderr
+
+
+def test_one_process_needs_no_mpi_library(run):
+    assert run("fit x.tns --rank 2", environment={"MPI4PY_LIBMPI": "/no/such/libmpi.so"}).returncode == 0
+
+
+def test_a_crash_on_one_process_ends_them_all(tmp_path):
+    script = (
+        "import numpy, hpctensor; from mpi4py import MPI\n"
+        "hpctensor.fit(numpy.eye(9), 2, progress=lambda now: now.iteration and 1 / MPI.COMM_WORLD.rank)"
+    )
+    done = launch("-c", script, processes=3, folder=tmp_path, seconds=60)
+    assert done.returncode not in (0, 2) and "ZeroDivisionError" in done.stderr
+
+
+def test_a_gpu_that_is_asked_for_is_never_replaced_in_silence(run):
+    done = run("fit x.tns --rank 2 --backend gpu", environment={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 2 and "hpctensor[cuda13]" in done.stderr
+
+
+def test_a_terminal_gets_a_live_bar(run, tmp_path):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "hpctensor", "fit", "x.tns", "--rank", "2"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}
+    ):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while piece := os.read(ours, 4096):
+                shown += piece
+    assert b"\x1b[" in shown and b"objective" in shown
+
+
+def test_the_flights_example(run, tmp_path):
+    summary = json.loads(run("example flights --json", processes=2).stdout)
+    assert [tensor["sum"] for tensor in summary["tensors"].values()] == [336_776] * 2
+    networks = {(part["top"]["carrier"][0], part["top"]["origin"][0]) for part in summary["components"]}
+    assert {("UA", "EWR"), ("B6", "JFK")} <= networks
+    assert (tmp_path / "flights.yaml").is_file() and (tmp_path / "flights.model.h5").is_file()
+
+
+def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
+    config = Path(__file__).parents[1] / "configs" / "gudibanda.yaml"
+    summary = json.loads(run(f"fit {config} --json --set path={shared}/data/taxi/green_tripdata_2023-01.csv.gz").stdout)
+    assert summary["solver"] == {"method": "lbfgs", "max_iterations": 500, "tolerance": 1e-4, "memory": 3}
+    assert summary["status"] == "converged" and all(tensor["fit"] > 0.15 for tensor in summary["tensors"].values())

@@ -1,0 +1,67 @@
+import h5py
+import numpy as np
+import pytest
+from oracles import dense, planted
+
+import hpctensor as ht
+from hpctensor.parallel import rows
+
+pytestmark = pytest.mark.usefixtures("in_any_job")
+
+
+@pytest.fixture
+def x():
+    x = dense(planted((9, 8, 7), 2, np.random.default_rng(0)))
+    x[4] = 0
+    return x
+
+
+def test_h5py_alone_rebuilds_the_model_and_load_returns_it_whole(x, folder, monkeypatch):
+    monkeypatch.setattr(rows, "_NUMBERS_IN_A_PIECE", 6)
+    model = ht.fit(x, 2, modes=["zone", "día", "hour"], starts=1, tolerance=1e-12)
+    model.save(folder / "m.h5")
+    with h5py.File(folder / "m.h5", "r", locking=False) as file:
+        weights = file["weights/x"]
+        np.testing.assert_allclose(
+            dense([file["factors"][m][:] for m in weights.attrs["modes"]], weights[:]), x, atol=1e-4
+        )
+        assert (weights.attrs["loss"], file.attrs["status"], file.attrs["format_version"]) == (
+            "gaussian",
+            "converged",
+            1,
+        )
+        assert list(file["labels/día"]) == list(range(8))
+        assert len({len(file["history"][name]) for name in ("objective", "seconds", "passes")}) == 1
+    loaded = ht.load(folder / "m.h5")
+    for part in ("factors", "labels", "weights", "modes", "history"):
+        assert list(getattr(loaded, part)) == list(getattr(model, part))
+        np.testing.assert_equal(dict(getattr(loaded, part)), dict(getattr(model, part)))
+    assert (loaded.config, loaded.summary) == (model.config, model.summary)
+
+
+def test_an_output_is_never_replaced_unasked(x, folder):
+    ht.fit(x, 1, starts=1, output=folder / "m.h5")
+    with pytest.raises(ht.InputError, match="already exists"):
+        ht.fit(x, 2, starts=1, output=folder / "m.h5")
+    assert ht.load(folder / "m.h5").rank == 1
+
+
+def test_a_file_in_format_1_opens(comm, folder):
+    """Written out by hand, so that it stays as it is whatever becomes of the writer."""
+    if comm.is_root:
+        with h5py.File(folder / "m.h5", "w") as file:
+            file.attrs.update(kind="model", format_version=1, status="stalled", config="rank: 1", summary='{"rank": 1}')
+            file.update({"factors/a": [[0.6], [0.8]], "factors/b": [[1.0]], "labels/a": [7, 9], "weights/x": [5.0]})
+            file.update({"labels/b": ["Zürich"], **{f"history/{n}": [1.0] for n in ("objective", "seconds", "passes")}})
+            file["weights/x"].attrs.update(modes=["a", "b"], loss="poisson")
+    model = ht.load(comm.broadcast(folder) / "m.h5")
+    assert dense([model.factors[mode] for mode in model.modes["x"]], model.weights["x"]).tolist() == [[3], [4]]
+    assert (model.labels["b"].tolist(), model.status) == (["Zürich"], "stalled")
+
+
+@pytest.mark.parametrize("name", ["absent.h5", "text.h5", "other.h5"])
+def test_a_file_that_is_no_model_is_named(tmp_path, name):
+    (tmp_path / "text.h5").write_text("1 1 1")
+    h5py.File(tmp_path / "other.h5", "w").close()
+    with pytest.raises(ht.InputError, match=name):
+        ht.load(tmp_path / name)
