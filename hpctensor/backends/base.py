@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from hpctensor.tensor import Array, Entries
+
+T = TypeVar("T")
 
 Formula: TypeAlias = Callable[[Array, Array], Array]
 """An elementwise function of an entry's stored value and the model's value there."""
@@ -42,6 +44,12 @@ class Arrangement:
     @staticmethod
     def unsorted(order: int) -> "Arrangement":
         return Arrangement((), tuple(range(order)))
+
+
+def slices(rows: int, width: int, numbers: int) -> list[slice]:
+    """At least one slice of rows, each of about so many numbers."""
+    step = max(numbers // max(width, 1), 1)
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
 
 class Tile(Protocol):
@@ -90,6 +98,9 @@ class Backend(Protocol):
 
     def free_bytes(self) -> int:
         """Memory left on the node or the device."""
+
+    def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
+        """Runs a task on one or more slices that cover the rows, sized and scheduled to suit the hardware."""
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""

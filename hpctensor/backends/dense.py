@@ -1,38 +1,54 @@
-"""Products of long dense arrays that accumulate in float64, whatever the arrays' type."""
-
-from collections.abc import Iterator
+"""Products of long dense arrays, a piece at a time. Sums accumulate in float64, whatever the arrays' type."""
 
 import numpy as np
 
+from hpctensor.backends.base import Backend
 from hpctensor.tensor import Array
 
-_HOST_PIECE, _DEVICE_PIECE = 2**16, 2**25
 
-
-def dots(vectors: Array, vector: Array) -> Array:
+def dots(backend: Backend, vectors: Array, vector: Array) -> Array:
     """The dot product of each row of `vectors` with `vector`."""
-    if vector.dtype == np.float64:
-        return vectors @ vector
-    return sum(vectors[:, part].astype(float) @ vector[part].astype(float) for part in _pieces(vectors.T))
+    return _total(backend.over_pieces(lambda part: _wide(vectors[:, part]) @ _wide(vector[part]), len(vector), 1))
 
 
-def dot(left: Array, right: Array) -> Array:
+def dot(backend: Backend, left: Array, right: Array) -> Array:
     """The sum of the elementwise product, as an array of one number."""
-    return dots(left.reshape(1, -1), right.reshape(-1))
+    return dots(backend, left.reshape(1, -1), right.reshape(-1))
 
 
-def gram(rows: Array) -> Array:
-    if rows.dtype == np.float64:
-        return rows.T @ rows
-    return sum(gram(rows[part].astype(float)) for part in _pieces(rows))
+def moments(backend: Backend, rows: Array, absolute_sums: bool = False) -> Array:
+    """The Gram matrix, above a row of column sums."""
+
+    def of_piece(part: slice) -> Array:
+        piece = _wide(rows[part])
+        # As a product: both NumPy and CuPy are slow to add along the long axis of a narrow array.
+        sums = np.dot(backend.xp.ones((1, len(piece))), abs(piece) if absolute_sums else piece)
+        # Unlike @, np.dot lets other threads run even when its result is small.
+        return np.concatenate([np.dot(piece.T, piece), sums])
+
+    return _total(backend.over_pieces(of_piece, *rows.shape))
 
 
-def column_sums(rows: Array) -> Array:
-    # As a product: both NumPy and CuPy are slow to add along the long axis of a narrow array.
-    return dots(rows.T, np.ones_like(rows[:, 0]))
+def add_product(backend: Backend, target: Array, rows: Array, matrix: Array) -> None:
+    def of_piece(part: slice) -> None:
+        piece = target[part]
+        piece += rows[part] @ matrix
+
+    backend.over_pieces(of_piece, *rows.shape)
 
 
-def _pieces(rows: Array) -> Iterator[slice]:
-    """At least one slice; together they cover the rows, and each is small enough to convert."""
-    step = max((_HOST_PIECE if isinstance(rows, np.ndarray) else _DEVICE_PIECE) // max(rows.shape[1], 1), 1)
-    return (slice(start, start + step) for start in range(0, max(len(rows), 1), step))
+def combine(backend: Backend, scale: float, vector: Array, coefficients: np.ndarray, vectors: Array) -> Array:
+    """`scale * vector + coefficients @ vectors`."""
+    result, weights = np.empty_like(vector), backend.xp.asarray(coefficients.astype(vector.dtype))
+    backend.over_pieces(
+        lambda part: np.add(scale * vector[part], weights @ vectors[:, part], out=result[part]), len(vector), 1
+    )
+    return result
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(float, copy=False)
+
+
+def _total(parts: list[Array]) -> Array:
+    return sum(parts[1:], parts[0])

@@ -2,17 +2,18 @@
 
 import math
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
 import psutil
 
-from hpctensor.backends.base import Arrangement, Integrand, Urn
+from hpctensor.backends.base import Arrangement, Integrand, T, Urn, slices
 from hpctensor.backends.hashing import cell_keys, uniform
 from hpctensor.tensor import Array, Entries
 
 _CACHE_LINE = 64
+NUMBERS_IN_CACHE = 2**15
 
 
 class HostArrays:
@@ -50,6 +51,9 @@ class NumpyBackend(HostArrays):
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
+
+    def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
+        return list(map(task, slices(rows, width, NUMBERS_IN_CACHE)))
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         step = self.tile_entries

@@ -15,12 +15,17 @@ ENTRIES_WORTH_A_THREAD = 2**14
 
 def arrange(row_counts: Sequence[np.ndarray]) -> Arrangement:
     """The sort order that keeps the most rows in registers, judged from the entries in each row."""
+    longest, others, fibers = estimate_fibers(row_counts)
+    if row_counts[0].sum() >= _SHORTEST_USEFUL_FIBER * fibers:
+        return Arrangement(outer=others, inner=(longest,))
+    return Arrangement(outer=(longest,), inner=others)
+
+
+def estimate_fibers(row_counts: Sequence[np.ndarray]) -> tuple[int, tuple[int, ...], float]:
+    """The mode that is longest in effect, the others from long to short, and how many fibers run along it."""
     lengths = [_effective_length(counts) for counts in row_counts]
     longest, *others = sorted(range(len(lengths)), key=lambda mode: -lengths[mode])
-    fibers = math.prod(lengths[mode] for mode in others)
-    if row_counts[0].sum() >= _SHORTEST_USEFUL_FIBER * fibers:
-        return Arrangement(outer=tuple(others), inner=(longest,))
-    return Arrangement(outer=(longest,), inner=tuple(others))
+    return longest, tuple(others), math.prod(lengths[mode] for mode in others)
 
 
 def sorted_tiles(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctensor.backends.dense import column_sums, gram
+from hpctensor.backends.dense import moments
 from hpctensor.fitting.problem import WEIGHTS_PREFIX
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.rows import SpreadRows
@@ -22,12 +22,13 @@ class Components:
 
 def standard_form(objective: Objective, x: Array) -> Components:
     layout, comm = objective.layout, objective.comm
-    buffer = objective.backend.to_host(layout.to_factors(x))
+    buffer = layout.to_factors(x)
     factors = [buffer[rows] for rows in layout.rows]
     stars = _stars_of_matrices(objective)
     if stars is not None:
         factors = _rotate_to_svd(objective, factors, stars)
-    squares, sums = comm.sum([[gram(rows).diagonal() for rows in factors], [column_sums(rows) for rows in factors]])
+    table = _moments(objective, factors)
+    squares, sums = table.diagonal(axis1=1, axis2=2), table[:, -1]
     # Columns are turned to have positive sums; where a weight is then negative, one of them turns back.
     scales = np.sqrt(squares) * np.where(sums < 0, -1, 1)
     for modes in layout.modes:
@@ -42,7 +43,7 @@ def standard_form(objective: Objective, x: Array) -> Components:
     order = np.argsort(-shares, kind="stable")
     unit = {
         factor.name: SpreadRows(
-            (rows / np.where(scale == 0, 1, scale)).astype(rows.dtype, copy=False)[:, order],
+            objective.backend.to_host(rows)[:, order] / np.where(scale == 0, 1, scale)[order].astype(rows.dtype),
             factor.ownership.owned,
             factor.ownership.length,
             comm,
@@ -52,6 +53,10 @@ def standard_form(objective: Objective, x: Array) -> Components:
     }
     names = [term.data.name for term in objective.terms]
     return Components(unit, dict(zip(names, weights[:, order], strict=True)), shares[order], stars is not None)
+
+
+def _moments(objective: Objective, factors: list[Array]) -> np.ndarray:
+    return objective.comm.sum([objective.backend.to_host(moments(objective.backend, rows)) for rows in factors])
 
 
 def _stars_of_matrices(objective: Objective) -> dict[int, list[int]] | None:
@@ -69,9 +74,9 @@ def _stars_of_matrices(objective: Objective) -> dict[int, list[int]] | None:
     return stars
 
 
-def _rotate_to_svd(objective: Objective, factors: list[np.ndarray], stars: dict[int, list[int]]) -> list[np.ndarray]:
+def _rotate_to_svd(objective: Objective, factors: list[Array], stars: dict[int, list[int]]) -> list[Array]:
     """The singular vectors of the weighted models laid side by side. The models themselves do not change."""
-    grams, rotated = objective.comm.sum([gram(rows) for rows in factors]), list(factors)
+    grams, rotated = _moments(objective, factors)[:, :-1], list(factors)
     weight = {
         n: term.weight for term, modes in zip(objective.terms, objective.layout.modes, strict=True) for n in modes
     }
@@ -86,7 +91,5 @@ def _rotate_to_svd(objective: Objective, factors: list[np.ndarray], stars: dict[
         )
         _, turn = np.linalg.eigh(compensation.T @ sum(weight[n] * grams[n] for n in rim) @ compensation)
         for n in (centre, *rim):
-            rotated[n] = (factors[n] @ ((to_orthonormal if n == centre else compensation) @ turn)).astype(
-                factors[n].dtype
-            )
+            rotated[n] = factors[n] @ objective.on_device((to_orthonormal if n == centre else compensation) @ turn)
     return rotated

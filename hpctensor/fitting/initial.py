@@ -46,16 +46,16 @@ def marginal_factors(objective: Objective, rank: int, key: int) -> Array:
 
 
 def scaled_to_data(objective: Objective, factors: Array, only_nonnegative: bool = False) -> Array:
-    """Matches each model's mean to its baseline, or for signed data its mean square to the data's."""
+    """Matches the mean of each positive model to its baseline, or for real models to the mean size of the data.
+
+    Matching norms would overshoot on sparse data, and the first steps would then wipe out bounded components.
+    """
     moments, growth = objective.moments(factors), []
     for t, term in enumerate(objective.terms):
-        totals, (grams, sums) = term.data.totals, moments.product(t)
-        if term.loss.nonnegative:
-            growth.append(term.scales.baseline * totals.cells / sums.sum())
-        elif only_nonnegative:
-            growth.append(1.0)
-        else:
-            growth.append(np.sqrt(totals.sum_of_squares * (totals.cells / totals.observed) / grams.sum()))
+        totals = term.data.totals
+        level = term.scales.baseline if term.loss.nonnegative else totals.mass / totals.observed
+        unchanged = only_nonnegative and not term.loss.nonnegative
+        growth.append(1.0 if unchanged else level * totals.cells / moments.product(t)[1].sum())
     return balanced(objective, factors, np.log(growth)[:, None])
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hpctensor.backends.base import Backend
+from hpctensor.backends.dense import add_product
 from hpctensor.objective.layout import Layout, Segment
 from hpctensor.objective.moments import Moments, local_moments
 from hpctensor.objective.penalties import Penalty, penalty
@@ -125,7 +126,7 @@ class Objective:
 
     def _reduce(self, sums: Sequence[Array], factors: Array) -> tuple[np.ndarray, Moments]:
         scalars = [self.backend.xp.asarray(total, float).reshape(1) for total in sums]
-        flat = self.add_up(scalars + local_moments(self.layout, factors, self.layout.segments))
+        flat = self.add_up(scalars + local_moments(self.backend, self.layout, factors, self.layout.segments))
         return flat[: len(sums)], Moments(self.layout, flat[len(sums) :], factors.shape[1])
 
     def _loss(self, t: int, weighted_sum: float, moments: Moments) -> float:
@@ -141,6 +142,6 @@ class Objective:
         for segment in self.layout.segments:
             quadratic, linear = self.closed_form(segment, moments, cost, tensors)
             if quadratic.any():
-                gradient[segment.rows] += factors[segment.rows] @ self.on_device(quadratic)
+                add_product(self.backend, gradient[segment.rows], factors[segment.rows], self.on_device(quadratic))
             if linear.any():
                 gradient[segment.rows] += self.on_device(linear)

@@ -54,6 +54,10 @@ class Layout:
         self.rows = [slice(start, stop) for start, stop in pairwise(starts)]
         self.size = starts[-1]
         self.segments = [segment for n in range(len(factors)) for segment in self._segments(n, tensors)]
+        self.segments_of = [
+            [pair for pair in enumerate(self.segments) if pair[1].factor == n] for n in range(len(factors))
+        ]
+        """For each factor, its segments with their numbers."""
         self._rooted = [rows for rows, factor in zip(self.rows, factors, strict=True) if factor.rooted]
 
     def is_private(self, factor: int) -> bool:

@@ -4,22 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpctensor.backends.dense import column_sums, gram
+from hpctensor.backends.base import Backend
+from hpctensor.backends.dense import moments
 from hpctensor.objective.layout import Layout, Segment
 from hpctensor.tensor import Array
 
 
-def local_moments(layout: Layout, factors: Array, segments: Sequence[Segment]) -> list[Array]:
+def local_moments(backend: Backend, layout: Layout, factors: Array, segments: Sequence[Segment]) -> list[Array]:
     """This process's share of the segments' moments, flat, ready to be joined and added over processes."""
-    pieces = []
-    for segment in segments:
-        rows = factors[segment.rows]
-        # Signed sums are never needed: only L1 and the losses that keep factors nonnegative use them.
-        pieces += [
-            gram(rows).ravel(),
-            column_sums(abs(rows) if layout.factors[segment.factor].kinked else rows),
-        ]
-    return pieces
+    # Of a signed factor's sums, only L1 makes any use.
+    return [moments(backend, factors[s.rows], absolute_sums=layout.factors[s.factor].kinked).ravel() for s in segments]
 
 
 class Moments:
@@ -31,14 +25,11 @@ class Moments:
 
     def of(self, factor: int, tensor: int | None = None) -> np.ndarray:
         """A factor's Gram matrix above its column sums, over the tensor's rows or over all."""
-        return sum(
-            (
-                moments
-                for moments, segment in zip(self.table, self.layout.segments, strict=True)
-                if segment.factor == factor and (tensor is None or tensor in segment.tensors)
-            ),
-            np.zeros(self.table.shape[1:]),
-        )
+        total = np.zeros(self.table.shape[1:])
+        for number, segment in self.layout.segments_of[factor]:
+            if tensor is None or tensor in segment.tensors:
+                total += self.table[number]
+        return total
 
     def product(self, tensor: int, without: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The elementwise products, over the tensor's factors, of their Gram matrices and of their sums."""

@@ -5,6 +5,7 @@ For least squares it is exact for each factor on its own. For square roots it is
 
 import numpy as np
 
+from hpctensor.backends.dense import add_product
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.layout import Segment
 from hpctensor.objective.term import Term
@@ -29,14 +30,14 @@ class Preconditioner:
                 self._diagonals.append(hessian.diagonal())
 
     def apply(self, vector: Array) -> Array:
-        result = np.empty_like(vector)
+        result = self._objective.backend.zeros(vector.shape)
         for segment, inverse, diagonal in zip(
             self._objective.layout.segments, self._inverses, self._diagonals, strict=True
         ):
             if inverse is None:
                 np.divide(vector[segment.rows], diagonal, out=result[segment.rows])
             else:
-                self._objective.backend.xp.matmul(vector[segment.rows], inverse, out=result[segment.rows])
+                add_product(self._objective.backend, result[segment.rows], vector[segment.rows], inverse)
         if self._row_scale is not None:
             result *= self._row_scale
         return result

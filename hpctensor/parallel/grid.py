@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpctensor.backends.tiling import estimate_fibers
 from hpctensor.tensor import Entries
 
 _ROWS_DEALT_PER_SLAB = 64
+# Cutting across fibers makes more of them, and each costs the kernel about this much of moving a row.
+_ROWS_PER_FIBER = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Grid:
 
 
 def plan_grid(row_counts: Sequence[np.ndarray], processes: int) -> Grid:
-    """The grid that moves the fewest rows, cut so that slabs hold equal numbers of entries."""
+    """The grid that moves the fewest rows and splits the fewest fibers, cut so that slabs hold equal numbers of entries."""
     shape = _cheapest_shape(row_counts, processes)
     return Grid(shape, tuple(map(_slabs, row_counts, shape)))
 
@@ -42,11 +45,14 @@ def _cheapest_shape(row_counts: Sequence[np.ndarray], processes: int) -> tuple[i
     divisors = [n for n in range(1, processes + 1) if processes % n == 0]
     # For each number of blocks, the cheapest way to get it from the modes seen so far.
     best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0.0, ())}
-    for counts in row_counts:
+    fiber_mode, _, fibers = estimate_fibers(row_counts)
+    for mode, counts in enumerate(row_counts):
         sizes, rows = np.unique(counts, return_counts=True)
         options: dict[int, list] = {}
         for slabs in divisors:
             cost = _rows_moved(sizes, rows, processes // slabs) + _overload(sizes, rows, slabs)
+            if mode == fiber_mode:
+                cost += _ROWS_PER_FIBER * min(fibers * slabs, sizes @ rows)
             for blocks, (so_far, shape) in best.items():
                 if processes % (blocks * slabs) == 0:
                     options.setdefault(blocks * slabs, []).append((so_far + cost, (*shape, slabs)))

@@ -42,4 +42,4 @@ def assign_rows(kept: np.ndarray, needed: np.ndarray, route: Route | None, comm:
 
 def _cheaper_route(rows: int, copies: int, processes: int) -> Route:
     dense, sparse = rows * (processes - 1), max(copies - rows, 0)
-    return "allreduce" if rows <= _ROWS_TOO_FEW_TO_MATTER or dense <= _ALLREDUCE_ADVANTAGE * sparse else "alltoallv"
+    return "allreduce" if rows <= _ROWS_TOO_FEW_TO_MATTER or dense < _ALLREDUCE_ADVANTAGE * sparse else "alltoallv"

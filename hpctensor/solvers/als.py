@@ -63,8 +63,7 @@ class ALS:
         """Updates one factor in `x`, and its `moments`."""
         objective, layout = self.objective, self.objective.layout
         factor, cost, offset = layout.factors[n], penalty(moments), layout.rows[n].start
-        numbers = [number for number, segment in enumerate(layout.segments) if segment.factor == n]
-        segments = [layout.segments[number] for number in numbers]
+        numbers, segments = zip(*layout.segments_of[n], strict=True)
         for segment in segments:
             hessian, _ = objective.closed_form(segment, moments, cost, segment.tensors)
             rows, linear = (
@@ -83,8 +82,8 @@ class ALS:
             else:
                 gradient = rows @ objective.on_device(hessian) + linear
                 rows -= gradient @ objective.on_device(damped_inverse(hessian, self._damping))
-        flat = objective.add_up(local_moments(layout, x, segments))
-        moments.table[numbers] = flat.reshape(len(numbers), *moments.table.shape[1:])
+        flat = objective.add_up(local_moments(objective.backend, layout, x, segments))
+        moments.table[list(numbers)] = flat.reshape(len(numbers), *moments.table.shape[1:])
 
 
 def _descend_by_columns(

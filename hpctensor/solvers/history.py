@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.dense import dot, dots
+from hpctensor.backends.dense import combine, dot, dots
 from hpctensor.tensor import Array
 
 
@@ -15,7 +15,7 @@ class History:
     def __init__(
         self, size: int, length: int, backend: Backend, add_up: Callable[[Sequence[Array]], np.ndarray]
     ) -> None:
-        self._xp, self._add_up = backend.xp, add_up
+        self._backend, self._add_up = backend, add_up
         self._steps, self._changes = backend.zeros((size, length)), backend.zeros((size, length))
         self._cross = np.zeros((size, size))
         """`s[i] . y[j]`, which the recursion needs only where `i` is no newer than `j`."""
@@ -42,7 +42,7 @@ class History:
         free: Array | None = None,
     ) -> tuple[Array, float]:
         """The quasi-Newton direction in the `free` variables, and the slope along it. Two collective calls."""
-        used, cross = len(self), self._cross
+        backend, used, cross = self._backend, len(self), self._cross
         steps, changes = self._steps[:used], self._changes[:used]
 
         def masked(vector: Array) -> Array:
@@ -56,7 +56,9 @@ class History:
         if used:
             # A new mask changes every product; without one, only the newest change is unknown.
             stale = self._slots[-1:] if free is None else self._slots
-            products = self._add_up([*(dots(steps, masked(changes[j])) for j in stale), dots(steps, g)])
+            products = self._add_up(
+                [*(dots(backend, steps, masked(changes[j])) for j in stale), dots(backend, steps, g)]
+            )
             cross[:used, stale] = products[:-used].reshape(-1, used).T
             s_dot_g = products[-used:]
         curved = [i for i in self._slots if cross[i, i] > 0]
@@ -65,18 +67,16 @@ class History:
 
         if not curved:
             r = initial_inverse(g)
-            return (-first_step * r).reshape(gradient.shape), -first_step * self._add_up([dot(g, r)])[0]
-        r = initial_inverse(masked(g - self._combine(alpha, changes)))
+            return (-first_step * r).reshape(gradient.shape), -first_step * self._add_up([dot(backend, g, r)])[0]
+        r = initial_inverse(masked(combine(backend, 1.0, g, -alpha, changes)))
         y = masked(changes[curved[-1]])
-        *y_dot_r, g_dot_r, y_dot_y = self._add_up([dots(changes, r), dot(g, r), dot(y, initial_inverse(y))])
+        *y_dot_r, g_dot_r, y_dot_y = self._add_up(
+            [dots(backend, changes, r), dot(backend, g, r), dot(backend, y, initial_inverse(y))]
+        )
         gamma = float(cross[curved[-1], curved[-1]] / y_dot_y) if y_dot_y > 0 else first_step
 
         coefficients = np.zeros(used)
         for i in curved:
             coefficients[i] = alpha[i] - (gamma * y_dot_r[i] + coefficients @ cross[:used, i]) / cross[i, i]
-        r *= -gamma
-        r -= masked(self._combine(coefficients, steps))
-        return r.reshape(gradient.shape), -float(gamma * g_dot_r + coefficients @ s_dot_g)
-
-    def _combine(self, coefficients: np.ndarray, vectors: Array) -> Array:
-        return self._xp.asarray(coefficients.astype(vectors.dtype)) @ vectors
+        direction = masked(combine(backend, -gamma, r, -coefficients, steps))
+        return direction.reshape(gradient.shape), -float(gamma * g_dot_r + coefficients @ s_dot_g)

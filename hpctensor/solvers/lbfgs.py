@@ -52,7 +52,7 @@ class LBFGS:
             direction, slope = history.direction(orthant.gradient, preconditioner.apply, self._first_step, orthant.free)
             held = point.x * ~orthant.free
             direction -= held
-            slope -= objective.add_up([dot(orthant.gradient, held)])[0]
+            slope -= objective.add_up([dot(objective.backend, orthant.gradient, held)])[0]
 
         def evaluate(step: float) -> Point:
             x = objective.backend.zeros(point.x.shape)

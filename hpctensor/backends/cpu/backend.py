@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -11,15 +12,16 @@ from types import ModuleType
 import numpy as np
 from numba.core import codegen, config
 
-from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, Urn
+from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, T, Urn, slices
 from hpctensor.backends.cpu.cache import compiled
 from hpctensor.backends.cpu.source import Variant, kernel_source
 from hpctensor.backends.formulas import spell
-from hpctensor.backends.reference import HostArrays
+from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
 from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD, run_starts
 from hpctensor.tensor import Array, Entries
 
 _PREFETCH_ABOVE_BYTES = 2**18
+_PIECES_WORTH_A_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class CpuBackend(HostArrays):
         self._vector_bytes = _vector_bytes()
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
         self.description = f"{8 * self._vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
+
+    def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
+        pieces = slices(rows, width, NUMBERS_IN_CACHE)
+        threads = min(self.threads, max(len(pieces) // _PIECES_WORTH_A_THREAD, 1))
+        results = self._on_threads(lambda thread: list(map(task, pieces[thread::threads])), threads)
+        return [result for of_thread in results for result in of_thread]
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not len(entries):
@@ -88,8 +96,7 @@ class CpuBackend(HostArrays):
             model = np.empty(0 if integrand is INNER_PRODUCT else max(len(tile.values) for tile in mine))
             return sum(self._run(tile, padded, sums, integrand, scale, model) for tile in mine), sums
 
-        others = [self._pool.submit(work, thread) for thread in range(1, threads)]
-        totals, sums = zip(work(0), *(other.result() for other in others), strict=True)
+        totals, sums = zip(*self._on_threads(work, threads), strict=True)
         for gradient, (first, *rest) in zip(gradients, zip(*sums, strict=True), strict=True):
             for private in rest:
                 if private is not first:
@@ -107,6 +114,11 @@ class CpuBackend(HostArrays):
         coords, weights = np.empty((len(urn.starts) - 1, count), np.uint32), np.empty(count)
         _samplers().draw_cells(urn.rows, urn.odds, urn.starts, urn.rejected, np.uint64(key), coords, weights)
         return Entries(tuple(coords), weights)
+
+    def _on_threads(self, work: Callable[[int], T], threads: int) -> list[T]:
+        # Each thread inherits the caller's context, in which NumPy keeps its error settings.
+        others = [self._pool.submit(copy_context().run, work, thread) for thread in range(1, threads)]
+        return [work(0), *(other.result() for other in others)]
 
     def _lanes(self, width: int) -> int:
         return min(self._vector_bytes // self.dtype.itemsize, 1 << (width - 1).bit_length())

@@ -8,6 +8,7 @@ pass gives the gradient in every mode.
 from dataclasses import dataclass
 from textwrap import indent
 
+# In entries. Where several modes are scattered the rows come from main memory, which takes longer.
 _PREFETCH_DISTANCE = 12
 
 _MODULE = """\
@@ -85,7 +86,7 @@ def kernel_source(variant: Variant) -> str:
 
 
 def _each_entry(variant: Variant, inner: range) -> list[str]:
-    lines = [f"ahead = min(entry + uint64({_PREFETCH_DISTANCE}), last)"]
+    lines = [f"ahead = min(entry + uint64({_PREFETCH_DISTANCE * min(len(inner), 2)}), last)"]
     for n in variant.prefetched:
         lines += [f"prefetch(factor{n}, index{n}[ahead])"]
         lines += [f"if wanted & {1 << n}: prefetch(gradient{n}, index{n}[ahead])"]

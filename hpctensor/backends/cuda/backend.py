@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
@@ -12,12 +12,13 @@ import cupy
 import cupyx
 import numpy as np
 
-from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, Urn
+from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, T, Urn, slices
 from hpctensor.backends.cuda import source
 from hpctensor.backends.cuda.source import Variant
 from hpctensor.backends.formulas import spell
 from hpctensor.tensor import Array, Entries
 
+_NUMBERS_IN_A_PIECE = 2**25
 _LONGEST_STRETCH = 128
 _BLOCKS_PER_MULTIPROCESSOR = 32
 _NUMBERS_IN_COPIES, _MOST_COPIES = 2**18, 32
@@ -63,6 +64,9 @@ class CudaBackend:
 
     def free_bytes(self) -> int:
         return self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+
+    def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
+        return list(map(task, slices(rows, width, _NUMBERS_IN_A_PIECE)))
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not (count := len(entries)):
