@@ -52,6 +52,6 @@ def fit_config(config: Config, comm: Communicator, overwrite: bool, observer: Ob
     return model
 
 
-def load(path: str | os.PathLike, *, comm: Any = None) -> Model:
+def load(path: str | os.PathLike) -> Model:
     """Reads a result file. Each process that calls it gets the whole model."""
-    return Model(read_result(Path(path)), world() if comm is None else Communicator(comm))
+    return Model(read_result(Path(path)))

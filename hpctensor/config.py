@@ -1,5 +1,6 @@
 """The configuration of a run: its keys, and reading it from YAML."""
 
+import copy
 import dataclasses
 import io
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from pydantic import (
 )
 from ruamel.yaml import YAML, YAMLError
 
+from hpctensor.backends.formulas import spell
 from hpctensor.errors import InputError
 from hpctensor.io.sources import Name, Source
 from hpctensor.objective.loss import Loss
@@ -55,7 +57,10 @@ def _not_a_truth_value(given: Any) -> Any:
 
 def _read_loss(given: Any) -> Loss:
     if isinstance(given, Loss):
-        return given
+        # A copy, since its formulas are compiled once. Traced now, so that every process meets any mistake.
+        loss = copy.deepcopy(given)
+        spell(loss.value), spell(loss.slope)
+        return loss
     parameters = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = str(parameters.pop("name", "")).strip().lower()
     if name not in LOSSES:

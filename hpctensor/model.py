@@ -9,7 +9,7 @@ import numpy as np
 from hpctensor.io.atomic import check_writable
 from hpctensor.io.result import write_result
 from hpctensor.ktensor import Ktensors, Rows
-from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.communicator import Communicator, world
 
 
 class Model:
@@ -27,7 +27,7 @@ class Model:
         summary: what `hpctensor fit --json` prints.
     """
 
-    def __init__(self, content: Ktensors, comm: Communicator) -> None:
+    def __init__(self, content: Ktensors, comm: Communicator | None = None) -> None:
         self._content, self._comm = content, comm
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
         self.labels, self.weights, self.modes = content.labels, content.weights, content.modes
@@ -40,10 +40,11 @@ class Model:
 
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
         """Writes the result file, whole or not at all. Collective."""
-        with self._comm.agreement():
-            if self._comm.is_root:
+        comm = self._comm or world()
+        with comm.agreement():
+            if comm.is_root:
                 check_writable(Path(path), overwrite)
-        write_result(Path(path), self._content, self._comm)
+        write_result(Path(path), self._content, comm)
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}({' x '.join(modes)})" for name, modes in self.modes.items())

@@ -90,6 +90,20 @@ def test_a_loss_of_the_users_own(backend_name):
     assert np.sqrt(np.mean((reconstruct(model) - m) ** 2)) < 0.05
 
 
+def test_a_loss_that_cannot_be_compiled_is_refused():
+    class Branching(Cauchy):
+        def slope(self, x, m):
+            return 1.0 if m > x else -1.0
+
+    with pytest.raises(ht.InputError, match="cannot branch"):
+        ht.fit(np.eye(3), 1, loss=Branching())
+
+
+def test_a_rate_too_low_to_move_is_not_called_convergence():
+    x, _ = noisy("poisson", np.random.default_rng(2))
+    assert ht.fit(x, 3, loss="poisson", method="adam", rate=1e-12, epoch_steps=2).status == "stalled"
+
+
 @pytest.mark.usefixtures("in_any_job")
 def test_coupling_determines_a_factor_that_neither_tensor_does_alone(fast_backend):
     rng = np.random.default_rng(4)

@@ -5,6 +5,7 @@ import pytest
 from oracles import LOSS_TABLE, dense, draw
 from rigs import Rig
 
+from hpctensor import Share
 from hpctensor.fitting.method import make_solver
 
 pytestmark = pytest.mark.usefixtures("in_any_job")
@@ -117,6 +118,19 @@ def sampled_rig(comm, name, sampling, holes, backend):
     rig = Rig(x, comm, backend, loss=loss, absent=absent, method="adam", sampling=sampling, **sizes)
     size = 0.5 if rig.problem.losses[0].nonnegative else 1.4 if name == "poisson_log" else 2.5
     return rig, rig.unknowns([factor * size for factor in rig.random_factors(rng)])
+
+
+def test_a_least_squares_tensor_is_sampled_fairly_beside_one_that_needs_sampling(comm):
+    rng, shape = np.random.default_rng(8), (40, 300, 400)
+    tensors = {
+        "rare": {"data": Share([[0, 0, 0], [39, 299, 399]], [float(comm.is_root)] * 2, shape), "loss": "bernoulli"},
+        "dense": {"data": draw("real", (40, 30), rng, density=0.05), "modes": ["mode0", "other"]},
+    }
+    rig = Rig({"tensors": tensors}, comm, exchange="alltoallv")
+    x, solver = rig.unknowns(rig.random_factors(rng)), make_solver(rig.problem, rig.objective, rig.settings, 0)
+    assert rig.settings.method == "adam"
+    draws = [rig.gather(solver.sampled_gradient(x, key))[-1] for key in range(40)]
+    assert_unbiased(draws, rig.gather(rig.objective.evaluate(x).gradient)[-1])
 
 
 def test_a_fixed_sample_estimates_the_loss(comm, fast_backend):

@@ -81,16 +81,17 @@ def build_problem(config: Config, dataset: Dataset, backend: Backend, comm: Comm
     tensors = [t if any(uses[mode] == 1 for mode in t.modes) else _with_weights_mode(t) for t in dataset.tensors]
     lengths = {mode: len(dataset.labels.get(mode, [0])) for tensor in tensors for mode in tensor.modes}
     losses = {tensor.name: config.tensors[tensor.name].loss for tensor in tensors}
-    stochastic = config.solver.method in ("adam", "sgd")
     with_zeros = [tensor.name for tensor in tensors if tensor.absent == "zero"]
-    visit_zeros = [name for name in with_zeros if stochastic or not losses[name].zero_sum]
+    # If one tensor's zeros turn out to need sampling, every tensor is sampled.
+    may_sample = config.solver.method in ("adam", "sgd") or not all(losses[name].zero_sum for name in with_zeros)
+    visit_zeros = with_zeros if may_sample else []
     keep_empty_rows = [name for name in with_zeros if not losses[name].favours_zero]
     blocks, ownership = distribute(tensors, lengths, routes, visit_zeros, keep_empty_rows, comm)
 
     packed = []
     for tensor, block in zip(tensors, blocks, strict=True):
         factors, loss = [ownership[mode] for mode in tensor.modes], losses[tensor.name]
-        packed.append(pack_tensor(tensor, block, factors, loss, stochastic or bool(visit_zeros), backend, comm))
+        packed.append(pack_tensor(tensor, block, factors, loss, may_sample, backend, comm))
         check_data(packed[-1], loss, dataset.labels, backend.dtype)
 
     rooted = {mode for tensor in tensors if losses[tensor.name].nonnegative for mode in tensor.modes}

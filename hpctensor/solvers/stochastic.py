@@ -75,8 +75,8 @@ class Stochastic:
             trial, memory = point, replace(before, epochs=memory.epochs)
         if gain > visible:
             return State(trial, replace(memory, has_progressed=True))
-        # Cuts of a rate that was too high from the outset say nothing about convergence.
-        settling = memory.has_progressed or -gain <= visible
+        # Cuts of a rate that was too high or too low from the outset say nothing about convergence.
+        settling = memory.has_progressed or (-gain <= visible and self.schedule.rate >= min(_RATES_TO_TRY))
         memory = replace(
             memory,
             rate=memory.rate * _RATE_CUT,
