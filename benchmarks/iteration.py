@@ -66,9 +66,8 @@ def main():
     for (processes, threads), rounds in results.items():
         whole, kernel, _ = map(statistics.median, zip(*rounds, strict=True))
         speed_up = statistics.median(times[0] for times in results[1, 1]) / whole
-        print(
-            f"| {processes} x {threads} | {1e3 * whole:.1f} ms | {1e3 * kernel:.1f} ms | {whole / kernel:.2f} | {speed_up:.2f} |"
-        )
+        times = f"{1e3 * whole:.1f} ms | {1e3 * kernel:.1f} ms"
+        print(f"| {processes} x {threads} | {times} | {whole / kernel:.2f} | {speed_up:.2f} |")
 
     with tempfile.TemporaryDirectory() as folder:
         (tiny := Path(folder) / "tiny.tns").write_text("1 1 1 1\n2 2 2 1\n")

@@ -36,7 +36,7 @@ class Grid:
 
 
 def plan_grid(row_counts: Sequence[np.ndarray], processes: int) -> Grid:
-    """The grid that moves the fewest rows and splits the fewest fibers, cut so that slabs hold equal numbers of entries."""
+    """The grid that moves the fewest rows and splits the fewest fibers, with equal entries in its slabs."""
     shape = _cheapest_shape(row_counts, processes)
     return Grid(shape, tuple(map(_slabs, row_counts, shape)))
 
