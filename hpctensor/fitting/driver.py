@@ -60,11 +60,11 @@ class Driver:
         values, tolerance = [state.point.value], max(tolerance, self._tolerance)
         while len(trace) < last and state.status is None:
             state = solver.step(state)
+            least_gain = max(tolerance * (state.point.value - objective.floor), objective.noise)
+            if tolerance and state.status is None and len(values) >= _PROGRESS_WINDOW:
+                gain = (values[-_PROGRESS_WINDOW] - state.point.value) / _PROGRESS_WINDOW
+                state = solver.judge(state, least_gain) if gain <= least_gain else state
             values.append(state.point.value)
             trace = (*trace, (values[-1], time.perf_counter() - self._began, objective.work.passes))
             self._observer(Progress(stage, len(trace), last, values[-1]))
-            if solver.monotone_progress and tolerance and len(values) > _PROGRESS_WINDOW:
-                gain = (values[-1 - _PROGRESS_WINDOW] - values[-1]) / _PROGRESS_WINDOW
-                if gain <= max(tolerance * (values[-1] - objective.floor), objective.noise):
-                    state = replace(state, status=state.status or "converged")
         return Run(replace(state.point, gradient=None), state.status or "max_iterations", trace)

@@ -1,6 +1,7 @@
 """Alternating least squares, with coordinate descent (HALS) for factors that have a bound or an L1 penalty."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,8 +19,6 @@ _COORDINATE_SWEEPS = 3
 class ALS:
     """For least squares with no missing cells."""
 
-    monotone_progress = True
-
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self._exchanges = [
@@ -33,6 +32,9 @@ class ALS:
 
     def step(self, state: State) -> State:
         return self.start(self.sweep(state.point.x, 1))
+
+    def judge(self, state: State, least_gain: float) -> State:
+        return replace(state, status="converged")
 
     def sweep(self, start: Array, times: int) -> Array:
         objective, layout = self.objective, self.objective.layout

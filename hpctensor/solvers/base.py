@@ -20,9 +20,10 @@ class State:
 
 class Solver(Protocol):
     objective: Objective
-    monotone_progress: bool
-    """Whether an iteration without progress means that there is none left to make."""
 
     def start(self, x: Array) -> State: ...
 
     def step(self, state: State) -> State: ...
+
+    def judge(self, state: State, least_gain: float) -> State:
+        """Called when steps have come to gain less than this. Sets the status, unless there is more to be had."""

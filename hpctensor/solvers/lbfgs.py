@@ -11,6 +11,7 @@ from hpctensor.solvers.base import State
 from hpctensor.solvers.history import History
 from hpctensor.solvers.line_search import backtrack
 from hpctensor.solvers.orthant import find_orthant
+from hpctensor.solvers.revival import revive
 from hpctensor.tensor import Array
 
 # A promised gain within this many times the rounding error cannot be told from none.
@@ -18,8 +19,6 @@ _ROUNDING_MARGIN = 100
 
 
 class LBFGS:
-    monotone_progress = True
-
     def __init__(self, objective: Objective, memory: int) -> None:
         self.objective, self._memory = objective, memory
         self._row_scale = row_scale(objective)
@@ -41,6 +40,14 @@ class LBFGS:
             return replace(state, status="converged" if at_rounding_level else "stalled")
         history.remember(point.x, better.x, point.gradient, better.gradient)
         return State(better, history)
+
+    def judge(self, state: State, least_gain: float) -> State:
+        preconditioner = Preconditioner(self.objective, state.point, self._row_scale)
+        better = revive(self.objective, state.point, preconditioner, least_gain)
+        if better is None:
+            return replace(state, status="converged")
+        state.memory.clear()
+        return State(better, state.memory)
 
     def _search(self, point: Point, history: History) -> tuple[Point | None, float]:
         objective = self.objective

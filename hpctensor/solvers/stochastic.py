@@ -49,8 +49,6 @@ class _Memory:
 
 
 class Stochastic:
-    monotone_progress = False
-
     def __init__(self, objective: Objective, samplers: Sequence[Sampler], schedule: Schedule, key: int) -> None:
         self.objective, self.schedule, self._samplers, self._key = objective, schedule, samplers, key
         self._row_scale = row_scale(objective)
@@ -86,6 +84,10 @@ class Stochastic:
         if self.schedule.tolerance and memory.cuts_since_progress >= _CUTS_TO_CONVERGE and -gain <= visible:
             return State(trial, memory, "converged")
         return State(trial, memory, "stalled" if self.schedule.tolerance and memory.cuts >= _CUTS_TO_GIVE_UP else None)
+
+    def judge(self, state: State, least_gain: float) -> State:
+        """Epochs without gain only cut the rate; `step` says when that has gone far enough."""
+        return state
 
     def best_rate(self, x: Array) -> float:
         """The rate that gains the most in a short trial."""
