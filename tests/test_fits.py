@@ -194,11 +194,11 @@ def test_the_stored_configuration_repeats_the_run(settings):
     np.testing.assert_array_equal(again.history["objective"], first.history["objective"])
 
 
-def test_cupy_arrays_are_accepted_and_auto_takes_the_gpu(gpu):
+def test_cupy_arrays_are_accepted(gpu):
     import cupy
 
     truth = planted(SHAPE, 3, np.random.default_rng(0))
-    model = ht.fit(cupy.asarray(dense(truth)), 3, starts=1)
+    model = ht.fit(cupy.asarray(dense(truth)), 3, starts=1, backend="gpu")
     assert model.summary["backend"] == "gpu" and match_score(found(model), truth) > 0.9999
 
 

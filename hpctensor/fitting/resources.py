@@ -5,7 +5,7 @@ import math
 import psutil
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.choice import gpu_obstacle, make_backend
+from hpctensor.backends.choice import make_backend
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.method import DEFAULT_MEMORY
@@ -21,10 +21,8 @@ _SORTING_BYTES_PER_ENTRY = 48
 
 
 def choose_backend(config: Config, threads: int, comm: Communicator) -> Backend:
-    """Collective: `auto` takes GPUs only if every process has one."""
-    name = config.backend
-    if name == "auto":
-        name = "cpu" if any(comm.gather_all(gpu_obstacle())) else "gpu"
+    """Collective. `auto` will take GPUs once their back end has been run on one."""
+    name = "cpu" if config.backend == "auto" else config.backend
     with comm.agreement():
         return make_backend(name, config.dtype, threads, comm.index_on_node)
 
