@@ -8,6 +8,7 @@ import typer
 from hpctensor.cli.convert import convert
 from hpctensor.cli.example import example
 from hpctensor.cli.fit import fit
+from hpctensor.cli.generate import generate
 from hpctensor.cli.info import info
 from hpctensor.parallel.launcher import launcher_position
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, info, convert, example):
+for command in (fit, info, convert, example, generate):
     app.command()(command)
 
 

@@ -91,7 +91,7 @@ def _damaged(path: Path, fault: str) -> InputError:
 
 @contextmanager
 def hdf5_writer(
-    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
+    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], value_type: np.dtype
 ) -> Iterator[Callable[[Entries], None]]:
     """Yields a function that appends entries."""
 
@@ -112,5 +112,5 @@ def hdf5_writer(
             dtype = h5py.string_dtype() if labels[mode].dtype == object else None
             file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)
         columns = [column(f"indices/{mode}", index_type(len(labels[mode]))) for mode in tensor.modes]
-        columns.append(column("values", np.dtype(np.float64)))
+        columns.append(column("values", value_type))
         yield append

@@ -1,6 +1,6 @@
 """Writes a tensor that is spread over a job to one file."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -24,14 +24,30 @@ def check_tensor_name(path: Path) -> None:
 def write_tensor(path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator) -> None:
     """Writes each cell once and in order, as HDF5 or FROSTT text by the name's ending. Collective."""
     check_tensor_name(path)
+    rounds = distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm)
+    if tensor.absent == "zero":
+        rounds = (cells and cells[cells.values != 0] for cells in rounds)
+    write_rounds(path, tensor, labels, rounds, np.dtype(np.float64), comm)
+
+
+def write_rounds(
+    path: Path,
+    tensor: SparseTensor,
+    labels: Mapping[str, np.ndarray],
+    rounds: Iterable[Entries | None],
+    value_type: np.dtype,
+    comm: Communicator,
+) -> None:
+    """Writes entries as they come: round by round, and in each round process by process. Collective.
+
+    Every process has as many rounds. `tensor` gives the header, and only the root needs `labels`.
+    """
     with ExitStack() as stack:
         with _step(stack, comm):
             if comm.is_root:
                 temporary = stack.enter_context(whole_file(path))
-                append = stack.enter_context(_writer(path, temporary, tensor, labels))
-        for cells in distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm):
-            if cells is not None and tensor.absent == "zero":
-                cells = cells[cells.values != 0]
+                append = stack.enter_context(_writer(path, temporary, tensor, labels, value_type))
+        for cells in rounds:
             for process in range(comm.size):
                 received = comm.gather(cells if process == comm.index else None)
                 with _step(stack, comm):
@@ -53,12 +69,12 @@ def _step(stack: ExitStack, comm: Communicator) -> Iterator[None]:
 
 
 def _writer(
-    path: Path, temporary: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
+    path: Path, temporary: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], value_type: np.dtype
 ) -> AbstractContextManager[Callable[[Entries], None]]:
     if format_of(path) == "hdf5":
         from hpctensor.io.hdf5 import hdf5_writer
 
-        return hdf5_writer(temporary, tensor, labels)
+        return hdf5_writer(temporary, tensor, labels, value_type)
     from hpctensor.io.tns_text import tns_writer
 
     return tns_writer(temporary, compression_of(path))
