@@ -57,7 +57,8 @@ class Recipe:
 
 def recipe_of_shape(shape: Sequence[int], nonzeros: int, tensors: int, rank: int, seed: int) -> Recipe:
     """Tensors of one shape, which share their first mode."""
-    lengths, recipes = {}, {}
+    lengths: dict[str, int] = {}
+    recipes = {}
     for name in ["x"] if tensors == 1 else [f"x{number}" for number in range(tensors)]:
         modes = tuple(f"{name}_mode{n}" if n and tensors > 1 else f"mode{n}" for n in range(len(shape)))
         lengths |= dict(zip(modes, shape, strict=True))

@@ -1,0 +1,139 @@
+"""hpctensor scale"""
+
+import math
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, show
+from hpctensor.errors import InputError
+from hpctensor.parallel.launcher import launcher_position
+
+if TYPE_CHECKING:
+    from hpctensor.cluster.scaling.study import Study
+    from hpctensor.parallel.communicator import Communicator
+
+Number = TypeVar("Number", int, float)
+
+
+def scale(
+    context: typer.Context,
+    source: Annotated[Path, typer.Argument(help="A configuration or a tensor file; or a study's folder, to collect.")],
+    processes: Annotated[str | None, typer.Option(help="The numbers of processes, as in 1,2,4.")] = None,
+    series: Annotated[str, typer.Option(help="Any of strong, weak, nonzeros and tensors, with commas.")] = "strong",
+    sizes: Annotated[str, typer.Option(help="For the series nonzeros: multiples of the data's.")] = "0.125,0.25,0.5,1",
+    iterations: Annotated[int, typer.Option(min=1, help="For each fit.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, help="Fits for each point, of which the median counts.")] = 3,
+    threads: Annotated[int, typer.Option(min=1, help="For each process.")] = 1,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds allowed to each launch.")] = 900,
+    launcher: Annotated[str, typer.Option(help="With its options; -n and a number are added.")] = "mpiexec",
+    slurm: Annotated[bool, typer.Option("--slurm", help="Write a Slurm job for each point, and run none.")] = False,
+    rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The study's folder. By default, NAME.scaling here.")] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how an iteration's time scales, and write a table and plots. Run it alone: it launches the fits."""
+    given = {
+        option.name: option.opts[0]
+        for option in context.command.params
+        if option.name and getattr(context.get_parameter_source(option.name), "name", None) == "COMMANDLINE"
+    }
+    with _alone() as comm:
+        from hpctensor.cluster.scaling.local import find_launcher
+        from hpctensor.cluster.scaling.results import collect_study
+        from hpctensor.cluster.scaling.slurm import write_jobs
+        from hpctensor.cluster.scaling.study import FIXED_SETTINGS, Study, create_study, plan_runs, read_study
+        from hpctensor.fitting.request import load_config
+        from hpctensor.io.files import find_files
+
+        if source.is_dir():
+            _refuse(given, set(given) - {"source", "overwrite", "as_json"}, "when a study is collected")
+            return show(collect_study(read_study(source), overwrite), _results_text, as_json, comm)
+        if processes is None:
+            raise InputError("Say how many processes to try, as in --processes 1,2,4.")
+        names = [name.strip() for name in series.split(",")]
+        _refuse(given, set() if "nonzeros" in names else {"sizes"}, "without --series nonzeros")
+        _refuse(given, {"launcher"} if slurm else set(), "with --slurm")
+        settings = FIXED_SETTINGS | {"solver.max_iterations": iterations} | ({} if rank is None else {"rank": rank})
+        config = load_config(source, settings | parse_assignments(assignments), comm)
+        find_files([path for tensor in config.tensors.values() for path in tensor.path or []])
+        counts, multiples = _numbers(processes, int, "--processes"), _numbers(sizes, float, "--sizes")
+        folder = (output or Path(f"{source.stem}.scaling")).absolute()
+        study = Study(folder, plan_runs(names, counts, multiples, len(config.tensors)), threads, repeats)
+        command = None if slurm else find_launcher(launcher)
+        create_study(study, config, overwrite)
+        if command:
+            _make_runs(study, command, timeout)
+            show(collect_study(study, overwrite), _results_text, as_json, comm)
+        else:
+            facts = {"folder": str(folder), "submit": str(write_jobs(study, timeout)), "jobs": len(study.runs)}
+            show(facts, _jobs_text, as_json, comm)
+
+
+@contextmanager
+def _alone() -> Iterator["Communicator"]:
+    """Like `job`, but MPI is not started: a login node may not allow it, and a launcher may not run under it."""
+    from hpctensor.parallel.communicator import Communicator
+
+    if launcher_position()[0] > 1:
+        with job():
+            raise InputError("`scale` launches the fits itself. Run it without mpiexec or srun.")
+    try:
+        yield Communicator()
+    except InputError as error:
+        print(f"hpctensor: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+def _refuse(given: dict[str, str], ignored: set[str], when: str) -> None:
+    for name, flag in given.items():
+        if name in ignored:
+            raise InputError(f"{flag} has no effect {when}. Remove it.")
+
+
+def _numbers(text: str, kind: Callable[[str], Number], flag: str) -> list[Number]:
+    try:
+        numbers = sorted(set(map(kind, text.split(","))))
+    except ValueError:
+        numbers = []
+    if not numbers or not all(0 < number < math.inf for number in numbers):
+        raise InputError(f"{flag} {text}: give numbers above 0, parted by commas, as in 1,2,4.")
+    return numbers
+
+
+def _make_runs(study: "Study", launcher: list[str], timeout: int) -> None:
+    from hpctensor.cluster.scaling.local import make_run
+
+    cores = os.cpu_count() or 1
+    for number, run in enumerate(study.runs, 1):
+        threads = run.processes * study.threads
+        caveat = f" ({threads} threads, and this node has {cores} cores)" if threads > cores else ""
+        print(f"Run {number} of {len(study.runs)}: {run.name}{caveat}", file=sys.stderr, flush=True)
+        make_run(study, run, launcher, timeout)
+
+
+def _jobs_text(facts: dict[str, Any]) -> str:
+    return (
+        f"Wrote {facts['jobs']} jobs. Submit them, with any options for sbatch, and collect them when they end:\n"
+        f"  bash {shlex.quote(facts['submit'])}\n  hpctensor scale {shlex.quote(facts['folder'])}"
+    )
+
+
+def _results_text(facts: dict[str, Any]) -> str:
+    lines = ["series    processes  tensors        nonzeros  ms/iteration  speed-up  efficiency"]
+    lines += [
+        f"{row['series']:9} {row['processes']:9,} {row['tensors']:8} {row['nonzeros']:15,} "
+        f"{1e3 * row['seconds_per_iteration']:13,.2f} {row['speed_up']:9.2f} {row['efficiency']:11.0%}"
+        for row in facts["rows"]
+    ]
+    if facts["unfinished"]:
+        lines += [f"Not finished: {', '.join(facts['unfinished'])}. Collect again with --overwrite when they are."]
+    return "\n".join(lines + [f"Saved {path}" for path in facts["files"]])

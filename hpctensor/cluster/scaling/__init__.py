@@ -1,0 +1,1 @@
+"""Scaling studies: planning the runs, making them here or under Slurm, and collecting their times."""
