@@ -20,7 +20,7 @@ done
 
 # --wait ends the job if a process dies. --kill-on-bad-exit would too, but would turn status 75 into a kill.
 status=0
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=20 hpctensor fit "${arguments[@]}" || status=$?
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=10 hpctensor fit "${arguments[@]}" || status=$?
 
 if [[ $status -eq 75 && $restarts -lt ${MOST_REQUEUES:-20} ]]; then
     scontrol requeue "$SLURM_JOB_ID"

@@ -12,4 +12,4 @@ set -euo pipefail
 # Submit from a shell in which the cluster's MPI module is loaded and hpctensor is on the PATH.
 # Not every version of srun inherits --cpus-per-task. Each process runs one thread on each of its cores.
 # --wait ends the job if a process dies. --kill-on-bad-exit would too, but would turn status 75 into a kill.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=20 hpctensor fit "$@"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=10 hpctensor fit "$@"

@@ -95,12 +95,15 @@ def test_coupled_tensors_come_with_a_configuration_that_recovers_them(tmp_path):
 
 def test_a_likeness_keeps_the_coupling_and_suits_the_losses(run, tmp_path):
     run("c.h5 --shape 20,30,40 --nonzeros 4e3 --rank 3 --tensors 2")
-    done = run("d.h5 --like c.yaml --longer 3 --denser 2 --set tensors.x1.loss=bernoulli --json")
+    done = run(
+        "d.h5 --like c.yaml --longer 3 --denser 2 --set tensors.x1.loss=bernoulli --set tensors.x0.loss=gamma --json"
+    )
     for tensor in json.loads(done.stdout)["tensors"].values():
         assert tensor["shape"] == [20, 30, 120] and tensor["modes"][0] == "mode0"
         assert tensor["nonzeros"] == pytest.approx(24_000, rel=0.05)
     assert entries("d.x0.h5")[1].max() > 1 and entries("d.x1.h5")[1].max() == 1
-    assert "loss: bernoulli" in (tmp_path / "d.yaml").read_text()
+    fitted = ht.fit(tmp_path / "d.yaml", backend="numpy", starts=1, max_iterations=1).summary["tensors"]
+    assert [tensor["loss"] for tensor in fitted.values()] == ["gamma", "bernoulli"]
     assert "is an input" in run("c.h5 --like c.yaml --overwrite").stderr
 
 

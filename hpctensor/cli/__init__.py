@@ -6,10 +6,13 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 import typer
 
 from hpctensor.cli.convert import convert
+from hpctensor.cli.doctor import doctor
 from hpctensor.cli.example import example
 from hpctensor.cli.fit import fit
 from hpctensor.cli.generate import generate
 from hpctensor.cli.info import info
+from hpctensor.cli.plan import plan
+from hpctensor.cli.scale import scale
 from hpctensor.parallel.launcher import launcher_position
 
 app = typer.Typer(
@@ -19,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, info, convert, example, generate):
+for command in (fit, info, convert, example, generate, scale, plan, doctor):
     app.command()(command)
 
 

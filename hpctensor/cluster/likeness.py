@@ -25,14 +25,19 @@ def recipe_like(config: Config, longer: float, denser: float, seed: int, comm: C
         name: TensorRecipe(
             tuple(each["modes"]),
             round((each["nonzeros"] + each["listed_zeros"]) * longer * denser),
-            each["absent"],
-            binary=not np.all(config.tensors[name].loss.admits(np.array([2.0]))),
+            # Even the fullest planted tensor has a few empty cells.
+            each["absent"] if _admits(config, name, 0) else "missing",
+            binary=not _admits(config, name, 2),
             settings=config.tensors[name].model_dump(mode="json", include={"loss", "weight"}),
         )
         for name, each in facts.items()
     }
     settings = config.model_dump(mode="json", include=_MODEL_KEYS, exclude_none=True)
     return Recipe(lengths, tensors, config.rank, seed, settings)
+
+
+def _admits(config: Config, tensor: str, value: float) -> bool:
+    return bool(np.all(config.tensors[tensor].loss.admits(np.array([value], float))))
 
 
 def _modes_to_lengthen(tensors: list[list[str]], lengths: dict[str, int]) -> list[str]:
