@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpctensor.api import fit, load
-    from hpctensor.errors import InputError
+    from hpctensor.errors import InputError, Interrupted
     from hpctensor.model import Model
     from hpctensor.objective.loss import Loss
     from hpctensor.tensor import Share
 
-__all__ = ["InputError", "Loss", "Model", "Share", "fit", "load"]
+__all__ = ["InputError", "Interrupted", "Loss", "Model", "Share", "fit", "load"]
 
 _HOMES = {
     "fit": "api",
     "load": "api",
     "InputError": "errors",
+    "Interrupted": "errors",
     "Model": "model",
     "Loss": "objective.loss",
     "Share": "tensor",

@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 import io
+import math
+import re
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,6 +31,8 @@ from hpctensor.objective.loss import Loss
 from hpctensor.objective.losses import LOSSES, Gaussian
 from hpctensor.objective.sampling import Scheme
 from hpctensor.parallel.ownership import Route
+
+_SECONDS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 SOLVER_KEYS = {
     "lbfgs": {"memory", "zeros", "zero_samples"},
@@ -61,15 +66,17 @@ def _read_loss(given: Any) -> Loss:
         loss = copy.deepcopy(given)
         spell(loss.value), spell(loss.slope)
         return loss
+    if isinstance(given, type):
+        raise ValueError(f"give an instance of the loss: {given.__name__}()")
     parameters = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = str(parameters.pop("name", "")).strip().lower()
     if name not in LOSSES:
         raise ValueError(f"{given!r} is not a loss. Choose from {', '.join(LOSSES)}, or write {{name: huber, d: 2}}")
     known = [field.name for field in dataclasses.fields(LOSSES[name])] if dataclasses.is_dataclass(LOSSES[name]) else []
     for key, number in parameters.items():
-        if key not in known or not isinstance(number, int | float):
+        if key not in known or isinstance(number, bool) or not isinstance(number, Real) or not math.isfinite(number):
             raise ValueError(f"{name} takes {f'one parameter, the number {known[0]}' if known else 'no parameter'}")
-    return LOSSES[name](**parameters)
+    return LOSSES[name](**{key: float(number) for key, number in parameters.items()})
 
 
 def _write_loss(loss: Loss) -> Any:
@@ -85,6 +92,22 @@ Strength = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 Strengths = Annotated[Strength | dict[str, Strength], _expecting("a number of 0 or more, or {mode: number}")]
 AutoCount = Annotated[Literal["auto"] | Count, _expecting("auto or a whole number above 0")]
 AutoPositive = Annotated[Literal["auto"] | Positive, _expecting("auto or a number above 0")]
+
+
+def _read_duration(given: Any) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|min|h|d)|(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(given).strip().lower())
+    if not match:
+        raise ValueError(f"give a duration such as 90s, 10min, 1.5h or 01:30:00, not {given!r}")
+    if match[2]:
+        return float(match[1]) * _SECONDS[match[2]]
+    return sum(float(count or 0) * _SECONDS[unit] for count, unit in zip(match.groups()[2:], _SECONDS, strict=True))
+
+
+class CheckpointConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    every: Annotated[float, PlainValidator(_read_duration)] = 600.0
+    path: Path | None = None
 
 
 class TensorConfig(Source):
@@ -145,12 +168,31 @@ class Config(BaseModel):
         _expecting("auto, allreduce, alltoallv, or {mode: one of those two}"),
     ] = "auto"
     solver: SolverConfig = SolverConfig()
+    checkpoint: Annotated[
+        CheckpointConfig | None,
+        BeforeValidator(lambda given: None if given is False else {} if given is True else given),
+    ] = CheckpointConfig()
+    time_limit: Annotated[Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given))] = (
+        "auto"
+    )
     tensors: Annotated[dict[Name, TensorConfig], Field(min_length=1)]
 
+    @property
+    def checkpoint_path(self) -> Path | None:
+        if self.checkpoint is None:
+            return None
+        return self.checkpoint.path or (self.output and self.output.with_name(f"{self.output.name}.checkpoint"))
+
     def to_yaml(self) -> str:
+        """Without the keys that belong to one job, and not to its result."""
         yaml, text = YAML(typ="safe"), io.StringIO()
         yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-        yaml.dump(self.model_dump(mode="json", by_alias=True, exclude_none=True), text)
+        yaml.dump(
+            self.model_dump(
+                mode="json", by_alias=True, exclude_none=True, exclude={"output", "checkpoint", "time_limit"}
+            ),
+            text,
+        )
         return text.getvalue()
 
 
@@ -173,8 +215,12 @@ def validate(content: Mapping[str, Any], folder: Path, origin: str) -> Config:
         key = ".".join(str(part) for part in first["loc"] if part != "[key]")
         known = {
             "extra_forbidden": "there is no such key. Remove it, or correct its spelling",
+            "model_type": "give a mapping of keys to values",
             "missing": "this key is needed. Add it",
         }
         message = known.get(first["type"], first["msg"].removeprefix("Value error, "))
         raise InputError(f"{origin}: {key}: {message.rstrip('.')}.") from None
-    return config.model_copy(update={"output": config.output and folder / config.output.expanduser()})
+    config.output = config.output and folder / config.output.expanduser()
+    if config.checkpoint and config.checkpoint.path:
+        config.checkpoint.path = folder / config.checkpoint.path.expanduser()
+    return config

@@ -22,7 +22,7 @@ class Model:
         weights: for each tensor, a weight for each component. Components are sorted largest first.
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
-        status: `converged`, `max_iterations` or `stalled`.
+        status: `converged`, `max_iterations`, `stalled` or `interrupted`.
         config: the YAML of the run, with every `auto` resolved.
         summary: what `hpctensor fit --json` prints.
     """

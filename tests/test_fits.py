@@ -206,3 +206,44 @@ def test_a_problem_too_large_for_the_gpu_is_refused_up_front(gpu):
     rows = np.arange(3_000_000)
     with pytest.raises(ht.InputError, match=r"needs about .* GB of memory on each GPU.* or run on \d+ GPUs"):
         ht.fit(ht.Share(np.column_stack([rows, rows]), np.ones(len(rows)), (len(rows),) * 2), 1000, backend="gpu")
+
+
+def test_missing_cells_cannot_be_used_to_cheat_the_sum_over_zeros():
+    rng = np.random.default_rng(10)
+    x = rng.poisson(np.exp(dense([rng.normal(size=(rows, 2)) for rows in (20, 30)]) - 1)).astype(float)
+    x[rng.random(x.shape) < 0.6] = np.nan
+    model = ht.fit(x, 4, loss="poisson_log", starts=1, max_iterations=200)
+    m, known = reconstruct(model), ~np.isnan(x)
+    assert model.summary["objective"] == pytest.approx(LOSS_TABLE["poisson_log"][1](x[known], m[known]).sum())
+
+
+def test_a_fit_to_a_fixed_sample_is_judged_on_another():
+    x = np.random.default_rng(11).poisson(dense(planted((30, 40, 50), 2, np.random.default_rng(11), 0.3)) / 4)
+    model = ht.fit(x, 4, loss="poisson_log", method="lbfgs", zeros="sample", zero_samples=2000)
+    exact = LOSS_TABLE["poisson_log"][1](x, reconstruct(model)).sum()
+    assert model.summary["objective"] == pytest.approx(exact, rel=0.05)
+
+
+def test_rates_far_below_the_usual_epsilon_are_fitted():
+    cells = np.random.default_rng(12).integers(0, 300, (3000, 7))
+    model = ht.fit(ht.Share(cells, np.ones(3000), (300,) * 7), 1, loss="poisson", starts=1)
+    # At rank 1 the answer is known: the counts' total, and their marginal sums.
+    assert model.weights["x"] * np.prod([f.sum() for f in found(model)]) == pytest.approx(3000, rel=0.01)
+    assert match_score(found(model), [np.bincount(index, minlength=300)[:, None] for index in cells.T]) > 0.999
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "als"])
+def test_negative_data_with_a_bound_on_one_mode(method):
+    x = -dense(planted(SHAPE, 3, np.random.default_rng(13)))
+    assert ht.fit(x, 3, nonnegative=["mode0"], method=method, starts=1).summary["tensors"]["x"]["fit"] > 0.999
+
+
+def test_a_large_offset_does_not_drown_the_signal_in_float32():
+    rng = np.random.default_rng(14)
+    m = 300 + dense(planted(SHAPE, 2, rng))
+    x = rng.normal(m, 0.3)
+    assert ((reconstruct(ht.fit(x, 3, dtype="float32")) - x) ** 2).sum() < 1.02 * ((m - x) ** 2).sum()
+
+
+def test_the_summary_counts_components_that_a_penalty_wiped_out():
+    assert ht.fit(dense(planted(SHAPE, 2, np.random.default_rng(15))), 2, ridge=1e4, starts=1).summary["vanished"] == 2

@@ -113,9 +113,11 @@ def sampled_rig(comm, name, sampling, holes, backend):
     # A corner with no zeros, so that some process's block may have none.
     x[:, :, :6] = draw(kind, (14, 12, 6), rng, density=1)
     x[rng.random(shape) < 0.4 * (holes != "none")] = np.nan
-    sizes = {"nonzero_samples": 800} | ({"zero_samples": 5000} if holes != "absent" and kind != "positive" else {})
+    sizes = {"nonzero_samples": 800} | (
+        {"zero_samples": 5000, "sampling": sampling} if holes != "absent" and kind != "positive" else {}
+    )
     absent = "missing" if holes == "absent" else "zero"
-    rig = Rig(x, comm, backend, loss=loss, absent=absent, method="adam", sampling=sampling, **sizes)
+    rig = Rig(x, comm, backend, loss=loss, absent=absent, method="adam", **sizes)
     size = 0.5 if rig.problem.losses[0].nonnegative else 1.4 if name == "poisson_log" else 2.5
     return rig, rig.unknowns([factor * size for factor in rig.random_factors(rng)])
 

@@ -92,7 +92,7 @@ def test_a_failed_line_search_is_not_called_convergence():
     [
         ({"method": "als", "memory": 3}, "method als would ignore solver.memory"),
         ({"method": "lbfgs", "rate": 0.1}, "method lbfgs would ignore solver.rate"),
-        ({"rate": 0.1}, "solver.rate would be ignored"),
+        ({"rate": 0.1}, "solver.rate would be ignored by lbfgs"),
         ({"zeros": "all"}, "solver.zeros would be ignored"),
         ({"method": "als", "loss": "poisson"}, "als is for the gaussian loss"),
         ({"ridge": {"day": 1}}, 'ridge: there is no mode "day"'),

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from types import ModuleType
 
 import numpy as np
 
 from hpctensor.backends.base import Arrangement, Backend
-from hpctensor.tensor import Array, Entries
+from hpctensor.tensor import CHUNK_ENTRIES, Array, Entries
 
 _SHORTEST_USEFUL_FIBER = 2.0
+_WAYS = 64
 ENTRIES_WORTH_A_THREAD = 2**14
 
 
@@ -23,7 +25,7 @@ def arrange(row_counts: Sequence[np.ndarray]) -> Arrangement:
 
 def estimate_fibers(row_counts: Sequence[np.ndarray]) -> tuple[int, tuple[int, ...], float]:
     """The mode that is longest in effect, the others from long to short, and how many fibers run along it."""
-    lengths = [_effective_length(counts) for counts in row_counts]
+    lengths = [effective_length(counts) for counts in row_counts]
     longest, *others = sorted(range(len(lengths)), key=lambda mode: -lengths[mode])
     return longest, tuple(others), math.prod(lengths[mode] for mode in others)
 
@@ -35,25 +37,41 @@ def sorted_tiles(
 
     Tiles are cut along the first outer mode, so copies of a cell meet, and threads never share its rows.
     """
-    xp, lead = backend.xp, arrangement.outer[0]
+    xp, lead, shape = backend.xp, arrangement.outer[0], [len(counts) for counts in row_counts]
     tile_of_row = _cut(row_counts[lead], backend)
-    tile_count = int(tile_of_row.max(initial=0)) + 1
-    tile_of_row = xp.asarray(tile_of_row)
-    pieces: list[list[Entries]] = [[] for _ in range(tile_count)]
-    while chunks:
-        chunk = chunks.pop()
-        chunk = Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
-        tiles = tile_of_row.take(chunk.coords[lead])
-        order = xp.argsort(tiles, kind="stable")
-        chunk, bounds = chunk[order], xp.searchsorted(tiles[order], xp.arange(tile_count + 1)).tolist()
-        for tile, (start, stop) in enumerate(pairwise(bounds)):
-            if stop > start:
-                pieces[tile].append(chunk[start:stop])
-    shape = [len(counts) for counts in row_counts]
-    for parts in filter(None, pieces):
+    for parts in _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max(initial=0)) + 1), xp):
         entries = Entries.join(parts)
         parts.clear()
         yield _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes)])
+
+
+def _group(
+    chunks: list[Entries], lead: int, tile_of_row: Array, tiles: range, xp: ModuleType
+) -> Iterator[list[Entries]]:
+    """The pieces of each tile in turn.
+
+    It splits a few ways at a time, so that pieces stay large, and each reuses memory that a chunk has freed.
+    """
+    width = math.ceil(len(tiles) / _WAYS)
+    ranges = [tiles[start : start + width] for start in range(0, len(tiles), width)]
+    groups: list[list[Entries]] = [[] for _ in ranges]
+    # NumPy sorts small keys by radix, in linear time.
+    group_of_row = ((tile_of_row - tiles.start) // width).astype(np.uint8)
+    while chunks:
+        batch = [chunks.pop()]
+        while chunks and sum(map(len, batch)) + len(chunks[-1]) <= CHUNK_ENTRIES:
+            batch.append(chunks.pop())
+        chunk = Entries.join(batch) if len(batch) > 1 else batch[0]
+        chunk = Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
+        keys = group_of_row.take(chunk.coords[lead])
+        order = xp.argsort(keys, kind="stable")
+        bounds = xp.searchsorted(keys.take(order), xp.arange(len(groups) + 1, dtype=np.uint8)).tolist()
+        for group, (start, stop) in zip(groups, pairwise(bounds), strict=True):
+            if stop > start:
+                group.append(chunk[order[start:stop]])
+    for group, within in zip(groups, ranges, strict=True):
+        if group:
+            yield from _group(group, lead, tile_of_row, within, xp) if len(within) > 1 else [group]
 
 
 def run_starts(coords: Sequence[Array]) -> Array:
@@ -65,7 +83,7 @@ def run_starts(coords: Sequence[Array]) -> Array:
     return np.flatnonzero(differs)
 
 
-def _effective_length(counts: np.ndarray) -> float:
+def effective_length(counts: np.ndarray) -> float:
     """The number of equally busy rows that has the same entropy."""
     shares = counts[counts > 0] / max(counts.sum(), 1)
     return float(np.exp(-shares @ np.log(shares)))
@@ -76,8 +94,7 @@ def _cut(counts: np.ndarray, backend: Backend) -> np.ndarray:
     threads = min(backend.threads, max(total // ENTRIES_WORTH_A_THREAD, 1))
     tiles = threads * math.ceil(total / (threads * backend.tile_entries))
     middles = np.cumsum(counts) - counts / 2
-    # NumPy sorts 16-bit keys by radix, in linear time.
-    return np.minimum(middles * (tiles / total), tiles - 1).astype(np.min_scalar_type(tiles))
+    return np.minimum(middles * (tiles / total), tiles - 1).astype(np.int32)
 
 
 def _sort_order(entries: Entries, shape: Sequence[int], modes: Sequence[int]) -> Array:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hpctensor.cli.fit import fit_and_show
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, Restart, parse_assignments, stoppable_job
 from hpctensor.errors import InputError
 
 
@@ -19,10 +19,11 @@ def example(
     output: Annotated[Path | None, typer.Option(help="The result file. By default, flights.model.h5 here.")] = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
+    restart: Restart = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a configuration for real data, fit it, and say what it found."""
-    with job() as comm:
+    with stoppable_job() as (comm, stops):
         from hpctensor.io.atomic import check_writable, whole_file
 
         if name != "flights":
@@ -35,7 +36,7 @@ def example(
                 with whole_file(path) as temporary:
                     temporary.write_bytes(text)
         settings = parse_assignments(assignments) | ({"output": output} if output else {})
-        fit_and_show(path, settings, overwrite, as_json, comm)
+        fit_and_show(path, settings, overwrite, restart, as_json, comm, stops)
         if comm.is_root and not as_json:
             print(
                 "\nEach component is part of an airline's network: where it flies, from which airport, and when."

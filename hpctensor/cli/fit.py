@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, show
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, Restart, parse_assignments, show, stoppable_job
 from hpctensor.cli.text import summary_text
 from hpctensor.errors import InputError
+from hpctensor.fitting.interruptions import StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.parallel.communicator import Communicator
@@ -22,16 +23,25 @@ def fit(
     output: Annotated[Path | None, typer.Option(help="The result file. By default, NAME.model.h5 here.")] = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
+    restart: Restart = False,
     as_json: AsJson = False,
 ) -> None:
     """Fit a model, save it, and say what it found."""
     flags = {"rank": rank, "loss": loss, "seed": seed, "backend": backend, "output": output}
-    with job() as comm:
+    with stoppable_job() as (comm, stops):
         settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
-        fit_and_show(source, settings, overwrite, as_json, comm)
+        fit_and_show(source, settings, overwrite, restart, as_json, comm, stops)
 
 
-def fit_and_show(source: Path, settings: dict[str, Any], overwrite: bool, as_json: bool, comm: "Communicator") -> None:
+def fit_and_show(
+    source: Path,
+    settings: dict[str, Any],
+    overwrite: bool,
+    restart: bool,
+    as_json: bool,
+    comm: "Communicator",
+    stops: StopRequests,
+) -> None:
     from hpctensor.api import fit_config
     from hpctensor.cli.progress import progress_display
     from hpctensor.fitting.request import load_config
@@ -40,9 +50,8 @@ def fit_and_show(source: Path, settings: dict[str, Any], overwrite: bool, as_jso
     config = load_config(source, settings, comm)
     name = Path(source.stem if compression_of(source) else source.name).stem
     output = config.output or Path(f"{name}.model.h5")
-    inputs = [source, *(path for tensor in config.tensors.values() for path in tensor.path or [])]
-    if output.resolve() in [path.resolve() for path in inputs]:
-        raise InputError(f"{output} is an input. Choose another name for the output.")
+    if output.resolve() == source.resolve():
+        raise InputError(f"{output} is an input. Choose another name to write to.")
     with progress_display(comm.is_root) as observer:
-        model = fit_config(config.model_copy(update={"output": output}), comm, overwrite, observer)
+        model = fit_config(config.model_copy(update={"output": output}), comm, overwrite, restart, stops, observer)
     show({**model.summary, "output": str(output)}, summary_text, as_json, comm)

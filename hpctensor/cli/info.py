@@ -7,6 +7,7 @@ import typer
 
 from hpctensor.cli.job import AsJson, Assignments, job, show, sources_of
 from hpctensor.cli.text import dataset_text, summary_text
+from hpctensor.errors import InputError
 
 
 def info(
@@ -24,6 +25,8 @@ def info(
 
         with comm.agreement():
             summary = read_summary(source) if source.is_file() and kind_of(source) == "model" else None
+        if summary is not None and assignments:
+            raise InputError(f"{source} is a model, so --set would be ignored. Remove it.")
         if summary is not None:
             show(summary, summary_text, as_json, comm)
         else:

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, Interrupted
+from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.io.sources import Source
     from hpctensor.parallel.communicator import Communicator
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Discard a checkpoint, instead of resuming it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Assignments = Annotated[
     list[str] | None,
@@ -25,7 +27,7 @@ Assignments = Annotated[
 
 @contextmanager
 def job() -> Iterator["Communicator"]:
-    """Bad input ends every process with status 2 and one message. Any other error aborts the job."""
+    """Bad input or an interruption ends every process with one message. Any other error aborts the job."""
     from hpctensor.parallel.communicator import world
 
     comm = None
@@ -33,13 +35,21 @@ def job() -> Iterator["Communicator"]:
         comm = world()
         with comm.abort_on_fault():
             yield comm
-    except InputError as error:
+    except (InputError, Interrupted) as error:
         if comm is None or comm.is_root:
             print(f"hpctensor: {error}", file=sys.stderr, flush=True)
         if comm is not None:
             # Some launchers kill the job at the first exit, so no process leaves before the message is out.
             comm.gather_all(None)
-        raise typer.Exit(2) from None
+        raise typer.Exit(2 if isinstance(error, InputError) else 75) from None
+
+
+@contextmanager
+def stoppable_job() -> Iterator[tuple["Communicator", StopRequests]]:
+    stops = StopRequests()
+    # Before MPI starts, since a signal may come that early; and after, since MPI may set its own handlers.
+    with stops.listening(*BATCH_SIGNALS), job() as comm, stops.listening(*BATCH_SIGNALS):
+        yield comm, stops
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 _REASONS = {
     "converged": "Converged after {iterations} iterations",
     "max_iterations": "Stopped at the limit of {iterations} iterations (solver.max_iterations)",
+    "interrupted": "Interrupted after {iterations} iterations, with no checkpoint to go on from",
     "stalled": "Stalled after {iterations} iterations: no step lowered the objective, though its slope is not zero",
 }
 _SUMS = {
@@ -22,6 +23,10 @@ def summary_text(summary: dict[str, Any]) -> str:
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"])]
+    if vanished := summary.get("vanished"):
+        lines += [
+            f"{vanished} of {summary['rank']} components are zero. Lower ridge, l1 or the rank, or raise the weights."
+        ]
     if summary["svd_form"]:
         lines += ["Matrices alone have no unique answer, so the components are in SVD form."]
     solver = summary["solver"]

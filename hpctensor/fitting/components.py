@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpctensor.backends.dense import moments
-from hpctensor.fitting.problem import WEIGHTS_PREFIX
+from hpctensor.fitting.placement import WEIGHTS_PREFIX
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.rows import SpreadRows
 from hpctensor.tensor import Array

@@ -6,10 +6,14 @@ import numpy as np
 
 from hpctensor.backends.hashing import derive_key, uniform
 from hpctensor.objective.coupled import Objective
+from hpctensor.objective.tally import Totals
 from hpctensor.tensor import Array
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
 _LEAST_MASS = 1e-3
+# How far the other components together move a model from its baseline, at the start.
+_SMALL = 0.3
+_LARGE_OFFSET = 5
 
 
 def random_factors(objective: Objective, rank: int, key: int) -> Array:
@@ -56,7 +60,11 @@ def scaled_to_data(objective: Objective, factors: Array, only_nonnegative: bool 
         level = term.scales.baseline if term.loss.nonnegative else totals.mass / totals.observed
         unchanged = only_nonnegative and not term.loss.nonnegative
         growth.append(1.0 if unchanged else level * totals.cells / moments.product(t)[1].sum())
-    return balanced(objective, factors, np.log(growth)[:, None])
+    balanced(objective, factors, np.log(growth)[:, None])
+    for t, term in enumerate(objective.terms):
+        if term.data.totals.sum < 0 and not only_nonnegative:
+            _negate(objective, factors, t, slice(None))
+    return factors
 
 
 def balanced(objective: Objective, factors: Array, log_growth: Array = 0.0) -> Array:
@@ -74,26 +82,39 @@ def balanced(objective: Objective, factors: Array, log_growth: Array = 0.0) -> A
     return factors
 
 
+def _negate(objective: Objective, factors: Array, t: int, components: slice) -> None:
+    """Turns over components of a tensor's model, if it has a signed mode; best one that no other tensor shares."""
+    layout = objective.layout
+    if signed := [n for n in layout.modes[t] if not layout.factors[n].nonnegative]:
+        factors[layout.rows[max(signed, key=layout.is_private)], components] *= -1
+
+
 def _needs_offset(objective: Objective, t: int) -> bool:
+    """True for models of logarithms, and for data that hardly vary about their mean."""
     term = objective.terms[t]
-    return not term.loss.nonnegative and term.scales.baseline != 0
+    mean, deviation = _mean_and_deviation(term.data.totals)
+    return not term.loss.nonnegative and (term.scales.baseline != 0 or abs(mean) > _LARGE_OFFSET * deviation)
+
+
+def _mean_and_deviation(totals: Totals) -> tuple[float, float]:
+    mean, mean_square = totals.sum / totals.observed, totals.sum_of_squares / totals.observed
+    return mean, max(mean_square - mean**2, 1e-12 * mean_square) ** 0.5
 
 
 def _around_baseline(objective: Objective, factors: Array) -> Array:
-    """For models of logarithms: the first component is each tensor's baseline, and the others are small."""
+    """The first component is each tensor's level, and the others are small, or they would all chase the level."""
     layout = objective.layout
     factors[:, 0] = factors[:, 0] > 0
     for factor, rows in zip(layout.factors, layout.rows, strict=True):
         if not factor.nonnegative:
             factors[rows, 1:] -= 0.5 * factors[rows, :1]
     moments, growth = objective.moments(factors), []
-    for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
-        totals, size = term.data.totals, np.sqrt(moments.product(t)[0].diagonal() / term.data.totals.cells)
-        level = term.scales.baseline or totals.sum / totals.observed or 1.0
-        spread = 0.3 if _needs_offset(objective, t) else 0.3 * abs(level)
+    for t, term in enumerate(objective.terms):
+        size = np.sqrt(moments.product(t)[0].diagonal() / term.data.totals.cells)
+        mean, deviation = _mean_and_deviation(term.data.totals)
+        level = term.scales.baseline or mean or deviation
+        spread = _SMALL * (level if term.loss.nonnegative else 1 if term.scales.baseline else deviation)
         growth.append(np.append(abs(level), np.full(len(size) - 1, spread / len(size) ** 0.5)) / size)
-        private = [n for n in modes if layout.is_private(n)]
-        signed = [n for n in private + list(modes) if not layout.factors[n].nonnegative]
-        if level < 0 and signed:
-            factors[layout.rows[signed[0]], 0] *= -1
+        if level < 0:
+            _negate(objective, factors, t, slice(1))
     return balanced(objective, factors, np.log(growth))

@@ -1,5 +1,6 @@
 """One whole fit: read, distribute, solve, and put the result in order."""
 
+import signal
 import time
 from typing import Any
 
@@ -7,13 +8,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
+from hpctensor.fitting.checkpoints import Checkpoints
 from hpctensor.fitting.components import standard_form
-from hpctensor.fitting.driver import Observer, Progress
+from hpctensor.fitting.driver import Driver, Observer, Progress
+from hpctensor.fitting.interruptions import StopRequests
 from hpctensor.fitting.method import plan
 from hpctensor.fitting.problem import build_problem
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.starts import Solution, solve
-from hpctensor.fitting.summary import describe_components, describe_tensors
+from hpctensor.fitting.summary import count_vanished, describe_components, describe_costs, describe_tensors
 from hpctensor.io.dataset import read_dataset
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective
@@ -21,8 +24,10 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.cores import threads_per_process
 
 
-def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
-    """Collective."""
+def run_fit(
+    config: Config, record: dict | None, stops: StopRequests, comm: Communicator, observer: Observer
+) -> Ktensors:
+    """`record` is that of the checkpoint to resume. Collective."""
     began, threads = time.perf_counter(), threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
@@ -34,10 +39,16 @@ def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
         observer(Progress("distributing"))
         problem = build_problem(config, dataset, backend, comm)
         settings, objective = plan(problem)
+        checkpoints = Checkpoints(config, objective, dataset.labels, stops)
+        if record:
+            observer(Progress(f"resuming from {config.checkpoint_path}"))
+        driver = Driver(checkpoints.resume(record), observer, checkpoints.supervise)
         ready, waited = time.perf_counter(), comm.seconds
-        solution = solve(problem, objective, settings, observer)
+        with stops.listening(signal.SIGINT):
+            solution = solve(problem, objective, settings, driver)
         solving, communicating = time.perf_counter() - ready, comm.seconds - waited
-        run, components = solution.run, standard_form(objective, solution.run.point.x)
+        run, components = solution.descent, standard_form(objective, solution.descent.x)
+        status = "interrupted" if driver.hurried else str(run.status)
 
     phases = {
         "reading": read - began,
@@ -48,13 +59,14 @@ def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
     seconds = dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True))
     resolved = _resolved(config, solution, objective, list(dataset.labels))
     summary: dict[str, Any] = {
-        "status": run.status,
+        "status": status,
         "iterations": len(run.trace),
         "passes": objective.work.passes,
-        "objective": run.point.value,
+        "objective": run.value,
         "rank": config.rank,
         "starts": solution.starts,
         "solver": solution.settings.model_dump(exclude_none=True),
+        "vanished": count_vanished(objective, components),
         "svd_form": components.svd_form,
         "tensors": describe_tensors(objective, run, dataset),
         "overlaps": dataset.overlaps,
@@ -64,6 +76,8 @@ def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
         "processes": comm.size,
         "exchange": resolved.exchange,
         "seconds": seconds,
+        "per_iteration": describe_costs(driver.iteration_costs, comm),
+        "bytes_per_gradient": int(comm.sum([objective.work.gradient_bytes])[0]),
     }
     return Ktensors(
         factors=components.factors,
@@ -72,7 +86,7 @@ def run_fit(config: Config, comm: Communicator, observer: Observer) -> Ktensors:
         modes={tensor.name: tensor.modes for tensor in dataset.tensors},
         losses={term.data.name: term.loss.name for term in objective.terms},
         history=dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True)),
-        status=run.status,
+        status=status,
         config=resolved.to_yaml(),
         summary=comm.broadcast(summary),
     )
@@ -86,7 +100,6 @@ def _resolved(config: Config, solution: Solution, objective: Objective, modes: l
     }
     return config.model_copy(
         update={
-            "output": None,
             "backend": objective.backend.name,
             "init": "marginals" if config.init == "auto" else config.init,
             "starts": solution.starts,

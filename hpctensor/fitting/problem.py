@@ -1,18 +1,15 @@
 """Turns the data that were read into blocks, factors and an objective."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from hpctensor.backends.base import Backend
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
-from hpctensor.errors import InputError
 from hpctensor.fitting.domain import check_data
+from hpctensor.fitting.placement import WEIGHTS_PREFIX, for_each_mode, placement_of
 from hpctensor.objective.coupled import Objective, Work
 from hpctensor.objective.data import PackedTensor, pack_tensor
 from hpctensor.objective.layout import Factor, Layout
@@ -23,10 +20,7 @@ from hpctensor.objective.term import Term, measure
 from hpctensor.parallel.blocks import distribute
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.tensor import Dataset, Entries, SparseTensor
-
-WEIGHTS_PREFIX = "weights/"
-"""Begins the name of a tensor's private mode of length 1. No user's mode has a slash in its name."""
+from hpctensor.tensor import Dataset, SparseTensor
 
 
 @dataclass(frozen=True)
@@ -49,83 +43,51 @@ class Problem:
 
     def objective(self, losses: Sequence[Loss], paths: Sequence[Path], zero_samples: int = 0) -> Objective:
         terms = []
-        for t, (tensor, loss, path) in enumerate(zip(self.tensors, losses, paths, strict=True)):
+        for tensor, loss, path in zip(self.tensors, losses, paths, strict=True):
+            loss = loss.for_models_of_size(tensor.totals.typical_model)
             scales = measure(tensor, loss, self.comm)
             weight = self.config.tensors[tensor.name].weight
             if weight == "auto":
                 weight = 1.0 if len(self.tensors) == 1 else 1 / scales.spread
-            if path == "fixed sample":
-                parts = self.samplers[t].fixed_sample(loss, zero_samples, derive_key(self.config.seed, t))
-            else:
-                parts = exact_parts(tensor, loss, path, self.backend)
+            parts = [] if path == "fixed sample" else exact_parts(tensor, loss, path, self.backend)
             terms.append(Term(tensor, loss, weight, scales, path, parts))
-        return Objective(terms, self.layout, self.exchange, self.backend, self.comm, self.work)
+        objective = Objective(terms, self.layout, self.exchange, self.backend, self.comm, self.work)
+        return self.resampled(objective, zero_samples, key=0)
+
+    def resampled(self, objective: Objective, zero_samples: int, key: int) -> Objective:
+        """The objective with new draws for its fixed samples."""
+        terms = list(objective.terms)
+        for t, term in enumerate(terms):
+            if term.path == "fixed sample":
+                sample = self.samplers[t].fixed_sample(term.loss, zero_samples, derive_key(self.config.seed, key, t))
+                terms[t] = replace(term, parts=sample)
+        return replace(objective, terms=terms)
 
 
 def build_problem(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> Problem:
     """Uses up the dataset's chunks. Collective."""
-    modes = list(dataset.labels)
-    nonnegative = (
-        dict.fromkeys(config.nonnegative, True) if isinstance(config.nonnegative, list) else config.nonnegative
-    )
-    bounds, ridge, l1, routes = (
-        _for_each_mode(key, given, modes)
-        for key, given in (
-            ("nonnegative", nonnegative),
-            ("ridge", config.ridge),
-            ("l1", config.l1),
-            ("exchange", {} if config.exchange == "auto" else config.exchange),
-        )
-    )
-    uses = Counter(mode for tensor in dataset.tensors for mode in tensor.modes)
-    tensors = [t if any(uses[mode] == 1 for mode in t.modes) else _with_weights_mode(t) for t in dataset.tensors]
-    lengths = {mode: len(dataset.labels.get(mode, [0])) for tensor in tensors for mode in tensor.modes}
-    losses = {tensor.name: config.tensors[tensor.name].loss for tensor in tensors}
-    with_zeros = [tensor.name for tensor in tensors if tensor.absent == "zero"]
-    # If one tensor's zeros turn out to need sampling, every tensor is sampled.
-    may_sample = config.solver.method in ("adam", "sgd") or not all(losses[name].zero_sum for name in with_zeros)
-    visit_zeros = with_zeros if may_sample else []
-    keep_empty_rows = [name for name in with_zeros if not losses[name].favours_zero]
-    blocks, ownership = distribute(tensors, lengths, routes, visit_zeros, keep_empty_rows, comm)
-
+    placement = placement_of(config, dataset)
+    settings = _factor_settings(config, placement.tensors, list(dataset.labels))
+    blocks, ownership = distribute(placement, comm)
     packed = []
-    for tensor, block in zip(tensors, blocks, strict=True):
-        factors, loss = [ownership[mode] for mode in tensor.modes], losses[tensor.name]
-        packed.append(pack_tensor(tensor, block, factors, loss, may_sample, backend, comm))
+    for tensor, block in zip(placement.tensors, blocks, strict=True):
+        factors, loss = [ownership[mode] for mode in tensor.modes], config.tensors[tensor.name].loss
+        packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
         check_data(packed[-1], loss, dataset.labels, backend.dtype)
-
-    rooted = {mode for tensor in tensors if losses[tensor.name].nonnegative for mode in tensor.modes}
-    if config.nonnegative:
-        # Else a tensor's weights could turn a nonnegative model negative.
-        bounds |= {t.modes[-1]: all(map(bounds.get, t.modes[:-1])) for t in tensors if t.modes[-1] not in modes}
-    layout = Layout(
-        [
-            Factor(
-                mode,
-                rows,
-                bounds.get(mode, False) or mode in rooted,
-                mode in rooted,
-                ridge.get(mode, 0),
-                l1.get(mode, 0),
-            )
-            for mode, rows in ownership.items()
-        ],
-        packed,
-    )
+    layout = Layout([Factor(mode, rows, **settings[mode]) for mode, rows in ownership.items()], packed)
     return Problem(config, packed, layout, RowExchange(list(ownership.values()), backend, comm), backend, comm, Work())
 
 
-def _for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        return dict.fromkeys(modes, given)
-    for mode in given:
-        if mode not in modes:
-            raise InputError(f'{key}: there is no mode "{mode}". The modes are {", ".join(modes)}.')
-    return dict(given)
-
-
-def _with_weights_mode(tensor: SparseTensor) -> SparseTensor:
-    """A tensor whose modes are all shared could not otherwise take its own scale."""
-    for n, chunk in enumerate(tensor.chunks):
-        tensor.chunks[n] = Entries((*chunk.coords, np.zeros(len(chunk), np.uint16)), chunk.values)
-    return replace(tensor, modes=(*tensor.modes, WEIGHTS_PREFIX + tensor.name), spans=(*tensor.spans, range(1)))
+def _factor_settings(config: Config, tensors: Sequence[SparseTensor], modes: list[str]) -> dict[str, dict[str, Any]]:
+    settings: dict[str, dict[str, Any]] = {mode: {} for tensor in tensors for mode in tensor.modes}
+    for key in ("nonnegative", "ridge", "l1"):
+        for mode, value in for_each_mode(key, getattr(config, key), modes).items():
+            settings[mode][key] = value
+    for tensor in tensors:
+        *named, last = tensor.modes
+        # Signed weights could turn a nonnegative model negative.
+        if last.startswith(WEIGHTS_PREFIX):
+            settings[last]["nonnegative"] = all(settings[mode].get("nonnegative") for mode in named)
+    for mode in (mode for tensor in tensors if config.tensors[tensor.name].loss.nonnegative for mode in tensor.modes):
+        settings[mode] |= {"nonnegative": True, "rooted": True}
+    return settings

@@ -30,7 +30,8 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
     else:
         content, origin = {"tensors": {"x": {"path": source}}}, str(source)
     with comm.agreement():
-        for key, value in settings.items():
+        # Whole mappings first, so that they do not undo the keys set within them.
+        for key, value in sorted(settings.items(), key=lambda setting: setting[0] not in ("solver", "tensors")):
             for path in _paths(key, content):
                 content = _with(
                     content,

@@ -1,7 +1,9 @@
 """Chooses the back end, and refuses a problem that would not fit in its memory."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import psutil
 
 from hpctensor.backends.base import Backend
@@ -11,12 +13,12 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.method import DEFAULT_MEMORY
 from hpctensor.fitting.starts import EXTRA_RANK
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Dataset
+from hpctensor.tensor import Dataset, index_type
 
 MAX_RANK = 1024
 
 _WORKING_VECTORS = 10
-_PLANNING_BYTES_PER_ROW = 64
+PLANNING_BYTES_PER_ROW = 64
 _SORTING_BYTES_PER_ENTRY = 48
 
 
@@ -31,22 +33,20 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     """Collective. It comes before anything as long as a factor is allocated."""
     listed = comm.sum([sum(map(len, tensor.chunks)) for tensor in dataset.tensors]).tolist()
     rows = dict.fromkeys(dataset.labels, 0)
-    entry_bytes = 0
+    held = 0
     for tensor, count in zip(dataset.tensors, listed, strict=True):
         lengths = [len(dataset.labels[mode]) for mode in tensor.modes]
-        entry_bytes += count * (4 + len(lengths) * (2 if max(lengths) <= 2**16 else 4))
+        held += count * entry_bytes(lengths)
         all_rows = tensor.absent == "zero" and not config.tensors[tensor.name].loss.favours_zero
         for mode, length in zip(tensor.modes, lengths, strict=True):
             rows[mode] = length if all_rows else min(rows[mode] + count, length)
-    vectors = _WORKING_VECTORS + 2 * (config.solver.memory or DEFAULT_MEMORY)
-    widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
-    factor_bytes = sum(rows.values()) * widest * backend.dtype.itemsize * vectors
+    factor_bytes = sum(rows.values()) * solver_bytes_per_row(config)
     gram_bytes = 8 * config.rank**2 * 4 * len(rows)
-    planning_bytes = _PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values()))
+    planning_bytes = PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values()))
 
     # On the host the entries are in memory already, and packing frees as much as it takes.
     on_gpu = backend.name == "gpu"
-    shared = factor_bytes + 2 * entry_bytes * on_gpu
+    shared = factor_bytes + 2 * held * on_gpu
     each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(backend.tile_entries, max(listed) // comm.size)
     sharers = comm.gather_all(backend.location).count(backend.location)
     free = min(comm.gather_all(backend.free_bytes() // sharers))
@@ -66,6 +66,16 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
         )
     if config.rank > MAX_RANK:
         raise InputError(f"rank: {config.rank} is above the limit of {MAX_RANK}. Lower it.")
+
+
+def entry_bytes(shape: Sequence[int]) -> int:
+    """While loading, which is when entries take the most room. Values are taken to fit a float32."""
+    return 4 + sum(index_type(rows).itemsize for rows in shape)
+
+
+def solver_bytes_per_row(config: Config) -> int:
+    widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
+    return (_WORKING_VECTORS + 2 * (config.solver.memory or DEFAULT_MEMORY)) * widest * np.dtype(config.dtype).itemsize
 
 
 def _gigabytes(count: int) -> str:

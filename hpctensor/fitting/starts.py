@@ -4,111 +4,108 @@ Several starts race, and the worse half drops out after each lap. The first star
 and sheds the least useful ones: that separates components which an ordinary start would merge.
 """
 
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import SolverConfig
-from hpctensor.fitting.driver import Driver, Observer, Run
+from hpctensor.fitting.driver import Descent, Driver, Limits
 from hpctensor.fitting.initial import balanced, marginal_factors, random_factors, scaled_to_data
-from hpctensor.fitting.method import DEFAULT_MEMORY, make_solver, with_rate
+from hpctensor.fitting.method import DEFAULT_MEMORY, best_rate, make_solver
 from hpctensor.fitting.problem import Problem
+from hpctensor.fitting.refits import lifted, most_useful, poisson_stand_in
 from hpctensor.objective.coupled import Objective
-from hpctensor.objective.losses import Poisson
 from hpctensor.solvers.als import ALS
+from hpctensor.solvers.base import Solver
 from hpctensor.tensor import Array
 
 EXTRA_RANK = 0.5
 
 _WARM_SWEEPS = 4
-_LAP_ITERATIONS, _LAP_TOLERANCE = 20, 1e-4
-_LAST_LAP_ITERATIONS, _LAST_LAP_TOLERANCE = 60, 1e-5
-_LIFT = 0.01
+_LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 
 
 @dataclass(frozen=True)
 class Solution:
-    run: Run
+    descent: Descent
     starts: int
     settings: SolverConfig
 
 
-def solve(problem: Problem, objective: Objective, settings: SolverConfig, observer: Observer) -> Solution:
-    config, driver = problem.config, Driver(settings.max_iterations, settings.tolerance, observer)
-    stand_in = _poisson_stand_in(problem, objective) if config.init != "random" else None
+def solve(problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> Solution:
+    search, limits = _Search(problem, objective, settings, driver), Limits(settings.max_iterations, settings.tolerance)
+    stand_in = poisson_stand_in(problem, objective) if problem.config.init != "random" else None
     if stand_in is None:
-        race = _Race(problem, objective, settings, driver)
-        return Solution(race.run("solving"), race.starts, race.settings)
+        return Solution(search.race("solving", limits), search.starts, search.settings())
     scouting = SolverConfig(method="lbfgs", memory=settings.memory or DEFAULT_MEMORY)
-    race = _Race(problem, stand_in, scouting, Driver(settings.max_iterations, _LAST_LAP_TOLERANCE, observer))
-    x = _lifted(objective, race.run("starting from a Poisson fit").point.x, derive_key(config.seed))
-    settings = with_rate(problem, objective, settings, x)
-    return Solution(driver.descend(make_solver(problem, objective, settings, 0), x, "solving"), race.starts, settings)
+    scout = _Search(problem, stand_in, scouting, driver)
+    fitted = scout.race("starting from a Poisson fit", Limits(limits.most_iterations, _LAST_LAP.tolerance))
+    descent = search.descend("solving", lambda: lifted(objective, fitted.take(), search.key), limits)
+    return Solution(descent, scout.starts, search.settings())
 
 
-class _Race:
+class _Search:
     def __init__(self, problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> None:
-        self._problem, self._objective, self._driver, self.settings = problem, objective, driver, settings
+        self._problem, self._objective, self._settings, self._driver = problem, objective, settings, driver
         given = problem.config.starts
         self.starts = _starts_worth_making(objective, settings) if given == "auto" else given
+        self.key = derive_key(problem.config.seed)
 
-    def run(self, stage: str) -> Run:
+    def race(self, name: str, limits: Limits) -> Descent:
         if self.starts == 1:
-            return self._descend(self._begin(0, self._problem.config.rank), 0, stage)
-        runs: list[tuple[int, Run]] = []
+            return self.descend(name, partial(self._begin, 0), limits)
+        field: dict[int, Descent] = {}
         for start in range(self.starts):
-            x = self._begin(start, self._problem.config.rank) if start else self._begin_wide()
-            runs.append((start, self._lap(x, start, f"start {start + 1} of {self.starts}")))
-            runs = _best(runs, (self.starts + 1) // 2)
-        while len(runs) > 1:
-            length = (_LAP_ITERATIONS, _LAP_TOLERANCE) if len(runs) > 2 else (_LAST_LAP_ITERATIONS, _LAST_LAP_TOLERANCE)
-            lap = f"the best {len(runs)} starts"
-            runs = [(start, self._descend(run.point.x, start, lap, run.trace, *length)) for start, run in runs]
-            runs = _best(runs, (len(runs) + 1) // 2)
-        [(start, winner)] = runs
-        return self._descend(winner.point.x, start, stage, winner.trace)
+            begin = partial(self._begin, start) if start else self._wide_beginning(limits)
+            field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
+            field = _leaders(field, (self.starts + 1) // 2)
+            if self._driver.hurried:
+                break
+        while len(field) > 1:
+            lap = _LAP if len(field) > 2 else _LAST_LAP
+            for start, so_far in field.items():
+                stage = f"start {start + 1}, among the best {len(field)}"
+                field[start] = self.descend(stage, so_far.take, _within(limits, lap, so_far), so_far)
+            field = _leaders(field, (len(field) + 1) // 2)
+        [winner] = field.values()
+        return self.descend(name, winner.take, limits, winner)
 
-    def _begin(self, start: int, rank: int) -> Array:
+    def descend(self, name: str, begin: Callable[[], Array], limits: Limits, earlier: Descent | None = None) -> Descent:
+        def solver_at(x: Array) -> Solver:
+            return make_solver(self._problem, self._objective, self.settings(x), zlib.crc32(name.encode()))
+
+        return self._driver.descend(name, begin, solver_at, limits, earlier)
+
+    def settings(self, x: Array = None) -> SolverConfig:
+        """If the method needs a rate and none was given, the first call finds one by trial from `x`."""
+        if self._settings.method not in ("adam", "sgd") or self._settings.rate:
+            return self._settings
+        rate = self._driver.find_once("rate", lambda: best_rate(self._problem, self._objective, self._settings, x))
+        return self._settings.model_copy(update={"rate": rate})
+
+    def _begin(self, start: int, extra_rank: int = 0) -> Array:
         objective, config = self._objective, self._problem.config
-        key = derive_key(config.seed, start)
+        rank, key = config.rank + extra_rank, derive_key(config.seed, start)
         if config.init == "random":
             return objective.layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = marginal_factors(objective, rank, key)
-        if self.settings.method == "lbfgs" and all(term.is_plain_least_squares for term in objective.terms):
+        if self._settings.method == "lbfgs" and all(term.is_plain_least_squares for term in objective.terms):
             factors = balanced(objective, ALS(objective).sweep(factors, _WARM_SWEEPS))
         return objective.layout.to_unknowns(factors)
 
-    def _begin_wide(self) -> Array:
+    def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:
         rank = self._problem.config.rank
         extra = max(int(EXTRA_RANK * rank), 2)
-        x = self._begin(0, rank + extra)
-        for narrower, iterations in ((rank + extra // 2, _LAP_ITERATIONS), (rank, _LAP_ITERATIONS // 2)):
-            x = self._descend(
-                x, 0, f"start 1 of {self.starts}, at rank {x.shape[1]}", (), iterations, _LAP_TOLERANCE
-            ).point.x
-            x = _lifted(
-                self._objective,
-                _most_useful(self._objective, x, narrower),
-                derive_key(self._problem.config.seed),
-            )
-        return x
+        begin: Callable[[], Array] = partial(self._begin, 0, extra)
+        for wide, narrower, lap in ((rank + extra, rank + extra // 2, _LAP), (rank + extra // 2, rank, _SHORT_LAP)):
+            descent = self.descend(f"start 1 of {self.starts}, at rank {wide}", begin, _within(limits, lap))
+            begin = partial(self._shed, descent, narrower)
+        return begin
 
-    def _lap(self, x: Array, start: int, stage: str) -> Run:
-        return self._descend(x, start, stage, (), _LAP_ITERATIONS, _LAP_TOLERANCE)
-
-    def _descend(
-        self,
-        x: Array,
-        start: int,
-        stage: str,
-        trace: tuple = (),
-        iterations: int | None = None,
-        tolerance: float = 0,
-    ) -> Run:
-        self.settings = with_rate(self._problem, self._objective, self.settings, x)
-        solver = make_solver(self._problem, self._objective, self.settings, derive_key(start, len(trace)))
-        return self._driver.descend(solver, x, stage, iterations, trace, tolerance)
+    def _shed(self, descent: Descent, rank: int) -> Array:
+        return lifted(self._objective, most_useful(self._objective, descent.take(), rank), self.key)
 
 
 def _starts_worth_making(objective: Objective, settings: SolverConfig) -> int:
@@ -118,39 +115,13 @@ def _starts_worth_making(objective: Objective, settings: SolverConfig) -> int:
     return 8 if sum(term.data.totals.listed for term in objective.terms) <= 10**6 else 3
 
 
-def _best(runs: list[tuple[int, Run]], count: int) -> list[tuple[int, Run]]:
-    return sorted(runs, key=lambda pair: pair[1].point.value)[:count]
+def _within(limits: Limits, lap: Limits, earlier: Descent | None = None) -> Limits:
+    done = len(earlier.trace) if earlier else 0
+    return Limits(min(limits.most_iterations, done + lap.most_iterations), max(limits.tolerance, lap.tolerance))
 
 
-def _poisson_stand_in(problem: Problem, objective: Objective) -> Objective | None:
-    """Poisson finds the same patterns as the other losses of nonnegative models, sooner and with no pass over zeros."""
-    losses, paths = [], []
-    for term in objective.terms:
-        totals = term.data.totals
-        replaced = term.loss.nonnegative and not term.loss.zero_sum and totals.mass == totals.sum
-        losses.append(Poisson() if replaced else term.loss)
-        paths.append("closed form" if replaced and totals.zeros else term.path)
-    return None if losses == problem.losses or "fixed sample" in paths else problem.objective(losses, paths)
-
-
-def _most_useful(objective: Objective, x: Array, rank: int) -> Array:
-    """Drops, one by one, the component that the others come closest to making up."""
-    moments = objective.moments(x)
-    grams = [moments.product(t)[0] for t in range(len(objective.terms))]
-    overlap, kept = np.sum([gram / max(gram.trace(), 1e-300) for gram in grams], axis=0), list(range(x.shape[1]))
-    while len(kept) > rank:
-        gram = overlap[np.ix_(kept, kept)]
-        kept.pop(int(np.argmax(np.linalg.inv(gram + np.diag(1e-6 * gram.diagonal() + 1e-30)).diagonal())))
-    return x.take(objective.backend.xp.asarray(kept), axis=1)
-
-
-def _lifted(objective: Objective, x: Array, key: int) -> Array:
-    """Makes a start of another fit's result, by moving square roots off zero, where they would stay."""
-    layout = objective.layout
-    if not any(factor.rooted for factor in layout.factors):
-        return x
-    factors, lift = balanced(objective, layout.to_factors(x)), marginal_factors(objective, x.shape[1], key)
-    for factor, rows in zip(layout.factors, layout.rows, strict=True):
-        if factor.rooted:
-            factors[rows] += _LIFT * lift[rows]
-    return layout.to_unknowns(scaled_to_data(objective, factors, only_nonnegative=True))
+def _leaders(field: dict[int, Descent], count: int) -> dict[int, Descent]:
+    ranked = sorted(field.items(), key=lambda entry: entry[1].value)
+    for _, loser in ranked[count:]:
+        loser.x = None
+    return dict(ranked[:count])

@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from hpctensor.fitting.components import Components
-from hpctensor.fitting.driver import Run
+from hpctensor.fitting.driver import Descent
 from hpctensor.objective.coupled import Objective
 from hpctensor.objective.term import Term
+from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Dataset
 
 _TOP_LABELS = 4
 
 
-def describe_tensors(objective: Objective, run: Run, dataset: Dataset) -> dict[str, Any]:
+def describe_tensors(objective: Objective, run: Descent, dataset: Dataset) -> dict[str, Any]:
     described = {}
-    for tensor, term, loss in zip(dataset.tensors, objective.terms, run.point.losses.tolist(), strict=True):
+    for tensor, term, loss in zip(dataset.tensors, objective.terms, run.losses, strict=True):
         totals = term.data.totals
         described[tensor.name] = {
             "modes": list(tensor.modes),
@@ -50,6 +51,19 @@ def describe_components(components: Components, labels: dict[str, np.ndarray]) -
         }
         for r, share in enumerate(components.shares.tolist())
     ]
+
+
+def count_vanished(objective: Objective, components: Components) -> int:
+    """The components that are zero, or that a penalty has all but brought there."""
+    penalised = any(factor.penalised for factor in objective.layout.factors)
+    norms = np.array([[term.data.totals.sum_of_squares**0.5] for term in objective.terms])
+    return int((abs(np.array(list(components.weights.values()))) <= 1e-4 * penalised * norms).all(axis=0).sum())
+
+
+def describe_costs(costs: list[tuple[float, int, int]], comm: Communicator) -> dict[str, float]:
+    """Means over the iterations; the bytes are those of factor rows, over all processes. Collective."""
+    seconds, calls, sent = np.mean(costs or [(0, 0, 0)], axis=0).tolist()
+    return {"seconds": seconds, "collective_calls": calls, "bytes_sent": float(comm.sum([sent])[0])}
 
 
 def _quality(term: Term, loss: float) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """Files that appear whole or not at all. Nothing here is collective."""
 
+import glob
 import io
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -89,8 +91,19 @@ class ShieldedFile(io.FileIO):
             self._failure = self._failure or error
 
 
+def remove_leftovers(path: Path) -> None:
+    """Removes what a process that was killed while writing `path` left behind."""
+    for leftover in path.parent.glob(f"{glob.escape(_sibling_prefix(path))}*.partial"):
+        with suppress(OSError):
+            leftover.unlink()
+
+
+def _sibling_prefix(path: Path) -> str:
+    return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}."
+
+
 def _create_sibling(path: Path) -> Path:
     # The tempfile module would make it unreadable to the user's group.
-    sibling = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    sibling = path.with_name(f"{_sibling_prefix(path)}{secrets.token_hex(4)}.partial")
     sibling.touch(exist_ok=False)
     return sibling

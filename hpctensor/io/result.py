@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import ShieldedFile, whole_file, writing
 from hpctensor.io.files import reading
+from hpctensor.io.matrices import write_matrices
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.parallel.communicator import Communicator
 
@@ -19,25 +19,9 @@ FORMAT_VERSION = 1
 
 
 def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
-    """The first process writes, taking the factors from their owners in bounded pieces. Collective."""
-    with ExitStack() as stack:
-        with comm.agreement(), writing(path):
-            if comm.is_root:
-                temporary = stack.enter_context(whole_file(path))
-                shield = stack.enter_context(ShieldedFile(temporary))
-                file = stack.enter_context(h5py.File(shield, "w", track_order=True))
-                _write_record(file, model)
-        for mode, factor in model.factors.items():
-            start = 0
-            for piece in factor.pieces():
-                with comm.agreement(), writing(path):
-                    if comm.is_root:
-                        stored = file["factors"].require_dataset(mode, factor.shape, piece.dtype)
-                        stored[start : start + len(piece)] = piece
-                        start += len(piece)
-                        shield.check()
-        with comm.agreement():
-            stack.close()
+    """Collective."""
+    factors = ((f"factors/{mode}", factor) for mode, factor in model.factors.items())
+    write_matrices(path, lambda file: _write_record(file, model), factors, comm)
 
 
 def read_summary(path: Path) -> dict[str, Any]:

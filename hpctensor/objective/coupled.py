@@ -37,6 +37,8 @@ class Point:
 class Work:
     passes: float = 0.0
     kernel_seconds: float = 0.0
+    gradient_bytes: int = 0
+    """The rows that this process sent for the latest gradient."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,12 @@ class Objective:
         """The objective of a perfect fit. Progress is relative to the height above it."""
         return sum(term.weight * term.scales.floor for term in self.terms)
 
-    @cached_property
-    def noise(self) -> float:
+    def noise(self, point: Point) -> float:
         """The change in the objective that rounding alone can cause."""
-        size = sum(term.weight * (term.scales.spread + abs(term.scales.floor)) for term in self.terms)
-        return size * max(float(np.finfo(self.backend.dtype).eps) / 4, 1e-14)
+        errors = [
+            term.rounding_error(loss, self.backend.dtype) for term, loss in zip(self.terms, point.losses, strict=True)
+        ]
+        return float(np.dot(errors, [term.weight for term in self.terms])) + 1e-14 * point.penalty.value
 
     def evaluate(self, x: Array, with_gradient: bool = True) -> Point:
         factors = self.layout.to_factors(x)
@@ -87,10 +90,14 @@ class Objective:
         self.layout.apply_chain_rule(gradient, x)
         return gradient
 
+    def sums(self, parts: Sequence[Sequence[Part]], factors: Array) -> np.ndarray:
+        """Other sums than the losses, one for each tensor, weighted."""
+        return self._reduce(self._sum_parts(parts, factors, with_gradient=False)[0], factors)[0]
+
     def moments(self, factors: Array) -> Moments:
         return self._reduce([], factors)[1]
 
-    def closed_form(
+    def _closed_form(
         self, segment: Segment, moments: Moments, cost: Penalty, tensors: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Q` and `c`, where `rows @ Q + c` is the gradient of the smooth penalties and the tensors' zeros."""
@@ -113,6 +120,7 @@ class Objective:
         return self.backend.xp.asarray(array.astype(self.backend.dtype))
 
     def _sum_parts(self, parts: Sequence[Sequence[Part]], factors: Array, with_gradient: bool) -> tuple[list, Array]:
+        sent = self.comm.row_bytes_sent
         local = self.exchange.split(self.exchange.expand(factors))
         start = time.perf_counter()
         partial = self.backend.zeros((self.exchange.local_rows, factors.shape[1])) if with_gradient else None
@@ -122,7 +130,11 @@ class Objective:
             for term, modes, own in zip(self.terms, self.layout.modes, parts, strict=True)
         ]
         self.work.kernel_seconds += time.perf_counter() - start
-        return sums, self.exchange.fold(partial) if with_gradient else None
+        if not with_gradient:
+            return sums, None
+        gradient = self.exchange.fold(partial)
+        self.work.gradient_bytes = self.comm.row_bytes_sent - sent
+        return sums, gradient
 
     def _reduce(self, sums: Sequence[Array], factors: Array) -> tuple[np.ndarray, Moments]:
         scalars = [self.backend.xp.asarray(total, float).reshape(1) for total in sums]
@@ -140,7 +152,7 @@ class Objective:
         self, gradient: Array, factors: Array, moments: Moments, cost: Penalty, tensors: Sequence[int]
     ) -> None:
         for segment in self.layout.segments:
-            quadratic, linear = self.closed_form(segment, moments, cost, tensors)
+            quadratic, linear = self._closed_form(segment, moments, cost, tensors)
             if quadratic.any():
                 add_product(self.backend, gradient[segment.rows], factors[segment.rows], self.on_device(quadratic))
             if linear.any():

@@ -1,8 +1,10 @@
 """What a loss is."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -22,6 +24,8 @@ class Loss(ABC):
     nonnegative: bool = False
     """Whether the model must not be negative."""
     domain: str = "any number"
+    epsilon: float = 1e-10
+    """To add to the model under a logarithm or a power. It is lowered where the model is that small itself."""
     zero_sum: ZeroSum = None
     """Set where `f(0, m)` is `m * m` or `m`, whose sums over all cells have a closed form."""
 
@@ -55,6 +59,16 @@ class Loss(ABC):
     def baseline(self, mean: float) -> float:
         """The constant model that a fit is measured against."""
         return float(self.best_fit(np.array([mean]))[0])
+
+    def for_models_of_size(self, size: float) -> Self:
+        epsilon = 10.0 ** math.floor(math.log10(size) - 3)
+        if not self.nonnegative or epsilon >= self.epsilon:
+            return self
+        loss = copy.copy(self)
+        vars(loss)["epsilon"] = epsilon
+        for formulas in ("whole", "excess", "weighted_zero"):
+            vars(loss).pop(formulas, None)
+        return loss
 
     @cached_property
     def favours_zero(self) -> bool:

@@ -9,9 +9,6 @@ import numpy as np
 from hpctensor.objective.loss import Loss, ZeroSum
 from hpctensor.tensor import Array
 
-EPSILON = 1e-10
-"""Added to the model under a logarithm or a negative power."""
-
 
 class Gaussian(Loss):
     name = "gaussian"
@@ -60,10 +57,10 @@ class Poisson(_OfAmounts):
     zero_sum = "total"
 
     def value(self, x: Array, m: Array) -> Array:
-        return m - x * np.log(m + EPSILON)
+        return m - x * np.log(m + self.epsilon)
 
     def slope(self, x: Array, m: Array) -> Array:
-        return 1 - x / (m + EPSILON)
+        return 1 - x / (m + self.epsilon)
 
     def best_fit(self, x: Array) -> Array:
         return x
@@ -94,10 +91,10 @@ class Bernoulli(_OfYesOrNo):
     nonnegative = True
 
     def value(self, x: Array, m: Array) -> Array:
-        return np.log1p(m) - x * np.log(m + EPSILON)
+        return np.log1p(m) - x * np.log(m + self.epsilon)
 
     def slope(self, x: Array, m: Array) -> Array:
-        return 1 / (1 + m) - x / (m + EPSILON)
+        return 1 / (1 + m) - x / (m + self.epsilon)
 
 
 class BernoulliLogit(_OfYesOrNo):
@@ -121,10 +118,10 @@ class NegativeBinomial(Loss):
         _require(self.r > 0, "r must be above 0")
 
     def value(self, x: Array, m: Array) -> Array:
-        return (self.r + x) * np.log1p(m) - x * np.log(m + EPSILON)
+        return (self.r + x) * np.log1p(m) - x * np.log(m + self.epsilon)
 
     def slope(self, x: Array, m: Array) -> Array:
-        return (self.r + x) / (1 + m) - x / (m + EPSILON)
+        return (self.r + x) / (1 + m) - x / (m + self.epsilon)
 
     def admits(self, x: Array) -> Array:
         return (x >= 0) & (x == np.floor(x))
@@ -139,10 +136,10 @@ class Gamma(Loss):
     domain = "above 0"
 
     def value(self, x: Array, m: Array) -> Array:
-        return x / (m + EPSILON) + np.log(m + EPSILON)
+        return x / (m + self.epsilon) + np.log(m + self.epsilon)
 
     def slope(self, x: Array, m: Array) -> Array:
-        return (1 - x / (m + EPSILON)) / (m + EPSILON)
+        return (1 - x / (m + self.epsilon)) / (m + self.epsilon)
 
     def admits(self, x: Array) -> Array:
         return x > 0
@@ -155,10 +152,10 @@ class Rayleigh(Gamma):
     name = "rayleigh"
 
     def value(self, x: Array, m: Array) -> Array:
-        return 2 * np.log(m + EPSILON) + math.pi / 4 * np.square(x / (m + EPSILON))
+        return 2 * np.log(m + self.epsilon) + math.pi / 4 * np.square(x / (m + self.epsilon))
 
     def slope(self, x: Array, m: Array) -> Array:
-        return (2 - math.pi / 2 * np.square(x / (m + EPSILON))) / (m + EPSILON)
+        return (2 - math.pi / 2 * np.square(x / (m + self.epsilon))) / (m + self.epsilon)
 
     def best_fit(self, x: Array) -> Array:
         return x * math.sqrt(math.pi / 4)
@@ -171,16 +168,17 @@ class Beta(Loss):
     nonnegative = True
 
     def __post_init__(self) -> None:
-        _require(math.isfinite(self.b), "b must be a finite number")
+        _require(abs(self.b) <= 4, "b must lie between -4 and 4")
         object.__setattr__(self, "domain", "0 or more" if self.b > 0 else "above 0")
 
     def value(self, x: Array, m: Array) -> Array:
+        safe = m + self.epsilon
         if self.b in (0, 1):
-            return (Poisson() if self.b else Gamma()).value(x, m)
-        return (m + EPSILON) ** (self.b - 1) * ((m + EPSILON) / self.b - x / (self.b - 1))
+            return m - x * np.log(safe) if self.b else x / safe + np.log(safe)
+        return safe ** (self.b - 1) * (safe / self.b - x / (self.b - 1))
 
     def slope(self, x: Array, m: Array) -> Array:
-        return (m + EPSILON) ** (self.b - 1) * (1 - x / (m + EPSILON))
+        return (m + self.epsilon) ** (self.b - 1) * (1 - x / (m + self.epsilon))
 
     def admits(self, x: Array) -> Array:
         return x >= 0 if self.b > 0 else x > 0

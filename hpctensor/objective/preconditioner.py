@@ -8,6 +8,8 @@ import numpy as np
 from hpctensor.backends.dense import add_product
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.layout import Segment
+from hpctensor.objective.moments import Moments
+from hpctensor.objective.penalties import Penalty
 from hpctensor.objective.term import Term
 from hpctensor.tensor import Array
 
@@ -21,7 +23,7 @@ class Preconditioner:
         self._inverses: list[Array | None] = []
         self._diagonals: list[Array] = []
         for segment in objective.layout.segments:
-            hessian = _hessian(objective, point, segment)
+            hessian = row_hessian(objective, point.moments, point.penalty, segment)
             if objective.layout.factors[segment.factor].rooted:
                 self._inverses.append(None)
                 self._diagonals.append(_root_curvature(objective, point, segment, hessian))
@@ -69,12 +71,12 @@ def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
     return scale * np.linalg.inv(scale * hessian * scale[:, None] + damping * np.eye(len(scale))) * scale[:, None]
 
 
-def _hessian(objective: Objective, point: Point, segment: Segment) -> np.ndarray:
+def row_hessian(objective: Objective, moments: Moments, cost: Penalty, segment: Segment) -> np.ndarray:
     """A row's Hessian under the ridge and the losses whose models are real."""
-    hessian = np.diag(2 * point.penalty.ridge[segment.factor])
+    hessian = np.diag(2 * cost.ridge[segment.factor])
     for t in segment.tensors:
         if not (term := objective.terms[t]).loss.nonnegative:
-            hessian += _strength(term) * point.moments.product(t, without=segment.factor)[0]
+            hessian += _strength(term) * moments.product(t, without=segment.factor)[0]
     return hessian
 
 

@@ -1,5 +1,6 @@
 """One tensor's term of the objective, and the scales that make different losses and units comparable."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +43,20 @@ class Term:
 
     @property
     def is_plain_least_squares(self) -> bool:
-        return self.zero_sum == "squares" and not self.data.totals.missing
+        return self.loss.zero_sum == "squares" and not self.data.totals.missing
+
+    def rounding_error(self, loss: float, dtype: np.dtype) -> float:
+        """How much of this loss may be rounding error."""
+        precision, size = float(np.finfo(dtype).eps), self.scales.spread + abs(self.scales.floor)
+        if self.path == "listed cells" and not self.loss.nonnegative and not self.scales.baseline:
+            # A sum of residuals: nothing cancels, and the errors of single cells average out.
+            residuals = max(loss - self.scales.floor, 0)
+            return (
+                precision * math.sqrt(residuals * size / self.data.totals.listed)
+                + precision**2 * size
+                + 1e-14 * abs(loss)
+            )
+        return size * max(precision / 4, 1e-14)
 
 
 def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
@@ -62,6 +76,7 @@ def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
     floor, spread = float(sums[0]), float(sums[1] - sums[0])
     stiffness = _stiffness(loss, typical)
     stiffening = round(float(np.log2(stiffness / _stiffness(loss, typical / 2))), 1) if loss.nonnegative else 0.0
+    stiffness *= (mean / typical) ** stiffening if stiffening else 1
     return Scales(baseline, floor, spread if spread > 0 else float(totals.listed), stiffness, max(stiffening, -1.0))
 
 

@@ -1,15 +1,20 @@
 """Sends each entry to the process whose block holds it, and renumbers it by that process's rows."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
+from hpctensor.backends.tiling import effective_length
+from hpctensor.parallel.balance import even_out
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.grid import Grid, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
 from hpctensor.tensor import Entries, SparseTensor, index_type
+
+_MOST_ARRIVALS = 2**24
 
 
 @dataclass(frozen=True)
@@ -21,51 +26,69 @@ class Block:
     row_counts: list[np.ndarray]
     rows: list[np.ndarray]
     """For each mode, the local rows that lie in the block."""
+    busy_cells: float
+    """About how many cells of the whole tensor its entries are spread over."""
 
 
-def distribute(
-    tensors: Sequence[SparseTensor],
-    lengths: Mapping[str, int],
-    routes: Mapping[str, Route],
-    visit_zeros: Collection[str],
-    keep_empty_rows: Collection[str],
-    comm: Communicator,
-) -> tuple[list[Block], dict[str, Ownership]]:
-    """Takes the tensors' chunks from them.
+@dataclass(frozen=True)
+class Placement:
+    """The tensors to distribute, and which rows they need."""
 
-    A tensor named in `visit_zeros` gets all the rows of its block, not only those that its entries touch.
-    Rows that no entry touches anywhere are left out of the problem, except for tensors in `keep_empty_rows`.
-    """
-    kept = {mode: np.zeros(length, bool) for mode, length in lengths.items()}
-    needed = {mode: np.zeros(length, bool) for mode, length in lengths.items()}
-    placed = []
+    tensors: Sequence[SparseTensor]
+    lengths: Mapping[str, int]
+    routes: Mapping[str, Route]
+    visit_zeros: bool
+    """Whether a block needs all its rows, and not only those that its entries touch."""
+    keep_empty_rows: Collection[str]
+    """The tensors whose rows count even if no entry touches them. Other such rows are left out of the problem."""
+
+    def shape(self, tensor: SparseTensor) -> list[int]:
+        return [self.lengths[mode] for mode in tensor.modes]
+
+    def visits_zeros_of(self, tensor: SparseTensor) -> bool:
+        return self.visit_zeros and tensor.absent == "zero"
+
+    def mark_kept(self, kept: dict[str, np.ndarray], tensor: SparseTensor, totals: Sequence[np.ndarray]) -> None:
+        for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
+            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows
+            kept[mode] |= counts > 0
+
+
+def fit_grid(tensor: SparseTensor, totals: Sequence[np.ndarray], processes: int, comm: Communicator) -> Grid:
+    return even_out(plan_grid(totals, processes), totals, tensor.chunks, comm)
+
+
+def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], dict[str, Ownership]]:
+    """Takes the tensors' chunks from them."""
+    tensors, placed = placement.tensors, []
+    kept, needed = ({mode: np.zeros(rows, bool) for mode, rows in placement.lengths.items()} for _ in range(2))
     for tensor in tensors:
-        shape = [lengths[mode] for mode in tensor.modes]
-        counts = _row_counts(tensor.chunks, shape)
+        counts = count_rows(tensor.chunks, placement.shape(tensor))
         totals = [comm.sum(mine) for mine in counts]
-        grid, chunks = plan_grid(totals, comm.size), tensor.chunks
+        grid, chunks = fit_grid(tensor, totals, comm.size, comm), tensor.chunks
         if comm.size > 1:
-            chunks = _send_to_blocks(chunks, grid, len(shape), comm)
-            counts = _row_counts(chunks, shape)
+            chunks = _send_to_blocks(chunks, grid, comm)
+            counts = count_rows(chunks, placement.shape(tensor))
+        placement.mark_kept(kept, tensor, totals)
         in_block = grid.rows_of(comm.index)
-        for n, (mode, span) in enumerate(zip(tensor.modes, tensor.spans, strict=True)):
-            in_block[n][: span.start] = in_block[n][span.stop :] = False
-            kept[mode][span.start : span.stop] |= tensor.name in keep_empty_rows
-            kept[mode] |= totals[n] > 0
-            needed[mode] |= in_block[n] if tensor.name in visit_zeros else counts[n] > 0
-        placed.append((grid.shape, chunks, counts, in_block))
-    factors = {mode: assign_rows(kept[mode], needed[mode] & kept[mode], routes.get(mode), comm) for mode in lengths}
+        for mode, span, mask, mine in zip(tensor.modes, tensor.spans, in_block, counts, strict=True):
+            mask[: span.start] = mask[span.stop :] = False
+            needed[mode] |= mask if placement.visits_zeros_of(tensor) else mine > 0
+        placed.append((grid.shape, chunks, counts, in_block, math.prod(map(effective_length, totals))))
+    factors = {
+        mode: assign_rows(kept[mode], needed[mode] & kept[mode], placement.routes.get(mode), comm) for mode in kept
+    }
     blocks = []
-    for tensor, (grid_shape, chunks, counts, in_block) in zip(tensors, placed, strict=True):
+    for tensor, (grid_shape, chunks, counts, in_block, busy_cells) in zip(tensors, placed, strict=True):
         own = [factors[mode] for mode in tensor.modes]
         _renumber(chunks, own)
         counts = [mine[factor.local] for mine, factor in zip(counts, own, strict=True)]
         rows = [np.flatnonzero(mask[factor.local]) for mask, factor in zip(in_block, own, strict=True)]
-        blocks.append(Block(grid_shape, chunks, counts, rows))
+        blocks.append(Block(grid_shape, chunks, counts, rows, busy_cells))
     return blocks, factors
 
 
-def _row_counts(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarray]:
+def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarray]:
     counts = [np.zeros(length, np.int64) for length in shape]
     for chunk in chunks:
         for total, index in zip(counts, chunk.coords, strict=True):
@@ -73,16 +96,18 @@ def _row_counts(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndar
     return counts
 
 
-def _send_to_blocks(chunks: list[Entries], grid: Grid, order: int, comm: Communicator) -> list[Entries]:
+def _send_to_blocks(chunks: list[Entries], grid: Grid, comm: Communicator) -> list[Entries]:
     """One chunk from each process in each round, which bounds both messages and memory."""
-    nothing = Entries((np.zeros(0, np.uint16),) * order, np.zeros(0, np.float32))
+    nothing = Entries((np.zeros(0, np.uint16),) * len(grid.shape), np.zeros(0, np.float32))
     received = []
     for _ in range(comm.max([len(chunks)])[0]):
         chunk = chunks.pop() if chunks else nothing
         process = grid.process_of(chunk).astype(np.min_scalar_type(comm.size))
-        chunk = chunk[np.argsort(process, kind="stable")]
-        bounds = np.cumsum([0, *np.bincount(process, minlength=comm.size)])
-        received.append(Entries.join(comm.deliver([chunk[start:stop] for start, stop in pairwise(bounds)])))
+        chunk, counts = chunk[np.argsort(process, kind="stable")], np.bincount(process, minlength=comm.size)
+        parcels = [chunk[start:stop] for start, stop in pairwise(np.cumsum([0, *counts]))]
+        # From a sorted file, every process's chunk may be bound for the same block.
+        parts = math.ceil(comm.sum(counts).max() / _MOST_ARRIVALS)
+        received += [Entries.join(comm.deliver([parcel[n::parts] for parcel in parcels])) for n in range(parts)]
     return [chunk for chunk in received if len(chunk)]
 
 

@@ -1,6 +1,7 @@
 """The collective operations of a job. No other module imports mpi4py."""
 
 import os
+import re
 import sys
 import time
 import traceback
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, Interrupted
 from hpctensor.parallel.launcher import launcher_position
 from hpctensor.tensor import Array
 
@@ -27,6 +28,8 @@ class Communicator:
         self.seconds = 0.0
         """Time spent in collective calls, waiting included."""
         self.calls = 0
+        self.row_bytes_sent = 0
+        """Of factor rows, to other processes."""
         self.takes_device_arrays = False
         self._mpi = mpi
         if self.size > 1:
@@ -78,16 +81,19 @@ class Communicator:
 
     def swap_rows(self, send: Array, send_counts: Array, receive: Array, receive_counts: Array) -> None:
         """Alltoallv, counted in rows."""
+        self._count(send, len(send) - send_counts[self.index])
         with self._timed(), self._row_type(send) as row:
             self._mpi.Alltoallv([send, send_counts, row], [receive, receive_counts, row])
 
     def gather_rows(self, send: Array, receive: Array, counts: Array) -> None:
         """The second half of an Allreduce: every process gets every process's rows."""
+        self._count(send, len(send) * (self.size - 1))
         with self._timed(), self._row_type(send) as row:
             self._mpi.Allgatherv([send, len(send), row], [receive, counts, row])
 
     def sum_rows(self, send: Array, receive: Array, counts: Array) -> None:
         """The first half of an Allreduce: process `p` gets the sum of its `counts[p]` rows."""
+        self._count(send, len(send) - counts[self.index])
         with self._timed():
             self._mpi.Reduce_scatter(send, receive, counts * send.shape[1])
 
@@ -111,17 +117,20 @@ class Communicator:
         """Ends the whole job on an unexpected exception, which would leave the others waiting for ever."""
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
-            if self.size > 1 and not isinstance(error, InputError):
-                print(
-                    f"Process {self.index} failed.",
-                    traceback.format_exc(),
-                    sep="\n",
-                    file=sys.__stderr__,
-                    flush=True,
-                )
+        except (InputError, Interrupted):
+            raise
+        except KeyboardInterrupt:
+            if self.size > 1:
+                self._mpi.Abort(130)
+            raise
+        except Exception:
+            if self.size > 1:
+                print(f"Process {self.index} failed.\n{traceback.format_exc()}", file=sys.__stderr__, flush=True)
                 self._mpi.Abort(1)
             raise
+
+    def _count(self, matrix: Array, rows: int) -> None:
+        self.row_bytes_sent += int(rows) * matrix.shape[1] * matrix.dtype.itemsize
 
     def _reduce(self, array: Any, operation: str) -> np.ndarray:
         result = np.array(array, order="C")
@@ -164,6 +173,21 @@ def world() -> Communicator:
             "matching --mpi option, or set MPI4PY_LIBMPI to the launcher's library."
         )
     return Communicator(MPI.COMM_WORLD)
+
+
+def library_facts() -> dict[str, Any] | None:
+    """The MPI library in use, if one can be loaded, however the job was launched."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        return None
+    import psutil
+
+    vendor, version = MPI.get_vendor()
+    loaded = [area.path for area in getattr(psutil.Process(), "memory_maps", list)()]
+    path = next((path for path in loaded if re.search(r"/libmpi(ch|_cray|_abi)?\.so", path)), None)
+    size = MPI.COMM_WORLD.Get_size()
+    return {"vendor": vendor, "version": ".".join(map(str, version)), "path": path, "world_size": size}
 
 
 def _is_cuda_aware() -> bool:

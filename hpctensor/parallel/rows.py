@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.parallel.communicator import Communicator
 
-_NUMBERS_IN_A_PIECE = 2**21
+NUMBERS_IN_A_PIECE = 2**21
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class SpreadRows:
         return self.length, self.rows.shape[1]
 
     def pieces(self) -> Iterator[np.ndarray]:
-        step = max(_NUMBERS_IN_A_PIECE // self.shape[1], 1)
+        step = max(NUMBERS_IN_A_PIECE // self.shape[1], 1)
         for start in range(0, self.length, step):
             mine = slice(*np.searchsorted(self.ids, [start, start + step]))
             piece = np.zeros((min(step, self.length - start) * self.comm.is_root, self.shape[1]), self.rows.dtype)

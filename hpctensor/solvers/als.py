@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpctensor.backends.base import INNER_PRODUCT
 from hpctensor.objective.coupled import Objective
 from hpctensor.objective.moments import Moments, local_moments
 from hpctensor.objective.penalties import penalty
-from hpctensor.objective.preconditioner import damped_inverse
+from hpctensor.objective.preconditioner import damped_inverse, row_hessian
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.solvers.base import State
+from hpctensor.solvers.base import Frozen, State
 from hpctensor.tensor import Array
 
 _COORDINATE_SWEEPS = 3
@@ -27,8 +28,11 @@ class ALS:
         # Enough to keep a rank that is too high from blowing up, and too little to move a solution.
         self._damping = float(np.finfo(objective.backend.dtype).eps) ** 0.6
 
-    def start(self, x: Array) -> State:
+    def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x, with_gradient=False))
+
+    def freeze(self, state: State) -> Frozen:
+        return Frozen({}, {})
 
     def step(self, state: State) -> State:
         return self.start(self.sweep(state.point.x, 1))
@@ -42,8 +46,11 @@ class ALS:
         x[:] = start
         local = objective.exchange.split(objective.exchange.expand(x))
         moments = objective.moments(x)
+        # Signed factors go first: a bounded one that meets the wrong signs goes to zero, and stays there.
+        order = sorted(range(len(layout.factors)), key=lambda n: layout.factors[n].nonnegative)
         for _ in range(times):
-            for n, exchange in enumerate(self._exchanges):
+            for n in order:
+                exchange = self._exchanges[n]
                 self._solve(n, x, exchange.fold(self._mttkrp(n, local)), moments)
                 local[n] = exchange.expand(x[layout.rows[n]])
         return x
@@ -56,7 +63,8 @@ class ALS:
         for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
             if n in modes:
                 outputs = [partial if mode == n else None for mode in modes]
-                term.parts[0].add([local[mode] for mode in modes], outputs, term.weight)
+                factors = [local[mode] for mode in modes]
+                objective.backend.mttkrp(term.data.listed, factors, outputs, INNER_PRODUCT, -2 * term.weight)
                 objective.work.passes += term.data.totals.listed / listed
         objective.work.kernel_seconds += time.perf_counter() - start
         return partial
@@ -67,7 +75,7 @@ class ALS:
         factor, cost, offset = layout.factors[n], penalty(moments), layout.rows[n].start
         numbers, segments = zip(*layout.segments_of[n], strict=True)
         for segment in segments:
-            hessian, _ = objective.closed_form(segment, moments, cost, segment.tensors)
+            hessian = row_hessian(objective, moments, cost, segment)
             rows, linear = (
                 x[segment.rows],
                 from_data[segment.rows.start - offset : segment.rows.stop - offset],

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.tensor import Array
 
-Status: TypeAlias = Literal["converged", "max_iterations", "stalled"]
+Status: TypeAlias = Literal["converged", "max_iterations", "stalled", "interrupted"]
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,22 @@ class State:
     """Set when the solver can go no further."""
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """A solver's memory as a checkpoint holds it."""
+
+    arrays: dict[str, Array]
+    """Each has the shape of the unknowns."""
+    facts: dict[str, Any]
+    """The same on every process, and such as JSON can hold."""
+
+
 class Solver(Protocol):
     objective: Objective
 
-    def start(self, x: Array) -> State: ...
+    def start(self, x: Array, memory: Frozen | None = None) -> State: ...
+
+    def freeze(self, state: State) -> Frozen: ...
 
     def step(self, state: State) -> State: ...
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.backends.dense import combine, dot, dots
+from hpctensor.solvers.base import Frozen
 from hpctensor.tensor import Array
 
 
@@ -26,6 +27,19 @@ class History:
 
     def clear(self) -> None:
         self._slots = []
+
+    def freeze(self, shape: tuple[int, ...]) -> Frozen:
+        arrays = {name: vector.reshape(shape) for name, vector in self._vectors().items()}
+        return Frozen(arrays, {"slots": self._slots, "cross": self._cross.tolist()})
+
+    def thaw(self, frozen: Frozen) -> None:
+        self._slots, self._cross = list(frozen.facts["slots"]), np.array(frozen.facts["cross"])
+        for name, vector in self._vectors().items():
+            vector[:] = frozen.arrays[name].ravel()
+
+    def _vectors(self) -> dict[str, Array]:
+        kinds = {"step": self._steps, "change": self._changes}
+        return {f"{kind}{slot}": vectors[slot] for kind, vectors in kinds.items() for slot in self._slots}
 
     def remember(self, x: Array, new_x: Array, gradient: Array, new_gradient: Array) -> None:
         """Call `direction` before the next call of this."""

@@ -7,7 +7,7 @@ import numpy as np
 from hpctensor.backends.dense import dot
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.preconditioner import Preconditioner, row_scale
-from hpctensor.solvers.base import State
+from hpctensor.solvers.base import Frozen, State
 from hpctensor.solvers.history import History
 from hpctensor.solvers.line_search import backtrack
 from hpctensor.solvers.orthant import find_orthant
@@ -25,9 +25,14 @@ class LBFGS:
         # Each factor's own Newton step would undo the whole error, so together they must share it.
         self._first_step = 1 / max(map(len, objective.layout.modes))
 
-    def start(self, x: Array) -> State:
+    def start(self, x: Array, memory: Frozen | None = None) -> State:
         history = History(self._memory, x.size, self.objective.backend, self.objective.add_up)
+        if memory:
+            history.thaw(memory)
         return State(self.objective.evaluate(x), history)
+
+    def freeze(self, state: State) -> Frozen:
+        return state.memory.freeze(state.point.x.shape)
 
     def step(self, state: State) -> State:
         point, history = state.point, state.memory
@@ -36,7 +41,7 @@ class LBFGS:
             history.clear()
             better, slope = self._search(point, history)
         if better is None:
-            at_rounding_level = -slope <= _ROUNDING_MARGIN * self.objective.noise
+            at_rounding_level = -slope <= _ROUNDING_MARGIN * self.objective.noise(point)
             return replace(state, status="converged" if at_rounding_level else "stalled")
         history.remember(point.x, better.x, point.gradient, better.gradient)
         return State(better, history)
@@ -68,4 +73,4 @@ class LBFGS:
                 orthant.project(x)
             return objective.evaluate(x)
 
-        return backtrack(evaluate, point.value, slope, objective.noise), slope
+        return backtrack(evaluate, point.value, slope, objective.noise(point)), slope

@@ -13,7 +13,7 @@ from hpctensor.backends.hashing import derive_key
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.preconditioner import Preconditioner, row_scale
 from hpctensor.objective.sampling import Sampler, Scheme
-from hpctensor.solvers.base import State
+from hpctensor.solvers.base import Frozen, State
 from hpctensor.tensor import Array
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
@@ -26,14 +26,14 @@ _SMALLEST_VISIBLE_GAIN = 1e-4
 
 @dataclass(frozen=True)
 class Schedule:
-    rule: Literal["adam", "sgd"]
-    sampling: Scheme
-    nonzero_samples: int
-    zero_samples: int
-    epoch_steps: int
-    rate: float
-    """For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."""
+    method: Literal["adam", "sgd"]
     tolerance: float
+    epoch_steps: int
+    nonzero_samples: int
+    zero_samples: int = 0
+    sampling: Scheme = "stratified"
+    rate: float = 0.0
+    """For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Memory:
     rate: float
     epochs: int = 0
     cuts: int = 0
-    cuts_since_progress: int = 0
+    settling_cuts: int = 0
     has_progressed: bool = False
 
 
@@ -60,9 +60,15 @@ class Stochastic:
         ]
         self._passes_per_step = sum(drawn) / sum(listed)
 
-    def start(self, x: Array) -> State:
-        memory = _Memory(np.zeros_like(x), np.zeros_like(x), 0, self.schedule.rate)
-        return State(self.objective.evaluate(x, with_gradient=False), memory)
+    def start(self, x: Array, memory: Frozen | None = None) -> State:
+        point = self.objective.evaluate(x, with_gradient=False)
+        if memory:
+            return State(point, _Memory(**memory.arrays, **memory.facts))
+        return State(point, _Memory(np.zeros_like(x), np.zeros_like(x), 0, self.schedule.rate))
+
+    def freeze(self, state: State) -> Frozen:
+        facts = dict(vars(state.memory))
+        return Frozen({name: facts.pop(name) for name in ("mean", "mean_square")}, facts)
 
     def step(self, state: State) -> State:
         point, before = state.point, state.memory
@@ -79,9 +85,9 @@ class Stochastic:
             memory,
             rate=memory.rate * _RATE_CUT,
             cuts=memory.cuts + 1,
-            cuts_since_progress=memory.cuts_since_progress + settling,
+            settling_cuts=memory.settling_cuts + int(settling),
         )
-        if self.schedule.tolerance and memory.cuts_since_progress >= _CUTS_TO_CONVERGE and -gain <= visible:
+        if self.schedule.tolerance and memory.settling_cuts >= _CUTS_TO_CONVERGE and -gain <= visible:
             return State(trial, memory, "converged")
         return State(trial, memory, "stalled" if self.schedule.tolerance and memory.cuts >= _CUTS_TO_GIVE_UP else None)
 
@@ -93,14 +99,11 @@ class Stochastic:
         """The rate that gains the most in a short trial."""
         state, steps = self.start(x), max(self.schedule.epoch_steps // 4, 1)
         values = [self._epoch(state.point, replace(state.memory, rate=rate), steps)[0].value for rate in _RATES_TO_TRY]
-        return (
-            _RATES_TO_TRY[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]
-            if np.isfinite(values).any()
-            else _RATES_TO_TRY[-1]
-        )
+        # Of equals, and where all have diverged, the lowest rate wins.
+        return min(zip(np.nan_to_num(values, nan=np.finfo(float).max).tolist(), _RATES_TO_TRY, strict=True))[1]
 
     def _epoch(self, point: Point, memory: _Memory, steps: int) -> tuple[Point, _Memory]:
-        layout, adam = self.objective.layout, self.schedule.rule == "adam"
+        layout, adam = self.objective.layout, self.schedule.method == "adam"
         x, mean, mean_square = point.x.copy(), memory.mean.copy(), memory.mean_square.copy()
         reach = memory.rate * (np.sqrt(np.square(x).mean(axis=1, keepdims=True)) if adam else self._newton_scale(point))
         tiny = float(np.finfo(x.dtype).tiny)

@@ -1,0 +1,68 @@
+"""The checkpoint file. Its layout is in docs/checkpoints.md, and every later version must read this one."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.matrices import write_matrices
+from hpctensor.ktensor import Rows
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.rows import NUMBERS_IN_A_PIECE
+
+FORMAT_VERSION = 1
+
+
+def write_checkpoint(
+    path: Path, record: dict[str, Any], matrices: Iterable[tuple[str, Rows]], comm: Communicator
+) -> None:
+    def write_record(file: h5py.File) -> None:
+        file.attrs.update(kind="checkpoint", format_version=FORMAT_VERSION)
+        file.create_dataset("record", data=np.frombuffer(json.dumps(record).encode(), np.uint8), fletcher32=True)
+
+    write_matrices(path, write_record, ((f"rows/{name}", rows) for name, rows in matrices), comm)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    with _intact(path), h5py.File(path, "r", locking=False) as file:
+        if file.attrs.get("kind") != "checkpoint":
+            raise InputError(f"{path} is not a checkpoint. Move it, or set checkpoint.path to another name.")
+        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, which this hpctensor predates. Upgrade it.")
+        return json.loads(file["record"][:].tobytes())
+
+
+def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) -> list[np.ndarray]:
+    """The rows with the given ascending ids, of each matrix. Collective."""
+    with ExitStack() as stack:
+        with comm.agreement(), _intact(path):
+            file = stack.enter_context(h5py.File(path, "r", locking=False))
+            stored = [file["rows"][name] for name in wanted]
+        return [_fetch(path, matrix, ids, comm) for matrix, ids in zip(stored, wanted.values(), strict=True)]
+
+
+def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator) -> np.ndarray:
+    """In each round every process reads one piece, and hands its rows to those who ask."""
+    step, received = max(NUMBERS_IN_A_PIECE // stored.shape[1], 1), []
+    for first in range(0, len(stored), step * comm.size):
+        edges = first + step * np.arange(comm.size + 1)
+        requests = comm.deliver(np.split(ids, np.searchsorted(ids, edges))[1:-1])
+        with comm.agreement(), _intact(path):
+            piece = stored[edges[comm.index] : edges[comm.index + 1]]
+        received += comm.deliver([piece[request - edges[comm.index]] for request in requests])
+    return np.concatenate(received)
+
+
+@contextmanager
+def _intact(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, RuntimeError, json.JSONDecodeError) as error:
+        raise InputError(
+            f"{path} is damaged or cannot be read ({error}). Put back a whole copy, or pass --restart to discard it."
+        ) from error

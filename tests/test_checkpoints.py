@@ -1,0 +1,184 @@
+"""Stopping and going on."""
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles import draw
+from rigs import launch
+
+import hpctensor as ht
+from hpctensor.io.atomic import ShieldedFile
+
+X = draw("binary", (13, 9, 11), np.random.default_rng(0), density=0.2)
+AT_ONCE = {"time_limit": "0s"}
+
+
+def in_single_steps(fit):
+    """Stops after every iteration, until the fit is done."""
+    for stops in range(200):
+        try:
+            return fit(stops), stops
+        except ht.Interrupted:
+            continue
+    raise AssertionError("resuming makes no progress")
+
+
+@pytest.mark.usefixtures("in_any_job")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"starts": 3, "nonnegative": True, "max_iterations": 3},
+        {"method": "als"},
+        {"loss": "bernoulli", "method": "adam", "epoch_steps": 4},
+        {"loss": "bernoulli_logit", "method": "sgd", "epoch_steps": 4, "nonzero_samples": 50, "zero_samples": 50},
+        {"loss": "bernoulli_logit", "method": "lbfgs", "zeros": "sample", "zero_samples": 200},
+    ],
+    ids=["race", "als", "adam", "sgd", "fixed sample"],
+)
+def test_every_solver_resumes_as_if_it_had_never_stopped(folder, fast_backend, settings):
+    settings = {"starts": 1, "max_iterations": 5, "tolerance": 0, "backend": fast_backend} | settings
+    model, stops = in_single_steps(lambda _: ht.fit(X, 3, output=folder / "m.h5", **AT_ONCE, **settings))
+    unbroken = ht.fit(X, 3, **settings)
+    assert stops >= 5 and model.status == unbroken.status and model.config == unbroken.config
+    np.testing.assert_allclose(model.history["objective"], unbroken.history["objective"], rtol=1e-10)
+    assert (np.diff(model.history["seconds"]) > 0).all()
+    assert [path.name for path in folder.iterdir()] == ["m.h5"]
+
+
+@pytest.mark.mpi
+def test_resuming_on_changing_process_counts_back_ends_and_exchanges(comm, folder):
+    from mpi4py import MPI
+
+    settings = {"loss": "poisson", "starts": 1, "max_iterations": 25, "tolerance": 0}
+
+    def fit(stops):
+        members = MPI.COMM_WORLD.Split(comm.index <= stops % comm.size)
+        where = {"backend": ["cpu", "numpy"][stops // 2 % 2], "exchange": ["allreduce", "alltoallv"][stops // 3 % 2]}
+        value = None
+        if comm.index <= stops % comm.size:
+            with contextlib.suppress(ht.Interrupted):
+                value = ht.fit(X, 3, comm=members, output=folder / "m.h5", **AT_ONCE, **where, **settings).history
+        if (value := comm.broadcast(value)) is None:
+            raise ht.Interrupted
+        return value
+
+    history, stops = in_single_steps(fit)
+    assert stops == 25
+    np.testing.assert_allclose(history["objective"], ht.fit(X, 3, **settings).history["objective"], rtol=1e-8)
+
+
+@pytest.fixture
+def stopped(folder):
+    """The settings of a fit that has left a checkpoint."""
+    settings = {"output": folder / "m.h5", "starts": 1, "rank": 3}
+    with pytest.raises(ht.Interrupted, match="Stopped by the time limit"):
+        ht.fit(X, **settings, **AT_ONCE)
+    return settings
+
+
+@pytest.mark.usefixtures("in_any_job")
+def test_other_settings_or_data_are_refused_by_name_and_only_restart_discards(stopped):
+    changed, more = X.copy(), X.copy()
+    changed[tuple(np.argwhere(X)[0])] = 1.001
+    more[tuple(np.argwhere(X == 0)[0])] = 1
+    for data, settings, message in [
+        (X, {"rank": 4}, "rank was 3, and is now 4"),
+        (X, {"loss": "poisson", "overwrite": True}, "tensors.x.loss was gaussian, and is now poisson"),
+        (X, {"memory": 2}, "solver.memory was not set, and is now 2"),
+        (changed, {}, "tensor x had other values"),
+        (X[::-1], {}, "tensor x had other values"),
+        (more, {}, r"tensor x had \d+ nonzeros"),
+    ]:
+        with pytest.raises(ht.InputError, match=f"m.h5.checkpoint .*{message}.*--restart"):
+            ht.fit(data, **stopped | settings)
+    assert ht.fit(X, **stopped | {"rank": 4}, restart=True).rank == 4
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda whole: whole[: len(whole) // 2], lambda whole: whole.replace(b"solving", b"solvinq")]
+)
+def test_a_damaged_checkpoint_is_refused_and_costs_no_result(stopped, folder, damage):
+    (folder / "m.h5").write_text("an earlier result")
+    checkpoint = folder / "m.h5.checkpoint"
+    checkpoint.write_bytes(damage(checkpoint.read_bytes()))
+    with pytest.raises(ht.InputError, match=r"m\.h5\.checkpoint is damaged"):
+        ht.fit(X, **stopped, overwrite=True)
+    assert (folder / "m.h5").read_text() == "an earlier result" and checkpoint.exists()
+
+
+def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_fit(stopped, folder, monkeypatch, capfd):
+    before, stages = (folder / "m.h5.checkpoint").read_bytes(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(ShieldedFile, "__init__", lambda self, path, open=ShieldedFile.__init__: open(self, "/dev/full"))
+        with pytest.raises(ht.InputError, match=r"m\.h5 cannot be written: No space left"):
+            ht.fit(X, **stopped, checkpoint={"every": "0s"}, progress=stages.append)
+    assert "The fit goes on" in capfd.readouterr().err and stages[-1].iteration > 5
+    assert [path.read_bytes() for path in folder.iterdir()] == [before]
+    assert ht.fit(X, **stopped).status == "converged"
+
+
+# The last process sends itself the signal: in the third iteration, or for SIGKILL while it writes.
+SIGNALLED = """
+import os, sys, hpctensor.cli, hpctensor.cli.progress as p, hpctensor.io.atomic as a
+from mpi4py import MPI
+number, last = int(sys.argv.pop()), MPI.COMM_WORLD.rank == MPI.COMM_WORLD.size - 1
+def observe(now):
+    if now.iteration == 3 and number == 9:
+        a.ShieldedFile.check = lambda self: os.kill(os.getpid(), 9)
+    elif now.iteration == 3 and last:
+        os.kill(os.getpid(), number)
+p.progress_display = lambda _: __import__("contextlib").nullcontext(observe)
+hpctensor.cli.main()
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT", "SIGKILL"])
+def test_signals_keep_the_work_done(tmp_path, name):
+    np.savetxt(tmp_path / "x.tns", np.column_stack([np.argwhere(X), X[X != 0]]), "%d")
+    command = (
+        "fit",
+        "x.tns",
+        "--rank=3",
+        "--set=starts=1",
+        "--set=checkpoint.every=" + ("0s" if name == "SIGKILL" else "1h"),
+    )
+    done = launch("-c", SIGNALLED, *command, int(signal.Signals[name]), processes=2, folder=tmp_path, seconds=60)
+    assert done.returncode not in (0, 75) if name == "SIGKILL" else done.returncode == 75, done.stderr
+    assert done.stderr.count("The same command goes on") == (name != "SIGKILL")
+
+    stages = []
+    model = ht.fit(tmp_path / "x.tns", 3, starts=1, output=tmp_path / "x.model.h5", progress=stages.append)
+    assert next(now.iteration for now in stages if now.iteration) == (3 if name == "SIGKILL" else 4)
+    assert model.status == "converged" and sorted(path.name for path in tmp_path.iterdir()) == ["x.model.h5", "x.tns"]
+
+
+def test_ctrl_c_with_nowhere_to_save_returns_the_model_so_far():
+    def press(now):
+        if now.stage == "start 2 of 8" and now.iteration == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    model = ht.fit(X, 3, progress=press)
+    assert model.status == "interrupted" and model.rank == 3 and model.summary["tensors"]["x"]["fit"] > 0.1
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_end_of_a_slurm_job_is_the_default_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 2))
+    with pytest.raises(ht.Interrupted, match="time limit"):
+        ht.fit(X, 3, output=tmp_path / "m.h5", progress=lambda now: time.sleep(0.1))
+
+
+def test_a_checkpoint_in_format_1_resumes(tmp_path):
+    """The file is from the middle of a race, and must never be made again."""
+    shutil.copy(Path(__file__).with_name("format1.checkpoint"), tmp_path / "m.h5.checkpoint")
+    x, stages = np.arange(60.0).reshape(3, 4, 5) % 7, []
+    model = ht.fit(x, 2, starts=2, output=tmp_path / "m.h5", progress=stages.append)
+    first = next(now for now in stages if now.iteration)
+    assert (first.stage, first.iteration) == ("start 2 of 2", 3)
+    assert model.summary["objective"] == pytest.approx(ht.fit(x, 2, starts=2).summary["objective"], rel=1e-4)

@@ -1,0 +1,85 @@
+"""A plan against the job that it describes."""
+
+import json
+
+import numpy as np
+import pytest
+from rigs import launch
+
+import hpctensor as ht
+from hpctensor.fitting.estimate import Network, estimate_job
+from hpctensor.fitting.request import load_config
+from hpctensor.io.dataset import read_dataset
+from hpctensor.parallel.communicator import Communicator
+
+
+def clustered(shape, count, seed):
+    """Distinct cells whose modes are correlated, as in real data."""
+    rng = np.random.default_rng(seed)
+    popularity = [[rng.lognormal(0, 1, rows) * (rng.random(rows) < 0.5) + 1e-3 for rows in shape] for _ in range(4)]
+    cells = [np.column_stack([rng.choice(len(p), count // 4, p=p / p.sum()) for p in part]) for part in popularity]
+    cells = np.unique(np.concatenate(cells), axis=0)
+    return ht.Share(cells, np.ones(len(cells)), shape)
+
+
+def estimate(config, processes):
+    alone = Communicator()
+    config = load_config(config, {"rank": 3}, alone)
+    return estimate_job(config, read_dataset(config.tensors, alone), processes, Network(1e-6, 1e9), alone)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("loss", ["gaussian", "huber"])
+def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss):
+    def config(with_data):
+        return {
+            "tensors": {
+                "x": {"data": clustered((9, 900, 700), 800, 0) if with_data else None, "modes": ["a", "b", "c"]},
+                "y": {"data": clustered((900, 40), 300, 1) if with_data else None, "modes": ["b", "d"], "loss": loss},
+            }
+        }
+
+    plan, real = estimate(config(True), comm.size), ht.fit(config(comm.is_root), 3, starts=1, max_iterations=2).summary
+    assert plan["bytes_per_gradient"] == real["bytes_per_gradient"] > 0
+    assert plan["exchange"] == real["exchange"]
+    for name, tensor in plan["tensors"].items():
+        assert tensor == {
+            "grid": real["tensors"][name]["grid"],
+            "imbalance": pytest.approx(real["tensors"][name]["imbalance"]),
+        }
+
+
+@pytest.mark.mpi
+def test_collective_calls_do_not_grow_with_the_tensors(comm):
+    def calls(count):
+        data = [clustered((20, 30, 30), 2000, t) if comm.is_root else None for t in range(count)]
+        tensors = {f"x{t}": {"data": x, "modes": ["time", f"a{t}", f"b{t}"]} for t, x in enumerate(data)}
+        counts = []
+        ht.fit(
+            {"tensors": tensors},
+            2,
+            starts=1,
+            max_iterations=9,
+            tolerance=0,
+            progress=lambda _: counts.append(len(made)),
+        )
+        return np.median(np.diff(counts[-8:]))
+
+    made, timed = [], Communicator._timed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Communicator, "_timed", lambda self: made.append(1) or timed(self))
+        assert calls(1) == calls(7) == 6
+
+
+def test_blocks_of_correlated_short_modes_are_evened_out():
+    plan = estimate({"tensors": {"x": {"data": clustered((120, 120, 24, 150), 600_000, 2)}}}, 256)
+    assert plan["tensors"]["x"]["imbalance"] < 1.12
+
+
+def test_the_command(tmp_path):
+    np.savetxt(tmp_path / "x.tns", [(i, j, 1) for i in range(1, 41) for j in range(1, 11)], "%d")
+    command = "-m", "hpctensor", "plan", "x.tns", "--rank=5", "--processes=4"
+    assert "grid" in launch(*command, folder=tmp_path).stdout
+    plan = json.loads(launch(*command, "--json", processes=2, folder=tmp_path).stdout)
+    # Each of the 50 rows goes to three other processes and comes back.
+    assert plan["bytes_per_gradient"] == 50 * 3 * 2 * 5 * 8 and plan["tensors"]["x"]["imbalance"] == 1
