@@ -131,7 +131,7 @@ def test_a_least_squares_tensor_is_sampled_fairly_beside_one_that_needs_sampling
     rig = Rig({"tensors": tensors}, comm, exchange="alltoallv")
     x, solver = rig.unknowns(rig.random_factors(rng)), make_solver(rig.problem, rig.objective, rig.settings, 0)
     assert rig.settings.method == "adam"
-    draws = [rig.gather(solver.sampled_gradient(x, key))[-1] for key in range(40)]
+    draws = [rig.gather(solver.sampled_gradient(x, key))[-1] for key in range(100)]
     assert_unbiased(draws, rig.gather(rig.objective.evaluate(x).gradient)[-1])
 
 

@@ -13,9 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from hpctensor.backends.choice import gpu_obstacle
+from hpctensor.backends.cpu.cache import cache_folder
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.cores import threads_per_process
 from hpctensor.parallel.launcher import launcher_position
@@ -79,7 +78,7 @@ def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
     gpus = {} if obstacle else _gpus()
     everywhere = range(os.cpu_count() or 1)
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    cache = Path(os.environ.get("HPCTENSOR_CACHE") or user_cache_path("hpctensor")).absolute()
+    cache = cache_folder()
     return Process(
         host=socket.gethostname(),
         version=metadata.version("hpctensor"),

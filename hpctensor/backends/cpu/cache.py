@@ -34,9 +34,13 @@ def compiled(source: str) -> ModuleType:
     return module
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("HPCTENSOR_CACHE") or user_cache_path("hpctensor")).absolute()
+
+
 @cache
 def _folder() -> Path:
-    folder = Path(os.environ.get("HPCTENSOR_CACHE") or user_cache_path("hpctensor"))
+    folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
