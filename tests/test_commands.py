@@ -64,6 +64,20 @@ def test_bad_input_gets_one_message_and_status_2_on_every_process(tmp_path, file
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+def test_a_rank_too_high_for_a_memory_limit_is_refused(tmp_path):
+    (tmp_path / "x.tns").write_text("".join(f"{n} {n} 1\n" for n in range(1, 100_000)))
+    script = "import resource as r, hpctensor.cli as c; r.setrlimit(r.RLIMIT_DATA, (2 * 10**9,) * 2); c.main()"
+    done = launch("-c", script, "fit", "x.tns", "--rank=80", folder=tmp_path)
+    assert done.returncode == 2 and "rank: 80 needs about 3.8 GB" in done.stderr
+
+
+def test_any_letter_case_and_any_locale(run, tmp_path):
+    config = "rank: 1\nbackend: NumPy\ntensors: {x: {path: x.tns, loss: Poisson, modes: [día, b, c]}}"
+    (tmp_path / "r.yaml").write_bytes(config.encode())
+    done = run("fit r.yaml", environment={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "poisson loss per event" in done.stdout
+
+
 def test_a_launcher_from_another_mpi_is_refused(run):
     first, second = (
         run(

@@ -96,8 +96,8 @@ class Backend(Protocol):
     def staging(self, shape: tuple[int, ...]) -> np.ndarray:
         """Host memory through which rows pass to and from MPI."""
 
-    def free_bytes(self) -> int:
-        """Memory left on the node or the device."""
+    def free_bytes(self, sharers: int) -> int:
+        """This process's share of the memory left on the node or the device."""
 
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         """Runs a task on one or more slices that cover the rows, sized and scheduled to suit the hardware."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
-import psutil
 
 from hpctensor.backends.base import Arrangement, Integrand, T, Urn, slices
 from hpctensor.backends.hashing import cell_keys, uniform
+from hpctensor.backends.memory import free_host_bytes
 from hpctensor.tensor import Array, Entries
 
 _CACHE_LINE = 64
@@ -39,8 +39,8 @@ class HostArrays:
     def staging(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.empty(shape, self.dtype)
 
-    def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+    def free_bytes(self, sharers: int) -> int:
+        return free_host_bytes(sharers)
 
 
 class NumpyBackend(HostArrays):

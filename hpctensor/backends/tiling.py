@@ -42,7 +42,7 @@ def sorted_tiles(
     for parts in _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max(initial=0)) + 1), xp):
         entries = Entries.join(parts)
         parts.clear()
-        yield _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes)])
+        yield _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes, xp)])
 
 
 def _group(
@@ -97,10 +97,10 @@ def _cut(counts: np.ndarray, backend: Backend) -> np.ndarray:
     return np.minimum(middles * (tiles / total), tiles - 1).astype(np.int32)
 
 
-def _sort_order(entries: Entries, shape: Sequence[int], modes: Sequence[int]) -> Array:
+def _sort_order(entries: Entries, shape: Sequence[int], modes: Sequence[int], xp: ModuleType) -> Array:
     """Sorts by one 63-bit key at a time, least significant modes first."""
     position_bits = len(entries).bit_length()
-    order = positions = np.arange(len(entries), like=entries.values)
+    order = positions = xp.arange(len(entries))
     waiting = list(modes)
     while waiting:
         keys, room = positions.copy(), 2**position_bits

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import io
+import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 
 import typer
@@ -27,6 +28,9 @@ for command in (fit, info, convert, example, generate, scale, plan, doctor):
 
 
 def main() -> None:
+    # Labels may hold characters that a batch job's locale cannot write.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with ExitStack() as stack:
         # Help and usage errors come before MPI starts, and should be printed once all the same.
         if launcher_position()[1] > 0:

@@ -27,10 +27,12 @@ def most_useful(objective: Objective, x: Array, rank: int) -> Array:
     """Drops, one by one, the component that the others come closest to making up."""
     moments = objective.moments(x)
     grams = [moments.product(t)[0] for t in range(len(objective.terms))]
-    overlap, kept = np.sum([gram / max(gram.trace(), 1e-300) for gram in grams], axis=0), list(range(x.shape[1]))
+    overlap = np.sum([gram / max(gram.trace(), 1e-300) for gram in grams], axis=0)
+    inverse, kept = np.linalg.inv(overlap + np.diag(1e-6 * overlap.diagonal() + 1e-30)), list(range(x.shape[1]))
     while len(kept) > rank:
-        gram = overlap[np.ix_(kept, kept)]
-        kept.pop(int(np.argmax(np.linalg.inv(gram + np.diag(1e-6 * gram.diagonal() + 1e-30)).diagonal())))
+        dropped = kept.pop(int(np.argmax(inverse.diagonal()[kept])))
+        # What is left is the inverse of the overlaps of the components that remain.
+        inverse -= np.outer(inverse[dropped], inverse[dropped] / inverse[dropped, dropped])
     return x.take(objective.backend.xp.asarray(kept), axis=1)
 
 

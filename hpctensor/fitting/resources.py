@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from hpctensor.backends.base import Backend
 from hpctensor.backends.choice import make_backend
+from hpctensor.backends.memory import free_host_bytes
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.method import DEFAULT_MEMORY
@@ -49,8 +49,8 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     shared = factor_bytes + 2 * held * on_gpu
     each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(backend.tile_entries, max(listed) // comm.size)
     sharers = comm.gather_all(backend.location).count(backend.location)
-    free = min(comm.gather_all(backend.free_bytes() // sharers))
-    host_free = min(comm.gather_all(psutil.virtual_memory().available // comm.size_on_node))
+    free = min(comm.gather_all(backend.free_bytes(sharers)))
+    host_free = min(comm.gather_all(free_host_bytes(comm.size_on_node)))
     if planning_bytes > host_free:
         longest = max(dataset.labels, key=lambda mode: len(dataset.labels[mode]))
         raise InputError(

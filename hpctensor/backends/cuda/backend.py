@@ -62,8 +62,8 @@ class CudaBackend:
     def staging(self, shape: tuple[int, ...]) -> np.ndarray:
         return cupyx.empty_pinned(shape, self.dtype)
 
-    def free_bytes(self) -> int:
-        return self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+    def free_bytes(self, sharers: int) -> int:
+        return self._device.mem_info[0] // sharers + cupy.get_default_memory_pool().free_bytes()
 
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         return list(map(task, slices(rows, width, _NUMBERS_IN_A_PIECE)))

@@ -1,0 +1,132 @@
+"""The keys of a configuration."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+from ruamel.yaml import YAML
+
+from hpctensor.config.values import (
+    AutoCount,
+    AutoDuration,
+    AutoPositive,
+    Count,
+    Duration,
+    LossValue,
+    Number,
+    Positive,
+    Strength,
+    Strengths,
+    Word,
+    expecting,
+)
+from hpctensor.io.sources import Name, Source
+from hpctensor.objective.losses import Gaussian
+from hpctensor.objective.sampling import Scheme
+from hpctensor.parallel.ownership import Route
+
+SOLVER_KEYS = {
+    "lbfgs": {"memory", "zeros", "zero_samples"},
+    "als": set(),
+    "adam": {"sampling", "nonzero_samples", "zero_samples", "epoch_steps", "rate"},
+}
+SOLVER_KEYS["sgd"] = SOLVER_KEYS["adam"]
+
+
+class CheckpointConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    every: Duration = 600.0
+    path: Path | None = None
+
+
+class TensorConfig(Source):
+    loss: LossValue = Gaussian()
+    weight: AutoPositive = "auto"
+
+
+class SolverConfig(BaseModel):
+    """A key left as None is chosen from the data, if the method uses it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    method: Annotated[Literal["auto", "lbfgs", "als", "adam", "sgd"], Word] = "auto"
+    max_iterations: Count = 500
+    tolerance: Strength = 1e-6
+    memory: Annotated[Count, Field(le=100)] | None = None
+    zeros: Annotated[Literal["all", "sample"], Word] | None = None
+    sampling: Annotated[Scheme, Word] | None = None
+    nonzero_samples: Annotated[Count, Field(le=10**9)] | None = None
+    zero_samples: Annotated[Count, Field(le=10**9)] | None = None
+    epoch_steps: Count | None = None
+    rate: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_auto(cls, given: Any) -> Any:
+        optional = set().union(*SOLVER_KEYS.values())
+        if isinstance(given, Mapping):
+            return {key: value for key, value in given.items() if not (key in optional and value == "auto")}
+        return given
+
+    @model_validator(mode="after")
+    def _refuse_ignored_keys(self) -> "SolverConfig":
+        if self.method != "auto" and (ignored := self.keys_ignored_by(self.method)):
+            raise ValueError(f"method {self.method} would ignore solver.{ignored[0]}. Remove it")
+        return self
+
+    def keys_ignored_by(self, method: str) -> list[str]:
+        others = set().union(*SOLVER_KEYS.values()) - SOLVER_KEYS[method]
+        return sorted(key for key in others if getattr(self, key) is not None)
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rank: Count
+    seed: Annotated[int, Number] = 0
+    output: Path | None = None
+    backend: Annotated[Literal["auto", "cpu", "gpu", "numpy"], Word] = "auto"
+    dtype: Annotated[Literal["float64", "float32"], Word] = "float64"
+    nonnegative: Annotated[bool | list[str], expecting("true, false or a list of modes")] = False
+    ridge: Strengths = 0.0
+    l1: Strengths = 0.0
+    init: Annotated[Literal["auto", "marginals", "random"], Word] = "auto"
+    starts: AutoCount = "auto"
+    exchange: Annotated[
+        Literal["auto"] | Route | dict[str, Route],
+        expecting("auto, allreduce, alltoallv, or {mode: one of those two}"),
+    ] = "auto"
+    solver: SolverConfig = SolverConfig()
+    checkpoint: Annotated[
+        CheckpointConfig | None,
+        BeforeValidator(lambda given: None if given is False else {} if given is True else given),
+    ] = CheckpointConfig()
+    time_limit: AutoDuration = "auto"
+    tensors: Annotated[dict[Name, TensorConfig], Field(min_length=1)]
+
+    @property
+    def checkpoint_path(self) -> Path | None:
+        if self.checkpoint is None:
+            return None
+        return self.checkpoint.path or (self.output and self.output.with_name(f"{self.output.name}.checkpoint"))
+
+    def to_yaml(self) -> str:
+        """Without the keys that belong to one job, and not to its result."""
+        yaml, text = YAML(typ="safe"), io.StringIO()
+        yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+        yaml.dump(
+            self.model_dump(
+                mode="json", by_alias=True, exclude_none=True, exclude={"output", "checkpoint", "time_limit"}
+            ),
+            text,
+        )
+        return text.getvalue()

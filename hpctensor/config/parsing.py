@@ -1,0 +1,43 @@
+"""From text to a checked configuration, with one clear message for the first mistake."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import (
+    ValidationError,
+)
+from ruamel.yaml import YAML, YAMLError
+
+from hpctensor.config.keys import Config
+from hpctensor.errors import InputError
+
+
+def read_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = str(getattr(error, "problem", None) or error).split(" with value")[0]
+        raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the YAML.") from None
+
+
+def validate(content: Mapping[str, Any], folder: Path, origin: str) -> Config:
+    """Paths start at `folder`. `origin` names the configuration in messages."""
+    try:
+        config = Config.model_validate(content, context={"folder": folder})
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the more useful to hear of.
+        first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
+        key = ".".join(str(part) for part in first["loc"] if part != "[key]")
+        known = {
+            "extra_forbidden": "there is no such key. Remove it, or correct its spelling",
+            "model_type": "give a mapping of keys to values",
+            "missing": "this key is needed. Add it",
+        }
+        message = known.get(first["type"], first["msg"].removeprefix("Value error, "))
+        raise InputError(f"{origin}: {key}: {message.rstrip('.')}.") from None
+    config.output = config.output and folder / config.output.expanduser()
+    if config.checkpoint and config.checkpoint.path:
+        config.checkpoint.path = folder / config.checkpoint.path.expanduser()
+    return config
