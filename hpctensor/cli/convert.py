@@ -18,15 +18,13 @@ def convert(
     with job() as comm:
         from hpctensor.io.atomic import check_writable
         from hpctensor.io.dataset import read_dataset
-        from hpctensor.io.files import compression_of, format_of
-        from hpctensor.io.write import check_tensor_name, write_tensor
+        from hpctensor.io.files import format_of
+        from hpctensor.io.write import check_tensor_name, tensor_paths, write_tensor
         from hpctensor.parallel.cores import threads_per_process
 
         check_tensor_name(output)
         sources = sources_of(source, assignments, comm)
-        ending = "".join(output.suffixes[-2 if compression_of(output) else -1 :])
-        stem = output.name.removesuffix(ending)
-        paths = [output] if len(sources) == 1 else [output.with_name(f"{stem}.{name}{ending}") for name in sources]
+        paths = list(tensor_paths(output, sources).values())
         with comm.agreement():
             for path in paths if comm.is_root else []:
                 check_writable(path, overwrite)

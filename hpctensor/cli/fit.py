@@ -45,11 +45,10 @@ def fit_and_show(
     from hpctensor.api import fit_config
     from hpctensor.cli.progress import progress_display
     from hpctensor.fitting.request import load_config
-    from hpctensor.io.files import compression_of
+    from hpctensor.io.files import stem_of
 
     config = load_config(source, settings, comm)
-    name = Path(source.stem if compression_of(source) else source.name).stem
-    output = config.output or Path(f"{name}.model.h5")
+    output = config.output or Path(f"{stem_of(source)}.model.h5")
     if output.resolve() == source.resolve():
         raise InputError(f"{output} is an input. Choose another name to write to.")
     with progress_display(comm.is_root) as observer:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from hpctensor.backends.tiling import run_starts
 from hpctensor.cluster.planted import PlantedTensor
 from hpctensor.tensor import Entries, index_type
 
@@ -76,13 +77,11 @@ def _draw_events(tensor: PlantedTensor, box: Box, rng: np.random.Generator) -> t
     else:
         order = np.lexsort(keys[::-1])
         keys = [key[order] for key in keys]
-    is_first = np.ones(counts.sum(), bool)
-    is_first[1:] = reduce(np.logical_or, (key[1:] != key[:-1] for key in keys))
-    firsts = np.flatnonzero(is_first)
+    firsts = run_starts(keys)
     offsets = []
     for key, modes in zip(keys, groups, strict=True):
         offsets += _unpack(key[firsts], [len(box[mode]) for mode in modes])
-    return offsets, np.diff(firsts, append=len(is_first))
+    return offsets, np.diff(firsts, append=len(keys[0]))
 
 
 def _packable_modes(box: Box) -> list[list[int]]:

@@ -14,8 +14,8 @@ from hpctensor.cluster.planted import PlantedFactor, PlantedTensor, generator, p
 from hpctensor.cluster.recipe import Recipe
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import ShieldedFile, check_writable, whole_file
-from hpctensor.io.files import compression_of, format_of
-from hpctensor.io.write import check_tensor_name, write_rounds
+from hpctensor.io.files import format_of, stem_of
+from hpctensor.io.write import check_tensor_name, tensor_paths, write_rounds
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor
 
@@ -36,11 +36,9 @@ def generate_files(
     No file among `inputs` is ever replaced.
     """
     check_tensor_name(output)
-    ending = "".join(output.suffixes[-2 if compression_of(output) else -1 :])
-    stem, is_coupled = output.name.removesuffix(ending), len(recipe.tensors) > 1
-    paths = {name: output.with_name(f"{stem}.{name}{ending}") if is_coupled else output for name in recipe.tensors}
+    stem, paths = stem_of(output), tensor_paths(output, recipe.tensors)
     truth = output.with_name(f"{stem}.planted.hdf5" if "planted" in paths else f"{stem}.planted.h5")
-    configuration = output.with_name(f"{stem}.yaml") if is_coupled or recipe.settings else None
+    configuration = output.with_name(f"{stem}.yaml") if len(paths) > 1 or recipe.settings else None
     with comm.agreement():
         recipe.check(comm)
         for path in filter(None, [*paths.values(), truth, configuration]) if comm.is_root else []:

@@ -16,7 +16,7 @@ from typing import Any
 from hpctensor.backends.choice import gpu_obstacle
 from hpctensor.backends.cpu.cache import cache_folder
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.cores import threads_per_process, usable_cores
 from hpctensor.parallel.launcher import launcher_position
 
 # srun comes last, since an mpiexec inside a Slurm job starts its own daemons with it.
@@ -76,7 +76,6 @@ def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
     """Collective."""
     obstacle = gpu_obstacle()
     gpus = {} if obstacle else _gpus()
-    everywhere = range(os.cpu_count() or 1)
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
     cache = cache_folder()
     return Process(
@@ -84,9 +83,9 @@ def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
         version=metadata.version("hpctensor"),
         mpi=mpi,
         mpi_wheel=_wheel_of(mpi["path"]) if mpi and mpi["path"] else None,
-        cores=sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else everywhere),
+        cores=sorted(usable_cores()),
         threads=threads_per_process(comm),
-        node_cores=int(allocated) if allocated.isdecimal() else len(everywhere),
+        node_cores=int(allocated) if allocated.isdecimal() else os.cpu_count() or 1,
         core_quota=_core_quota(),
         has_cupy=find_spec("cupy") is not None,
         has_gpu_driver=Path("/dev/nvidiactl").exists(),

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from hpctensor.backends.tiling import run_starts
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries
 
@@ -38,8 +39,7 @@ def distinct_cells(
 def combined(entries: Entries, combine: np.ufunc) -> Entries:
     """This process's entries in order, each cell once. There has to be at least one."""
     entries = entries[np.lexsort(entries.coords[::-1])]
-    differs = np.logical_or.reduce([index[1:] != index[:-1] for index in entries.coords])
-    starts = np.flatnonzero(np.concatenate([[True], differs]))
+    starts = run_starts(entries.coords)
     with np.errstate(over="ignore", invalid="ignore"):
         values = combine.reduceat(entries.values.astype(np.float64), starts)
     return Entries(tuple(index[starts] for index in entries.coords), values)

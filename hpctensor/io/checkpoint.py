@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.io.files import check_format_version
 from hpctensor.io.matrices import write_matrices
 from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
@@ -32,8 +33,7 @@ def read_record(path: Path) -> dict[str, Any]:
     with _intact(path), h5py.File(path, "r", locking=False) as file:
         if file.attrs.get("kind") != "checkpoint":
             raise InputError(f"{path} is not a checkpoint. Move it, or set checkpoint.path to another name.")
-        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}, which this hpctensor predates. Upgrade it.")
+        check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
         return json.loads(file["record"][:].tobytes())
 
 

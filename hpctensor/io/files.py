@@ -34,6 +34,16 @@ def format_of(path: Path) -> Format | None:
     return _FORMATS.get((path.with_suffix("") if compression_of(path) else path).suffix.lower())
 
 
+def stem_of(path: Path) -> str:
+    """The name without the endings of its format and its compression."""
+    return Path(path.stem if compression_of(path) else path.name).stem
+
+
+def check_format_version(path: Path, found: int, supported: int) -> None:
+    if found != supported:
+        raise InputError(f"{path} has format version {found}, which this hpctensor predates. Upgrade it.")
+
+
 def find_files(patterns: Sequence[Path]) -> list[Path]:
     """The files that the patterns name, each once."""
     found = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import ShieldedFile
-from hpctensor.io.files import format_of, own_ranges, reading
+from hpctensor.io.files import check_format_version, format_of, own_ranges, reading
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
@@ -55,8 +55,7 @@ def _check_header(file: h5py.File, path: Path) -> None:
         raise InputError(f"{path} is a fitted model, not a tensor. Name the data that it was fitted to.")
     if file.attrs.get("kind") != "tensor":
         raise InputError(f"{path} is not a tensor file of hpctensor. `hpctensor convert` writes those.")
-    if (version := file.attrs["format_version"]) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, which this hpctensor predates. Upgrade it.")
+    check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
     if file.attrs["absent"] not in ("zero", "missing"):
         raise _damaged(path, "`absent` is neither zero nor missing")
     if len(set(file.attrs["modes"])) != len(file.attrs["modes"]):

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.files import reading
+from hpctensor.io.files import check_format_version, reading
 from hpctensor.io.matrices import write_matrices
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.parallel.communicator import Communicator
@@ -52,8 +52,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
     with reading(path), h5py.File(path, "r", locking=False) as file:
         if file.attrs.get("kind") != "model":
             raise InputError(f"{path} is not a fitted model. `hpctensor fit` writes those.")
-        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}, which this hpctensor predates. Upgrade it.")
+        check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
         yield file
 
 

@@ -1,6 +1,6 @@
 """Writes a tensor that is spread over a job to one file."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import whole_file
 from hpctensor.io.cells import distinct_cells
-from hpctensor.io.files import compression_of, format_of
+from hpctensor.io.files import compression_of, format_of, stem_of
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, SparseTensor
 
@@ -19,6 +19,13 @@ def check_tensor_name(path: Path) -> None:
     form, compression = format_of(path), compression_of(path)
     if (form, compression) != ("hdf5", None) and (form != "tns" or compression == "zip"):
         raise InputError(f"{path}: end the name in .h5, .tns, .tns.gz, .tns.xz, .tns.bz2 or .tns.zst.")
+
+
+def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
+    """One tensor goes to `output`. Several get their names before its ending."""
+    stem = stem_of(output)
+    ending = output.name.removeprefix(stem)
+    return {name: output.with_name(f"{stem}.{name}{ending}") if len(names) > 1 else output for name in names}
 
 
 def write_tensor(path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator) -> None:

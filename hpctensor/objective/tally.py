@@ -49,10 +49,11 @@ class Tally:
 
     def add(self, listed: Entries, missing: Entries, loss: Loss) -> None:
         x = listed.values.astype(float)
+        sizes = abs(x)
         self._counts += len(listed), len(missing)
         with np.errstate(over="ignore"):
-            self._sums += float(x.sum()), float(x @ x), float(abs(x).sum())
-        marked, sizes = listed if self._only_listed else missing, abs(x)
+            self._sums += float(x.sum()), float(x @ x), float(sizes.sum())
+        marked = listed if self._only_listed else missing
         self._largest = max(self._largest, float(sizes.max()) if len(sizes) else 0.0)
         for rows, index, marked_index in zip(self._rows, listed.coords, marked.coords, strict=True):
             self._backend.xp.add.at(rows[0], index, sizes)
