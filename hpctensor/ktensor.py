@@ -1,7 +1,7 @@
 """A fitted model as plain data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,3 +47,5 @@ class Ktensors:
     status: str
     config: str
     summary: dict[str, Any]
+    stream: dict[str, np.ndarray] = field(default_factory=dict)
+    """After a stream, series with an entry for each row of the streamed mode."""

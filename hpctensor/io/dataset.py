@@ -9,11 +9,12 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.arrays import read_array
-from hpctensor.io.files import Format, compression_of, find_files, format_of
+from hpctensor.io.files import compression_of, find_files, format_of
 from hpctensor.io.labels import JoinedMode, join
 from hpctensor.io.reading import Reading
 from hpctensor.io.sharing import Task, read_shared
 from hpctensor.io.sources import Source
+from hpctensor.io.tensor_files import check_tensor_files, tensor_reader
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
@@ -39,30 +40,19 @@ def read_dataset(sources: Mapping[str, Source], comm: Communicator, threads: int
     )
 
 
-def _format(path: Path, source: Source) -> Format:
-    return format_of(path) or ("csv" if isinstance(source.modes, dict) else "tns")
-
-
 def _files(name: str, source: Source) -> list[Path]:
     """The source's files, once it is clear that its keys suit them."""
     paths = find_files(source.path or [])
+    if not isinstance(source.modes, dict):
+        check_tensor_files(f"tensors.{name}", source, paths)
+        return paths
     for path in paths:
-        form = _format(path, source)
-        if form in ("csv", "parquet") and not isinstance(source.modes, dict):
-            raise InputError(
-                f"{path} is a table. In a configuration, have tensors.{name}.modes map names to its columns, "
-                "as in {origin: from_zone, hour: {column: pickup, part: hour}}."
-            )
-        if form in ("tns", "hdf5") and isinstance(source.modes, dict):
+        if format_of(path) in ("tns", "hdf5"):
             raise InputError(f"{path} is a tensor file, with no columns. Make tensors.{name}.modes a list.")
-        if form in ("hdf5", "parquet") and compression_of(path):
+        if format_of(path) == "parquet" and compression_of(path):
             raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
-        if form == "hdf5" and len(paths) > 1:
-            raise InputError(f"{path} is a whole tensor, but tensors.{name}.path names more files. Name one.")
-    if paths and all(format_of(path) in ("hdf5", "parquet") for path in paths):
-        for key in ("encoding", "shape", "index_base"):
-            if getattr(source, key) is not None:
-                raise InputError(f"tensors.{name}.{key} has no effect on {paths[0]}. Remove it.")
+    if source.encoding and all(format_of(path) == "parquet" for path in paths):
+        raise InputError(f"tensors.{name}.encoding has no effect on {paths[0]}. Remove it.")
     return paths
 
 
@@ -77,16 +67,9 @@ def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Com
             finish[name] = partial(read_array, key, source, comm)
         elif isinstance(source.modes, dict):
             tables.setdefault((tuple(paths), source.encoding), {})[name] = source
-        elif _format(paths[0], source) == "hdf5":
-            from hpctensor.io.hdf5 import read_hdf5
-
-            finish[name] = partial(read_hdf5, key, source, paths[0], comm)
         else:
-            from hpctensor.io.tns import TnsReader
-
-            reader = TnsReader(key, source, paths, comm)
-            tasks += reader.tasks
-            finish[name] = reader.finish
+            own_tasks, finish[name] = tensor_reader(key, source, paths, comm)
+            tasks += own_tasks
     for (table_paths, encoding), users in tables.items():
         from hpctensor.io.tables.events import columns_of, tabulate
         from hpctensor.io.tables.table import Table

@@ -44,6 +44,7 @@ def read_result(path: Path) -> Ktensors:
             status=file.attrs["status"],
             config=file.attrs["config"],
             summary=json.loads(file.attrs["summary"]),
+            stream={name: series[:] for name, series in file.get("stream", {}).items()},
         )
 
 
@@ -72,3 +73,5 @@ def _write_record(file: h5py.File, model: Ktensors) -> None:
         weights[name] = values
         weights[name].attrs.update(modes=np.array(model.modes[name], h5py.string_dtype()), loss=model.losses[name])
     history.update(model.history)
+    if model.stream:
+        file.create_group("stream", track_order=True).update(model.stream)
