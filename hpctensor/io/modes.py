@@ -24,6 +24,7 @@ class Mode(BaseModel):
     every: float | str | None = None
     start: float | datetime | None = Field(None, alias="from")
     until: float | datetime | None = None
+    empty_bins: Literal["keep", "drop"] | None = None
     format: str | None = None
 
     @property
@@ -94,6 +95,8 @@ class Mode(BaseModel):
             raise ValueError("part: time_of_day needs an `every` that divides a day, such as 15min")
         if self.part not in (None, "time_of_day") and self.every is not None:
             raise ValueError(f"`every` does not go with part: {self.part}. Remove one of them")
+        if self.empty_bins and (self.part or self.every is None):
+            raise ValueError("`empty_bins` goes with `every`, and not with `part`. Remove it")
         if self.format is not None and not self.is_time:
             raise ValueError("`format` is for times. Add `part`, or an `every` such as 1d")
         if limits and self.part is None and self.every is None:

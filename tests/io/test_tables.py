@@ -197,6 +197,12 @@ def test_limits_fix_the_bins_and_rows_outside_are_counted(read, cells, column):
     assert dataset.tensors[0].left_out == {"empty b": 2, "b out of range": 2}
 
 
+def test_a_stray_date_costs_one_row_if_empty_bins_are_dropped(read, cells, column):
+    dataset = read(**column(["9999-01-01", "2023-01-01 00:01:30", "2023-01-01 00:01"], every="1min", empty_bins="drop"))
+    assert dataset.labels["b"].tolist() == ["2023-01-01T00:01:00", "9999-01-01T00:00:00"]
+    assert cells(dataset) == {("x", "2023-01-01T00:01:00"): 2, ("x", "9999-01-01T00:00:00"): 1}
+
+
 def test_a_number_on_an_edge_falls_in_the_bin_that_starts_there(read, cells, column):
     dataset = read(**column(["0,3", "0,7", "-0,05", "0,39"], every=0.1, until=0.9))
     assert dataset.labels["b"].tolist() == [tenths / 10 for tenths in range(-1, 9)]

@@ -57,8 +57,10 @@ def part_rows(times: np.ndarray, mode: Mode) -> tuple[Axis, np.ndarray]:
 def bin_rows(
     values: np.ndarray, mode: Mode, start: Any, until: Any, key: str, comm: Communicator
 ) -> tuple[Axis, np.ndarray]:
-    """Every bin from the first to the last, and the bin of each value. Collective."""
+    """The bins that become rows, and the row of each value. Collective."""
     grid = _TimeGrid(mode, start) if mode.is_time else _NumberGrid(mode, start)
+    bins = grid.bin_of(values)
+    used = np.unique(np.concatenate(comm.gather_all(np.unique(bins)))) if mode.empty_bins == "drop" else None
     extremes = np.concatenate(comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []]))
     low, high = extremes.min() if start is None else start, extremes.max() if until is None else until
     first, last = grid.bin_of(np.array([low, high]))
@@ -68,11 +70,12 @@ def bin_rows(
         low, high = (limit.astype("datetime64[s]") if mode.is_time else limit for limit in (low, high))
         cause = f"{key}: binning {mode.column} every {mode.every} from {low} to {high}"
         advice = "Leave stray values out with `from` and `until`, or widen `every`."
-        check_length(last - first + 1, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
+        rows = last - first + 1 if used is None else len(used)
+        check_length(rows, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
         if max(abs(first), abs(last)) > 2**50:
             raise InputError(f"{cause} is finer than the numbers can tell apart. Widen `every`.")
-    axis = Axis(grid.labels(np.arange(first, last + 1)), bins=f"bins of {mode.width}")
-    return axis, (grid.bin_of(values) - first).astype(np.uint32)
+    axis = Axis(grid.labels(np.arange(first, last + 1) if used is None else used), bins=f"bins of {mode.width}")
+    return axis, (bins - first if used is None else np.searchsorted(used, bins)).astype(np.uint32)
 
 
 class _TimeGrid:
