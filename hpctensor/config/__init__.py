@@ -2,5 +2,6 @@
 
 from hpctensor.config.keys import Config, SolverConfig, TensorConfig
 from hpctensor.config.parsing import read_yaml, validate
+from hpctensor.config.stream import StreamConfig
 
-__all__ = ["Config", "SolverConfig", "TensorConfig", "read_yaml", "validate"]
+__all__ = ["Config", "SolverConfig", "StreamConfig", "TensorConfig", "read_yaml", "validate"]

@@ -1,6 +1,7 @@
 """The keys of a configuration."""
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,10 +11,12 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
     model_validator,
 )
 from ruamel.yaml import YAML
 
+from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import (
     AutoCount,
     AutoDuration,
@@ -39,6 +42,14 @@ SOLVER_KEYS = {
     "adam": {"sampling", "nonzero_samples", "zero_samples", "epoch_steps", "rate"},
 }
 SOLVER_KEYS["sgd"] = SOLVER_KEYS["adam"]
+
+
+def _read_init(given: Any, info: ValidationInfo) -> str | Path:
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise ValueError("give auto, marginals, random, or the path of a saved model")
+    if (word := str(given).strip().lower()) in ("auto", "marginals", "random"):
+        return word
+    return (Path((info.context or {}).get("folder", ".")) / Path(given).expanduser()).absolute()
 
 
 class CheckpointConfig(BaseModel):
@@ -99,7 +110,7 @@ class Config(BaseModel):
     nonnegative: Annotated[bool | list[str], expecting("true, false or a list of modes")] = False
     ridge: Strengths = 0.0
     l1: Strengths = 0.0
-    init: Annotated[Literal["auto", "marginals", "random"], Word] = "auto"
+    init: Annotated[Literal["auto", "marginals", "random"] | Path, BeforeValidator(_read_init)] = "auto"
     starts: AutoCount = "auto"
     exchange: Annotated[
         Literal["auto"] | Route | dict[str, Route],
@@ -112,6 +123,7 @@ class Config(BaseModel):
     ] = CheckpointConfig()
     time_limit: AutoDuration = "auto"
     tensors: Annotated[dict[Name, TensorConfig], Field(min_length=1)]
+    stream: StreamConfig | None = None
 
     @property
     def checkpoint_path(self) -> Path | None:
