@@ -12,7 +12,7 @@ from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.request import load_config
 from hpctensor.io.atomic import check_writable, remove_leftovers
-from hpctensor.io.result import read_result
+from hpctensor.io.models import model_paths, read_model
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import Communicator, world
 
@@ -72,7 +72,8 @@ def _check_destinations(config: Config, may_replace_output: bool) -> None:
     taken = [path.resolve() for tensor in config.tensors.values() for path in tensor.path or []]
     if "checkpoint" in config.model_fields_set and config.checkpoint and not config.checkpoint_path:
         raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
-    for path, may_replace in ((config.output, may_replace_output), (config.checkpoint_path, True)):
+    outputs = model_paths(config.output, config.tensors) if config.output else []
+    for path, may_replace in (*((output, may_replace_output) for output in outputs), (config.checkpoint_path, True)):
         if path and path.resolve() in taken:
             raise InputError(f"{path} is an input, or is named twice. Choose another name to write to.")
         if path:
@@ -87,5 +88,5 @@ def _discard_checkpoint(config: Config) -> None:
 
 
 def load(path: str | os.PathLike) -> Model:
-    """Reads a result file. Each process that calls it gets the whole model."""
-    return Model(read_result(Path(path)))
+    """Reads a result file, or `ktensor` text. Each process that calls it gets the whole model."""
+    return Model(read_model(Path(path)))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctensor.io.atomic import check_writable
-from hpctensor.io.result import write_result
+from hpctensor.io.models import write_model
 from hpctensor.ktensor import Ktensors, Rows
 from hpctensor.parallel.communicator import Communicator, world
 
@@ -22,7 +21,8 @@ class Model:
         weights: for each tensor, a weight for each component. Components are sorted largest first.
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
-        status: `converged`, `max_iterations`, `stalled` or `interrupted`.
+        stream: after a stream, `local_loss`, `anomaly` and other series, for each row of the streamed mode.
+        status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed` or `imported`.
         config: the YAML of the run, with every `auto` resolved.
         summary: what `hpctensor fit --json` prints.
     """
@@ -31,7 +31,7 @@ class Model:
         self._content, self._comm = content, comm
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
         self.labels, self.weights, self.modes = content.labels, content.weights, content.modes
-        self.history, self.status = content.history, content.status
+        self.history, self.stream, self.status = content.history, content.stream, content.status
         self.config, self.summary = content.config, content.summary
 
     @property
@@ -39,12 +39,8 @@ class Model:
         return len(next(iter(self.weights.values())))
 
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
-        """Writes the result file, whole or not at all. Collective."""
-        comm = self._comm or world()
-        with comm.agreement():
-            if comm.is_root:
-                check_writable(Path(path), overwrite)
-        write_result(Path(path), self._content, comm)
+        """Writes a result file, or CSV or `ktensor` text if the name ends in .csv or .ktensor. Collective."""
+        write_model(Path(path), self._content, self._comm or world(), overwrite)
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}({' x '.join(modes)})" for name, modes in self.modes.items())

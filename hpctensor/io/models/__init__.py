@@ -1,0 +1,84 @@
+"""Model files: our result file, `ktensor` text and labelled CSV."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import h5py
+
+from hpctensor.errors import InputError
+from hpctensor.io.atomic import check_writable
+from hpctensor.io.files import compression_of, reading, stem_of
+from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
+from hpctensor.io.models.labelled_csv import labelled_csv
+from hpctensor.io.models.output import check_compression, write_text
+from hpctensor.io.result import read_result, write_result
+from hpctensor.ktensor import Ktensors
+from hpctensor.parallel.communicator import Communicator
+
+_FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv"} | dict.fromkeys((".ktensor", ".tns", ".txt"), "ktensor")
+
+
+def is_model(path: Path) -> bool:
+    """Goes by content. A file that is absent or cannot be read is no model. Local."""
+    try:
+        with reading(path):
+            if not path.is_file():
+                return False
+            if not h5py.is_hdf5(path):
+                return is_ktensor(path)
+            with h5py.File(path, "r", locking=False) as file:
+                return file.attrs.get("kind") == "model"
+    except InputError:
+        return False
+
+
+def read_model(path: Path) -> Ktensors:
+    """A result file or `ktensor` text, whatever its name. Local: each process that calls it gets the whole model."""
+    with reading(path):
+        if h5py.is_hdf5(path):
+            return read_result(path)
+        if is_ktensor(path):
+            return read_ktensor(path)
+    raise InputError(f"{path} is not a model. Name a file that `hpctensor fit` wrote, or `ktensor` text.")
+
+
+def goes_by_position(model: Ktensors) -> bool:
+    """Whether it came from `ktensor` text, so that its names and labels (1, 2, ...) are only stand-ins."""
+    return model.status == IMPORTED
+
+
+def check_model_name(path: Path) -> None:
+    """Refuses a name that gives no format to write."""
+    if not _format_of(path):
+        raise InputError(f"{path}: end the name of a model in .h5, .csv or .ktensor.")
+
+
+def model_paths(output: Path, tensors: Collection[str]) -> list[Path]:
+    """The files that `write_model` makes. `ktensor` text holds one tensor, so several get their names added."""
+    form, stem = _format_of(output), stem_of(output)
+    if form not in ("csv", "ktensor") and compression_of(output):
+        raise InputError(f"{output}: a result file cannot be compressed. End the name in .h5.")
+    check_compression(output)
+    if form != "ktensor" or len(tensors) == 1:
+        return [output]
+    return [output.with_name(f"{stem}.{name}{output.name.removeprefix(stem)}") for name in tensors]
+
+
+def write_model(output: Path, model: Ktensors, comm: Communicator, overwrite: bool) -> list[Path]:
+    """Writes CSV or `ktensor` text if the name's ending says so, and else a result file. Collective."""
+    paths, form = model_paths(output, model.modes), _format_of(output)
+    with comm.agreement():
+        for path in paths if comm.is_root else []:
+            check_writable(path, overwrite)
+    if form == "ktensor":
+        for path, tensor in zip(paths, model.modes, strict=True):
+            write_text(path, ktensor_text(model, tensor), comm)
+    elif form == "csv":
+        write_text(output, labelled_csv(model), comm)
+    else:
+        write_result(output, model, comm)
+    return paths
+
+
+def _format_of(path: Path) -> str | None:
+    return _FORMATS.get((path.with_suffix("") if compression_of(path) else path).suffix.lower())

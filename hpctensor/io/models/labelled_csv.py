@@ -1,0 +1,52 @@
+"""A model as one table for spreadsheets: a line for each tensor's weights, and for each row of each factor."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hpctensor.ktensor import Ktensors
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_LIKE_A_FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
+
+
+def component_names(rank: int) -> list[str]:
+    return [f"component_{number}" for number in range(1, rank + 1)]
+
+
+def labelled_csv(model: Ktensors) -> Iterator[str]:
+    """Collective."""
+    for number, (tensor, weights) in enumerate(model.weights.items()):
+        # No mode has a slash in its name.
+        yield csv_text(_frame(f"weights/{tensor}", np.array([tensor], object), weights[None]), header=number == 0)
+    for mode, factor in model.factors.items():
+        start = 0
+        for piece in factor.pieces():
+            yield csv_text(_frame(mode, model.labels[mode][start : start + len(piece)], piece), header=False)
+            start += len(piece)
+
+
+def csv_text(frame: "pl.DataFrame", header: bool = True) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it, in cells and in the header."""
+    import polars as pl
+
+    names = pl.Series(frame.columns).str.replace(_LIKE_A_FORMULA, "'$1")
+    frame = frame.with_columns(pl.col(pl.String).str.replace(_LIKE_A_FORMULA, "'$1"))
+    frame.columns = names.to_list()
+    return frame.write_csv(include_header=header, quote_style="non_numeric")
+
+
+def label_series(name: str, labels: np.ndarray) -> "pl.Series":
+    import polars as pl
+
+    return pl.Series(name, labels.tolist(), pl.String) if labels.dtype == object else pl.Series(name, labels)
+
+
+def _frame(mode: str, labels: np.ndarray, rows: np.ndarray) -> "pl.DataFrame":
+    import polars as pl
+
+    numbers = pl.from_numpy(rows, schema=component_names(rows.shape[1]), orient="row")
+    return pl.DataFrame([pl.repeat(mode, len(rows), eager=True).alias("mode"), label_series("label", labels), *numbers])
