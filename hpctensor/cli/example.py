@@ -1,6 +1,7 @@
 """hpctensor example"""
 
 import json
+import shlex
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,8 +39,10 @@ def example(
         settings = parse_assignments(assignments) | ({"output": output} if output else {})
         fit_and_show(path, settings, overwrite, restart, as_json, comm, stops)
         if comm.is_root and not as_json:
+            saved = settings.get("output", "flights.model.h5")
             print(
                 "\nEach component is part of an airline's network: where it flies, from which airport, and when."
+                f"\nTo see them as plots, run: hpctensor report {shlex.quote(str(saved))}"
                 f"\nTo try other modes or ranks, edit {path} and run: hpctensor fit {path} --overwrite"
             )
 

@@ -1,0 +1,69 @@
+"""hpctensor report"""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpctensor.cli.job import Overwrite, job
+from hpctensor.errors import InputError
+
+
+def report(
+    source: Annotated[Path, typer.Argument(help="A model.")],
+    output: Annotated[
+        Path | None, typer.Option(help="A name ending in .html, .png or .pdf. By default, NAME.html here.")
+    ] = None,
+    components: Annotated[
+        str | None, typer.Option(help="Their numbers, as in 1:5,9. By default, the 50 largest.")
+    ] = None,
+    modes: Annotated[str | None, typer.Option(help="Those to show, as in hour,origin. By default, all.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw a model's components, and how its fit went, as one page that works offline."""
+    with job() as comm, comm.agreement():
+        if comm.is_root:
+            from hpctensor.io.files import stem_of
+
+            name = stem_of(source).removesuffix(".model")
+            numbers = None if components is None else _numbers(components)
+            names = None if modes is None else [mode.strip() for mode in modes.split(",")]
+            _write(source, output or Path(f"{name}.html"), name, numbers, names, overwrite)
+
+
+def _write(
+    source: Path, output: Path, title: str, components: Iterator[int] | None, modes: list[str] | None, overwrite: bool
+) -> None:
+    from hpctensor.io.atomic import check_writable, whole_file
+    from hpctensor.io.result import read_result
+
+    ending = output.suffix.lower()
+    if ending not in (".html", ".htm", ".png", ".pdf"):
+        raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
+    if output.resolve() == source.resolve():
+        raise InputError(f"{output} is an input. Choose another name to write to.")
+    check_writable(output, overwrite)
+    content = read_result(source)
+
+    from hpctensor.report.figures import write_pdf, write_png
+    from hpctensor.report.page import write_html
+
+    with whole_file(output) as temporary:
+        if ending in (".png", ".pdf"):
+            (write_png if ending == ".png" else write_pdf)(temporary, content, components, modes)
+        else:
+            write_html(temporary, content, components, modes, title)
+    print(f"Saved {output}", flush=True)
+
+
+def _numbers(text: str) -> Iterator[int]:
+    ranges = []
+    for part in text.split(","):
+        ends = re.fullmatch(r" *(\d{1,9}) *(?:[:-] *(\d{1,9}) *)?", part)
+        if not ends or int(ends[2] or ends[1]) < int(ends[1]):
+            raise InputError(f"--components {text}: give numbers or ranges with commas between, as in 1:5,9.")
+        ranges.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    return chain(*ranges)

@@ -1,0 +1,105 @@
+"""A panel is one titled plot. Pages and pictures are rows of the same panels. Lengths are in points."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hpctensor.report.text import SIZE, fitted, width_of
+
+ROW_WIDTH, PANEL_HEIGHT, GUTTER = 840, 126, 16
+INK, MUTED, RULE = "#1c2733", "#5f6b78", "#d5dae0"
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE = "#0072b2", "#d55e00"
+_TITLE_HEIGHT, _INDENT = 20, 24
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    note: str
+    draw: Callable[[Axes], None]
+    width: float
+    """The least that it needs, until `in_rows` gives it its place."""
+    description: str = ""
+    """What it shows, in words and with labels in full."""
+    has_ticks: bool = True
+
+
+def in_rows(panels: Sequence[Panel]) -> list[list[Panel]]:
+    """As few rows as hold the panels, about equally full, and stretched to the page's width."""
+    rows: list[list[Panel]] = []
+    left = [panel.width + GUTTER for panel in panels]
+    while left:
+        even = sum(left) / math.ceil(sum(left) / (ROW_WIDTH + GUTTER))
+        count = 1
+        while count < len(left) and sum(left[:count]) < even and sum(left[: count + 1]) <= ROW_WIDTH + GUTTER:
+            count += 1
+        row, panels, left = panels[:count], panels[count:], left[count:]
+        stretch = min(3, (ROW_WIDTH - GUTTER * (count - 1)) / sum(panel.width for panel in row))
+        rows.append([replace(panel, width=math.floor(panel.width * stretch)) for panel in row])
+    return rows
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Above all, no label is read as mathematics or given to TeX, whatever the user's own settings."""
+    with matplotlib.rc_context(
+        {
+            "text.parse_math": False,
+            "text.usetex": False,
+            "axes.formatter.use_mathtext": False,
+            "font.size": SIZE,
+            "text.color": INK,
+            "axes.facecolor": "none",
+            "axes.grid": False,
+            "figure.facecolor": "white",
+            "figure.autolayout": False,
+            "figure.constrained_layout.use": False,
+            "savefig.facecolor": "auto",
+            "savefig.bbox": "standard",
+            "pdf.fonttype": 42,
+        }
+    ):
+        yield
+
+
+def place(panel: Panel, figure: Figure, left: float, top: float) -> None:
+    """Margins are fixed and text is cut to fit them, which is several times as quick as a layout engine."""
+    title = fitted(panel.title, panel.width, weight="bold")
+    write(figure, left, top + 10, title, weight="bold")
+    if width_of(title, weight="bold") + 8 + width_of(panel.note, SIZE - 1) <= panel.width:
+        write(figure, left + panel.width, top + 10, panel.note, size=SIZE - 1, color=MUTED, ha="right")
+    indent, foot = (_INDENT, 16) if panel.has_ticks else (0, 2)
+    across, down = figure.get_size_inches() * 72
+    bottom, height = down - top - PANEL_HEIGHT + foot, PANEL_HEIGHT - _TITLE_HEIGHT - foot
+    axes = figure.add_axes(((left + indent) / across, bottom / down, (panel.width - indent) / across, height / down))
+    if panel.has_ticks:
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.spines["bottom"].set_color(RULE)
+        axes.tick_params(color=RULE, labelcolor=MUTED, labelsize=SIZE - 1, length=2.5, pad=2, left=False)
+    else:
+        axes.set_axis_off()
+    panel.draw(axes)
+
+
+def write(figure: Figure, left: float, top: float, text: str, **style: object) -> None:
+    across, down = figure.get_size_inches() * 72
+    figure.text(left / across, 1 - top / down, text, None, **style)
+
+
+def indent_for(axes: Axes, names: Sequence[str]) -> None:
+    """Narrows the axes, if the names of the vertical ticks need more than the usual room."""
+    needed = max((width_of(name, SIZE - 1) for name in names), default=0) + 5
+    left, bottom, width, height = axes.get_position().bounds
+    shift = max(needed - _INDENT, 0) / size_of(axes)[0] * width
+    axes.set_position((left + shift, bottom, width - shift, height))
+
+
+def size_of(axes: Axes) -> tuple[float, float]:
+    scale = 72 / axes.figure.dpi
+    return axes.bbox.width * scale, axes.bbox.height * scale
