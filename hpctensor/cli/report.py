@@ -13,7 +13,7 @@ from hpctensor.errors import InputError
 
 
 def report(
-    source: Annotated[Path, typer.Argument(help="A model.")],
+    source: Annotated[Path, typer.Argument(help="A result file, or ktensor text.")],
     output: Annotated[
         Path | None, typer.Option(help="A name ending in .html, .png or .pdf. By default, NAME.html here.")
     ] = None,
@@ -38,7 +38,7 @@ def _write(
     source: Path, output: Path, title: str, components: Iterator[int] | None, modes: list[str] | None, overwrite: bool
 ) -> None:
     from hpctensor.io.atomic import check_writable, whole_file
-    from hpctensor.io.result import read_result
+    from hpctensor.io.models import read_model
 
     ending = output.suffix.lower()
     if ending not in (".html", ".htm", ".png", ".pdf"):
@@ -46,7 +46,7 @@ def _write(
     if output.resolve() == source.resolve():
         raise InputError(f"{output} is an input. Choose another name to write to.")
     check_writable(output, overwrite)
-    content = read_result(source)
+    content = read_model(source)
 
     from hpctensor.report.figures import write_pdf, write_png
     from hpctensor.report.page import write_html

@@ -22,7 +22,9 @@ def named_bars(axes: Axes, labels: Sequence[Any], values: np.ndarray, form: str 
     rows = np.arange(len(values))
     numbers = [format(value, f"z{form}") for value in values]
     longest = room - 4 - width_of(max(numbers, key=len), SIZE - 1)
-    _boxes(axes, 0 * rows, abs(values) / (full or abs(values).max() or 1) * longest, rows + 0.06, rows + 0.94, values, 0.24)
+    _boxes(
+        axes, 0 * rows, abs(values) / (full or abs(values).max() or 1) * longest, rows + 0.06, rows + 0.94, values, 0.24
+    )
     for row, (label, number) in enumerate(zip(labels, numbers, strict=True)):
         axes.text(3, row + 0.74, fitted(label, longest - 4))
         axes.text(room, row + 0.74, number, ha="right", size=SIZE - 1, color=MUTED)

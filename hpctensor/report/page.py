@@ -18,7 +18,12 @@ from hpctensor.report.panels import PANEL_HEIGHT, Panel, house_style, place
 from hpctensor.report.text import printable
 
 # Text stays text, to be searched and copied, and the browser sets it in a font that is no wider than this one.
-_SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "hpctensor", "svg.image_inline": True, "font.family": "DejaVu Sans"}
+_SVG: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hpctensor",
+    "svg.image_inline": True,
+    "font.family": "DejaVu Sans",
+}
 _BLEED = 5
 
 
