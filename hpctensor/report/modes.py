@@ -65,7 +65,8 @@ def _leading_labels(mode: str, labels: np.ndarray, width: float, values: np.ndar
     is_whole = len(labels) <= MOST_NAMED
     rows = np.arange(len(labels)) if is_whole else _leading(values)
     note = "" if is_whole else f"top of {len(labels):,}"
-    draw = partial(named_bars, labels=labels[rows].tolist(), values=values[rows])
+    form = ".2f" if abs(values[rows]).max() >= 0.1 else ".3f"
+    draw = partial(named_bars, labels=labels[rows].tolist(), values=values[rows], form=form)
     return Panel(mode, note, draw, width, _in_words(labels, values), has_ticks=False)
 
 

@@ -49,7 +49,7 @@ def _svg(panel: Panel) -> Markup:
     figure, text = Figure(((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)), io.StringIO()
     place(panel, figure, _BLEED, 0)
     blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    figure.savefig(text, format="svg", dpi=192, transparent=True, metadata=blank)
+    figure.savefig(text, format="svg", dpi=144, transparent=True, metadata=blank)
     drawing = text.getvalue()
     # Matplotlib has escaped the labels, so each < starts a tag. Its groups' names would repeat from plot to plot.
     drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])

@@ -70,7 +70,7 @@ def mark_across(axes: Axes, ticks: Sequence[float], names: Sequence[str]) -> Non
     ]
     for step in range(1, len(marks) + 2):
         kept = marks[::step]
-        if all(a[2] + a[3] + 2 <= b[2] - b[3] for a, b in pairwise(kept)):
+        if all(a[2] + a[3] + 4 <= b[2] - b[3] for a, b in pairwise(kept)):
             break
     axes.set_xticks([mark[0] for mark in kept], [mark[1] for mark in kept])
 
