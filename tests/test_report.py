@@ -111,6 +111,13 @@ def test_each_mode_gets_the_plot_that_suits_it():
     assert dots.get_offsets()[dots.get_sizes().argmax()].tolist() == pytest.approx([longitude, latitude])
 
 
+def test_labels_alone_suggest_the_same_plots():
+    content = planted({"t": ("hour", "weekday", "week", "place")}, 1)
+    with_keys, without = (plot(replace(content, config=config), [1]).axes for config in (CONFIG, ""))
+    assert [list(ticks(axes.xaxis)) for axes in with_keys[:3]] == [list(ticks(axes.xaxis)) for axes in without[:3]]
+    assert np.array_equal(with_keys[3].collections[1].get_offsets(), without[3].collections[1].get_offsets())
+
+
 def test_numbers_are_a_line_only_where_neighbours_are_alike():
     content = planted({"t": ("customer", "hour")}, 1)
     spectrum = {"customer": LocalRows(np.hanning(500)[:, None])}

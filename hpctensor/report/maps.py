@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,14 +10,31 @@ from matplotlib.axes import Axes
 from hpctensor.report.panels import BLUE, ORANGE, indent_for, size_of
 from hpctensor.report.scales import mark_across, round_numbers
 
-_LATITUDE = re.compile(r"(?<![a-z])lat|latitude|north|(?<![a-z])y$", re.IGNORECASE)
+_UPWARDS = re.compile(r"(?<![a-z])lat|latitude|north|(?<![a-z])y$|^first$", re.IGNORECASE)
+_PLACE = re.compile(r"-?\d+(\.\d+)?, -?\d+\.\d+|-?\d+\.\d+, -?\d+")
 _MOST_CELLS_ACROSS = 80
 
 
+def map_of(labels: np.ndarray, keys: dict[str, Any]) -> "Map | None":
+    """A tensor file keeps a grid's labels, such as "36.048, 24.88", but not the keys that made them."""
+    if "columns" in keys:
+        is_grid = len(keys["columns"]) == 2 and (keys.get("every") or keys.get("edges"))
+    else:
+        is_grid = "column" not in keys and _PLACE.fullmatch(str(labels[0]))
+    if not is_grid:
+        return None
+    try:
+        points = np.loadtxt(labels.tolist(), delimiter=",", comments=None, ndmin=2)
+    except ValueError:
+        return None
+    if points.shape != (len(labels), 2) or not np.isfinite(points).all():
+        return None
+    return Map(points, keys.get("columns", ("first", "second")))
+
+
 class Map:
-    def __init__(self, labels: np.ndarray, columns: Sequence[str]) -> None:
-        points = np.loadtxt(labels.tolist(), delimiter=",", ndmin=2)
-        order = [1, 0] if _LATITUDE.search(columns[0]) else [0, 1]
+    def __init__(self, points: np.ndarray, columns: Sequence[str]) -> None:
+        order = [1, 0] if _UPWARDS.search(columns[0]) else [0, 1]
         points, (across, up) = points[:, order], (columns[n] for n in order)
         self.note = f"{up} against {across}"
         self._low, self._high = points.min(axis=0), points.max(axis=0)

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import read_yaml
-from hpctensor.io.labels import WEEKDAYS
 from hpctensor.report.charts import MOST_NAMED, area, named_bars, upright_bars
-from hpctensor.report.maps import Map
+from hpctensor.report.maps import map_of
 from hpctensor.report.panels import Panel
-from hpctensor.report.scales import is_rising, scale_of, times_of
+from hpctensor.report.scales import MOST_BARS, is_rising, scale_of, times_of
 from hpctensor.report.text import printable, width_of
-
-_MOST_BARS = 31
 
 
 def mode_settings(config: str) -> dict[str, dict[str, Any]]:
@@ -31,12 +28,12 @@ def mode_settings(config: str) -> dict[str, dict[str, Any]]:
 def view_of(mode: str, labels: np.ndarray, factor: np.ndarray, keys: dict[str, Any]) -> Callable[[np.ndarray], Panel]:
     """From a column of the factor to its panel. All columns get one kind of plot, so that they can be compared."""
     draw: Callable[..., None]
-    if len(keys.get("columns", ())) == 2 and isinstance(keys.get("every"), int | float | list):
-        grid = Map(labels, keys["columns"])
+    part = keys.get("part") or _part_of(labels)
+    if grid := map_of(labels, keys):
         draw, note, width = grid.draw, printable(grid.note), 190
-    elif _is_ordered(labels, factor, keys):
-        scale = scale_of(labels, keys.get("part"))
-        is_short = len(labels) <= _MOST_BARS and times_of(labels) is None
+    elif part or _is_ordered(labels, factor, keys):
+        scale = scale_of(labels, part)
+        is_short = len(labels) <= MOST_BARS and times_of(labels) is None
         draw, note = partial(upright_bars if is_short else area, scale=scale), scale.note
         width = 172 if is_short else 180 if len(labels) < 100 and not note else 230
     else:
@@ -46,8 +43,22 @@ def view_of(mode: str, labels: np.ndarray, factor: np.ndarray, keys: dict[str, A
     return lambda values: Panel(mode, note, partial(draw, values=values), width, _in_words(labels, values))
 
 
+def _part_of(labels: np.ndarray) -> str | None:
+    """A tensor file keeps the labels of a part of the calendar, but not the keys that made them."""
+    match len(labels), str(labels[0]), str(labels[-1]):
+        case 7, "Mon", "Sun":
+            return "weekday"
+        case 168, "Mon 00:00", "Sun 23:00":
+            return "hour_of_week"
+        case 24, "0", "23":
+            return "hour"
+        case _, "00:00" | "00:00:00", _:
+            return "time_of_day"
+    return None
+
+
 def _is_ordered(labels: np.ndarray, factor: np.ndarray, keys: dict[str, Any]) -> bool:
-    if keys.get("part") or times_of(labels) is not None or (len(labels) == 7 and tuple(labels) == WEEKDAYS):
+    if times_of(labels) is not None:
         return True
     if labels.dtype == object or not is_rising(labels):
         return False

@@ -15,6 +15,7 @@ from hpctensor.io.labels import WEEKDAYS
 from hpctensor.report.panels import RULE, indent_for, size_of
 from hpctensor.report.text import SIZE, fitted, width_of
 
+MOST_BARS = 31
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")
 
 
@@ -31,13 +32,13 @@ def scale_of(labels: np.ndarray, part: str | None = None) -> Scale:
     if (times := times_of(labels)) is not None:
         return _dates(labels, times)
     rows = np.arange(len(labels))
-    if part == "month":
+    if part == "month" and labels.dtype != object:
         return Scale(rows, rows.tolist(), [calendar.month_abbr[month] for month in labels])
     if part == "hour_of_week":
         return Scale(rows, rows[::24].tolist(), WEEKDAYS)
-    if part in ("hour", "time_of_day"):
-        step = next((len(rows) // parts for parts in (8, 4, 3, 2) if len(rows) % parts == 0), 1)
-    elif labels.dtype != object and len(labels) > 12 and is_rising(labels):
+    if part in ("hour", "time_of_day") and len(rows) % 4 == 0:
+        step = len(rows) // (4 if len(rows) % 8 else 8)
+    elif labels.dtype != object and is_rising(labels) and _needs_a_ruler(labels):
         return Scale(labels.astype(float), *round_numbers(float(labels[0]), float(labels[-1]), 6))
     else:
         step = -(-len(rows) // 12)
@@ -93,6 +94,12 @@ def round_numbers(low: float, high: float, most: int) -> tuple[list[float], list
     """A few between the limits, and their names."""
     ticks = [tick for tick in MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
     return ticks, [re.sub(r"e\+?(-?)0?", r"e\1", f"{tick:z.12g}") for tick in ticks]
+
+
+def _needs_a_ruler(numbers: np.ndarray) -> bool:
+    """Few bars are named one by one, and so are bars that would be unevenly spaced."""
+    steps = np.diff(numbers)
+    return len(numbers) > MOST_BARS or (len(numbers) > 12 and np.allclose(steps, steps[0], atol=0))
 
 
 def _dates(labels: np.ndarray, times: np.ndarray) -> Scale:
