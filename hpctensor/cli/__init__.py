@@ -13,6 +13,7 @@ from hpctensor.cli.fit import fit
 from hpctensor.cli.generate import generate
 from hpctensor.cli.info import info
 from hpctensor.cli.plan import plan
+from hpctensor.cli.report import report
 from hpctensor.cli.scale import scale
 from hpctensor.parallel.launcher import launcher_position
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, info, convert, example, generate, scale, plan, doctor):
+for command in (fit, report, info, convert, example, generate, scale, plan, doctor):
     app.command()(command)
 
 

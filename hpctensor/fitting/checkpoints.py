@@ -1,7 +1,5 @@
 """Saves a search's journal now and then, and when the fit is asked to stop; and takes it up again."""
 
-import sys
-import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.errors import InputError, Interrupted
+from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Descent, Journal
 from hpctensor.fitting.identity import data_difference, fingerprints_of, settings_difference, settings_of
 from hpctensor.fitting.interruptions import StopRequests
+from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -24,13 +23,15 @@ from hpctensor.tensor import Array
 _STORED_FIELDS = "values", "trace", "losses", "status"
 
 
-def open_checkpoint(config: Config, comm: Communicator) -> dict[str, Any] | None:
+def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False) -> dict[str, Any] | None:
     """The record of the checkpoint to resume, if there is one. Other settings are refused at once. Collective."""
     path = config.checkpoint_path
     with comm.agreement():
         record = read_record(path) if comm.is_root and path and path.exists() else None
         if path and record:
-            _refuse(path, "other settings", settings_difference(record["settings"], settings_of(config)))
+            refuse_checkpoint(
+                path, "other settings", settings_difference(record["settings"], settings_of(config, streaming))
+            )
     return comm.broadcast(record)
 
 
@@ -40,16 +41,16 @@ class Checkpoints:
     def __init__(
         self, config: Config, objective: Objective, labels: Mapping[str, np.ndarray], stops: StopRequests
     ) -> None:
-        self._config, self._objective, self._labels, self._stops = config, objective, labels, stops
+        self._config, self._objective, self._labels = config, objective, labels
         self._path, self._comm = config.checkpoint_path, objective.comm
-        self._every = config.checkpoint.every if config.checkpoint else float("inf")
-        self._deadline = stops.deadline(config.time_limit)
-        self._last_saved = self._last_asked = time.time()
+        self._supervision = Supervision(config, stops, self._comm)
 
     def resume(self, record: dict[str, Any] | None) -> Journal:
         if record is None or self._path is None:
             return Journal()
-        _refuse(self._path, "other data", data_difference(record["data"], self._fingerprints, self._config.dtype))
+        refuse_checkpoint(
+            self._path, "other data", data_difference(record["data"], self._fingerprints, self._config.dtype)
+        )
         journal = Journal({}, record["findings"], record["seconds"], record["passes"])
         for number, stored in enumerate(record["descents"]):
             arrays = {name: self._read(self._path, f"{number}/{name}") for name in stored["arrays"]}
@@ -59,24 +60,7 @@ class Checkpoints:
         return journal
 
     def supervise(self, snapshot: Callable[[], Journal]) -> bool:
-        """With no checkpoint to write, a request to stop winds the search up instead."""
-        now = time.time()
-        out_of_time = now + (now - self._last_asked) >= self._deadline
-        cause = self._stops.cause or ("the time limit" if out_of_time else None)
-        stop, due = self._comm.max([int(cause is not None), int(now - self._last_saved >= self._every)])
-        if self._path and stop:
-            self._save(self._path, snapshot())
-            cause = next(filter(None, self._comm.gather_all(cause)))
-            raise Interrupted(f"Stopped by {cause}. The same command goes on from {self._path}.")
-        if self._path and due:
-            try:
-                self._save(self._path, snapshot())
-            except InputError as error:
-                if self._comm.is_root:
-                    print(f"hpctensor: {error} The fit goes on.", file=sys.stderr, flush=True)
-            self._last_saved = time.time()
-        self._last_asked = time.time()
-        return bool(stop)
+        return self._supervision.check(lambda path: self._save(path, snapshot()))
 
     @cached_property
     def _fingerprints(self) -> dict[str, Any]:
@@ -118,7 +102,7 @@ class Checkpoints:
         return self._objective.on_device(np.concatenate(read_rows(path, wanted, self._comm)))
 
 
-def _refuse(path: Path, kind: str, difference: str | None) -> None:
+def refuse_checkpoint(path: Path, kind: str, difference: str | None) -> None:
     if difference:
         raise InputError(
             f"{path} is the checkpoint of a run with {kind}: {difference}. "

@@ -19,8 +19,8 @@ from hpctensor.objective.sums import OverEntries
 _FREE_KEYS = {"output", "backend", "exchange", "checkpoint", "time_limit", "tensors"}
 
 
-def settings_of(config: Config) -> dict[str, Any]:
-    settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
+def settings_of(config: Config, streaming: bool = False) -> dict[str, Any]:
+    settings = config.model_dump(mode="json", exclude=_FREE_KEYS | (set() if streaming else {"stream"}))
     for name, tensor in config.tensors.items():
         own = tensor.model_dump(mode="json", include={"loss", "weight"})
         custom = {} if type(tensor.loss) in LOSSES.values() else {"loss": spell(tensor.loss.value)}

@@ -8,7 +8,7 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.problem import Problem
 from hpctensor.objective.coupled import Objective
 from hpctensor.objective.loss import Loss
-from hpctensor.objective.sums import Path
+from hpctensor.objective.sums import Summation
 from hpctensor.objective.tally import Totals
 from hpctensor.solvers.als import ALS
 from hpctensor.solvers.base import Solver
@@ -100,7 +100,7 @@ def _fixed_sample_size(totals: list[Totals]) -> int:
     return min(max(10 * listed, 10**6), max(2 * listed, 10**7), 10**9)
 
 
-def _path(totals: Totals, loss: Loss, zeros: str) -> Path:
+def _path(totals: Totals, loss: Loss, zeros: str) -> Summation:
     if not totals.zeros:
         return "listed cells"
     return "closed form" if loss.zero_sum else "all cells" if zeros == "all" else "fixed sample"

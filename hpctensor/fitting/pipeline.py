@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.fitting.checkpoints import Checkpoints
 from hpctensor.fitting.components import standard_form
@@ -22,6 +23,7 @@ from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.cores import threads_per_process
+from hpctensor.tensor import Dataset
 
 
 def run_fit(
@@ -30,12 +32,26 @@ def run_fit(
     """`record` is that of the checkpoint to resume. Collective."""
     began, threads = time.perf_counter(), threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
+    observer(Progress("reading"))
+    dataset = read_dataset(config.tensors, comm, threads)
+    return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)
+
+
+def fit_dataset(
+    config: Config,
+    dataset: Dataset,
+    backend: Backend,
+    record: dict | None,
+    stops: StopRequests,
+    comm: Communicator,
+    observer: Observer,
+    seconds_reading: float = 0.0,
+) -> Ktensors:
+    """Uses up the dataset's chunks. Collective."""
+    read = time.perf_counter()
+    check_memory(config, dataset, backend, comm)
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
     with threadpool_limits(1, "blas"):
-        observer(Progress("reading"))
-        dataset = read_dataset(config.tensors, comm, threads)
-        check_memory(config, dataset, backend, comm)
-        read = time.perf_counter()
         observer(Progress("distributing"))
         problem = build_problem(config, dataset, backend, comm)
         settings, objective = plan(problem)
@@ -51,7 +67,7 @@ def run_fit(
         status = "interrupted" if driver.hurried else str(run.status)
 
     phases = {
-        "reading": read - began,
+        "reading": seconds_reading,
         "distributing": ready - read,
         "computing": solving - communicating,
         "communicating": communicating,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hpctensor.backends.base import Backend
@@ -10,12 +11,13 @@ from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
 from hpctensor.fitting.domain import check_data
 from hpctensor.fitting.placement import WEIGHTS_PREFIX, for_each_mode, placement_of
+from hpctensor.fitting.saved import SavedStart, match_start, read_start
 from hpctensor.objective.coupled import Objective, Work
 from hpctensor.objective.data import PackedTensor, pack_tensor
 from hpctensor.objective.layout import Factor, Layout
 from hpctensor.objective.loss import Loss
 from hpctensor.objective.sampling import Sampler
-from hpctensor.objective.sums import Path, exact_parts
+from hpctensor.objective.sums import Summation, exact_parts
 from hpctensor.objective.term import Term, measure
 from hpctensor.parallel.blocks import distribute
 from hpctensor.parallel.communicator import Communicator
@@ -32,6 +34,7 @@ class Problem:
     backend: Backend
     comm: Communicator
     work: Work
+    saved: SavedStart | None
 
     @property
     def losses(self) -> list[Loss]:
@@ -41,7 +44,7 @@ class Problem:
     def samplers(self) -> list[Sampler]:
         return [Sampler(tensor, self.backend, self.comm) for tensor in self.tensors]
 
-    def objective(self, losses: Sequence[Loss], paths: Sequence[Path], zero_samples: int = 0) -> Objective:
+    def objective(self, losses: Sequence[Loss], paths: Sequence[Summation], zero_samples: int = 0) -> Objective:
         terms = []
         for tensor, loss, path in zip(self.tensors, losses, paths, strict=True):
             loss = loss.for_models_of_size(tensor.totals.typical_model)
@@ -66,6 +69,8 @@ class Problem:
 
 def build_problem(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> Problem:
     """Uses up the dataset's chunks. Collective."""
+    path = config.init
+    saved = match_start(path, read_start(path, config.rank, comm), dataset) if isinstance(path, Path) else None
     placement = placement_of(config, dataset)
     settings = _factor_settings(config, placement.tensors, list(dataset.labels))
     blocks, ownership = distribute(placement, comm)
@@ -75,7 +80,8 @@ def build_problem(config: Config, dataset: Dataset, backend: Backend, comm: Comm
         packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
         check_data(packed[-1], loss, dataset.labels, backend.dtype)
     layout = Layout([Factor(mode, rows, **settings[mode]) for mode, rows in ownership.items()], packed)
-    return Problem(config, packed, layout, RowExchange(list(ownership.values()), backend, comm), backend, comm, Work())
+    exchange = RowExchange(list(ownership.values()), backend, comm)
+    return Problem(config, packed, layout, exchange, backend, comm, Work(), saved)
 
 
 def _factor_settings(config: Config, tensors: Sequence[SparseTensor], modes: list[str]) -> dict[str, dict[str, Any]]:

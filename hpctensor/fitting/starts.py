@@ -36,7 +36,7 @@ class Solution:
 
 def solve(problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> Solution:
     search, limits = _Search(problem, objective, settings, driver), Limits(settings.max_iterations, settings.tolerance)
-    stand_in = poisson_stand_in(problem, objective) if problem.config.init != "random" else None
+    stand_in = None if problem.config.init == "random" or problem.saved else poisson_stand_in(problem, objective)
     if stand_in is None:
         return Solution(search.race("solving", limits), search.starts, search.settings())
     scouting = SolverConfig(method="lbfgs", memory=settings.memory or DEFAULT_MEMORY)
@@ -50,7 +50,7 @@ class _Search:
     def __init__(self, problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> None:
         self._problem, self._objective, self._settings, self._driver = problem, objective, settings, driver
         given = problem.config.starts
-        self.starts = _starts_worth_making(objective, settings) if given == "auto" else given
+        self.starts = given if given != "auto" else 1 if problem.saved else _starts_worth_making(objective, settings)
         self.key = derive_key(problem.config.seed)
 
     def race(self, name: str, limits: Limits) -> Descent:
@@ -58,7 +58,7 @@ class _Search:
             return self.descend(name, partial(self._begin, 0), limits)
         field: dict[int, Descent] = {}
         for start in range(self.starts):
-            begin = partial(self._begin, start) if start else self._wide_beginning(limits)
+            begin = partial(self._begin, start) if start or self._problem.saved else self._wide_beginning(limits)
             field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
             field = _leaders(field, (self.starts + 1) // 2)
             if self._driver.hurried:
@@ -88,6 +88,9 @@ class _Search:
     def _begin(self, start: int, extra_rank: int = 0) -> Array:
         objective, config = self._objective, self._problem.config
         rank, key = config.rank + extra_rank, derive_key(config.seed, start)
+        if self._problem.saved and not start:
+            factors = self._problem.saved.to_factors(objective, rank, key)
+            return lifted(objective, objective.layout.to_unknowns(factors), key)
         if config.init == "random":
             return objective.layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = marginal_factors(objective, rank, key)

@@ -5,6 +5,7 @@ the loss at zeros is largest; a draw counts for one over its probability.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -31,7 +32,7 @@ class Sampler:
         self._unsorted = Arrangement.unsorted(len(data.modes))
         self._has_zeros = data.totals.zeros > 0 and all(len(rows) for rows in data.block_rows)
         if self._has_zeros:
-            rows, odds, starts = map(backend.xp.asarray, self._slots())
+            rows, odds, starts = map(backend.xp.asarray, urn_slots(data.block_rows, data.block_counts))
             taken = np.concatenate([cell_keys(self._listed.coords), cell_keys(self._missing.coords)])
             self._any_cell = Urn(rows, odds, starts, rejected=taken[:0])
             self._zero_cell = Urn(rows, odds, starts, rejected=np.sort(taken))
@@ -71,11 +72,12 @@ class Sampler:
     def _share(self, wanted: int) -> int:
         return math.ceil(wanted / self._comm.size)
 
-    def _slots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        slot_rows, odds = [], []
-        for rows, counts in zip(self._data.block_rows, self._data.block_counts, strict=True):
-            busy = counts[rows] / max(counts.sum(), 1)
-            slots = 1 + np.rint(_EXTRA_SLOTS_PER_ROW * len(rows) * busy).astype(np.int64)
-            slot_rows.append(np.repeat(rows.astype(np.uint32), slots))
-            odds.append(np.repeat(slots.sum() / slots, slots))
-        return np.concatenate(slot_rows), np.concatenate(odds), np.cumsum([0, *map(len, slot_rows)])
+
+def urn_slots(rows: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `rows`, `odds` and `starts` of an urn, from each mode's rows and the entries in each."""
+    slot_rows, odds = [], []
+    for own, busy in zip(rows, counts, strict=True):
+        slots = 1 + np.rint(_EXTRA_SLOTS_PER_ROW * len(own) * (busy[own] / max(busy.sum(), 1))).astype(np.int64)
+        slot_rows.append(np.repeat(own.astype(np.uint32), slots))
+        odds.append(np.repeat(slots.sum() / slots, slots))
+    return np.concatenate(slot_rows), np.concatenate(odds), np.cumsum([0, *map(len, slot_rows)])

@@ -10,7 +10,7 @@ from hpctensor.objective.data import PackedTensor
 from hpctensor.objective.loss import Loss
 from hpctensor.tensor import Array
 
-Path: TypeAlias = Literal["closed form", "listed cells", "all cells", "fixed sample"]
+Summation: TypeAlias = Literal["closed form", "listed cells", "all cells", "fixed sample"]
 
 
 class Part(Protocol):
@@ -29,7 +29,7 @@ class OverEntries:
         return self.backend.mttkrp(self.tiles, factors, gradients, self.integrand, weight * self.scale)
 
 
-def exact_parts(data: PackedTensor, loss: Loss, path: Path, backend: Backend) -> list[Part]:
+def exact_parts(data: PackedTensor, loss: Loss, path: Summation, backend: Backend) -> list[Part]:
     """Everything but the closed-form sum over zeros, which needs no pass over cells."""
     if path == "listed cells":
         return [OverEntries(backend, data.listed, loss.whole)]

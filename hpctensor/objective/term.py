@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.objective.data import PackedTensor
 from hpctensor.objective.loss import Loss
-from hpctensor.objective.sums import Part, Path
+from hpctensor.objective.sums import Part, Summation
 from hpctensor.parallel.communicator import Communicator
 
 # Far enough above the 1e-10 that losses add to the model for it not to distort their shape.
@@ -34,7 +34,7 @@ class Term:
     loss: Loss
     weight: float
     scales: Scales
-    path: Path
+    path: Summation
     parts: list[Part]
 
     @property

@@ -3,18 +3,15 @@
 import time
 from dataclasses import replace
 
-import numpy as np
-
 from hpctensor.backends.base import INNER_PRODUCT
 from hpctensor.objective.coupled import Objective
 from hpctensor.objective.moments import Moments, local_moments
 from hpctensor.objective.penalties import penalty
-from hpctensor.objective.preconditioner import damped_inverse, row_hessian
+from hpctensor.objective.preconditioner import row_hessian
 from hpctensor.parallel.exchange import RowExchange
 from hpctensor.solvers.base import Frozen, State
+from hpctensor.solvers.rows import minimise_rows
 from hpctensor.tensor import Array
-
-_COORDINATE_SWEEPS = 3
 
 
 class ALS:
@@ -25,8 +22,6 @@ class ALS:
         self._exchanges = [
             RowExchange([factor.ownership], objective.backend, objective.comm) for factor in objective.layout.factors
         ]
-        # Enough to keep a rank that is too high from blowing up, and too little to move a solution.
-        self._damping = float(np.finfo(objective.backend.dtype).eps) ** 0.6
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x, with_gradient=False))
@@ -76,33 +71,7 @@ class ALS:
         numbers, segments = zip(*layout.segments_of[n], strict=True)
         for segment in segments:
             hessian = row_hessian(objective, moments, cost, segment)
-            rows, linear = (
-                x[segment.rows],
-                from_data[segment.rows.start - offset : segment.rows.stop - offset],
-            )
-            if factor.nonnegative or factor.l1:
-                _descend_by_columns(
-                    rows,
-                    linear,
-                    objective.on_device(hessian),
-                    hessian.diagonal(),
-                    cost.l1[n],
-                    factor.nonnegative,
-                )
-            else:
-                gradient = rows @ objective.on_device(hessian) + linear
-                rows -= gradient @ objective.on_device(damped_inverse(hessian, self._damping))
+            linear = from_data[segment.rows.start - offset : segment.rows.stop - offset]
+            minimise_rows(x[segment.rows], hessian, linear, cost.l1[n], factor.nonnegative, objective.backend)
         flat = objective.add_up(local_moments(objective.backend, layout, x, segments))
         moments.table[list(numbers)] = flat.reshape(len(numbers), *moments.table.shape[1:])
-
-
-def _descend_by_columns(
-    rows: Array, linear: Array, hessian: Array, diagonal: np.ndarray, l1: np.ndarray, nonnegative: bool
-) -> None:
-    for _ in range(_COORDINATE_SWEEPS):
-        for r in np.flatnonzero(diagonal > 0).tolist():
-            target = rows[:, r] - (rows @ hessian[r] + linear[:, r]) / float(diagonal[r])
-            threshold = float(l1[r] / diagonal[r])
-            rows[:, r] = np.maximum(target - threshold, 0)
-            if not nonnegative:
-                rows[:, r] += np.minimum(target + threshold, 0)
