@@ -19,10 +19,9 @@ from pydantic import (
 )
 
 from hpctensor.backends.formulas import spell
+from hpctensor.io.durations import SECONDS, counted_in
 from hpctensor.objective.loss import Loss
 from hpctensor.objective.losses import LOSSES
-
-_SECONDS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 
 def expecting(forms: str) -> WrapValidator:
@@ -78,12 +77,12 @@ AutoPositive = Annotated[Literal["auto"] | Positive, expecting("auto or a number
 
 
 def _read_duration(given: Any) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|min|h|d)|(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(given).strip().lower())
-    if not match:
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(given).strip()):
+        units = ("d", "h", "min", "s")
+        return sum(float(count or 0) * SECONDS[unit] for count, unit in zip(clock.groups(), units, strict=True))
+    if (seconds := counted_in(SECONDS, str(given))) is None:
         raise ValueError(f"give a duration such as 90s, 10min, 1.5h or 01:30:00, not {given!r}")
-    if match[2]:
-        return float(match[1]) * _SECONDS[match[2]]
-    return sum(float(count or 0) * _SECONDS[unit] for count, unit in zip(match.groups()[2:], _SECONDS, strict=True))
+    return float(seconds)
 
 
 Duration = Annotated[float, PlainValidator(_read_duration)]

@@ -1,7 +1,7 @@
 """Reads the tensors of a run, and couples them by their labels."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +9,15 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.arrays import read_array
-from hpctensor.io.files import compression_of, find_files, format_of
+from hpctensor.io.files import find_files
 from hpctensor.io.labels import JoinedMode, join
 from hpctensor.io.reading import Reading
+from hpctensor.io.relabelling import relabelled
 from hpctensor.io.sharing import Task, read_shared
 from hpctensor.io.sources import Source
 from hpctensor.io.tensor_files import check_tensor_files, tensor_reader
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
+from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, index_type
 
 
 def read_dataset(sources: Mapping[str, Source], comm: Communicator, threads: int = 1) -> Dataset:
@@ -29,30 +30,29 @@ def read_dataset(sources: Mapping[str, Source], comm: Communicator, threads: int
     readings = _read(sources, files, comm)
     for name, reading in readings.items():
         _check_values(reading, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
+        for mode, keys in sources[name].labelled_modes.items():
+            reading.axes[mode] = relabelled(reading.axes[mode], keys, f"tensors.{name}.modes.{mode}", comm)
     modes = {
         mode: join(mode, {name: each.axes[mode] for name, each in readings.items() if mode in each.axes})
         for mode in dict.fromkeys(mode for reading in readings.values() for mode in reading.axes)
     }
     return Dataset(
         tensors=[_coupled(name, reading, modes) for name, reading in readings.items()],
-        labels={mode: joined.labels for mode, joined in modes.items()},
+        labels={mode: _shown(mode, joined.labels, sources, comm) for mode, joined in modes.items()},
         overlaps={mode: joined.overlaps for mode, joined in modes.items() if joined.overlaps},
     )
 
 
 def _files(name: str, source: Source) -> list[Path]:
     """The source's files, once it is clear that its keys suit them."""
-    paths = find_files(source.path or [])
-    if not isinstance(source.modes, dict):
-        check_tensor_files(f"tensors.{name}", source, paths)
-        return paths
-    for path in paths:
-        if format_of(path) in ("tns", "hdf5"):
-            raise InputError(f"{path} is a tensor file, with no columns. Make tensors.{name}.modes a list.")
-        if format_of(path) == "parquet" and compression_of(path):
-            raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
-    if source.encoding and all(format_of(path) == "parquet" for path in paths):
-        raise InputError(f"tensors.{name}.encoding has no effect on {paths[0]}. Remove it.")
+    key, paths = f"tensors.{name}", find_files(source.path or [])
+    if not source.table_modes:
+        check_tensor_files(key, source, paths)
+        if hasattr(source.data, "columns") or hasattr(source.data, "column_names"):
+            raise InputError(
+                f"{key}.data is a table. Have `modes` map names to its columns, as in "
+                'modes={"zone": "from_zone", "hour": {"column": "pickup", "part": "hour"}}.'
+            )
     return paths
 
 
@@ -60,25 +60,37 @@ def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Com
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
     tasks: list[Task] = []
     finish: dict[str, Callable[[], Reading]] = {}
-    tables: dict[tuple[tuple[Path, ...], str | None], dict[str, Source]] = {}
+    tables: dict[Hashable, dict[str, Source]] = {}
     for name, source in sources.items():
         key, paths = f"tensors.{name}", files[name]
-        if not paths:
-            finish[name] = partial(read_array, key, source, comm)
-        elif isinstance(source.modes, dict):
-            tables.setdefault((tuple(paths), source.encoding), {})[name] = source
-        else:
+        if source.table_modes:
+            can_share = paths and not source.wide_mode
+            tables.setdefault((*paths, source.encoding) if can_share else name, {})[name] = source
+        elif paths:
             own_tasks, finish[name] = tensor_reader(key, source, paths, comm)
             tasks += own_tasks
-    for (table_paths, encoding), users in tables.items():
+        else:
+            finish[name] = partial(read_array, key, source, comm)
+    for users in tables.values():
         from hpctensor.io.tables.events import columns_of, tabulate
-        from hpctensor.io.tables.table import Table
+        from hpctensor.io.tables.reader import TableReader
 
-        table = Table(table_paths, encoding or "utf-8", columns_of(users), f"tensors.{next(iter(users))}", comm)
-        tasks += table.tasks
-        finish |= {name: partial(tabulate, f"tensors.{name}", users[name], table, comm) for name in users}
+        first, source = next(iter(users.items()))
+        reader = TableReader(f"tensors.{first}", files[first], source.encoding, columns_of(users), comm, source.data)
+        tasks += reader.tasks
+        finish |= {name: partial(tabulate, f"tensors.{name}", users[name], reader, comm) for name in users}
     read_shared(tasks, comm)
     return {name: finish[name]() for name in sources}
+
+
+def _shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
+    """Names come after coupling, so that one tensor can give them for all."""
+    uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
+    if lookups := {key: use.names for key, use in uses.items() if use and use.names}:
+        from hpctensor.io.tables.names import named
+
+        return named(labels, lookups, comm)
+    return labels
 
 
 def _check_values(reading: Reading, subject: str, comm: Communicator) -> None:
@@ -97,6 +109,15 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> Spars
             chunk = chunk[chunk.values != 0]
         coords = (index if move is None else move[index] for index, move in zip(chunk.coords, moves, strict=True))
         chunk = Entries(tuple(coords), chunk.values)
-        chunks += [chunk[at : at + CHUNK_ENTRIES].narrowed() for at in range(0, len(chunk), CHUNK_ENTRIES)]
+        chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode].spans[name] for mode in reading.axes)
     return SparseTensor(name, tuple(reading.axes), chunks, reading.absent, spans, reading.left_out)
+
+
+def _narrow(chunk: Entries) -> Entries:
+    """`narrowed`, without a copy of any array that would keep its type."""
+    coords = (np.ascontiguousarray(index, index_type(int(index.max()) + 1)) for index in chunk.coords)
+    if chunk.values.dtype == np.float32:
+        return Entries(tuple(coords), chunk.values)
+    narrowed = Entries((), chunk.values).narrowed().values
+    return Entries(tuple(coords), chunk.values if narrowed.dtype == chunk.values.dtype else narrowed)

@@ -12,7 +12,8 @@ from hpctensor.io.reading import Axis
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _WEEKDAY = re.compile(rf"({'|'.join(WEEKDAYS)})( \d\d:\d\d)?")
-_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
+ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
+_NUMBERS = re.compile(r"-?\d+(\.\d+)?(, -?\d+(\.\d+)?)+")
 _DIGITS = re.compile(r"\d+")
 
 
@@ -25,18 +26,31 @@ class JoinedMode:
     overlaps: dict[str, int]
 
 
-def natural_order(texts: Iterable[str]) -> np.ndarray:
-    """The distinct texts, sorted so that a2 comes before A10, and Thu before Fri."""
+def label_text(label: object) -> str:
+    """A number as a person writes it: 7 for 7.0, and no exponent."""
+    return np.format_float_positional(label + 0.0, trim="-") if isinstance(label, float) else str(label)
 
-    def key(text: str) -> tuple[int, str, str]:
+
+def compound_label(parts: Iterable[str]) -> str:
+    """Parts are quoted as in CSV where they need it, so that no two combinations read the same."""
+    return ", ".join(
+        '"{}"'.format(part.replace('"', '""')) if ", " in part or part[:1] == '"' else part for part in parts
+    )
+
+
+def natural_order(texts: Iterable[str]) -> np.ndarray:
+    """The distinct texts, sorted so that a2 comes before A10, Thu before Fri, and a grid's cells by their corners."""
+
+    def key(text: str) -> tuple[int, tuple[float, ...], str, str]:
         day = WEEKDAYS.index(text[:3]) if _WEEKDAY.fullmatch(text) else len(WEEKDAYS)
-        return day, _DIGITS.sub(lambda digits: digits[0].zfill(24), text.casefold()), text
+        corner = tuple(map(float, text.split(","))) if _NUMBERS.fullmatch(text) else ()
+        return day, corner, _DIGITS.sub(lambda digits: digits[0].zfill(24), text.casefold()), text
 
     return np.array(sorted(set(texts), key=key), dtype=object)
 
 
 def positions(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands among `labels`, which are in order."""
+    """Where each of `wanted` stands among `labels`, which if numbers are in order."""
     if labels.dtype != object:
         return np.searchsorted(labels, wanted)
     rows = {label: row for row, label in enumerate(labels)}
@@ -45,7 +59,7 @@ def positions(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
     """The union of the tensors' labels. `axes` is keyed by tensor."""
-    kinds = {name: _kind(axis.labels) for name, axis in axes.items()}
+    kinds = {name: kind_of_labels(axis.labels) for name, axis in axes.items()}
     _check_alike(mode, axes, kinds)
     labels, *others = (axis.labels for axis in axes.values())
     if not all(np.array_equal(labels, other) for other in others):
@@ -68,10 +82,10 @@ def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
     return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others else {})
 
 
-def _kind(labels: np.ndarray) -> str:
+def kind_of_labels(labels: np.ndarray) -> str:
     if labels.dtype != object:
         return "numbers"
-    return "times" if all(map(_ISO_TIME.fullmatch, labels)) else "text"
+    return "times" if all(map(ISO_TIME.fullmatch, labels)) else "text"
 
 
 def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> None:

@@ -1,104 +1,92 @@
-"""How a column of a table becomes a mode."""
+"""How columns of a table become a mode, and how the rows of a tensor file get their labels."""
 
-import math
-import re
-from datetime import date, datetime, time
-from typing import Any, Literal, Self
+from datetime import datetime
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-DAY = 86_400
-_SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": DAY, "w": 7 * DAY}
-_MONTHS = {"mo": 1, "y": 12}
-_SPELLINGS = {"second": "s", "sec": "s", "minute": "min", "hour": "h", "day": "d", "week": "w"}
-_SPELLINGS |= {"month": "mo", "year": "y"}
+from hpctensor.io.bin_keys import Bins, Spelling
+from hpctensor.io.durations import DAY
+from hpctensor.io.fields import Column, Columns, Encoding, File, Keys, Name, Point
+
+_COLUMNS = TypeAdapter(Columns)
 
 
-class Mode(BaseModel):
-    """A row for each distinct value of the column, for each bin (`every`), or for each `part` of a time."""
+class Names(Keys):
+    """A table that gives the name to `show` for each label in its column `key`."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
+    path: File
+    key: Column
+    show: Columns
+    encoding: Encoding | None = None
 
-    column: str = Field(min_length=1)
+
+class Mode(Spelling, Bins):
+    """A row for each distinct value, for each bin (`every`, `edges`), or for each `part` of a time."""
+
+    column: Column | None = None
+    columns: Columns | None = None
+    across: Literal["rest"] | Columns | None = None
+    excepted: Columns | None = Field(None, alias="except")
+    standardize: bool | None = None
     part: Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"] | None = None
-    every: float | str | None = None
-    start: float | datetime | None = Field(None, alias="from")
-    until: float | datetime | None = None
+    edges: Annotated[list[float], Field(min_length=2)] | None = None
+    until: Point | None = None
     empty_bins: Literal["keep", "drop"] | None = None
-    format: str | None = None
+    names: Names | None = None
 
     @property
     def is_time(self) -> bool:
-        return self.part is not None or isinstance(self.every, str)
+        return self.part is not None or super().is_time
 
     @property
-    def seconds(self) -> int:
-        """The width of a time bin, or 0 if it is counted in months."""
-        return self._counted_in(_SECONDS)
+    def is_binned(self) -> bool:
+        return bool(self.part or self.every or self.edges)
 
     @property
-    def months(self) -> int:
-        return self._counted_in(_MONTHS)
+    def own_columns(self) -> list[str]:
+        """The columns whose cells choose a row. Under `across` there are none: the headings do."""
+        return self.columns or ([] if self.column is None else [self.column])
 
-    @property
-    def width(self) -> str:
-        """`every` in its largest unit, so that 60min and 1h compare equal."""
-        for size, units in ((self.seconds, _SECONDS), (self.months, _MONTHS)):
-            for unit in reversed(units):
-                if size and size % units[unit] == 0:
-                    return f"{size // units[unit]}{unit}"
-        return f"{self.every}"
-
-    def _counted_in(self, units: dict[str, int]) -> int:
-        count, unit = _duration(self.every) if isinstance(self.every, str) else (0, "")
-        return count * units.get(unit, 0)
-
-    @model_validator(mode="before")
+    @field_validator("across", mode="wrap")
     @classmethod
-    def _expand_column_name(cls, given: Any) -> Any:
-        if isinstance(given, str | int):
-            return {"column": given}
-        if not isinstance(given, dict | Mode):
-            raise ValueError("give a column's name, or a mapping such as {column: pickup, part: hour}")
-        return given
-
-    @field_validator("every", mode="before")
-    @classmethod
-    def _read_width(cls, given: Any) -> float | str | None:
-        if given is None:
-            return None
-        width = _number(given)
-        if width is None:
-            return "{}{}".format(*_duration(str(given)))
-        if width <= 0:
-            raise ValueError("must be above 0")
-        return width
-
-    @field_validator("start", "until", mode="before")
-    @classmethod
-    def _read_limit(cls, given: Any) -> float | datetime | None:
-        if given is None:
-            return None
-        if isinstance(given, date):
-            return given if isinstance(given, datetime) else datetime.combine(given, time())
-        if (number := _number(given)) is not None:
-            return number
-        try:
-            return datetime.fromisoformat(str(given).strip())
-        except ValueError:
-            raise ValueError(f'"{given}" is not a number, nor a time such as 2023-01-31 08:00') from None
+    def _read_across(cls, given: Any, _: Any) -> Any:
+        return (
+            given if given is None or (isinstance(given, str) and given == "rest") else _COLUMNS.validate_python(given)
+        )
 
     @model_validator(mode="after")
-    def _check_keys_agree(self) -> Self:
-        limits: list[Any] = [limit for limit in (self.start, self.until) if limit is not None]
+    def _check_columns(self) -> Self:
+        if sum(given is not None for given in (self.column, self.columns, self.across)) != 1:
+            raise ValueError("give one of `column`, `columns` and `across`")
+        if self.standardize and not self.across:
+            raise ValueError("`standardize` goes with `across`. Remove it")
+        if self.excepted and self.across != "rest":
+            raise ValueError("`except` goes with across: rest. Remove it")
+        if len(self.own_columns) > 1 and (self.is_time or self.empty_bins == "keep"):
+            raise ValueError("several `columns` make labels, or a grid of numbers that has no empty bins")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bins(self) -> Self:
         if self.part == "time_of_day" and (not self.seconds or DAY % self.seconds):
             raise ValueError("part: time_of_day needs an `every` that divides a day, such as 15min")
         if self.part not in (None, "time_of_day") and self.every is not None:
             raise ValueError(f"`every` does not go with part: {self.part}. Remove one of them")
+        if self.edges and (self.part or self.every):
+            raise ValueError("`edges` does not go with `every` or `part`. Remove one of them")
+        if self.edges and not all(float("-inf") < low < high for low, high in pairwise(self.edges)):
+            raise ValueError("`edges` must rise, and only the last may be infinite")
         if self.empty_bins and (self.part or self.every is None):
             raise ValueError("`empty_bins` goes with `every`, and not with `part`. Remove it")
-        if self.format is not None and not self.is_time:
-            raise ValueError("`format` is for times. Add `part`, or an `every` such as 1d")
+        if self.is_spelt and not self.is_time:
+            raise ValueError("`format` and `unit` are for times. Add `part`, or an `every` such as 1d")
+        return self
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        limits: list[Any] = [limit for limit in (self.start, self.until) if limit is not None]
         if limits and self.part is None and self.every is None:
             raise ValueError("`from` and `until` go with `every` or `part`. Add one of them")
         if any(isinstance(limit, datetime) != self.is_time for limit in limits):
@@ -110,23 +98,36 @@ class Mode(BaseModel):
             raise ValueError("give `from` and `until` both with an offset from UTC, or both without")
         if len(limits) == 2 and limits[0] >= limits[1]:
             raise ValueError("`from` must come before `until`")
-        start = self.start
-        if self.months and isinstance(start, datetime) and (start.day, start.time()) != (1, time()):
-            raise ValueError("bins of months or years need a `from` on the first of a month")
         return self
 
 
-def _number(given: Any) -> float | None:
-    try:
-        number = float(str(given))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+class ListedMode(Bins):
+    """A mode of a tensor file or an array. Its rows are labelled by a file's lines, or as bins."""
+
+    name: Name
+    labels: File | None = None
+    encoding: Encoding | None = None
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        if self.labels and (self.every or self.start is not None):
+            raise ValueError("give `labels`, or `from` and `every`, not both")
+        if self.encoding and not self.labels:
+            raise ValueError("`encoding` is that of `labels`. Remove it")
+        if (self.every is None) != (self.start is None) or isinstance(self.start, datetime) != self.is_time:
+            raise ValueError("give `from` with `every`: a date with a width such as 1d, or two numbers")
+        return self
 
 
-def _duration(text: str) -> tuple[int, str]:
-    if match := re.fullmatch(r"([1-9]\d{0,5}) *([a-z]+)", text.strip().lower()):
-        word = match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")
-        if (unit := _SPELLINGS.get(word, word)) in _SECONDS | _MONTHS:
-            return int(match[1]), unit
-    raise ValueError(f'"{text}" is not a number, nor a whole number of s, min, h, d, w, mo or y (as in 15min)')
+def _expand_column(given: Any) -> Any:
+    if isinstance(given, list | tuple):
+        raise ValueError("give a column's name, or a mapping such as {columns: [first, last]}")
+    return given if isinstance(given, dict | Mode) else {"column": given}
+
+
+def _expand_name(given: Any) -> Any:
+    return given if isinstance(given, dict | ListedMode) else {"name": given}
+
+
+TableModes = dict[Name, Annotated[Mode, BeforeValidator(_expand_column, json_schema_input_type=Column | Mode)]]
+ListedModes = list[Annotated[ListedMode, BeforeValidator(_expand_name, json_schema_input_type=str | ListedMode)]]

@@ -1,83 +1,85 @@
 """Where a tensor comes from: the keys of a `tensors` entry that concern reading."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveInt,
+    PrivateAttr,
     TypeAdapter,
     ValidationInfo,
+    field_serializer,
     field_validator,
+    model_validator,
 )
 
-from hpctensor.io.modes import Mode
+from hpctensor.io.conditions import Where
+from hpctensor.io.fields import Column, Encoding, Keys, Name, absolute, listed
+from hpctensor.io.modes import ListedMode, ListedModes, Mode, TableModes
 from hpctensor.tensor import MAX_ORDER, Absent
 
+__all__ = ["Name", "Source"]
 
-def _check_name(name: str) -> str:
-    if not name.strip() or name == "." or "/" in name or "\0" in name:
-        raise ValueError(f'"{name}" cannot be a name: a name is not empty or ".", and holds no "/"')
-    return name
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
-"""The name of a mode or a tensor, which has to serve in an HDF5 file."""
+_TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
+_STATISTICS = ("sum", "mean", "max")
+_Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["sum", "mean", "max"], Column]
 
 
-class _NamedMode(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    name: Name
-
-
-_TABLE_MODES = TypeAdapter(dict[str, Mode])
-_LISTED_MODES = TypeAdapter(list[_NamedMode])
-
-
-class Source(BaseModel):
-    """One tensor's input. It is a table of events if `modes` is a mapping, and else a tensor as it stands.
+class Source(Keys):
+    """One tensor's input. It is a table if `modes` is a mapping, and else a tensor as it stands.
 
     With neither `path` nor `data`, the process leaves it to process 0 to bring the data.
     """
-
-    model_config = ConfigDict(extra="forbid")
 
     # Each validator sees only the fields above its own.
     path: list[Path] | None = None
     """Absolute paths or patterns."""
     data: Any = Field(None, exclude=True, repr=False)
     modes: dict[str, Mode] | list[str] | None = None
+    where: Where | None = None
     absent: Absent | None = None
     value: str | dict[str, str] | None = None
     timezone: str | None = None
     decimal: Literal[".", ","] | None = None
-    encoding: str | None = None
+    encoding: Encoding | None = None
     shape: list[PositiveInt] | None = None
     index_base: Literal[0, 1] | None = None
+    _labelled: dict[str, ListedMode] = PrivateAttr({})
+
+    @property
+    def table_modes(self) -> dict[str, Mode]:
+        return self.modes if isinstance(self.modes, dict) else {}
+
+    @property
+    def wide_mode(self) -> str | None:
+        """The mode that has `across`."""
+        return next((name for name, mode in self.table_modes.items() if mode.across), None)
+
+    @property
+    def labelled_modes(self) -> dict[str, ListedMode]:
+        """Those in a list of `modes` that were given labels. `modes` itself keeps only the names."""
+        return self._labelled
+
+    @property
+    def label_files(self) -> list[Path]:
+        """The inputs other than `path`."""
+        names = [mode.names.path for mode in self.table_modes.values() if mode.names]
+        return names + [mode.labels for mode in self._labelled.values() if mode.labels]
 
     @property
     def statistic(self) -> tuple[str, str | None]:
         """What a table's cells hold, and the column that it is taken of."""
         if isinstance(self.value, dict):
             return next(iter(self.value.items()))
-        return self.value or "count", None
+        return self.value or ("mean" if self.wide_mode else "count"), None
 
-    @field_validator("path", mode="before")
+    @field_validator("path", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
     def _make_absolute(cls, given: Any, info: ValidationInfo) -> list[Path] | None:
-        if given is None:
-            return None
-        paths = given if isinstance(given, list | tuple) else [given]
-        if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
-            raise ValueError("give a file, a pattern such as trips-*.csv, or a list of them")
-        folder = Path((info.context or {}).get("folder", ".")).resolve()
-        return [Path(os.path.normpath(folder / os.path.expanduser(path))) for path in paths]  # noqa: PTH111
+        return None if given is None else [absolute(path, info) for path in listed(given) or [None]]
 
     @field_validator("data")
     @classmethod
@@ -86,54 +88,71 @@ class Source(BaseModel):
             raise ValueError("give `path` or `data`, not both")
         return data
 
-    @field_validator("modes", mode="before")
+    @field_validator("modes", mode="before", json_schema_input_type=TableModes | ListedModes | None)
     @classmethod
     def _read_modes(cls, given: Any, info: ValidationInfo) -> dict[str, Mode] | list[str] | None:
         if given is None:
             return None
         modes: dict[str, Mode] | list[str]
-        if isinstance(given, dict) and info.data.get("data") is None:
-            modes = {_check_name(name): mode for name, mode in _TABLE_MODES.validate_python(given).items()}
+        if isinstance(given, Mapping):
+            modes = _TABLE_MODES.validate_python(given, context=info.context)
+            if sum(bool(mode.across) for mode in modes.values()) > 1:
+                raise ValueError("only one mode can have `across`")
         elif isinstance(given, list | tuple):
-            spelt_out = [mode if isinstance(mode, dict) else {"name": mode} for mode in given]
-            modes = [mode.name for mode in _LISTED_MODES.validate_python(spelt_out)]
+            modes = [mode.name for mode in _LISTED_MODES.validate_python(given)]
         else:
-            raise ValueError("give a list of names, or for a table's file a mapping from names to columns")
+            raise ValueError("give a list of names, or for a table a mapping from names to columns")
         if not 2 <= len(modes) <= MAX_ORDER:
             raise ValueError(f"a tensor has 2 to {MAX_ORDER} modes, not {len(modes)}")
         if len(set(modes)) < len(modes):
             raise ValueError(f'"{max(modes, key=list(modes).count)}" is named twice. Give each mode its own name')
         return modes
 
-    @field_validator("value", mode="before")
+    @field_validator("value", mode="before", json_schema_input_type=_Value | None)
     @classmethod
-    def _read_value(cls, given: Any) -> Any:
+    def _read_value(cls, given: Any, info: ValidationInfo) -> Any:
+        modes = info.data.get("modes")
+        if given is None or "modes" not in info.data:
+            return None
+        if isinstance(modes, dict) and any(mode.across for mode in modes.values()):
+            if given in _STATISTICS:
+                return given
+            raise ValueError("under `across` the cells hold the values. Give sum, mean or max, for rows that repeat")
         if isinstance(given, dict) and len(given) == 1:
             [(statistic, column)] = given.items()
-            if statistic in ("sum", "mean", "max") and isinstance(column, str | int) and str(column).strip():
+            if statistic in _STATISTICS and isinstance(column, str | int) and str(column).strip():
                 return {statistic: str(column).strip()}
-        elif given in (None, "count", "any"):
+        elif given in ("count", "any"):
             return given
         raise ValueError("give count, any, {sum: column}, {mean: column} or {max: column}")
 
-    @field_validator("value", "timezone", "decimal", "encoding", "shape", "index_base")
+    @field_validator("where", "value", "timezone", "decimal", "encoding", "shape", "index_base")
     @classmethod
     def _refuse_if_ignored(cls, given: Any, info: ValidationInfo) -> Any:
         if given is None or "modes" not in info.data:
             return given
         key, modes = info.field_name, info.data["modes"]
-        if info.data.get("data") is not None:
+        if info.data.get("data") is not None and (key == "encoding" or not isinstance(modes, dict)):
             raise ValueError("has no effect on a tensor in memory. Remove it")
         if isinstance(modes, dict):
             if key in ("shape", "index_base"):
-                raise ValueError("is for .tns files, and has no effect on a table. Remove it")
-            if key == "timezone" and not any(mode.is_time for mode in modes.values()):
+                raise ValueError("is for tensor files, and has no effect on a table. Remove it")
+            uses = [*modes.values(), *(info.data.get("where") or {}).values()]
+            if key == "timezone" and not any(use.is_time for use in uses):
                 raise ValueError("has no effect, since no mode bins a time. Remove it")
-        elif key in ("value", "timezone", "decimal"):
+        elif key in ("where", "value", "timezone", "decimal"):
             raise ValueError("is for tables, whose `modes` map names to columns. Remove it")
         elif key == "shape" and modes and len(given) != len(modes):
             raise ValueError(f"has {len(given)} lengths for {len(modes)} modes")
         return given
+
+    @field_validator("absent")
+    @classmethod
+    def _refuse_standardized_zeros(cls, absent: Absent | None, info: ValidationInfo) -> Absent | None:
+        modes = info.data.get("modes")
+        if absent == "zero" and isinstance(modes, dict) and any(mode.standardize for mode in modes.values()):
+            raise ValueError("under `standardize`, zero would stand for a column's mean. Remove one of them")
+        return absent
 
     @field_validator("timezone")
     @classmethod
@@ -143,11 +162,15 @@ class Source(BaseModel):
         except (KeyError, ValueError, OSError):
             raise ValueError(f'"{name}" is not a time zone such as America/New_York or UTC') from None
 
-    @field_validator("encoding")
+    @model_validator(mode="wrap")
     @classmethod
-    def _check_encoding(cls, name: str | None) -> str | None:
-        try:
-            "a".encode("utf-8" if name is None else name)
-        except LookupError:
-            raise ValueError(f'"{name}" is not an encoding such as utf-8, utf-16 or cp1252') from None
-        return name
+    def _keep_labels(cls, given: Any, validate: Any, info: ValidationInfo) -> Self:
+        source = validate(given)
+        if isinstance(given, Mapping) and isinstance(source.modes, list):
+            modes = _LISTED_MODES.validate_python(given["modes"], context=info.context)
+            source._labelled = {mode.name: mode for mode in modes if mode.labels or mode.every}
+        return source
+
+    @field_serializer("modes")
+    def _with_labels(self, modes: Any) -> Any:
+        return [self._labelled.get(name, name) for name in modes] if isinstance(modes, list) else modes

@@ -45,3 +45,33 @@ def test_declared_lengths_must_agree(save, refusal):
 def test_unlike_labels_are_refused(save, refusal, row, mode, words):
     x, y = save("x.csv", "who,when\na,2023-01-02\n"), save("y.csv", f"who,when\n{row}\n")
     assert words in refusal(tensors={"x": events(x, every="1d"), "y": events(y, **mode)})
+
+
+def test_a_tensor_file_takes_labels_and_meets_a_table(save, read, cells):
+    who = {"name": "who", "labels": save("who.txt", "\ufeffb\r\n a \r\nc\r\n\r\n")}
+    modes = [{"name": "when", "from": "2023-01-31", "every": "1d"}, who, {"name": "k", "from": 0.1, "every": 0.1}]
+    x = {"path": save("x.tns", "1 1 3 5\n3 2 1 6\n"), "modes": modes}
+    assert read(**x).labels["who"].tolist() == ["b", "a", "c"]
+    dataset = read(tensors={"x": x, "y": events(save("y.csv", "who,when\na,2023-02-02\na,2023-02-04\n"), every="24h")})
+    assert cells(dataset) == {("2023-01-31", "b", 0.3): 5, ("2023-02-02", "a", 0.1): 6}
+    assert (dataset.tensors[0].spans[0], dataset.tensors[1].spans[1]) == (range(3), range(2, 5))
+
+
+def test_labels_that_are_numbers_meet_ids_in_any_order(save, read, cells):
+    x = {"data": np.array([[1], [2]]), "modes": [{"name": "who", "labels": save("who.txt", "30\n7\n")}, "k"]}
+    dataset = read(tensors={"x": x, "y": events(save("y.csv", "who,when\n7.0,1\n8,1\n"))})
+    assert (cells(dataset, 0), cells(dataset, 1)) == ({(30, 0): 1, (7, 0): 2}, {(7, 1): 1, (8, 1): 1})
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [
+        ("a\n", "has 1 labels, but tensors.x.modes.i has 2 rows"),
+        ("name\na\nb\n", "no header"),
+        ("7\n7.0\n", 'line 2: "7" is on line 1 too'),
+        ("a\n\nb\n", "line 2: the label is empty"),
+        (b"\xe9\nb\n", "Set tensors.x.modes.i.encoding"),
+    ],
+)
+def test_labels_that_do_not_suit_the_rows_are_refused(save, refusal, labels, words):
+    assert words in refusal(data=np.eye(2), modes=[{"name": "i", "labels": save("i.txt", labels)}, "j"])

@@ -230,5 +230,6 @@ def test_parquet_and_zipped_text_agree(save, read, refusal, cells):
     expected = cells(read(paths[1], **keys))
     assert cells(read(paths[0], **keys)) == expected
     assert cells(read(paths, **keys)) == {cell: 2 * count for cell, count in expected.items()}
+    assert cells(read(save("part-0000", frame.write_parquet), **keys)) == expected
     assert "t[1].parquet, row 1: b" in refusal(paths[0], modes=DAILY)
-    assert "cannot be read" in refusal(save("bad.parquet", "a,b\n"), modes=DAILY)
+    assert "cannot be read" in refusal(save("cut.parquet", paths[0].read_bytes()[:-20]), modes=DAILY)

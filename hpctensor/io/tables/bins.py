@@ -1,40 +1,25 @@
 """Modes whose rows are bins of numbers or times, or parts of the calendar."""
 
-from datetime import datetime
-from decimal import Decimal
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.labels import WEEKDAYS
-from hpctensor.io.modes import DAY, Mode
+from hpctensor.io.bin_keys import Bins
+from hpctensor.io.durations import DAY
+from hpctensor.io.labels import WEEKDAYS, label_text
+from hpctensor.io.modes import Mode
 from hpctensor.io.reading import NUMBER_BYTES, TEXT_BYTES, Axis, check_length
+from hpctensor.io.tables.grids import A_MONDAY, NumberGrid, TimeGrid
 from hpctensor.parallel.communicator import Communicator
 
-_A_MONDAY = np.datetime64("1970-01-05", "us")
-_A_JANUARY = np.datetime64("2000-01", "M")
+MAX_BINS = 50_000_000
 _SECOND = np.timedelta64(1, "s")
-
-
-def limits(mode: Mode, zone: str | None, key: str) -> tuple[Any, Any]:
-    """`from` and `until`, in the type of the column and on its clock."""
-
-    def convert(limit: float | datetime | None) -> Any:
-        if not isinstance(limit, datetime):
-            return limit
-        if limit.tzinfo and zone is None:
-            raise InputError(f"{key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone.")
-        local = limit.astimezone(ZoneInfo(zone)) if zone and limit.tzinfo else limit
-        return np.datetime64(local.replace(tzinfo=None), "us")
-
-    return convert(mode.start), convert(mode.until)
 
 
 def part_rows(times: np.ndarray, mode: Mode) -> tuple[Axis, np.ndarray]:
     """All the rows of a part of the calendar, and the row of each time."""
-    seconds = (times - _A_MONDAY) // _SECOND
+    seconds = (times - A_MONDAY) // _SECOND
     labels: Any
     match mode.part:
         case "hour":
@@ -46,21 +31,28 @@ def part_rows(times: np.ndarray, mode: Mode) -> tuple[Axis, np.ndarray]:
         case "month":
             labels, rows = np.arange(1, 13), times.astype("datetime64[M]").astype(np.int64)
         case _:
-            clocks = np.datetime_as_string(_A_MONDAY + np.arange(0, DAY, mode.seconds) * _SECOND, "s")
+            clocks = np.datetime_as_string(A_MONDAY + np.arange(0, DAY, mode.seconds) * _SECOND, "s")
             labels = [str(clock[11 : 19 if mode.seconds % 60 else 16]) for clock in clocks]
             rows = seconds // mode.seconds
     labels = labels if isinstance(labels, np.ndarray) else np.array(labels, dtype=object)
-    bins = f"a row for each {mode.part}" + (f" bin of {mode.width}" if mode.every else "")
+    bins = f"a row for each {mode.part}" + (f" bin of {mode.every}" if mode.every else "")
     return Axis(labels, bins=bins), rows % len(labels)
 
 
+def edge_rows(values: np.ndarray, edges: list[float]) -> tuple[Axis, np.ndarray]:
+    labels = np.array(edges[:-1])
+    labels = labels.astype(np.int64) if (labels % 1 == 0).all() and abs(labels).max() < 2**53 else labels
+    axis = Axis(labels, bins=f"bins with the edges {', '.join(map(label_text, edges))}")
+    return axis, np.searchsorted(edges, values, side="right") - 1
+
+
 def bin_rows(
-    values: np.ndarray, mode: Mode, start: Any, until: Any, key: str, comm: Communicator
+    values: np.ndarray, mode: Mode, start: Any, until: Any, keep_empty: bool, subject: str, comm: Communicator
 ) -> tuple[Axis, np.ndarray]:
     """The bins that become rows, and the row of each value. Collective."""
-    grid = _TimeGrid(mode, start) if mode.is_time else _NumberGrid(mode, start)
+    grid = _grid(mode, start)
     bins = grid.bin_of(values)
-    used = np.unique(np.concatenate(comm.gather_all(np.unique(bins)))) if mode.empty_bins == "drop" else None
+    used = None if keep_empty else np.unique(np.concatenate(comm.gather_all(np.unique(bins))))
     extremes = np.concatenate(comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []]))
     low, high = extremes.min() if start is None else start, extremes.max() if until is None else until
     first, last = grid.bin_of(np.array([low, high]))
@@ -68,48 +60,32 @@ def bin_rows(
         last = max(last - 1, grid.bin_of(extremes).max())
     with comm.agreement():
         low, high = (limit.astype("datetime64[s]") if mode.is_time else limit for limit in (low, high))
-        cause = f"{key}: binning {mode.column} every {mode.every} from {low} to {high}"
-        advice = "Leave stray values out with `from` and `until`, or widen `every`."
-        rows = last - first + 1 if used is None else len(used)
-        check_length(rows, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
+        cause = f"{subject} every {mode.every} from {low} to {high}"
+        advice = "Leave stray values out with `from` and `until`, set empty_bins: drop, or widen `every`."
+        _check_count(last - first + 1 if used is None else len(used), mode, cause, advice, comm)
         if max(abs(first), abs(last)) > 2**50:
             raise InputError(f"{cause} is finer than the numbers can tell apart. Widen `every`.")
-    axis = Axis(grid.labels(np.arange(first, last + 1) if used is None else used), bins=f"bins of {mode.width}")
+    axis = Axis(grid.labels(np.arange(first, last + 1) if used is None else used), bins=f"bins of {mode.every}")
     return axis, (bins - first if used is None else np.searchsorted(used, bins)).astype(np.uint32)
 
 
-class _TimeGrid:
-    def __init__(self, mode: Mode, start: np.datetime64 | None) -> None:
-        origin = start if start is not None else _A_JANUARY if mode.months else _A_MONDAY
-        self._origin = origin.astype("datetime64[M]" if mode.months else "datetime64[us]")
-        self._width = np.timedelta64(mode.months, "M") if mode.months else np.timedelta64(mode.seconds, "s")
-        self._whole_days = mode.seconds % DAY == 0 and origin == origin.astype("datetime64[D]")
-
-    def bin_of(self, times: np.ndarray) -> np.ndarray:
-        return (times.astype(self._origin.dtype) - self._origin) // self._width
-
-    def starts(self, bins: np.ndarray) -> np.ndarray:
-        return self._origin + bins * self._width
-
-    def labels(self, bins: np.ndarray) -> np.ndarray:
-        return np.datetime_as_string(self.starts(bins), "D" if self._whole_days else "s").astype(object)
+def counted_bins(mode: Bins, start: Any, count: int, key: str, comm: Communicator) -> Axis:
+    """So many bins from `start` on. Local."""
+    _check_count(count, mode, f"{key}.every", "Check the tensor's largest index.", comm)
+    grid = _grid(mode, start)
+    if mode.is_time and count - 1 > grid.bin_of(np.array([np.datetime64("9999-12-31", "us")]))[0]:
+        raise InputError(f"{key}: {count:,} bins of {mode.every} run past the year 9999. Correct `every`.")
+    labels = grid.labels(np.arange(count))
+    if not mode.is_time and not (np.diff(labels) > 0).all():
+        raise InputError(f"{key}.every is finer than the numbers can tell apart. Widen it.")
+    return Axis(labels, bins=f"bins of {mode.every}")
 
 
-class _NumberGrid:
-    def __init__(self, mode: Mode, start: float | None) -> None:
-        self._origin, self._width = start or 0.0, float(mode.every or 1)
-        exponents = (Decimal(str(number)).normalize().as_tuple().exponent for number in (self._origin, self._width))
-        self._decimals = max(0, *(-int(exponent) for exponent in exponents))
+def _check_count(count: float, mode: Bins, cause: str, advice: str, comm: Communicator) -> None:
+    if count > MAX_BINS:
+        raise InputError(f"{cause} makes {count:,.15g} bins, and a mode can have at most {MAX_BINS:,}. {advice}")
+    check_length(count, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
 
-    def bin_of(self, numbers: np.ndarray) -> np.ndarray:
-        # The quotient alone would put 0.3 below the bin that starts at 3 x 0.1.
-        with np.errstate(over="ignore", invalid="ignore"):
-            nearest = np.rint((numbers - self._origin) / self._width)
-            return nearest - (numbers < self.starts(nearest))
 
-    def starts(self, bins: np.ndarray) -> np.ndarray:
-        return np.round(self._origin + bins * self._width, self._decimals) + 0.0
-
-    def labels(self, bins: np.ndarray) -> np.ndarray:
-        starts = self.starts(bins)
-        return starts if self._decimals or abs(starts).max() >= 2**53 else starts.astype(np.int64)
+def _grid(mode: Bins, start: Any) -> TimeGrid | NumberGrid:
+    return TimeGrid(mode, start) if mode.is_time else NumberGrid(mode, start)

@@ -14,7 +14,7 @@ def distinct_rows(cells: pl.Series, decimal: str | None, comm: Communicator) -> 
     own = cells.unique()
     own_texts = _as_text(own).to_numpy()
     texts = pl.Series(list(set().union(*comm.gather_all(own_texts.tolist()))), dtype=pl.String).sort()
-    values = _values(texts, decimal)
+    values = label_values(texts, decimal)
     labels = natural_order(values) if values.dtype == object else np.unique(values)
     own_rows = positions(values, labels)[positions(own_texts, texts.to_numpy())]
     rows = cells.replace_strict(own, pl.Series(own_rows), return_dtype=pl.UInt32) if len(own) else own_rows
@@ -28,9 +28,14 @@ def _as_text(cells: pl.Series) -> pl.Series:
     return cells.cast(pl.String)
 
 
-def _values(texts: pl.Series, decimal: str | None) -> np.ndarray:
-    """Numbers if all the texts are numbers and nothing is lost by it; else text. 7.0 is 7 either way."""
-    texts = texts.str.normalize("NFC").str.replace(r"^([+-]?\d+)[.,]00?$", "$1")
+def canonical(texts: pl.Series) -> pl.Series:
+    """One spelling for each accented letter, and 7 for 7.0."""
+    return texts.str.normalize("NFC").str.replace(r"^([+-]?\d+)[.,]00?$", "$1")
+
+
+def label_values(texts: pl.Series, decimal: str | None) -> np.ndarray:
+    """Numbers if all the texts are numbers and nothing is lost by it; else text."""
+    texts = canonical(texts)
     # A postcode keeps its leading zero, and a code such as 12E3 is no number.
     if not texts.str.contains(r"^[+-]?0\d|^\d+[eE]\d+$").any():
         if not (integers := texts.cast(pl.Int64, strict=False)).has_nulls():

@@ -1,130 +1,101 @@
 """Turns the rows of a table into the cells of a tensor."""
 
 from collections.abc import Mapping
-from typing import cast
+from dataclasses import replace
 
 import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
-from hpctensor.io.modes import Mode
 from hpctensor.io.reading import Reading
 from hpctensor.io.sources import Source
-from hpctensor.io.tables.bins import bin_rows, limits, part_rows
-from hpctensor.io.tables.distinct import distinct_rows
-from hpctensor.io.tables.numbers import read_numbers
-from hpctensor.io.tables.table import Table
-from hpctensor.io.tables.times import read_times
+from hpctensor.io.tables.columns import Columns
+from hpctensor.io.tables.header import Wanted
+from hpctensor.io.tables.placement import Cause, Placement
+from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.tables.where import satisfies
+from hpctensor.io.tables.wide import standardized, unstack
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, index_type
 
 
-def columns_of(sources: Mapping[str, Source]) -> dict[str, str]:
-    """The columns that the tensors need, each with a key that names it."""
+def columns_of(sources: Mapping[str, Source]) -> Wanted:
+    """The columns that the tensors need. A tensor with `across` comes alone."""
     columns: dict[str, str] = {}
+    across, rest = {}, None
     for name, source in sources.items():
-        for mode_name, mode in _modes(source).items():
-            columns.setdefault(mode.column, f"tensors.{name}.modes.{mode_name}")
+        for mode_name, mode in source.table_modes.items():
+            key = f"tensors.{name}.modes.{mode_name}"
+            columns = dict.fromkeys(mode.own_columns + (mode.excepted or []), key) | columns
+            if mode.across == "rest":
+                rest = f"{key}.across"
+            elif mode.across:
+                across = dict.fromkeys(mode.across, f"{key}.across")
+        columns = dict.fromkeys(source.where or {}, f"tensors.{name}.where") | columns
         if column := source.statistic[1]:
             columns.setdefault(column, f"tensors.{name}.value")
-    return columns
+    return Wanted(columns, across, rest)
 
 
-def tabulate(key: str, source: Source, table: Table, comm: Communicator) -> Reading:
+def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) -> Reading:
     """Collective."""
-    modes, (statistic, value_column) = _modes(source), source.statistic
-    binned = {
-        name: _times(table, name, source, key) if mode.is_time else _numbers(table, mode.column, source, key)
-        for name, mode in modes.items()
-        if mode.part or mode.every
-    }
-    bounds = {name: limits(modes[name], source.timezone, f"{key}.modes.{name}") for name in binned}
-    values = _numbers(table, value_column, source, key) if value_column else None
+    modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
+    columns, causes = Columns(reader.table, source, key), []
+    for column, condition in (source.where or {}).items():
+        holds = satisfies(columns, column, condition)
+        causes.append((f"{column} excluded by where", ~holds))
+        columns = replace(columns, table=columns.table.needing(holds))
+    placements = {name: Placement(columns, name, mode) for name, mode in modes.items() if name != wide}
+    causes += [cause for placement in placements.values() for cause in placement.empty()]
+    causes += [cause for placement in placements.values() for cause in placement.out_of_range()]
+    if value_column:
+        causes.append((f"empty {value_column}", np.isnan(columns.numbers(value_column))))
+    kept, left_out = _leave_out(causes, columns)
 
-    causes = [
-        (
-            f"empty {mode.column}",
-            np.isnan(binned[name]) if name in binned else table.columns[mode.column].is_null().to_numpy(),
-        )
-        for name, mode in modes.items()
-    ]
-    for name, (start, until) in bounds.items():
-        cause = f"{modes[name].column} out of range"
-        causes += [(cause, binned[name] < start)] if start is not None else []
-        causes += [(cause, binned[name] >= until)] if until is not None else []
-    if values is not None:
-        causes.append((f"empty {value_column}", np.isnan(values)))
-    kept, left_out = _leave_out(causes, comm)
-    if not comm.max([int(kept.any())])[0]:
-        reasons = ", ".join(f"{cause}: {rows:,}" for cause, rows in left_out.items())
-        detail = f"every row was left out ({reasons})" if reasons else "there are no rows below the header"
-        raise InputError(f"{table.name} leaves {key} empty: {detail}. Check the file, `from` and `until`.")
-
-    axes, coords = {}, []
-    for name, mode in modes.items():
-        if mode.part:
-            axes[name], rows = part_rows(binned[name][kept], mode)
-        elif mode.every:
-            axes[name], rows = bin_rows(binned[name][kept], mode, *bounds[name], f"{key}.modes.{name}", comm)
-        else:
-            axes[name], rows = distinct_rows(table.columns[mode.column].filter(kept), source.decimal, comm)
-        coords.append(rows.astype(index_type(len(axes[name].labels))))
-    events = Entries(tuple(coords), np.ones(len(coords[0]), np.float32) if values is None else values[kept])
-    chunks = _cells(events, statistic, [len(axis.labels) for axis in axes.values()], comm)
+    axes, coords = {}, {}
+    for name, placement in placements.items():
+        axes[name], rows = placement.rows(kept)
+        coords[name] = rows.astype(index_type(len(axes[name].labels)))
+    if wide:
+        axes[wide], rows, places, values = unstack(reader.stack, columns, wide, kept)
+        coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
+    else:
+        values = columns.numbers(value_column)[kept] if value_column else np.ones(kept.sum(), np.float32)
+    events = Entries(tuple(coords[name] for name in modes), values)
+    chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
+    if wide and modes[wide].standardize:
+        chunks = standardized(chunks, list(modes).index(wide), len(axes[wide].labels), comm)
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
-        raise InputError(f"{table.name}: a sum of {value_column} is infinite. Scale the column down.")
-    return Reading(axes, chunks, source.absent or ("missing" if statistic in ("mean", "max") else "zero"), left_out)
+        raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
+    absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
+    return Reading({name: axes[name] for name in modes}, chunks, absent, left_out)
 
 
-def _modes(source: Source) -> dict[str, Mode]:
-    return cast(dict[str, Mode], source.modes)
-
-
-def _numbers(table: Table, column: str, source: Source, key: str) -> np.ndarray:
-    if (how := ("numbers", column, source.decimal)) not in table.parsed:
-        table.parsed[how] = read_numbers(table, column, source.decimal, key)
-    return table.parsed[how]
-
-
-def _times(table: Table, name: str, source: Source, key: str) -> np.ndarray:
-    mode = _modes(source)[name]
-    # A column is spelt one way, so a format given for one of its modes serves the others.
-    form = mode.format or next(
-        (m.format for m in _modes(source).values() if m.column == mode.column and m.format), None
-    )
-    if (how := ("times", mode.column, form, source.timezone)) not in table.parsed:
-        table.parsed[how] = read_times(table, mode.column, form, source.timezone, key, name)
-    times = table.parsed[how]
-    if mode.part in ("hour", "hour_of_week", "time_of_day"):
-        has_days, has_clock = table.comm.max(
-            [int((~np.isnan(times)).any()), int((times > times.astype("datetime64[D]")).any())]
-        )
-        if has_days and not has_clock:
-            raise InputError(
-                f"{table.name}: {mode.column} holds dates with no time of day, so it has no {mode.part}. "
-                f"Change {key}.modes.{name}.part."
-            )
-    return times
-
-
-def _leave_out(causes: list[tuple[str, np.ndarray]], comm: Communicator) -> tuple[np.ndarray, dict[str, int]]:
+def _leave_out(causes: list[Cause], columns: Columns) -> tuple[np.ndarray, dict[str, int]]:
     """The rows that no cause applies to, and how many of the others each cause was the first to take."""
-    kept = np.ones(len(causes[0][1]), bool)
+    kept, comm = np.ones(len(causes[0][1]), bool), columns.table.comm
     counts = dict.fromkeys((cause for cause, _ in causes), 0)
     for cause, applies in causes:
         counts[cause] += int(np.count_nonzero(kept & applies))
         kept &= ~applies
     totals = comm.sum(list(counts.values())).tolist()
-    return kept, {cause: total for cause, total in zip(counts, totals, strict=True) if total}
+    left_out = {cause: total for cause, total in zip(counts, totals, strict=True) if total}
+    if not comm.max([int(kept.any())])[0]:
+        reasons = ", ".join(f"{cause}: {rows:,}" for cause, rows in left_out.items())
+        detail = f"every row was left out ({reasons})" if reasons else "there are no rows below the header"
+        raise InputError(
+            f"{columns.table.name} leaves {columns.key} empty: {detail}. Check the file, `where`, `from` and `until`."
+        )
+    return kept, left_out
 
 
-def _cells(events: Entries, statistic: str, shape: list[int], comm: Communicator) -> list[Entries]:
+def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, comm: Communicator) -> list[Entries]:
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
     chunks = [combined(events[at : at + CHUNK_ENTRIES], combine) for at in range(0, len(events), CHUNK_ENTRIES)]
     # Counts and sums may stay partial, since the entries of a cell add up.
-    if statistic not in ("count", "sum"):
+    if each_once or statistic not in ("count", "sum"):
         chunks = list(filter(None, distinct_cells(chunks, shape, comm, combine)))
     if statistic == "mean":
         chunks = [Entries(chunk.coords, chunk.values[:, 0] / chunk.values[:, 1]) for chunk in chunks]

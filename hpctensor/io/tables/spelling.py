@@ -21,7 +21,7 @@ def settle(table: Table, column: str, readings: Mapping[str, pl.Series], kind: s
         table.refuse(column, hopeless, f"is not {kind}. Correct it, or set {key}.")
         table.refuse(column, failures[best], f"cannot be read with {best}, as other rows are. Correct it.")
     for other in others:
-        if not totals[other]:
+        if totals[other] == totals[best]:
             complaint = f"can be read with {best} or with {other}, and no row settles which. Set {key}."
             table.refuse(column, readings[best].ne_missing(readings[other]), complaint)
     return readings[best]

@@ -1,12 +1,15 @@
 """Columns as times on the local clock."""
 
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from functools import partial
 
 import numpy as np
 import polars as pl
 
 from hpctensor.errors import InputError
+from hpctensor.io.bin_keys import Spelling
+from hpctensor.io.durations import SECONDS
 from hpctensor.io.tables.spelling import settle
 from hpctensor.io.tables.table import Table
 
@@ -15,6 +18,8 @@ _PARTS = (
     r"(?<day>[0-9]{8}|[0-9A-Z]+[-/., ]+[0-9A-Z]+[-/., ]+[0-9]{1,4})"
     r"(?:[T, ]+(?<clock>[0-9:.,]+(?: ?[AP]M)?) *(?<offset>Z|UTC|GMT|[+-][0-9]{2}(?::?[0-9]{2})?)?)?$"
 )
+_MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 10**3} | {unit: size * 10**6 for unit, size in SECONDS.items()}
+_YEARS = np.array(["0001", "10000"], "datetime64[us]").astype(np.int64)
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _PLAIN_DAYS = ("%Y-%m-%d", "%Y%m%d", "%d-%B-%y", "%B-%d-%y", "%d-%B-%Y", "%B-%d-%Y", "%Y-%B-%d")
 _DAY_ORDERS = {
@@ -24,17 +29,19 @@ _DAY_ORDERS = {
 }
 
 
-def read_times(table: Table, column: str, form: str | None, zone: str | None, key: str, mode: str) -> np.ndarray:
-    """Times without an offset, and NaT for empty cells. Collective."""
-    cells, format_key = table.columns[column], f"{key}.modes.{mode}.format"
-    if cells.dtype.is_temporal():
-        if form:
-            raise InputError(f"{format_key} has no effect, since {table.name} stores {column} as times. Remove it.")
+def read_times(
+    table: Table, column: str, spelling: Spelling, counts: np.ndarray | None, zone: str | None, key: str, own_key: str
+) -> np.ndarray:
+    """Times without an offset, and NaT for empty cells. `counts` is the column as numbers of a unit. Collective."""
+    cells = table.columns[column]
+    if counts is not None:
+        times, is_utc = _split_zone(_counted(table, column, counts, spelling, zone is not None, own_key))
+    elif cells.dtype.is_temporal():
         times, is_utc = _split_zone(cells if cells.dtype == pl.Datetime else cells.cast(pl.Datetime))
-    elif form:
-        times, is_utc = _split_zone(_in_form(table, column, form, format_key))
+    elif spelling.format:
+        times, is_utc = _split_zone(_in_form(table, column, spelling.format, f"{own_key}.format"))
     else:
-        times, is_utc = _in_usual_forms(table, column, format_key)
+        times, is_utc = _in_usual_forms(table, column, own_key)
     if zone is None:
         complaint = f"has an offset from UTC. Set {key}.timezone to the zone to bin it in, such as UTC."
         table.refuse(column, is_utc, complaint)
@@ -42,6 +49,22 @@ def read_times(table: Table, column: str, form: str | None, zone: str | None, ke
         local = times.dt.replace_time_zone("UTC").dt.convert_time_zone(zone).dt.replace_time_zone(None)
         times = local.zip_with(is_utc, times)
     return times.to_numpy()
+
+
+def _counted(table: Table, column: str, counts: np.ndarray, spelling: Spelling, in_utc: bool, key: str) -> pl.Series:
+    """On the origin's own clock, or else in UTC."""
+    origin = spelling.origin or datetime(1970, 1, 1)
+    shift = (origin.utcoffset() if in_utc else None) or timedelta(0)
+    start = (np.datetime64(origin.replace(tzinfo=None), "us") - np.timedelta64(shift)).astype(np.int64)
+    size = _MICROSECONDS[spelling.unit or "s"]
+    # A spreadsheet's 0.33333 of a day is meant to be 08:00:00.
+    step = 10**6 if size > 10**6 else 1
+    with np.errstate(over="ignore"):
+        since_1970 = start + np.rint(counts * (size / step)) * step
+    is_outside = (since_1970 < _YEARS[0]) | (since_1970 >= _YEARS[1])
+    table.refuse(column, is_outside, f"is outside the years 1 to 9999. Correct it, or {key}.unit.")
+    times = pl.Series(np.where(is_outside, np.nan, since_1970), nan_to_null=True).cast(pl.Int64)
+    return times.cast(pl.Datetime("us", "UTC" if in_utc else None))
 
 
 def _split_zone(times: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -73,7 +96,9 @@ def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.
         order: _each_distinct(day, partial(_day, forms=_PLAIN_DAYS + forms)) + since_midnight
         for order, forms in _DAY_ORDERS.items()
     }
-    return settle(table, column, readings, "a date in a known form", key), offset.is_not_null()
+    is_number = table.comm.max([int(text.drop_nulls().head(1).cast(pl.Float64, strict=False).is_not_null().any())])[0]
+    advice = f"{key}.unit, such as s for seconds since 1970" if is_number else f"{key}.format"
+    return settle(table, column, readings, "a date in a known form", advice), offset.is_not_null()
 
 
 def _each_distinct(text: pl.Series, read: Callable[[pl.Expr], pl.Expr]) -> pl.Series:

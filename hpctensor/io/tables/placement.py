@@ -1,0 +1,86 @@
+"""Finds the row of a mode that each row of a table belongs to."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.labels import compound_label, label_text, natural_order, positions
+from hpctensor.io.modes import Mode
+from hpctensor.io.reading import Axis
+from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
+from hpctensor.io.tables.columns import Columns
+from hpctensor.io.tables.distinct import distinct_rows
+from hpctensor.io.tables.table import HEADING
+from hpctensor.parallel.communicator import Communicator
+
+Cause: TypeAlias = tuple[str, np.ndarray]
+"""A reason to leave rows out, and the rows that it applies to."""
+
+
+class Placement:
+    """Under `across` the table is that of the headings. Collective."""
+
+    def __init__(self, columns: Columns, name: str, mode: Mode) -> None:
+        self._columns, self._table, self._mode = columns, columns.table, mode
+        self._key = key = f"{columns.key}.modes.{name}"
+        self._names = mode.own_columns or [HEADING]
+        self._values = {column: self._read(column) for column in self._names if mode.is_binned}
+        limits = (mode.edges[0], mode.edges[-1]) if mode.edges else (mode.start, mode.until)
+        self._start, self._until = (columns.limit(limit, key) for limit in limits)
+
+    def empty(self) -> Iterator[Cause]:
+        for column in self._names:
+            yield f"empty {column}", self._table.columns[column].is_null().to_numpy()
+
+    def out_of_range(self) -> Iterator[Cause]:
+        for column, values in self._values.items():
+            if self._start is not None:
+                yield f"{column} out of range", values < self._start
+            if self._until is not None:
+                yield f"{column} out of range", values >= self._until
+
+    def rows(self, kept: np.ndarray) -> tuple[Axis, np.ndarray]:
+        """The mode's labels, and the row for each of the table's rows that is kept."""
+        parts = [self._rows_by(column, kept) for column in self._names]
+        return _combinations(parts, self._table.comm) if len(parts) > 1 else parts[0]
+
+    def _rows_by(self, column: str, kept: np.ndarray) -> tuple[Axis, np.ndarray]:
+        mode, comm = self._mode, self._table.comm
+        if not mode.is_binned:
+            return distinct_rows(self._table.columns[column].filter(kept), self._columns.source.decimal, comm)
+        values = self._values[column][kept]
+        if mode.part:
+            return part_rows(values, mode)
+        if mode.edges:
+            return edge_rows(values, mode.edges)
+        keep_empty = mode.empty_bins != "drop" and len(self._names) == 1
+        return bin_rows(values, mode, self._start, self._until, keep_empty, f"{self._key}: binning {column}", comm)
+
+    def _read(self, column: str) -> np.ndarray:
+        if not self._mode.is_time:
+            return self._columns.numbers(column)
+        times = self._columns.times(column, self._mode, self._key)
+        if self._mode.part in ("hour", "hour_of_week", "time_of_day"):
+            has_days, has_clock = self._table.comm.max(
+                [int((~np.isnan(times)).any()), int((times > times.astype("datetime64[D]")).any())]
+            )
+            if has_days and not has_clock:
+                raise InputError(
+                    f"{self._table.name}: {column} holds dates with no time of day, so it has no {self._mode.part}. "
+                    f"Change {self._key}.part."
+                )
+        return times
+
+
+def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> tuple[Axis, np.ndarray]:
+    """A row for each combination of the parts' rows that occurs."""
+    own_rows = np.zeros(len(parts[0][1]), np.int64)
+    for axis, rows in parts:
+        # Numbered afresh at each step, since the product of the lengths may overflow.
+        _, firsts, own_rows = np.unique(own_rows * len(axis.labels) + rows, return_index=True, return_inverse=True)
+    texts = (np.array([*map(label_text, axis.labels.tolist())], object)[rows[firsts]] for axis, rows in parts)
+    own = np.array([compound_label(cell) for cell in zip(*texts, strict=True)], object)
+    labels = natural_order(np.concatenate(comm.gather_all(own)))
+    return Axis(labels, bins=parts[0][0].bins), positions(own, labels)[own_rows]
