@@ -46,8 +46,8 @@ def scale_of(labels: np.ndarray, part: str | None = None) -> Scale:
 
 
 def times_of(labels: np.ndarray) -> np.ndarray | None:
-    """The labels as times, if they are times in order."""
-    if len(labels) < 2 or not _DATE.fullmatch(str(labels[0])):
+    """The labels as times, if they are times in order, and too many to name one by one."""
+    if len(labels) <= 8 or not _DATE.fullmatch(str(labels[0])):
         return None
     try:
         times = labels.astype("datetime64[ms]")
@@ -106,7 +106,7 @@ def _dates(labels: np.ndarray, times: np.ndarray) -> Scale:
     positions = dates.date2num(times)
     locator = dates.AutoDateLocator(tz="UTC", minticks=3, maxticks=12)
     ticks = list(locator.tick_values(*dates.num2date(positions[[0, -1]], tz="UTC")))
-    formats = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%M:%S"]
-    firsts = ["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M"]
+    formats = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]
+    firsts = ["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
     names = dates.ConciseDateFormatter(locator, "UTC", formats, zero_formats=firsts).format_ticks(ticks)
     return Scale(positions, ticks, names, " to ".join(dict.fromkeys(label[:10] for label in labels[[0, -1]])))
