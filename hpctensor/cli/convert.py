@@ -1,38 +1,92 @@
 """hpctensor convert"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpctensor.cli.job import Assignments, Overwrite, job, sources_of
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    from hpctensor.parallel.communicator import Communicator
+
+_KEPT_BY_HDF5 = "only .h5 keeps labels and `absent`"
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(help="A tensor file or a configuration.")],
-    output: Annotated[Path, typer.Argument(help="A name ending in .h5 or .tns. Several tensors get one file each.")],
+    source: Annotated[Path, typer.Argument(help="A tensor file, a configuration or a model.")],
+    output: Annotated[
+        Path,
+        typer.Argument(
+            help="A name ending in .h5, .tns, .sptensor, .mtx or .npz; for a model, in .csv, .ktensor or .h5. "
+            "Several tensors get one file each."
+        ),
+    ],
+    form: Annotated[
+        str | None,
+        typer.Option("--format", help="Whatever the ending: hdf5, tns, sptensor, mtx, npz, splatt or genten."),
+    ] = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write tensors as HDF5, which loads fastest and keeps the labels, or as FROSTT text."""
+    """Write tensors or a model for another program, or as HDF5, which loads fastest and keeps the labels."""
     with job() as comm:
-        from hpctensor.io.atomic import check_writable
-        from hpctensor.io.dataset import read_dataset
-        from hpctensor.io.files import format_of
-        from hpctensor.io.write import check_tensor_name, tensor_paths, write_tensor
-        from hpctensor.parallel.cores import threads_per_process
+        from hpctensor.io.models import is_model
 
-        check_tensor_name(output)
-        sources = sources_of(source, assignments, comm)
-        paths = list(tensor_paths(output, sources).values())
-        with comm.agreement():
-            for path in paths if comm.is_root else []:
-                check_writable(path, overwrite)
-        dataset = read_dataset(sources, comm, threads_per_process(comm))
-        caveat = (
-            "" if format_of(output) == "hdf5" else " (rows numbered from 1; only .h5 keeps labels and missing cells)"
-        )
-        for path, tensor in zip(paths, dataset.tensors, strict=True):
-            write_tensor(path, tensor, dataset.labels, comm)
-            if comm.is_root:
-                print(f"Saved {path}{caveat}", flush=True)
+        if not comm.broadcast(comm.is_root and is_model(source)):
+            _convert_tensors(source, output, form and form.lower(), assignments, overwrite, comm)
+        elif form or assignments:
+            raise InputError(f"{source} is a model, so {'--format' if form else '--set'} would be ignored. Remove it.")
+        else:
+            _convert_model(source, output, overwrite, comm)
+
+
+def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communicator") -> None:
+    from hpctensor.io.models import check_model_name, model_paths, read_model, write_model
+    from hpctensor.parallel.communicator import Communicator
+
+    check_model_name(output)
+    # One process writes, so only one needs to hold the model.
+    with comm.agreement():
+        if comm.is_root:
+            model = read_model(source)
+            _check_outputs(model_paths(output, model.modes), [source], overwrite)
+            for path in write_model(output, model, Communicator(), overwrite):
+                print(f"Saved {path}", flush=True)
+
+
+def _convert_tensors(
+    source: Path, output: Path, form: str | None, assignments: list[str] | None, overwrite: bool, comm: "Communicator"
+) -> None:
+    from hpctensor.io.dataset import read_dataset
+    from hpctensor.io.files import find_files
+    from hpctensor.io.write import check_fits_format, output_format, tensor_paths, write_tensor
+    from hpctensor.parallel.cores import threads_per_process
+
+    form = output_format(output, form)
+    sources = sources_of(source, assignments, comm)
+    paths = list(tensor_paths(output, sources).values())
+    with comm.agreement():
+        if comm.is_root:
+            inputs = [path for each in sources.values() for path in find_files(each.path or [])]
+            _check_outputs(paths, [source, *inputs], overwrite)
+    dataset = read_dataset(sources, comm, threads_per_process(comm))
+    for path, tensor in zip(paths, dataset.tensors, strict=True):
+        check_fits_format(path, tensor, form)
+    base = 1 if form in ("tns", "sptensor", "mtx") else 0
+    caveat = "" if form == "hdf5" else f" (rows numbered from {base}; {_KEPT_BY_HDF5})"
+    for path, tensor in zip(paths, dataset.tensors, strict=True):
+        write_tensor(path, tensor, dataset.labels, comm, form)
+        if comm.is_root:
+            print(f"Saved {path}{caveat}", flush=True)
+
+
+def _check_outputs(paths: list[Path], inputs: list[Path], overwrite: bool) -> None:
+    from hpctensor.io.atomic import check_writable
+
+    taken = {path.resolve() for path in inputs}
+    for path in paths:
+        if path.resolve() in taken:
+            raise InputError(f"{path} is an input. Choose another name to write to.")
+        check_writable(path, overwrite)

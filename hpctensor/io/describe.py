@@ -1,10 +1,14 @@
-"""What a dataset holds, for `hpctensor info`."""
+"""What a dataset or a model holds, for `hpctensor info`."""
 
+from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from hpctensor.io.cells import distinct_cells
+from hpctensor.io.models import IMPORTED, read_model
+from hpctensor.io.result import read_summary
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Dataset, SparseTensor
 
@@ -16,6 +20,17 @@ def describe(dataset: Dataset, comm: Communicator) -> dict[str, Any]:
         for tensor in dataset.tensors
     }
     return {"tensors": tensors, "overlaps": dataset.overlaps}
+
+
+def describe_model(path: Path) -> dict[str, Any]:
+    """The summary of its fit. A model from `ktensor` text has no record of one, and gives its weights. Local."""
+    if h5py.is_hdf5(path) and (summary := read_summary(path))["status"] != IMPORTED:
+        return summary
+    model = read_model(path)
+    tensors = {
+        name: {**facts, "weights": model.weights[name].tolist()} for name, facts in model.summary["tensors"].items()
+    }
+    return {**model.summary, "tensors": tensors}
 
 
 def _describe_tensor(tensor: SparseTensor, shape: list[int], comm: Communicator) -> dict[str, Any]:

@@ -1,21 +1,33 @@
 """Finding input files, telling their formats apart, opening them and sharing them out."""
 
 import glob
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal, TypeAlias, TypeVar
+from typing import IO, Any, Literal, TypeAlias, TypeVar
 
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
 
 T = TypeVar("T")
-Format: TypeAlias = Literal["tns", "hdf5", "csv", "parquet"]
+Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "hdf5", "csv", "parquet"]
 
-_COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst", ".zip")
+# Each by its ending, with the bytes that its files start with.
+_COMPRESSIONS = {
+    "gz": rb"\x1f\x8b",
+    "xz": rb"\xfd7zXZ",
+    "bz2": rb"BZh[1-9](1AY|\x17rE)",
+    "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+}
 _FORMATS: dict[str, Format] = {
     ".tns": "tns",
+    ".sptensor": "sptensor",
+    ".mtx": "mtx",
+    ".npy": "npy",
+    ".npz": "npz",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".csv": "csv",
@@ -26,7 +38,15 @@ _FORMATS: dict[str, Format] = {
 
 
 def compression_of(path: Path) -> str | None:
-    return path.suffix.lower()[1:] if path.suffix.lower() in _COMPRESSIONS else None
+    """The compression that the file's name promises, if any."""
+    return ending if (ending := path.suffix.lower()[1:]) in _COMPRESSIONS else None
+
+
+def packing_of(path: Path) -> str | None:
+    """The compression that the file really has: browsers unpack a file and keep its name."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    return next((name for name, signature in _COMPRESSIONS.items() if re.match(signature, start)), None)
 
 
 def format_of(path: Path) -> Format | None:
@@ -81,23 +101,38 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's content, decompressed."""
-    if compression_of(path) == "zip":
-        with zipfile.ZipFile(path) as archive:
-            # macOS adds hidden files to the archives that it makes.
-            names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in ("", ".")]
-            if len(names) != 1:
-                raise InputError(f"{path} holds {len(names)} files. Unpack it, or zip one file alone.")
-            with archive.open(names[0]) as file:
-                yield file
-    elif compression_of(path):
-        from xopen import xopen
-
-        # With threads it would start another program, which some MPI libraries do not survive.
-        with xopen(path, "rb", threads=0) as file:
+    packing = packing_of(path)
+    if packing == "zip" and (member := _zipped_file(path)):
+        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
             yield file
     else:
-        with path.open("rb") as file:
+        with _open(path, "rb", None if packing == "zip" else packing) as file:
             yield file
+
+
+def create_bytes(path: Path, compression: str | None) -> IO[bytes]:
+    return _open(path, "wb", compression)
+
+
+def _open(path: Path, mode: Any, compression: Any) -> IO[bytes]:
+    if not compression:
+        return path.open(mode)
+    from xopen import xopen
+
+    # With threads it would start another program, which some MPI libraries do not survive.
+    return xopen(path, mode, format=compression, threads=0)
+
+
+def _zipped_file(path: Path) -> str | None:
+    """The one file in a zip archive, or None if the archive is an .npz file, which is a format of its own."""
+    with zipfile.ZipFile(path) as archive:
+        # macOS adds hidden files to the archives that it makes.
+        names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in ("", ".")]
+    if names and all(name.endswith(".npy") for name in names) and (len(names) > 1 or not compression_of(path)):
+        return None
+    if len(names) != 1:
+        raise InputError(f"{path} holds {len(names)} files. Unpack it, or zip one file alone.")
+    return names[0]
 
 
 def survey(paths: Sequence[Path], look: Callable[[Path], T], comm: Communicator) -> list[T]:

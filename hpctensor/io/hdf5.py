@@ -1,16 +1,15 @@
-"""Our own tensor file. Its layout is in docs/input.md, and every later version must read this one."""
+"""Our own tensor file. Its layout is in docs/formats.md, and every later version must read this one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import ShieldedFile
-from hpctensor.io.files import check_format_version, format_of, own_ranges, reading
+from hpctensor.io.files import check_format_version, own_ranges, reading
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
@@ -18,15 +17,6 @@ from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, index_type
 
 FORMAT_VERSION = 1
 _STORED_CHUNK_ENTRIES = 2**14
-
-
-def kind_of(path: Path) -> Literal["model", "tensor"]:
-    """Whether a file is a fitted model, or else to be read as a tensor. Local."""
-    with reading(path):
-        if not h5py.is_hdf5(path) and not (format_of(path) == "hdf5" and path.is_file()):
-            return "tensor"
-        with h5py.File(path, "r", locking=False) as file:
-            return "model" if file.attrs.get("kind") == "model" else "tensor"
 
 
 def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Reading:

@@ -1,12 +1,14 @@
 """Writes an HDF5 file of matrices whose rows are spread over a job."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
+import numpy as np
 
-from hpctensor.io.atomic import ShieldedFile, whole_file, writing
+from hpctensor.io.atomic import ShieldedFile
+from hpctensor.io.root_writer import root_writer
 from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
 
@@ -15,20 +17,22 @@ def write_matrices(
     path: Path, write_rest: Callable[[h5py.File], None], matrices: Iterable[tuple[str, Rows]], comm: Communicator
 ) -> None:
     """The first process writes, with checksums, taking the rows from their owners in bounded pieces. Collective."""
-    with ExitStack() as stack:
-        with comm.agreement(), writing(path):
-            if comm.is_root:
-                shield = stack.enter_context(ShieldedFile(stack.enter_context(whole_file(path))))
-                file = stack.enter_context(h5py.File(shield, "w", track_order=True))
-                write_rest(file)
+
+    @contextmanager
+    def opener(temporary: Path) -> Iterator[Callable[[str, tuple[int, int], int, np.ndarray], None]]:
+        def store(name: str, shape: tuple[int, int], start: int, piece: np.ndarray) -> None:
+            chunk = min(shape[0], max(2**15 // shape[1], 1)), shape[1]
+            stored = file.require_dataset(name, shape, piece.dtype, chunks=chunk, fletcher32=True)
+            stored[start : start + len(piece)] = piece
+            shield.check()
+
+        with ShieldedFile(temporary) as shield, h5py.File(shield, "w", track_order=True) as file:
+            write_rest(file)
+            yield store
+
+    with root_writer(path, opener, comm) as store:
         for name, matrix in matrices:
-            start, chunk = 0, (min(matrix.shape[0], max(2**15 // matrix.shape[1], 1)), matrix.shape[1])
+            start = 0
             for piece in matrix.pieces():
-                with comm.agreement(), writing(path):
-                    if comm.is_root:
-                        stored = file.require_dataset(name, matrix.shape, piece.dtype, chunks=chunk, fletcher32=True)
-                        stored[start : start + len(piece)] = piece
-                        start += len(piece)
-                        shield.check()
-        with comm.agreement():
-            stack.close()
+                store(name, matrix.shape, start, piece)
+                start += len(piece)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 
+from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries
@@ -48,7 +48,7 @@ def mode_names(given: object, order: int, subject: object, key: str) -> list[str
 def check_length(rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator) -> None:
     """Refuses a mode before its labels are made. Local: nodes may differ in memory."""
     # Every process holds every label, and most of the memory has to be left for the factors.
-    most = min(MAX_ROWS, psutil.virtual_memory().total // (4 * comm.size_on_node * label_bytes))
+    most = min(MAX_ROWS, free_host_bytes(comm.size_on_node) // (4 * label_bytes))
     if rows > most:
         limit = "a mode can have" if most == MAX_ROWS else "there is memory for"
         raise InputError(f"{cause} makes {rows:,.0f} rows, and {limit} at most {most:,}. {advice}")

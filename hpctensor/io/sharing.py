@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from hpctensor.io.files import compression_of, own_ranges, reading, survey
+from hpctensor.io.files import own_ranges, packing_of, reading, survey
 from hpctensor.io.text import BLOCK_BYTES, Block, TextFile, count
 from hpctensor.parallel.communicator import Communicator
 
@@ -25,14 +25,14 @@ class _Tally(NamedTuple):
 
 def read_shared(tasks: Sequence[Task], comm: Communicator) -> None:
     """Has every block of every file taken by one process. Collective."""
-    for read, divisible in ((_read_ranges, True), (_read_and_deal, False)):
-        if chosen := [task for task in tasks if _is_divisible(task.file) == divisible]:
-            sizes = survey([task.file.path for task in chosen], lambda path: path.stat().st_size, comm)
-            read(chosen, sizes, comm)
-
-
-def _is_divisible(file: TextFile) -> bool:
-    return not compression_of(file.path) and codecs.lookup(file.encoding).name == "utf-8"
+    facts = survey([task.file.path for task in tasks], lambda path: (path.stat().st_size, packing_of(path)), comm)
+    ways: dict[Callable, list[tuple[Task, int]]] = {_read_ranges: [], _read_and_deal: []}
+    for task, (size, packing) in zip(tasks, facts, strict=True):
+        is_divisible = not packing and codecs.lookup(task.file.encoding).name == "utf-8"
+        ways[_read_ranges if is_divisible else _read_and_deal].append((task, size))
+    for read, chosen in ways.items():
+        if chosen:
+            read([task for task, _ in chosen], [size for _, size in chosen], comm)
 
 
 def _read_ranges(tasks: list[Task], sizes: list[int], comm: Communicator) -> None:

@@ -24,6 +24,12 @@ class Block:
     def error(self, line: int, complaint: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {complaint}")
 
+    def after(self, line: int) -> "Block":
+        """The part of the block that follows a line."""
+        if (skipped := line + 1 - self.first_line) <= 0:
+            return self
+        return Block(self.path, line + 1, b"".join(self.data.split(b"\n", skipped)[skipped:]))
+
 
 @dataclass(frozen=True)
 class TextFile:

@@ -1,24 +1,54 @@
 """Writes a tensor that is spread over a job to one file."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import whole_file
 from hpctensor.io.cells import distinct_cells
-from hpctensor.io.files import compression_of, format_of, stem_of
+from hpctensor.io.files import compression_of, create_bytes, format_of, stem_of
+from hpctensor.io.root_writer import root_writer
+from hpctensor.io.tensors.spool import spooled
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, SparseTensor
 
+# These state the number of entries before listing them. Each has a module with a function `write`.
+_COUNTED = {"sptensor": "toolbox", "mtx": "market", "npz": "npz", "splatt": "splatt", "genten": "genten"}
+FORMATS = ("hdf5", "tns", *_COUNTED)
+
 
 def check_tensor_name(path: Path) -> None:
-    """Refuses a name that gives no format to write."""
-    form, compression = format_of(path), compression_of(path)
-    if (form, compression) != ("hdf5", None) and (form != "tns" or compression == "zip"):
+    """Refuses a name that asks for neither HDF5 nor FROSTT text, the formats that are written in one pass."""
+    if format_of(path) not in ("hdf5", "tns"):
         raise InputError(f"{path}: end the name in .h5, .tns, .tns.gz, .tns.xz, .tns.bz2 or .tns.zst.")
+    output_format(path)
+
+
+def output_format(path: Path, chosen: str | None = None) -> str:
+    """The format that the user chose, or else the one that the name asks for."""
+    form, compression = chosen or format_of(path), compression_of(path)
+    if chosen and chosen not in FORMATS:
+        raise InputError(f"--format {chosen} is not a format for a tensor. Choose from {', '.join(FORMATS)}.")
+    if form is None or form not in FORMATS:
+        raise InputError(
+            f"{path}: end the name in .h5, .tns, .sptensor, .mtx or .npz, or pass --format ({', '.join(FORMATS)})."
+        )
+    if compression and form in ("hdf5", "npz"):
+        raise InputError(f"{path}: {form} files are not written compressed. Leave out .{compression}.")
+    if compression == "zip":
+        raise InputError(f"{path}: zip files are not written. End the name in .gz, .xz, .bz2 or .zst instead.")
+    return form
+
+
+def check_fits_format(path: Path, tensor: SparseTensor, form: str) -> None:
+    if form == "mtx" and len(tensor.modes) != 2:
+        raise InputError(
+            f"{path}: Matrix Market holds matrices, but {tensor.name} has {len(tensor.modes)} modes. "
+            "Write .tns or .sptensor instead."
+        )
 
 
 def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
@@ -28,13 +58,14 @@ def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
     return {name: output.with_name(f"{stem}.{name}{ending}") if len(names) > 1 else output for name in names}
 
 
-def write_tensor(path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator) -> None:
-    """Writes each cell once and in order, as HDF5 or FROSTT text by the name's ending. Collective."""
-    check_tensor_name(path)
+def write_tensor(
+    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator, form: str | None = None
+) -> None:
+    """Writes each cell once and in order, in one of `FORMATS` or by the name's ending. Collective."""
     rounds = distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm)
     if tensor.absent == "zero":
         rounds = (cells and cells[cells.values != 0] for cells in rounds)
-    write_rounds(path, tensor, labels, rounds, np.dtype(np.float64), comm)
+    write_rounds(path, tensor, labels, rounds, np.dtype(np.float64), comm, form)
 
 
 def write_rounds(
@@ -44,44 +75,35 @@ def write_rounds(
     rounds: Iterable[Entries | None],
     value_type: np.dtype,
     comm: Communicator,
+    form: str | None = None,
 ) -> None:
     """Writes entries as they come: round by round, and in each round process by process. Collective.
 
     Every process has as many rounds. `tensor` gives the header, and only the root needs `labels`.
     """
-    with ExitStack() as stack:
-        with _step(stack, comm):
-            if comm.is_root:
-                temporary = stack.enter_context(whole_file(path))
-                append = stack.enter_context(_writer(path, temporary, tensor, labels, value_type))
+    form = output_format(path, form)
+    check_fits_format(path, tensor, form)
+
+    @contextmanager
+    def opener(temporary: Path) -> Iterator[Callable[[Entries], None]]:
+        if form == "hdf5":
+            from hpctensor.io.hdf5 import hdf5_writer
+
+            with hdf5_writer(temporary, tensor, labels, value_type) as append:
+                yield append
+        elif form == "tns":
+            from hpctensor.io.tensors.numbers import write_lines
+
+            with create_bytes(temporary, compression_of(path)) as file:
+                yield lambda entries: write_lines(file, entries)
+        else:
+            with spooled(path.parent, tuple(len(labels[mode]) for mode in tensor.modes), tensor.absent) as spool:
+                yield spool.append
+                with create_bytes(temporary, compression_of(path)) as file:
+                    import_module(f"hpctensor.io.tensors.{_COUNTED[form]}").write(file, spool)
+
+    with root_writer(path, opener, comm) as append:
         for cells in rounds:
-            for process in range(comm.size):
+            for process in np.flatnonzero(comm.gather_all(bool(cells))):
                 received = comm.gather(cells if process == comm.index else None)
-                with _step(stack, comm):
-                    for piece in filter(None, received):
-                        append(piece)
-        with comm.agreement():
-            stack.close()
-
-
-@contextmanager
-def _step(stack: ExitStack, comm: Communicator) -> Iterator[None]:
-    """On a failure the root removes its file before the others hear of it, since they may end the job."""
-    with comm.agreement():
-        try:
-            yield
-        except (OSError, InputError):
-            with stack:
-                raise
-
-
-def _writer(
-    path: Path, temporary: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], value_type: np.dtype
-) -> AbstractContextManager[Callable[[Entries], None]]:
-    if format_of(path) == "hdf5":
-        from hpctensor.io.hdf5 import hdf5_writer
-
-        return hdf5_writer(temporary, tensor, labels, value_type)
-    from hpctensor.io.tns_text import tns_writer
-
-    return tns_writer(temporary, compression_of(path))
+                append(next(filter(None, received), Entries((), ())))

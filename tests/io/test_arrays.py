@@ -23,9 +23,18 @@ def test_an_array_is_taken_from_process_0(read, cells, comm, make):
         assert dataset.labels["mode1"].tolist() == [0, 1, 2]
 
 
-def test_pyttb_tensors(read, cells):
-    tensor = pytest.importorskip("pyttb").tensor(DENSE)
-    assert cells(read(data=tensor)) == cells(read(data=tensor.to_sptensor())) == CELLS
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "dia", "lil", "dok"])
+def test_every_layout_of_scipy(read, cells, layout):
+    for kind in (scipy.sparse.coo_array, scipy.sparse.coo_matrix):
+        assert cells(read(data=kind(DENSE).asformat(layout))) == CELLS
+
+
+def test_pyttb_tensors(read, refusal, cells):
+    pyttb = pytest.importorskip("pyttb")
+    tensor = pyttb.tensor(DENSE)
+    for data in (tensor, tensor.to_sptensor(), tensor.to_tenmat(np.array([0]))):
+        assert cells(read(data=data)) == CELLS
+    assert "a fitted model" in refusal(data=pyttb.ktensor([np.ones((2, 1))] * 2))
 
 
 def test_masked_cells_are_missing_and_zeros_can_be_kept(read, cells):

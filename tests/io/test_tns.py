@@ -64,7 +64,6 @@ def test_a_bad_line_is_named_wherever_it_is_read(save, refusal, name, line, keys
         ("1 1 0\n", {}, "is empty"),
         ("1 2\n", {}, "2 to 16"),
         ("1 " * 18, {}, "2 to 16"),
-        ("sptensor\n2\n1 1\n1\n1 1 1\n", {}, 'headed "sptensor"'),
         ("1 1 1\n", {"modes": ["a", "b", "c"]}, "tensors.x.modes names 3"),
         ("1 1 1\n", {"shape": [10**12, 1]}, "tensors.x.shape makes 1,000,000,000,000 rows"),
         ("1 1 1\n", {"modes": {"a": "a", "b": "b"}}, "no columns"),
@@ -82,7 +81,7 @@ def test_missing_and_damaged_files_are_refused(save, refusal, folder):
 
 
 def test_a_mode_too_long_for_memory_is_refused(save, refusal, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**30}))
+    monkeypatch.setattr("hpctensor.backends.memory._group_limits", lambda: [2**32])
     assert "line 2: index 900000000 of mode0 makes" in refusal(save("x.tns", "1 1 1\n900000000 1 1\n"))
 
 

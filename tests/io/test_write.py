@@ -6,10 +6,12 @@ from collections import Counter
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, whole_file
-from hpctensor.io.hdf5 import kind_of
 from hpctensor.io.write import write_tensor
 from hpctensor.tensor import Share
 
@@ -79,11 +81,9 @@ def by_hand(save):
     return by_hand
 
 
-def test_the_documented_layout_is_read(by_hand, read, cells, save):
+def test_the_documented_layout_is_read(by_hand, read, cells):
     assert cells(read(by_hand())) == {("a", 6): 1.5, ("b", 6): 2}
     assert list(read(by_hand(), modes=["p", "q"]).labels) == ["p", "q"]
-    assert [kind_of(by_hand()), kind_of(save("x.tns", "1 1 1"))] == ["tensor", "tensor"]
-    assert kind_of(by_hand(kind="model")) == "model"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_damaged_tensor_file_is_refused(by_hand, refusal, changes, words):
     assert words in refusal(by_hand(**changes))
 
 
-@pytest.mark.parametrize("name", ["x.tns", "x.tns.gz", "x.h5"])
+@pytest.mark.parametrize("name", ["x.tns", "x.tns.gz", "x.h5", "x.npz"])
 @pytest.mark.parametrize("room", [0, 9_000])
 def test_a_full_disk_fails_every_process_and_keeps_the_old_file(save, read, convert, folder, name, room):
     old = save(name, "old").read_bytes()
@@ -133,3 +133,18 @@ def test_an_output_is_checked_before_the_work(tmp_path):
         with pytest.raises(InputError, match=words):
             check_writable(bad, overwrite=False)
     assert set(tmp_path.iterdir()) == {path, plain}
+
+
+@settings(max_examples=15)
+@given(
+    array=arrays(float, (2, 3), elements=st.floats(allow_nan=False, allow_infinity=False)).filter(np.any),
+    form=st.sampled_from(["sptensor", "mtx", "npz", "splatt", "genten"]),
+    ending=st.sampled_from(["", ".gz"]),
+)
+def test_formats_with_a_header_keep_values_and_shape(read, cells, comm, folder, array, form, ending):
+    before = read(data=np.pad(array, 1))
+    path = folder / f"x{ending * (form != 'npz')}"
+    write_tensor(path, before.tensors[0], before.labels, comm, form)
+    after, shift = read(path), int(form in ("sptensor", "mtx"))
+    assert cells(after) == {(i + shift, j + shift): value for (i, j), value in cells(before).items()}
+    assert list(map(len, after.labels.values())) == [4, 5]
