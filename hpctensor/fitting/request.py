@@ -33,12 +33,7 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
         # Whole mappings first, so that they do not undo the keys set within them.
         for key, value in sorted(settings.items(), key=lambda setting: setting[0] not in ("solver", "tensors")):
             for path in _paths(key, content):
-                content = _with(
-                    content,
-                    path,
-                    Path(value).absolute() if key == "output" and isinstance(value, str | os.PathLike) else value,
-                    key,
-                )
+                content = _with(content, path, _from_working_folder(key, value), key)
         if "rank" not in content and not (isinstance(source, str | os.PathLike) and is_configuration(source)):
             raise InputError(
                 f"{origin}: the rank is not given. Say how many components to find, as in --rank 10 or rank=10."
@@ -53,6 +48,13 @@ def _read(path: Path, comm: Communicator) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a configuration. It needs the keys `rank` and `tensors`.")
     return content
+
+
+def _from_working_folder(key: str, value: Any) -> Any:
+    """An output or a start that is given beside a configuration is not found from the configuration's folder."""
+    is_word = key == "init" and str(value).strip().lower() in ("auto", "marginals", "random")
+    is_path = key in ("output", "init") and isinstance(value, str | os.PathLike) and not is_word
+    return Path(value).expanduser().absolute() if is_path else value
 
 
 def _paths(key: str, content: Mapping[str, Any]) -> list[list[str]]:

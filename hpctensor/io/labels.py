@@ -91,11 +91,20 @@ def kind_of_labels(labels: np.ndarray) -> str:
 def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> None:
     bins = {name: axis.bins for name, axis in axes.items() if axis.bins}
     lengths = {name: f"{len(axis.labels):,} rows" for name, axis in axes.items() if axis.declared}
-    for facts in (bins, kinds, lengths):
+    # Rows 0 to 9 beside rows 1 to 10 are meant to be the same ten.
+    bases = {name: f"rows counted from {axis.labels[0]}" for name, axis in axes.items() if _is_numbered(axis)}
+    for facts in (bins, kinds, lengths, bases):
         first = next(iter(facts), "")
         if other := next((name for name in facts if facts[name] != facts[first]), None):
             one, two = (f"{facts[name]} in {name} ({_sample(axes[name].labels)})" for name in (first, other))
-            raise InputError(f"Mode {mode} has {one}, but {two}. Make them agree, or name the two modes apart.")
+            advice = "Make them agree, or name the two modes apart"
+            if facts is bases:
+                advice = f"Set index_base on one of them, or write its mode as {{name: {mode}, from: 1, every: 1}}"
+            raise InputError(f"Mode {mode} has {one}, but {two}. {advice}.")
+
+
+def _is_numbered(axis: Axis) -> bool:
+    return axis.declared and axis.labels.dtype != object and len(axis.labels) > 0
 
 
 def _overlaps(mode: str, labels: np.ndarray, own: dict[str, slice | np.ndarray]) -> dict[str, int]:

@@ -25,7 +25,7 @@ __all__ = ["Name", "Source"]
 
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
 _STATISTICS = ("sum", "mean", "max")
-_Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["sum", "mean", "max"], Column]
+_Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
 
 
 class Source(Keys):
@@ -47,6 +47,7 @@ class Source(Keys):
     encoding: Encoding | None = None
     shape: list[PositiveInt] | None = None
     index_base: Literal[0, 1] | None = None
+    array: str | None = None
     _labelled: dict[str, ListedMode] = PrivateAttr({})
 
     @property
@@ -120,13 +121,13 @@ class Source(Keys):
             raise ValueError("under `across` the cells hold the values. Give sum, mean or max, for rows that repeat")
         if isinstance(given, dict) and len(given) == 1:
             [(statistic, column)] = given.items()
-            if statistic in _STATISTICS and isinstance(column, str | int) and str(column).strip():
+            if statistic in ("count", *_STATISTICS) and isinstance(column, str | int) and str(column).strip():
                 return {statistic: str(column).strip()}
         elif given in ("count", "any"):
             return given
-        raise ValueError("give count, any, {sum: column}, {mean: column} or {max: column}")
+        raise ValueError("give count, any, {count: column}, {sum: column}, {mean: column} or {max: column}")
 
-    @field_validator("where", "value", "timezone", "decimal", "encoding", "shape", "index_base")
+    @field_validator("where", "value", "timezone", "decimal", "encoding", "shape", "index_base", "array")
     @classmethod
     def _refuse_if_ignored(cls, given: Any, info: ValidationInfo) -> Any:
         if given is None or "modes" not in info.data:
@@ -135,7 +136,7 @@ class Source(Keys):
         if info.data.get("data") is not None and (key == "encoding" or not isinstance(modes, dict)):
             raise ValueError("has no effect on a tensor in memory. Remove it")
         if isinstance(modes, dict):
-            if key in ("shape", "index_base"):
+            if key in ("shape", "index_base", "array"):
                 raise ValueError("is for tensor files, and has no effect on a table. Remove it")
             uses = [*modes.values(), *(info.data.get("where") or {}).values()]
             if key == "timezone" and not any(use.is_time for use in uses):

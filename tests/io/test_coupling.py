@@ -33,6 +33,14 @@ def test_declared_lengths_must_agree(save, refusal):
     assert "mode0 has 2 rows in x (1 to 2), but 3 rows in y" in message
 
 
+def test_declared_rows_must_start_alike(save, read, refusal, cells):
+    x = {"path": save("x.tns", "2 1 5\n"), "shape": [2, 1], "modes": ["i", "j"]}
+    y = {"data": np.array([[7], [8]]), "modes": ["i", "k"]}
+    assert "rows counted from 1 in x (1 to 2), but rows counted from 0 in y" in refusal(tensors={"x": x, "y": y})
+    y["modes"][0] = {"name": "i", "from": 1, "every": 1}
+    assert cells(read(tensors={"x": x, "y": y}), 1) == {(1, 0): 7, (2, 0): 8}
+
+
 @pytest.mark.parametrize(
     ("row", "mode", "words"),
     [

@@ -103,7 +103,14 @@ def test_what_makes_no_tensor_is_refused(save, refusal, content, modes, words):
 
 @pytest.mark.parametrize(
     ("value", "statistic"),
-    [("count", len), ("any", bool), ({"sum": "c"}, sum), ({"mean": "c"}, fmean), ({"max": "c"}, max)],
+    [
+        ("count", len),
+        ({"count": "c"}, len),
+        ("any", bool),
+        ({"sum": "c"}, sum),
+        ({"mean": "c"}, fmean),
+        ({"max": "c"}, max),
+    ],
 )
 def test_values_are_reduced_over_all_processes(save, read, cells, value, statistic):
     rows, groups = np.random.default_rng(0).integers(-2, 3, (80, 3)).tolist(), defaultdict(list)

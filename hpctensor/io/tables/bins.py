@@ -10,7 +10,7 @@ from hpctensor.io.durations import DAY
 from hpctensor.io.labels import WEEKDAYS, label_text
 from hpctensor.io.modes import Mode
 from hpctensor.io.reading import NUMBER_BYTES, TEXT_BYTES, Axis, check_length
-from hpctensor.io.tables.grids import A_MONDAY, NumberGrid, TimeGrid
+from hpctensor.io.tables.grids import A_MONDAY, bin_grid
 from hpctensor.parallel.communicator import Communicator
 
 MAX_BINS = 50_000_000
@@ -50,7 +50,7 @@ def bin_rows(
     values: np.ndarray, mode: Mode, start: Any, until: Any, keep_empty: bool, subject: str, comm: Communicator
 ) -> tuple[Axis, np.ndarray]:
     """The bins that become rows, and the row of each value. Collective."""
-    grid = _grid(mode, start)
+    grid = bin_grid(mode, start)
     bins = grid.bin_of(values)
     used = None if keep_empty else np.unique(np.concatenate(comm.gather_all(np.unique(bins))))
     extremes = np.concatenate(comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []]))
@@ -72,7 +72,7 @@ def bin_rows(
 def counted_bins(mode: Bins, start: Any, count: int, key: str, comm: Communicator) -> Axis:
     """So many bins from `start` on. Local."""
     _check_count(count, mode, f"{key}.every", "Check the tensor's largest index.", comm)
-    grid = _grid(mode, start)
+    grid = bin_grid(mode, start)
     if mode.is_time and count - 1 > grid.bin_of(np.array([np.datetime64("9999-12-31", "us")]))[0]:
         raise InputError(f"{key}: {count:,} bins of {mode.every} run past the year 9999. Correct `every`.")
     labels = grid.labels(np.arange(count))
@@ -85,7 +85,3 @@ def _check_count(count: float, mode: Bins, cause: str, advice: str, comm: Commun
     if count > MAX_BINS:
         raise InputError(f"{cause} makes {count:,.15g} bins, and a mode can have at most {MAX_BINS:,}. {advice}")
     check_length(count, TEXT_BYTES if mode.is_time else NUMBER_BYTES, cause, advice, comm)
-
-
-def _grid(mode: Bins, start: Any) -> TimeGrid | NumberGrid:
-    return TimeGrid(mode, start) if mode.is_time else NumberGrid(mode, start)

@@ -49,7 +49,8 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
     causes += [cause for placement in placements.values() for cause in placement.empty()]
     causes += [cause for placement in placements.values() for cause in placement.out_of_range()]
     if value_column:
-        causes.append((f"empty {value_column}", np.isnan(columns.numbers(value_column))))
+        causes.append((f"empty {value_column}", columns.table.columns[value_column].is_null().to_numpy()))
+    numbers = columns.numbers(value_column) if value_column and statistic != "count" else None
     kept, left_out = _leave_out(causes, columns)
 
     axes, coords = {}, {}
@@ -60,7 +61,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
         axes[wide], rows, places, values = unstack(reader.stack, columns, wide, kept)
         coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
     else:
-        values = columns.numbers(value_column)[kept] if value_column else np.ones(kept.sum(), np.float32)
+        values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
     events = Entries(tuple(coords[name] for name in modes), values)
     chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
     if wide and modes[wide].standardize:

@@ -1,6 +1,7 @@
 """Bins of one width, numbered from an origin."""
 
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,11 @@ from hpctensor.io.durations import DAY
 
 A_MONDAY = np.datetime64("1970-01-05", "us")
 _A_JANUARY = np.datetime64("2000-01", "M")
+
+
+def bin_grid(mode: Bins, start: Any) -> "TimeGrid | NumberGrid":
+    """`start` is `from` as a NumPy time or a number, or None."""
+    return TimeGrid(mode, start) if mode.is_time else NumberGrid(mode, start)
 
 
 class TimeGrid:
