@@ -5,9 +5,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, Restart, parse_assignments, show, stoppable_job
+from hpctensor.cli.job import (
+    AsJson,
+    Assignments,
+    Backend,
+    LossName,
+    Output,
+    Overwrite,
+    Rank,
+    Restart,
+    Seed,
+    load_run,
+    parse_assignments,
+    show,
+    stoppable_job,
+)
 from hpctensor.cli.text import summary_text
-from hpctensor.errors import InputError
 from hpctensor.fitting.interruptions import StopRequests
 
 if TYPE_CHECKING:
@@ -16,11 +29,11 @@ if TYPE_CHECKING:
 
 def fit(
     source: Annotated[Path, typer.Argument(help="A YAML configuration, or a tensor file.")],
-    rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
-    loss: Annotated[str | None, typer.Option(help="The loss of every tensor, such as poisson.")] = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same starts.")] = None,
-    backend: Annotated[str | None, typer.Option(help="auto, cpu, gpu or numpy.")] = None,
-    output: Annotated[Path | None, typer.Option(help="The result file. By default, NAME.model.h5 here.")] = None,
+    rank: Rank = None,
+    loss: LossName = None,
+    seed: Seed = None,
+    backend: Backend = None,
+    output: Output = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     restart: Restart = False,
@@ -44,13 +57,8 @@ def fit_and_show(
 ) -> None:
     from hpctensor.api import fit_config
     from hpctensor.cli.progress import progress_display
-    from hpctensor.fitting.request import load_config
-    from hpctensor.io.files import stem_of
 
-    config = load_config(source, settings, comm)
-    output = config.output or Path(f"{stem_of(source)}.model.h5")
-    if output.resolve() == source.resolve():
-        raise InputError(f"{output} is an input. Choose another name to write to.")
+    config = load_run(source, settings, comm)
     with progress_display(comm.is_root) as observer:
-        model = fit_config(config.model_copy(update={"output": output}), comm, overwrite, restart, stops, observer)
-    show({**model.summary, "output": str(output)}, summary_text, as_json, comm)
+        model = fit_config(config, comm, overwrite, restart, stops, observer)
+    show({**model.summary, "output": str(config.output)}, summary_text, as_json, comm)

@@ -13,9 +13,15 @@ from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
+    from hpctensor.config import Config
     from hpctensor.io.sources import Source
     from hpctensor.parallel.communicator import Communicator
 
+Rank = Annotated[int | None, typer.Option(help="The number of components.")]
+LossName = Annotated[str | None, typer.Option(help="The loss of every tensor, such as poisson.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same starts.")]
+Backend = Annotated[str | None, typer.Option(help="auto, cpu, gpu or numpy.")]
+Output = Annotated[Path | None, typer.Option(help="The result file. By default, NAME.model.h5 here.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard a checkpoint, instead of resuming it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -62,6 +68,18 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: write a key, an equals sign and a value, as in --set rank=10.")
         settings[key.strip()] = read_yaml(value, f"--set {key}")
     return settings
+
+
+def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "Config":
+    """The configuration of a command that writes a model."""
+    from hpctensor.fitting.request import load_config
+    from hpctensor.io.files import stem_of
+
+    config = load_config(source, settings, comm)
+    output = config.output or Path(f"{stem_of(source)}.model.h5")
+    if output.resolve() == source.resolve():
+        raise InputError(f"{output} is an input. Choose another name to write to.")
+    return config.model_copy(update={"output": output})
 
 
 def sources_of(path: Path, assignments: list[str] | None, comm: "Communicator") -> "Mapping[str, Source]":

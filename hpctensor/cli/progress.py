@@ -18,7 +18,7 @@ def progress_display(visible: bool) -> Iterator[Observer]:
         with _bar() as observer:
             yield observer
     else:
-        yield _Lines()
+        yield Lines()
 
 
 def _detail(progress: Progress) -> str:
@@ -43,7 +43,7 @@ def _bar() -> Iterator[Observer]:
         )
 
 
-class _Lines:
+class Lines:
     """A line when a stage without iterations begins, and otherwise one every few seconds."""
 
     def __init__(self) -> None:

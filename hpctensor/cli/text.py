@@ -14,7 +14,7 @@ _SUMS = {
     "all cells": "exact, with the zeros summed in chunks",
     "fixed sample": "estimated from a fixed sample of the zeros",
 }
-_MOST_COMPONENTS_SHOWN = 20
+_MOST_COMPONENTS_SHOWN, _MOST_CELLS_SHOWN = 20, 2
 
 
 def summary_text(summary: dict[str, Any]) -> str:
@@ -23,29 +23,73 @@ def summary_text(summary: dict[str, Any]) -> str:
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"])]
+    lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
+    lines += [
+        f"Back end: {summary['backend']} ({summary['hardware']}) on {_counted(summary['processes'], 'process', 'es')}.",
+        "Seconds: " + ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in summary["seconds"].items()) + ".",
+    ]
+    return printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
+
+
+def slice_text(report: dict[str, Any]) -> str:
+    if report["local_loss"] is None:
+        return printable([f"{report['slice']}  empty"])
+    verdict = "warm-up" if report["warmup"] else f"anomaly {report['anomaly']:5.1f}  {_cells(report['cells'])}"
+    return printable([f"{report['slice']}  {report['nonzeros']:7,} cells  loss {report['local_loss']:7.4f}  {verdict}"])
+
+
+def _cells(cells: list[dict[str, Any]]) -> str:
+    return "; ".join(
+        ", ".join(f"{mode} {label}" for mode, label in cell["labels"].items())
+        + f": {cell['value']:.4g} for {cell['expected']:.2g}"
+        for cell in cells[:_MOST_CELLS_SHOWN]
+    )
+
+
+def _solver_lines(summary: dict[str, Any]) -> list[str]:
+    lines, solver = [], summary["solver"]
     if vanished := summary.get("vanished"):
         lines += [
             f"{vanished} of {summary['rank']} components are zero. Lower ridge, l1 or the rank, or raise the weights."
         ]
     if summary["svd_form"]:
         lines += ["Matrices alone have no unique answer, so the components are in SVD form."]
-    solver = summary["solver"]
     choices = ", ".join(f"{key} {value}" for key, value in solver.items() if key not in ("method", "max_iterations"))
     starts = f", from the best of {summary['starts']} starts" if summary["starts"] > 1 else ""
-    processes = f"{summary['processes']} process{'es' * (summary['processes'] > 1)}"
-    lines += [
+    return [
+        *lines,
         "",
         f"{_REASONS[summary['status']].format(**summary)}{starts}. Objective {summary['objective']:.8g}.",
         f"Solver: {solver['method']} ({choices}); {summary['passes']:.0f} passes over the nonzeros.",
-        f"Back end: {summary['backend']} ({summary['hardware']}) on {processes}.",
-        "Seconds: " + ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in summary["seconds"].items()) + ".",
     ]
-    return _printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
+
+
+def _stream_lines(stream: dict[str, Any]) -> list[str]:
+    lines = ["", "Most anomalous slices"] if stream["anomalies"] else []
+    lines += [f"  {top['slice']}  {top['anomaly']:5.1f}  {_cells(top['cells'])}" for top in stream["anomalies"][:3]]
+    slices = _counted(stream["slices"], "slice")
+    keys = "decay", "window", "history_weight", "steps", "rate"
+    choices = ", ".join(f"{key} {stream[key]}" for key in keys if key in stream)
+    lines += [
+        "",
+        f"Streamed {slices} of {stream['mode']}, {stream['warmup_slices']} in the warm-up. "
+        f"Method: {stream['method']} ({choices}). The losses above are {stream['losses']}.",
+    ]
+    if "files" in stream:
+        lines += [f"Took {_counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
+        lines += [f"  {reason}" for reason in stream["rejected_files"].values()]
+        lines += [f"  {file}: {_counted(rows, 'late row')}" for file, rows in stream["late_rows"].items()]
+        lines += [f"  {stream['mode']} {label} was refused" for label in stream["rejected_slices"]]
+    return lines
+
+
+def _counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def dataset_text(facts: dict[str, Any]) -> str:
     lines = [line for name, tensor in facts["tensors"].items() for line in _tensor_lines(name, tensor)]
-    return _printable(lines + _overlap_lines(facts["overlaps"]))
+    return printable(lines + _overlap_lines(facts["overlaps"]))
 
 
 def _tensor_lines(name: str, tensor: dict[str, Any]) -> list[str]:
@@ -69,6 +113,10 @@ def _quality(tensor: dict[str, Any]) -> str:
     if "fit" in tensor:
         return f"fit {tensor['fit']:.5f}"
     unit = "event" if "loss_per_event" in tensor else "nonzero"
+    if "summed_by" not in tensor:
+        return f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f}" + " (estimated)" * (
+            not tensor["exact"]
+        )
     return (
         f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f} ({_SUMS[tensor['summed_by']]}); "
         f"{tensor['deviance_explained']:.1%} of the deviance explained"
@@ -92,6 +140,6 @@ def _component_lines(components: list[dict[str, Any]]) -> list[str]:
     return lines + ([f"... and {hidden} more, which --json lists."] if hidden > 0 else [])
 
 
-def _printable(lines: list[str]) -> str:
+def printable(lines: list[str]) -> str:
     """Labels come from the user's files, and must not be able to steer a terminal."""
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)

@@ -3,6 +3,7 @@
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, remove_leftovers
+from hpctensor.io.models import model_paths
 from hpctensor.parallel.communicator import Communicator
 
 
@@ -25,7 +26,8 @@ def _check(config: Config, may_replace_output: bool) -> None:
     taken = [path.resolve() for tensor in config.tensors.values() for path in tensor.path or []]
     if "checkpoint" in config.model_fields_set and config.checkpoint and not config.checkpoint_path:
         raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
-    for path, may_replace in ((config.output, may_replace_output), (config.checkpoint_path, True)):
+    outputs = model_paths(config.output, config.tensors) if config.output else []
+    for path, may_replace in (*((output, may_replace_output) for output in outputs), (config.checkpoint_path, True)):
         if path and path.resolve() in taken:
             raise InputError(f"{path} is an input, or is named twice. Choose another name to write to.")
         if path:

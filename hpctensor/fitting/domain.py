@@ -20,12 +20,11 @@ def check_data(tensor: PackedTensor, loss: Loss, labels: Mapping[str, np.ndarray
         cause = "" if value or tensor.absent == "missing" else ", since it is not listed"
         raise InputError(
             f"{subject}: the value at {where} is {value:g}{cause}, but under the {loss.name} loss "
-            f"a value must be {loss.domain}. {_advice(loss, value)}"
+            f"a value must be {loss.domain}. {advice(loss, value)}"
         )
     if not totals.listed or not totals.largest:
         raise InputError(f"{subject} is empty: its values are all missing, or add up to zero. Check the input.")
-    # Squares of gradients have to be representable too.
-    limit = float(np.finfo(dtype).max) ** 0.25
+    limit = largest_value(dtype)
     if not 1 / limit < totals.largest < limit:
         remedy = "Change its units" + (", or use dtype: float64." if dtype == np.float32 else ".")
         raise InputError(
@@ -34,7 +33,12 @@ def check_data(tensor: PackedTensor, loss: Loss, labels: Mapping[str, np.ndarray
         )
 
 
-def _advice(loss: Loss, value: float) -> str:
+def largest_value(dtype: np.dtype) -> float:
+    """Squares of gradients have to be representable too."""
+    return float(np.finfo(dtype).max) ** 0.25
+
+
+def advice(loss: Loss, value: float) -> str:
     if value < 0:
         return "For signed data, use loss: gaussian or huber."
     if value == 0:

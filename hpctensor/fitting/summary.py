@@ -21,6 +21,7 @@ def describe_tensors(objective: Objective, run: Descent, dataset: Dataset) -> di
         described[tensor.name] = {
             "modes": list(tensor.modes),
             "shape": [len(dataset.labels[mode]) for mode in tensor.modes],
+            "spans": [[span.start, span.stop] for span in tensor.spans],
             "nonzeros": totals.listed,
             "missing": totals.missing,
             "sum": totals.sum,

@@ -1,7 +1,7 @@
 """The checkpoint file. Its layout is in docs/checkpoints.md, and every later version must read this one."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,13 @@ def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) 
             file = stack.enter_context(h5py.File(path, "r", locking=False))
             stored = [file["rows"][name] for name in wanted]
         return [_fetch(path, matrix, ids, comm) for matrix, ids in zip(stored, wanted.values(), strict=True)]
+
+
+@contextmanager
+def read_matrices(path: Path) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yields a function that reads a matrix whole. An empty one is not stored. Local."""
+    with _intact(path), h5py.File(path, "r", locking=False) as file:
+        yield lambda name: file["rows"][name][:] if f"rows/{name}" in file else np.zeros(0)
 
 
 def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator) -> np.ndarray:

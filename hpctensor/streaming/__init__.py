@@ -1,0 +1,1 @@
+"""Keeps a model current as slices arrive."""

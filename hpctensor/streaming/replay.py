@@ -1,0 +1,95 @@
+"""Plays tensors that exist already, slice by slice."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hpctensor.backends.hashing import cell_keys, derive_key, scramble
+from hpctensor.io.dataset import read_dataset
+from hpctensor.io.reading import TEXT_BYTES, check_length
+from hpctensor.streaming.reading import Cut, bins_of, cut, outline_of, without_empty_bins
+from hpctensor.streaming.slices import Slice, no_entries
+from hpctensor.streaming.timeline import Timeline, body
+from hpctensor.streaming.tracker import Tracker
+
+
+class Replay:
+    """Its methods are collective."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, config, streamed = tracker, tracker.config, tracker.settings.mode
+        sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
+        dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
+        tracker.outlines = {tensor.name: outline_of(tensor, dataset, tracker) for tensor in dataset.tensors}
+        self._cuts = {tensor.name: cut(tensor, dataset, tracker) for tensor in dataset.tensors}
+        self.left_out = {tensor.name: dict(tensor.left_out) for tensor in dataset.tensors}
+        labels = dataset.labels[streamed]
+        self._slices: list[tuple[Any, float, int | None]] = list(
+            zip(labels.tolist(), range(len(labels)), range(len(labels)), strict=True)
+        )
+        """Each one's label, its position, and its row as read."""
+        spans = {tensor.name: tensor.spans[tensor.modes.index(streamed)] for tensor in dataset.tensors}
+        self._spans: dict[str, tuple[float, float]] = {name: (span[0], span[-1]) for name, span in spans.items()}
+        timelines = {
+            name: Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
+            for name, source in config.tensors.items()
+            if (bins := bins_of(source, streamed)) and bins.empty_bins != "drop"
+        }
+        if timelines:
+            self._lay_out(timelines, labels)
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+    def slices(self, first: int = 0) -> Iterator[Slice]:
+        lengths = self._tracker.book.lengths
+        for label, position, row in self._slices[first:]:
+            entries = {
+                name: self._cuts[name].cells.get(-1 if row is None else row)
+                or no_entries(len(self._tracker.outlines[name].modes) - 1)
+                for name, (start, last) in self._spans.items()
+                if start <= position <= last
+            }
+            yield Slice(label, entries, lengths)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Changes with any cell's value or place, and not with the number of processes."""
+        sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._cuts.items()}
+        return {"slices": len(self), "first slice": self._slices[0][0], "cells": sums}
+
+    def _lay_out(self, timelines: dict[str, Timeline], labels: np.ndarray) -> None:
+        """Leaves stray times out, and puts the empty bins back."""
+        timeline = next(iter(timelines.values()))
+        positions = timeline.positions(labels)
+        for name, own in self._cuts.items():
+            filled = np.flatnonzero(own.rows)
+            if name not in timelines:
+                self._spans[name] = tuple(positions[list(map(int, self._spans[name]))])
+                continue
+            kept = filled
+            if labels.dtype == object:
+                kept = filled[body(positions[filled], own.rows[filled], timeline.step(positions))]
+            start, until = timelines[name].start, timelines[name].until
+            start, last = self._spans[name] = (
+                positions[kept[0]] if start is None else start,
+                positions[kept[-1]] if until is None else np.nextafter(until, -np.inf),
+            )
+            if strays := int(own.rows[(positions < start) | (positions > last)].sum()):
+                self.left_out[name]["at stray times"] = strays
+        position, last = min(span[0] for span in self._spans.values()), max(span[1] for span in self._spans.values())
+        with self._tracker.comm.agreement():
+            cause, advice = f"Mode {self._tracker.settings.mode}", "Narrow it with `from` and `until`."
+            check_length((last - position) / timeline.step(positions), TEXT_BYTES, cause, advice, self._tracker.comm)
+        rows, self._slices = {at: row for row, at in enumerate(positions.tolist())}, []
+        while position <= last:
+            self._slices.append((timeline.label(position), position, rows.get(position)))
+            position = timeline.following(position)
+
+
+def _checksum(own: Cut) -> int:
+    total = 0
+    for row, entries in own.cells.items():
+        keys = scramble(cell_keys(entries.coords), entries.values.astype(np.float32).view(np.uint32).astype(np.uint64))
+        total += int((scramble(keys, np.array([derive_key(row)], np.uint64)) >> np.uint64(44)).sum())
+    return total

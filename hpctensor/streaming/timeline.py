@@ -1,0 +1,86 @@
+"""Where slices stand in time, and which times are strays."""
+
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.modes import Mode
+from hpctensor.io.tables.grids import bin_grid
+
+FAR = 100
+"""In slices: a longer gap has to be borne out."""
+
+_THIN = 0.05
+_FEW_ROWS, _FEW_SHARE = 3, 0.01
+
+
+class Timeline:
+    """A slice's position is where it starts: a number, or a time in seconds. Without bins, no slice is empty."""
+
+    def __init__(self, bins: Mode | None, zone: str | None, key: str) -> None:
+        self._bins, self._key = bins, key
+        start, until = (_on_clock(at, zone) for at in (bins.start, bins.until)) if bins else (None, None)
+        self._grid: Any = bin_grid(bins, start) if bins else None
+        self.start, self.until = (None if at is None else self._numbers(np.array([at]))[0] for at in (start, until))
+
+    @property
+    def has_bins(self) -> bool:
+        return self._bins is not None
+
+    def positions(self, labels: np.ndarray) -> np.ndarray:
+        if labels.dtype != object:
+            return labels.astype(float)
+        try:
+            return self._numbers(np.array([datetime.fromisoformat(x).replace(tzinfo=None) for x in labels], "M8[us]"))
+        except ValueError as error:
+            raise InputError(
+                f"{self._key}: slices that arrive need labels that are numbers or times ({error}). "
+                "Bin the column with `every`."
+            ) from None
+
+    def following(self, position: float) -> float:
+        return self._numbers(self._grid.starts(self._bin_of(position) + 1))[0]
+
+    def label(self, position: float) -> Any:
+        return self._grid.labels(self._bin_of(position)).item(0)
+
+    def step(self, positions: np.ndarray) -> float:
+        if self.has_bins:
+            return self.following(positions[0]) - positions[0]
+        return float(np.median(np.diff(positions))) if len(positions) > 1 else np.inf
+
+    def _bin_of(self, position: float) -> np.ndarray:
+        is_time = self._bins and self._bins.is_time
+        return self._grid.bin_of(np.array([round(position * 1e6)], "M8[us]") if is_time else np.array([position]))
+
+    @staticmethod
+    def _numbers(starts: np.ndarray) -> np.ndarray:
+        return starts.astype("M8[us]").astype(np.int64) / 1e6 if starts.dtype.kind == "M" else starts.astype(float)
+
+
+def _on_clock(limit: float | datetime | None, zone: str | None) -> Any:
+    if not isinstance(limit, datetime):
+        return limit
+    local = limit.astimezone(ZoneInfo(zone)) if zone and limit.tzinfo else limit
+    return np.datetime64(local.replace(tzinfo=None), "us")
+
+
+def typical_rows(rows: np.ndarray) -> float:
+    """The size of the slice that a typical row is in."""
+    sizes = np.sort(rows)
+    return float(sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)])
+
+
+def body(positions: np.ndarray, rows: np.ndarray, step: float, typical: float = 0.0) -> slice:
+    """The ascending positions without the strays at either end: a few rows far off, or a trickle beside the rest."""
+    total, before, after = rows.sum(), np.cumsum(rows), np.cumsum(rows[::-1])
+    few = max(_FEW_SHARE * total, min(_FEW_ROWS, total // 4))
+    first, last = np.searchsorted(before, few, "right"), len(rows) - 1 - np.searchsorted(after, few, "right")
+    gaps = np.flatnonzero(np.diff(positions) > max(FAR * step, 2 * (positions[last] - positions[first])))
+    trickle = _THIN * max(typical, typical_rows(rows))
+    start = max(np.searchsorted(before, trickle), (gaps[gaps < first] + 1).max(initial=0))
+    stop = min(len(rows) - np.searchsorted(after, trickle), (gaps[gaps >= last] + 1).min(initial=len(rows)))
+    return slice(int(start), int(max(start, stop)))
