@@ -15,6 +15,7 @@ from pydantic import (
     PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
 )
 
@@ -22,6 +23,10 @@ from hpctensor.backends.formulas import spell
 from hpctensor.io.durations import SECONDS, counted_in
 from hpctensor.objective.loss import Loss
 from hpctensor.objective.losses import LOSSES
+
+_LOSS_NAME: dict[str, Any] = {"enum": list(LOSSES)}
+_LOSS_WITH_PARAMETER = {"type": "object", "properties": {"name": _LOSS_NAME}, "required": ["name"]}
+_LOSS_FORMS = {"anyOf": [_LOSS_NAME, _LOSS_WITH_PARAMETER | {"additionalProperties": {"type": "number"}}]}
 
 
 def expecting(forms: str) -> WrapValidator:
@@ -85,8 +90,10 @@ def _read_duration(given: Any) -> float:
     return float(seconds)
 
 
-Duration = Annotated[float, PlainValidator(_read_duration)]
-AutoDuration = Annotated[Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given))]
-LossValue = Annotated[Any, PlainValidator(_read_loss), PlainSerializer(_write_loss)]
+Duration = Annotated[float, PlainValidator(_read_duration, json_schema_input_type=str)]
+AutoDuration = Annotated[
+    Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given), json_schema_input_type=str)
+]
+LossValue = Annotated[Any, PlainValidator(_read_loss), PlainSerializer(_write_loss), WithJsonSchema(_LOSS_FORMS)]
 Word = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
 """For a choice among words, in any letter case."""

@@ -1,8 +1,11 @@
+import csv
+from datetime import datetime, timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
+import hpctensor as ht
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.describe import describe
 from hpctensor.io.sources import Source
@@ -48,3 +51,27 @@ def test_zipped_flights(read, cells):
     counts = cells(read(path, modes=modes, timezone="America/New_York"))
     assert sum(counts.values()) == 336_776
     assert all(local == hour for local, hour in counts)
+
+
+def fit_example(name, data, save, **settings):
+    """Fits a configuration from configs/, beside the data that it asks for."""
+    for path in data.iterdir():
+        save(path.name, lambda link, path=path: link.symlink_to(path))
+    configuration = save(name, (Path(__file__).parents[2] / "configs" / name).read_bytes())
+    return ht.fit(configuration, backend="numpy", starts=1, **settings)
+
+
+def test_three_cities_bikes_are_coupled_on_time(shared, save):
+    model = fit_example("bikes.yaml", shared / "data/bikes", save, rank=1, max_iterations=2)
+    assert [tensor["nonzeros"] for tensor in model.summary["tensors"].values()] == [506_649, 201_803, 82_709]
+    assert model.summary["overlaps"] == {"time": {"oslo": 4112, "bergen": 4112, "trondheim": 4112}}
+    assert model.labels["time"][0] == f"{datetime(2021, 1, 1) + timedelta(hours=2308):%FT%T}"
+
+
+def test_card_and_loyalty_purchases_are_coupled_on_person_and_place(shared, save):
+    model = fit_example("vast.yaml", shared / "data/vast", save, rank=2, max_iterations=5)
+    with (shared / "data/vast/cc_data.csv").open(encoding="cp1252") as file:
+        people = {f"{row['FirstName']}, {row['LastName']}" for row in csv.DictReader(file)}
+    assert set(model.labels["person"]) == people
+    assert model.summary["overlaps"]["place"] == {"card": 33, "loyalty": 33}
+    assert model.history["objective"][-1] < model.history["objective"][0]
