@@ -76,7 +76,7 @@ def planted(modes, rank=2, labels=LABELS, **changes):
 
 def streamed():
     series = np.where(np.arange(120) % 7 == 3, np.nan, np.random.default_rng(1).uniform(1, 2, (4, 120)))
-    cells = [{"tensor": "t", "labels": {MARKUP: label}, "value": 9.0, "expected": 0.1} for label in LABELS[MARKUP]]
+    cells = [{"tensor": "t", "labels": {MARKUP: label}, "value": 9.0, "expected": 0.1} for label in LABELS[MARKUP]][::2]
     anomalies = [{"slice": "2023-02-05", "anomaly": 7.5, "cells": cells}, {"slice": MARKUP, "anomaly": 3, "cells": []}]
     facts = {"mode": "day", "method": "online_gcp", "slices": 120, "warmup_slices": 14, "anomalies": anomalies}
     stream = dict(zip(("local_loss", "global_loss", "anomaly", "seconds"), series, strict=True))

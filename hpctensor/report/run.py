@@ -37,7 +37,7 @@ def stream_panels(content: Ktensors) -> list[Panel]:
     labels = content.labels[mode]
     scale = scale_of(labels)
     note = f"by {printable(mode)}" + (f", {scale.note}" if scale.note else "")
-    names = {"local_loss": "on arrival", "global_loss": "under the final model"}
+    names = {"local_loss": "local: just after it", "global_loss": "global: with the final factors"}
     losses = {name: series[key] for key, name in names.items() if key in series}
     worst = [str(entry["slice"]) for entry in content.summary["stream"]["anomalies"]]
     marked = np.flatnonzero(np.isin(labels.astype(str), worst))
