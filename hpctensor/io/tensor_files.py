@@ -47,7 +47,7 @@ def check_tensor_files(key: str, source: Source, paths: list[Path]) -> None:
         if form != "text" and len(paths) > 1:
             raise InputError(f"{path} is a whole tensor, but {key}.path names more files. Name one.")
         for name in ("encoding", "shape", "index_base", "array"):
-            if getattr(source, name, None) is not None and name not in _KEYS_USED.get(form, ("index_base",)):
+            if getattr(source, name) is not None and name not in _KEYS_USED.get(form, ("index_base",)):
                 raise InputError(f"{key}.{name} has no effect on {path}. Remove it.")
 
 

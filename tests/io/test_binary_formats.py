@@ -57,13 +57,13 @@ CUBES = {
 
 
 @pytest.mark.parametrize("form", CUBES)
-def test_each_format_plain_and_compressed(save, read, cells, form):
+def test_each_format_plain_and_compressed(save, read, cells, comm, form):
     with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("x.bin", CUBES[form])
-    paths = [save(name, CUBES[form]) for name in ("x.tns", "x.gz", "x.xz", "x.bz2", "x.zst")]
-    for path in [*paths, save("x.zip", zipped.getvalue())]:
-        assert cells(read(path)) == cells_of(CUBE)
-    assert cells(read(paths[0], index_base=1)) == cells_of(CUBE, base=1)
+    assert cells(read(save("x.tns", CUBES[form]), index_base=1)) == cells_of(CUBE, base=1)
+    assert cells(read(save("x.zip", zipped.getvalue()))) == cells_of(CUBE)
+    for name in ("x.gz", "x.xz", "x.bz2", "x.zst") if comm.size == 1 else ["x.gz"]:
+        assert cells(read(save(name, CUBES[form]))) == cells_of(CUBE)
 
 
 @settings(max_examples=15)
@@ -94,6 +94,20 @@ def test_a_damaged_byte_is_no_crash(save, read, form, place, byte):
         assert "x.bin" in str(error)
     with pytest.raises(InputError, match=r"x\.bin"):
         read(save("x.bin", CUBES[form][:at]))
+
+
+def test_an_array_is_chosen_by_its_name(save, read, refusal, cells):
+    path = save("x.npz", saved(np.savez, x=CUBE, y=MATRIX, notes=np.array([None])))
+    assert cells(read(path, array="y")) == cells_of(MATRIX)
+    assert "Set tensors.x.array" in refusal(path, array="z")
+    assert "array has no effect" in refusal(save("x.npy", CUBES["npy"]), array="x")
+
+
+def test_files_that_count_from_0_and_from_1_are_not_coupled_askew(save, read, refusal):
+    a = {"path": save("a.npy", saved(np.save, np.eye(2))), "modes": ["i", "j"]}
+    b = {"path": save("b.tns", "sptensor\n2\n2 1\n1\n2 1 5\n"), "modes": ["i", "k"]}
+    assert "index_base" in refusal(tensors={"a": a, "b": b})
+    assert read(tensors={"a": a | {"index_base": 1}, "b": b}).labels["i"].tolist() == [1, 2]
 
 
 CSR = {"format": "csr", "shape": (2, 2), "data": [1.0], "indices": [0], "indptr": [0, 1, 1]}

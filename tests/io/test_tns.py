@@ -66,7 +66,7 @@ def test_a_bad_line_is_named_wherever_it_is_read(save, refusal, name, line, keys
         ("1 " * 18, {}, "2 to 16"),
         ("1 1 1\n", {"modes": ["a", "b", "c"]}, "tensors.x.modes names 3"),
         ("1 1 1\n", {"shape": [10**12, 1]}, "tensors.x.shape makes 1,000,000,000,000 rows"),
-        ("1 1 1\n", {"modes": {"a": "a", "b": "b"}}, "no columns"),
+        ("1 1 1\n", {"modes": {"a": "a", "b": "b"}}, "there is no column"),
     ],
 )
 def test_what_is_no_tensor_is_refused(save, refusal, content, keys, words):

@@ -19,7 +19,7 @@ from hpctensor.parallel.communicator import Communicator
 
 
 def read(path: Path, key: str, source: Source, comm: Communicator) -> Numbered:
-    arrays, name = _arrays(path), getattr(source, "array", None)
+    arrays, name = _arrays(path), source.array
     if name is None and is_sparse(arrays):
         return sparse_tensor(arrays, path, comm)
     if name is None and len(arrays) == 1:
