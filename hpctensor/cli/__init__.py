@@ -15,6 +15,7 @@ from hpctensor.cli.info import info
 from hpctensor.cli.plan import plan
 from hpctensor.cli.report import report
 from hpctensor.cli.scale import scale
+from hpctensor.cli.schema import schema
 from hpctensor.cli.stream import stream
 from hpctensor.parallel.launcher import launcher_position
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, stream, report, info, convert, example, generate, scale, plan, doctor):
+for command in (fit, stream, report, info, convert, example, generate, scale, plan, doctor, schema):
     app.command()(command)
 
 

@@ -33,7 +33,8 @@ from hpctensor.streaming.state import load_state, save_state
 from hpctensor.streaming.tracker import Report, Tracker
 from hpctensor.streaming.warmup import warmup_config
 
-POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+_wait = time.sleep
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class _Run:
                 is_over |= self._close_slices(inbox, is_over) or self._supervision.check(self._save, bool(taken))
                 if not is_over and len(tracker.ledger) > published:
                     published = self._publish(inbox)
-                time.sleep(0 if taken or is_over else POLL_SECONDS)
+                _wait(0 if taken or is_over else _POLL_SECONDS)
         except Interrupted:
             if self._path and self._path.exists() and len(tracker.ledger) > published:
                 self._publish(inbox)
