@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 import hpctensor as ht
+from hpctensor.online import stream
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_the_morning_rush_misses_the_monday_holidays(configs):
 
 
 def test_the_stream_finds_the_morning_rush(configs):
-    model = ht.stream(configs / "taxi-stream.yaml", starts=1)
+    model = stream(configs / "taxi-stream.yaml", starts=1)
     patterns = zip(leading(model, "origin"), leading(model, "hour"), strict=True)
     assert {("East Harlem North", 7), ("East Harlem North", 8)} & set(patterns)
 
