@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from hpctensor.errors import InputError
+from hpctensor.parallel.communicator import world
 
 MATRIX = np.array([[0, 1.5, 0, 0, 3, 0], [2, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0], [0, 4, 0, 0, 5, 6]])
 CUBE = MATRIX.reshape(2, 3, 4)
@@ -66,7 +67,7 @@ def test_each_format_plain_and_compressed(save, read, cells, comm, form):
         assert cells(read(save(name, CUBES[form]))) == cells_of(CUBE)
 
 
-@settings(max_examples=15)
+@settings(max_examples=40 if world().size == 1 else 5)
 @given(
     array=arrays(st.sampled_from(["?", "u1", ">i4", "f2", ">f8"]), array_shapes(min_dims=2, max_dims=4, max_side=3)),
     order=st.sampled_from("CF"),
@@ -83,7 +84,7 @@ def test_what_scipy_saves(save, read, cells, layout):
     assert cells(read(save("x.npz", saved(scipy.sparse.save_npz, matrix)))) == cells_of(MATRIX)
 
 
-@settings(max_examples=15)
+@settings(max_examples=40 if world().size == 1 else 5)
 @given(form=st.sampled_from(list(CUBES)), place=st.floats(0, 1, exclude_max=True), byte=st.sampled_from([0, 127, 255]))
 def test_a_damaged_byte_is_no_crash(save, read, form, place, byte):
     content = bytearray(CUBES[form])

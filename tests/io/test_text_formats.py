@@ -13,6 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from hpctensor.parallel.communicator import world
+
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 VALUES = st.sampled_from([0, 0, 1, -2.5, 0.1, 1e-30])
@@ -32,7 +34,7 @@ def cells_of(array, base=1):
     return {tuple(index + base for index in cell): value for cell, value in np.ndenumerate(array) if value}
 
 
-@settings(max_examples=15)
+@settings(max_examples=40 if world().size == 1 else 5)
 @given(array=tensors(4), kind=st.sampled_from(["sptensor", "tensor", "matrix"]), resave=st.sampled_from(RESAVINGS))
 def test_what_pyttb_writes(save, read, cells, tmp_path, array, kind, resave):
     data = {"matrix": array, "tensor": pyttb.tensor(array), "sptensor": pyttb.tensor(array).to_sptensor()}[kind]
@@ -42,7 +44,7 @@ def test_what_pyttb_writes(save, read, cells, tmp_path, array, kind, resave):
     assert tuple(map(len, dataset.labels.values())) == array.shape
 
 
-@settings(max_examples=20)
+@settings(max_examples=40 if world().size == 1 else 5)
 @given(array=tensors(2), sign=st.sampled_from([0, 1, -1]), listed=st.booleans(), resave=st.sampled_from(RESAVINGS))
 def test_what_scipy_writes_as_matrix_market(save, read, cells, array, sign, listed, resave):
     if sign:

@@ -13,6 +13,7 @@ from hypothesis.extra.numpy import arrays
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, whole_file
 from hpctensor.io.write import write_tensor
+from hpctensor.parallel.communicator import world
 from hpctensor.tensor import Share
 
 
@@ -135,7 +136,7 @@ def test_an_output_is_checked_before_the_work(tmp_path):
     assert set(tmp_path.iterdir()) == {path, plain}
 
 
-@settings(max_examples=15)
+@settings(max_examples=40 if world().size == 1 else 5)
 @given(
     array=arrays(float, (2, 3), elements=st.floats(allow_nan=False, allow_infinity=False)).filter(np.any),
     form=st.sampled_from(["sptensor", "mtx", "npz", "splatt", "genten"]),
