@@ -52,7 +52,7 @@ def component_cards(
         if len(weights) > 1:
             panels.append(_share_panel(weights, share, shares.max()))
         else:
-            note += f", weight {sum(weights.values()):.4g}"
+            note += f", weight {sum(weights.values()):,.6g}"
         note += "".join(f"; {part[number - 1]:.1%} of the counts in {name}" for name, part in counts.items())
         cards[number] = Card(f"Component {number}", note, in_rows(panels))
     return cards

@@ -93,7 +93,8 @@ def mark_up(axes: Axes, low: float, high: float) -> None:
 def round_numbers(low: float, high: float, most: int) -> tuple[list[float], list[str]]:
     """A few between the limits, and their names."""
     ticks = [tick for tick in MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
-    return ticks, [re.sub(r"e\+?(-?)0?", r"e\1", f"{tick:z.12g}") for tick in ticks]
+    form = "z,.12g" if max(-low, high) >= 1e4 else "z.12g"  # A year has no comma.
+    return ticks, [re.sub(r"e\+?(-?)0?", r"e\1", format(tick, form)) for tick in ticks]
 
 
 def _needs_a_ruler(numbers: np.ndarray) -> bool:
