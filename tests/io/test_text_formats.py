@@ -95,6 +95,8 @@ def test_spellings(save, read, cells, content, keys, expected):
         (MARKET + "coordinate real symmetric\n2 3 1\n1 1 1\n", "square"),
         (MARKET + "coordinate real symmetric\n2 2 2\n1 2 1\n2 1 1\n", "both sides of the diagonal"),
         (MARKET + "coordinate real general\n2 2 1\n0 1 1\n", "line 3: index 0 of mode0"),
+        ("count i j\n5 1 2\n", "not a name for values"),
+        (" i j count\n0 1 2 5\n", "line 2: found 4 fields, under 3 column names"),
         ("% the banner is lost\n2 2 1\n1 1 1\n", "no %%MatrixMarket line"),
     ],
 )
