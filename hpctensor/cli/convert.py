@@ -69,7 +69,7 @@ def _convert_tensors(
     paths = list(tensor_paths(output, sources).values())
     with comm.agreement():
         if comm.is_root:
-            inputs = [path for each in sources.values() for path in find_files(each.path or [])]
+            inputs = [path for each in sources.values() for path in [*find_files(each.path or []), *each.label_files]]
             _check_outputs(paths, [source, *inputs], overwrite)
     dataset = read_dataset(sources, comm, threads_per_process(comm))
     for path, tensor in zip(paths, dataset.tensors, strict=True):
