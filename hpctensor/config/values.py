@@ -21,6 +21,7 @@ from pydantic import (
 
 from hpctensor.backends.formulas import spell
 from hpctensor.io.durations import SECONDS, counted_in
+from hpctensor.io.fields import Word as Word
 from hpctensor.objective.loss import Loss
 from hpctensor.objective.losses import LOSSES
 
@@ -95,5 +96,3 @@ AutoDuration = Annotated[
     Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given), json_schema_input_type=str)
 ]
 LossValue = Annotated[Any, PlainValidator(_read_loss), PlainSerializer(_write_loss), WithJsonSchema(_LOSS_FORMS)]
-Word = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
-"""For a choice among words, in any letter case."""

@@ -23,7 +23,9 @@ def discard_checkpoint(config: Config, comm: Communicator) -> None:
 
 
 def _check(config: Config, may_replace_output: bool) -> None:
-    taken = [path.resolve() for tensor in config.tensors.values() for path in [*(tensor.path or []), *tensor.label_files]]
+    taken = [
+        path.resolve() for tensor in config.tensors.values() for path in [*(tensor.path or []), *tensor.label_files]
+    ]
     if "checkpoint" in config.model_fields_set and config.checkpoint and not config.checkpoint_path:
         raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
     outputs = model_paths(config.output, config.tensors) if config.output else []

@@ -2,7 +2,10 @@
 
 import math
 import os
+import re
+from contextlib import suppress
 from datetime import date, datetime, time
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from hpctensor.io.durations import MONTHS, SECONDS, counted_in, in_largest_unit
 
+_UNAMBIGUOUS_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _WIDEST = 10**12  # seconds; more would overflow a count of microseconds
 
 
@@ -66,10 +70,13 @@ def _check_encoding(name: str) -> str:
 def _read_time(given: Any) -> datetime:
     if isinstance(given, date):
         return given if isinstance(given, datetime) else datetime.combine(given, time())
-    try:
-        return datetime.fromisoformat(str(given).strip())
-    except ValueError:
-        raise ValueError(f'"{given}" is not a time such as 2023-01-31 08:00') from None
+    text = str(given).strip()
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    for day, clock in product(_UNAMBIGUOUS_DAYS, ("", " %H:%M", " %H:%M:%S")):
+        with suppress(ValueError):
+            return datetime.strptime(re.sub("[-/., ]+", " ", text), day + clock)
+    raise ValueError(f'"{given}" is not a time such as 2023-01-31 08:00')
 
 
 def _read_point(given: Any) -> float | datetime:
@@ -91,6 +98,8 @@ def _read_width(given: Any) -> float | str:
     raise ValueError(f'"{given}" is not a number, nor a whole number of s, min, h, d, w, mo or y (as in 15min)')
 
 
+Word = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
+"""For a choice among words, in any letter case."""
 Name = Annotated[str, AfterValidator(_check_name)]
 """The name of a mode or a tensor, which has to serve in an HDF5 file."""
 Column = Annotated[str, BeforeValidator(_read_column, json_schema_input_type=str | float)]

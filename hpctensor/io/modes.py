@@ -1,5 +1,6 @@
 """How columns of a table become a mode, and how the rows of a tensor file get their labels."""
 
+import re
 from datetime import datetime
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +9,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model
 
 from hpctensor.io.bin_keys import Bins, Spelling
 from hpctensor.io.durations import DAY
-from hpctensor.io.fields import Column, Columns, Encoding, File, Keys, Name, Point
+from hpctensor.io.fields import Column, Columns, Encoding, File, Keys, Name, Point, Word
 
 _COLUMNS = TypeAdapter(Columns)
 
@@ -30,10 +31,10 @@ class Mode(Spelling, Bins):
     across: Literal["rest"] | Columns | None = None
     excepted: Columns | None = Field(None, alias="except")
     standardize: bool | None = None
-    part: Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"] | None = None
+    part: Annotated[Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"], Word] | None = None
     edges: Annotated[list[float], Field(min_length=2)] | None = None
     until: Point | None = None
-    empty_bins: Literal["keep", "drop"] | None = None
+    empty_bins: Annotated[Literal["keep", "drop"], Word] | None = None
     names: Names | None = None
 
     @property
@@ -43,6 +44,10 @@ class Mode(Spelling, Bins):
     @property
     def is_binned(self) -> bool:
         return bool(self.part or self.every or self.edges)
+
+    @property
+    def needs_clock_alone(self) -> bool:
+        return self.part in ("hour", "time_of_day") and self.start is None and self.until is None
 
     @property
     def own_columns(self) -> list[str]:
@@ -82,6 +87,10 @@ class Mode(Spelling, Bins):
             raise ValueError("`empty_bins` goes with `every`, and not with `part`. Remove it")
         if self.is_spelt and not self.is_time:
             raise ValueError("`format` and `unit` are for times. Add `part`, or an `every` such as 1d")
+        if self.format and self.part not in (None, "hour", "time_of_day"):
+            directives = "mbBhjFDxcs+" if self.part == "month" else "dejFDxcs+"
+            if not re.search(f"%[-_0]?[{directives}]", self.format):
+                raise ValueError(f"times in the form {self.format} have no {self.part}. Change `part`")
         return self
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import (
@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from hpctensor.io.conditions import Where
-from hpctensor.io.fields import Column, Encoding, Keys, Name, absolute, listed
+from hpctensor.io.fields import Column, Encoding, Keys, Name, Word, absolute, listed
 from hpctensor.io.modes import ListedMode, ListedModes, Mode, TableModes
 from hpctensor.tensor import MAX_ORDER, Absent
 
@@ -40,7 +40,7 @@ class Source(Keys):
     data: Any = Field(None, exclude=True, repr=False)
     modes: dict[str, Mode] | list[str] | None = None
     where: Where | None = None
-    absent: Absent | None = None
+    absent: Annotated[Absent, Word] | None = None
     value: str | dict[str, str] | None = None
     timezone: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -115,6 +115,7 @@ class Source(Keys):
         modes = info.data.get("modes")
         if given is None or "modes" not in info.data:
             return None
+        given = given.strip().lower() if isinstance(given, str) else given
         if isinstance(modes, dict) and any(mode.across for mode in modes.values()):
             if given in _STATISTICS:
                 return given

@@ -3,6 +3,8 @@ import sys
 from datetime import date, datetime
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from hpctensor.io.sources import Source
@@ -82,6 +84,7 @@ def test_a_dump_validates_to_an_equal_source_from_any_folder(entry, tmp_path):
         (table() | {"where": {"c": {}}}, "where.c", "give a value"),
         (table() | {"where": {"c": {"above": 1, "below": "2023-01-01"}}}, "where.c", "times alone"),
         ({"modes": [{"name": "a", "every": "1d"}, "b"]}, "modes.0", "give `from` with `every`"),
+        (table(format="%Y-%m", part="weekday"), "modes.b", "have no weekday"),
         (table(format="%Y"), "modes.b", "for times"),
     ],
 )
@@ -91,6 +94,12 @@ def test_one_mistake_gets_one_message_at_its_key(entry, key, words):
     [error] = raised.value.errors()
     assert ".".join(map(str, error["loc"])) == key
     assert words in error["msg"]
+
+
+@given(st.dates(date(1000, 1, 1)), st.sampled_from(["%F", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%Y.%m.%d 00:00"]))
+def test_a_limit_may_be_any_date_that_is_not_ambiguous(day, form):
+    source = Source.model_validate(table(part="Hour", until=f"{day:{form}}"))
+    assert source.modes["b"].until == datetime(day.year, day.month, day.day)
 
 
 def test_heavy_libraries_are_not_imported_before_they_are_used():

@@ -134,6 +134,7 @@ def test_values_are_reduced_over_all_processes(save, read, cells, value, statist
         (["9007199254740993", "9007199254740992"], [2**53, 2**53 + 1]),
         (["02134", "2134"], ["02134", "2134"]),
         (["a10", "A9", "7.0", "7"], ["7", "A9", "a10"]),
+        (["é b", "e\u0301\u00a0b", "é b\0"], ["é b"]),
         (["Fri", "Mon"], ["Mon", "Fri"]),
     ],
 )
@@ -175,6 +176,22 @@ def test_parts_and_bins_agree_with_the_calendar(save, read, cells, times, form, 
     assert len(dataset.labels["1d"]) == (max(times).date() - min(times).date()).days + 1
 
 
+@pytest.mark.parametrize(
+    ("written", "mode", "label"),
+    [
+        ("2023-02", {"every": "1mo"}, "2023-02-01"),
+        ("Feb 2023", {"part": "month"}, 2),
+        ("2023", {"every": "1y"}, "2023-01-01"),
+        ("20230131.0", {"every": "1d"}, "2023-01-31"),
+        ("1:15 pm", {"part": "hour"}, 13),
+        ("31.01.23 09", {"every": "1h", "format": "%d.%m.%y %H"}, "2023-01-31T09:00:00"),
+    ],
+)
+def test_a_time_need_hold_no_more_than_its_mode_uses(read, refusal, column, cells, written, mode, label):
+    assert cells(read(**column([written], **mode))) == {("x", label): 1}
+    assert "tensors.x.modes.b." in refusal(**column([written], part="hour_of_week"))
+
+
 def test_times_without_punctuation(read, column):
     labels = read(**column(["20230102T0815", "20230102T081502.5"], every="1s")).labels["b"]
     assert labels.tolist() == [f"2023-01-02T08:15:0{second}" for second in range(3)]
@@ -214,6 +231,17 @@ def test_a_number_on_an_edge_falls_in_the_bin_that_starts_there(read, cells, col
     dataset = read(**column(["0,3", "0,7", "-0,05", "0,39"], every=0.1, until=0.9))
     assert dataset.labels["b"].tolist() == [tenths / 10 for tenths in range(-1, 9)]
     assert cells(dataset) == {("x", 0.3): 2, ("x", 0.7): 1, ("x", -0.1): 1}
+
+
+@with_fixtures
+@given(
+    cents=st.lists(st.integers(-(10**9), 10**9), max_size=5),
+    marks=st.sampled_from([(".", ""), (".", ","), (",", "."), (",", "\u202f"), (".", "'"), (",", "")]),
+)
+def test_numbers_are_read_with_any_marks(read, column, cells, cents, marks):
+    written = [f"{cent / 100:,.2f}".translate({ord("."): marks[0], ord(","): marks[1]}) for cent in [1, *cents]]
+    keys = column(written) | {"modes": {"a": "a", "also": "a"}, "value": {"sum": "b"}, "absent": "missing"}
+    assert cells(read(**keys))["x", "x"] == pytest.approx(sum([1, *cents]) / 100, abs=1e-6)
 
 
 def test_a_point_in_a_file_with_semicolons_may_part_thousands(save, read, refusal, cells):

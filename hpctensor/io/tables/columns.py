@@ -1,5 +1,6 @@
 """Reads the columns of a table in the way that one tensor's keys ask."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -28,11 +29,11 @@ class Columns:
             self.table.parsed[how] = read_numbers(self.table, column, self.source.decimal, self.key)
         return self.table.parsed[how]
 
-    def times(self, column: str, spelling: Spelling, own_key: str) -> np.ndarray:
+    def times(self, column: str, spelling: Spelling, own_key: str, implied: str | None = None) -> np.ndarray:
         """A column is spelt one way, so a format or a unit given for one of its uses serves the others."""
         others = [mode for mode in self.source.table_modes.values() if column in mode.own_columns]
         uses = [spelling, *others, (self.source.where or {}).get(column, spelling)]
-        spelling = next((use for use in uses if use.is_spelt), spelling)
+        spelling = next((use for use in uses if use.is_spelt), Spelling(format=implied))
         if spelling.is_spelt and self.table.columns[column].dtype.is_temporal():
             word = "unit" if spelling.unit else "format"
             raise InputError(
@@ -49,7 +50,8 @@ class Columns:
         if not isinstance(limit, datetime):
             return limit
         if limit.tzinfo and self.source.timezone:
-            limit = limit.astimezone(ZoneInfo(self.source.timezone))
+            with suppress(OverflowError):  # at either end of the calendar, where a few hours do not matter
+                limit = limit.astimezone(ZoneInfo(self.source.timezone))
         elif limit.tzinfo:
             raise InputError(f"{own_key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone.")
         return np.datetime64(limit.replace(tzinfo=None), "us")

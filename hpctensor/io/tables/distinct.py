@@ -29,7 +29,8 @@ def _as_text(cells: pl.Series) -> pl.Series:
 
 
 def canonical(texts: pl.Series) -> pl.Series:
-    """One spelling for each accented letter, and 7 for 7.0."""
+    """One spelling for each accented letter and for a space, no padding with NUL, and 7 for 7.0."""
+    texts = texts.str.replace_all("[\u00a0\u202f]", " ").str.replace_all(r"\x00", "").str.strip_chars()
     return texts.str.normalize("NFC").str.replace(r"^([+-]?\d+)[.,]00?$", "$1")
 
 

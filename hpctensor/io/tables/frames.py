@@ -29,7 +29,7 @@ def piece_of_frame(frame: Any, wanted: Wanted, key: str) -> Piece:
                 "Polars or Arrow table. For an array, make it a list of names."
             )
         return Piece.of(f"{place}, row", range(len(frame)), chosen, cells)
-    except pl.exceptions.PolarsError as error:
+    except (pl.exceptions.PolarsError, UnicodeError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"{place} cannot be read: {reason}. Use columns of numbers, text or times.") from None
 

@@ -1,7 +1,7 @@
 """Puts a table together from the pieces that this process has read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -51,8 +51,8 @@ def table_of(name: str, pieces: list[Piece], wanted: Sequence[str], has_semicolo
 def stack_of(table: Table, pieces: list[Piece]) -> Stack:
     """Collective."""
     comm, headings = table.comm, _number_headings(pieces, table.comm)
-    names = list({number: name for name, number in reversed(headings.items())}.items())
-    titles = pl.Series([name for _, name in sorted(names)], dtype=pl.String)
+    first_spellings = {number: name for name, number in reversed(headings.items())}
+    titles = pl.Series([first_spellings[number] for number in sorted(first_spellings)], dtype=pl.String)
     rows, columns, first = [np.zeros(0, np.uint32)], [np.zeros(0, np.uint32)], 0
     for piece in pieces:
         height = len(piece.numbers)
@@ -65,9 +65,10 @@ def stack_of(table: Table, pieces: list[Piece]) -> Stack:
         return table.locate(titles[int(heading_of[cell])], int(row_of[cell]))
 
     cells = _column([piece.stacked.pop() for piece in pieces], comm)
+    wide = replace(table, way_out="leave its column out of `across` (after rest, with `except`)")
     return Stack(
-        Table(table.name, {HEADING: titles}, lambda *_: f"{table.name}: the heading", comm, table.has_semicolons),
-        Table(table.name, {VALUE: cells}, locate, comm, table.has_semicolons),
+        replace(wide, columns={HEADING: titles}, locate=lambda *_: f"{table.name}: the heading", parsed={}),
+        replace(wide, columns={VALUE: cells}, locate=locate, parsed={}),
         row_of,
         heading_of,
     )

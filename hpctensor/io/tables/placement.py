@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hpctensor.errors import InputError
 from hpctensor.io.labels import compound_label, label_text, natural_order, positions
 from hpctensor.io.modes import Mode
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
 from hpctensor.io.tables.columns import Columns
 from hpctensor.io.tables.distinct import distinct_rows
+from hpctensor.io.tables.grain import check_grain, implied_format
 from hpctensor.io.tables.table import HEADING
 from hpctensor.parallel.communicator import Communicator
 
@@ -61,16 +61,9 @@ class Placement:
     def _read(self, column: str) -> np.ndarray:
         if not self._mode.is_time:
             return self._columns.numbers(column)
-        times = self._columns.times(column, self._mode, self._key)
-        if self._mode.part in ("hour", "hour_of_week", "time_of_day"):
-            has_days, has_clock = self._table.comm.max(
-                [int((~np.isnan(times)).any()), int((times > times.astype("datetime64[D]")).any())]
-            )
-            if has_days and not has_clock:
-                raise InputError(
-                    f"{self._table.name}: {column} holds dates with no time of day, so it has no {self._mode.part}. "
-                    f"Change {self._key}.part."
-                )
+        implied = implied_format(self._table, column, self._mode)
+        times = self._columns.times(column, self._mode, self._key, implied)
+        check_grain(self._table, column, times, self._mode, self._key)
         return times
 
 

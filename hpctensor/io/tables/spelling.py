@@ -18,7 +18,7 @@ def settle(table: Table, column: str, readings: Mapping[str, pl.Series], kind: s
     best, *others = sorted(readings, key=totals.__getitem__)
     if totals[best]:
         hopeless = pl.select(pl.all_horizontal(rows.alias(name) for name, rows in failures.items())).to_series()
-        table.refuse(column, hopeless, f"is not {kind}. Correct it, or set {key}.")
+        table.refuse(column, hopeless, f"is not {kind}. Correct it, {table.way_out}, or set {key}.")
         table.refuse(column, failures[best], f"cannot be read with {best}, as other rows are. Correct it.")
     for other in others:
         if totals[other] == totals[best]:

@@ -22,6 +22,8 @@ class Table:
     """Where the cell of a column and a row stands, in words."""
     comm: Communicator
     has_semicolons: bool = False
+    way_out: str = "leave its row out with `where`"
+    """How to do without a cell that cannot be read."""
     needed: np.ndarray | bool = True
     """The rows in which a mistake matters."""
     parsed: dict[tuple[Any, ...], np.ndarray] = field(default_factory=dict)

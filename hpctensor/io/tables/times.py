@@ -1,5 +1,6 @@
 """Columns as times on the local clock."""
 
+import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
@@ -39,7 +40,8 @@ def read_times(
     elif cells.dtype.is_temporal():
         times, is_utc = _split_zone(cells if cells.dtype == pl.Datetime else cells.cast(pl.Datetime))
     elif spelling.format:
-        times, is_utc = _split_zone(_in_form(table, column, spelling.format, f"{own_key}.format"))
+        times = _in_form(table, column, spelling.format, f"{own_key}.format")
+        times, is_utc = _split_zone(times.dt.replace_time_zone("UTC") if zone and spelling.format == "%s" else times)
     else:
         times, is_utc = _in_usual_forms(table, column, own_key)
     if zone is None:
@@ -78,8 +80,7 @@ def _in_form(table: Table, column: str, form: str, key: str) -> pl.Series:
     text = table.columns[column].cast(pl.String)
     with table.comm.agreement():
         try:
-            # Python's %f is the digits after a point, where Polars would count nanoseconds.
-            times = text.str.to_datetime(form.replace(".%f", "%.f"), time_unit="us", strict=False)
+            times = _strptime(text, form)
         except pl.exceptions.PolarsError as error:
             raise InputError(f'{key}: "{form}" cannot be used. {str(error).splitlines()[0]}') from None
     is_wrong = times.is_null() | (times.dt.year() < 100 if "%Y" in form else False)
@@ -87,16 +88,26 @@ def _in_form(table: Table, column: str, form: str, key: str) -> pl.Series:
     return times
 
 
+def _strptime(text: pl.Series, form: str) -> pl.Series:
+    """As Python reads a format. Polars would count nanoseconds for %f, and takes no hour alone."""
+    if set(re.findall("%[-_0]?(.)", form)) <= set("HIMSTRfp."):  # a clock time
+        text, form = "0001-01-01 " + text, f"%F {form}"
+    if ("%H" in form or "%I" in form) and "%M" not in form:
+        text, form = text + " 00", f"{form} %M"
+    return text.str.to_datetime(form.replace(".%f", "%.f"), time_unit="us", strict=False)
+
+
 def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.Series]:
     """The times, and which of them had an offset and are now in UTC."""
     text = table.columns[column].cast(pl.String)
+    is_number = table.comm.max([int(text.drop_nulls().head(1).cast(pl.Float64, strict=False).is_not_null().any())])[0]
+    text = text.str.strip_suffix(".0") if is_number else text  # 20230131 in a column of floats
     day, clock, offset = text.str.to_uppercase().str.extract_groups(_PARTS).struct.unnest()
     since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(offset.fill_null("Z"), _offset)
     readings = {
         order: _each_distinct(day, partial(_day, forms=_PLAIN_DAYS + forms)) + since_midnight
         for order, forms in _DAY_ORDERS.items()
     }
-    is_number = table.comm.max([int(text.drop_nulls().head(1).cast(pl.Float64, strict=False).is_not_null().any())])[0]
     advice = f"{key}.unit, such as s for seconds since 1970" if is_number else f"{key}.format"
     return settle(table, column, readings, "a date in a known form", advice), offset.is_not_null()
 
