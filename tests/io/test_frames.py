@@ -5,6 +5,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from marks import alone
 
 import hpctensor as ht
 
@@ -34,6 +35,7 @@ def test_a_frame_on_process_0_is_read_like_a_file(read, cells, comm, kind):
     assert dataset.tensors[0].left_out == {"empty who": 1, "empty id": 1}
 
 
+@alone
 def test_a_wide_frame_is_fitted():
     matrix = np.outer([1, 2, 3], [1.0, 0.5])
     frame = pd.DataFrame(matrix, index=pd.Index(["x", "y", "z"], name="id"), columns=[2020, 2021])

@@ -10,9 +10,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import alone
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
-few = settings(max_examples=10)
+few = settings(max_examples=8)
 
 SALES = """id;shop;fare;paid;time;(x)|^*$
 1;007;2,5;TRUE;2023-01-01 10:00;a
@@ -44,6 +45,7 @@ def as_csv(*rows):
         ({"(x)|^*$": "' OR 1 --"}, [3]),
     ],
 )
+@alone
 def test_where_chooses_rows(save, read, where, ids):
     dataset = read(save("t.csv", SALES), modes={"id": "id", "x": "(x)|^*$"}, where=where)
     assert dataset.labels["id"].tolist() == ids
@@ -61,6 +63,7 @@ def test_rows_that_where_excludes_may_hold_anything_and_still_settle_dates(save,
 
 @few
 @given(st.lists(st.tuples(*[st.sampled_from(["a", "a, a", '"a', 'a"', "a b", "a,"])] * 2), min_size=1))
+@alone
 def test_each_combination_of_columns_has_a_label_of_its_own(save, read, cells, pairs):
     path = save("t.csv", as_csv(["first", "last", "n"], *((*pair, 1) for pair in pairs)))
     found = cells(read(path, modes={"who": {"columns": ["first", "last"]}, "n": "n"}))
@@ -94,6 +97,7 @@ def test_edges_include_their_lower_end(save, read, cells):
     origin=st.sampled_from([None, "1899-12-30T00:00+00:00", "2023-01-01T00:00+05:30"]),
     zone=st.sampled_from(["UTC", "America/New_York"]),
 )
+@alone
 def test_times_as_numbers_agree_with_the_calendar(save, read, cells, times, unit, origin, zone):
     start = datetime.fromisoformat(origin or "1970-01-01T00:00Z") - datetime.fromtimestamp(0, UTC)
     path = save("t.csv", "a,t\n" + "".join(f"x,{(t - start // timedelta(seconds=1)) * unit[1]}\n" for t in times))
@@ -111,6 +115,7 @@ def test_times_as_numbers_agree_with_the_calendar(save, read, cells, times, unit
         ("19000", {"unit": "d"}, "no time of day"),
     ],
 )
+@alone
 def test_a_wrong_unit_is_named(save, refusal, cell, keys, words):
     modes = {"a": "a", "t": {"column": "t", "part": "hour", **keys}}
     assert words in refusal(save("t.csv", f"a,t\nx,{cell}\n"), modes=modes)

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from marks import alone
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -187,6 +188,7 @@ def test_parts_and_bins_agree_with_the_calendar(save, read, cells, times, form, 
         ("31.01.23 09", {"every": "1h", "format": "%d.%m.%y %H"}, "2023-01-31T09:00:00"),
     ],
 )
+@alone
 def test_a_time_need_hold_no_more_than_its_mode_uses(read, refusal, column, cells, written, mode, label):
     assert cells(read(**column([written], **mode))) == {("x", label): 1}
     assert "tensors.x.modes.b." in refusal(**column([written], part="hour_of_week"))
@@ -238,6 +240,7 @@ def test_a_number_on_an_edge_falls_in_the_bin_that_starts_there(read, cells, col
     cents=st.lists(st.integers(-(10**9), 10**9), max_size=5),
     marks=st.sampled_from([(".", ""), (".", ","), (",", "."), (",", "\u202f"), (".", "'"), (",", "")]),
 )
+@alone
 def test_numbers_are_read_with_any_marks(read, column, cells, cents, marks):
     written = [f"{cent / 100:,.2f}".translate({ord("."): marks[0], ord(","): marks[1]}) for cent in [1, *cents]]
     keys = column(written) | {"modes": {"a": "a", "also": "a"}, "value": {"sum": "b"}, "absent": "missing"}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import alone
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -39,6 +40,7 @@ def test_standardized_columns_have_mean_0_and_variance_1(save, read, cells):
 
 
 @pytest.mark.parametrize("keys", [{"across": ["temp", "Rain"]}, {"across": "rest", "except": "sky"}])
+@alone
 def test_an_empty_value_loses_its_cell_only(save, read, cells, keys):
     dataset = read(save("t.csv", WEATHER), modes={"day": DAY, "variable": keys})
     days = {"2023-01-01": (2, 0), "2023-01-03": (8, 4)}
@@ -59,6 +61,7 @@ def test_files_may_spell_a_heading_in_another_case(save, read, cells):
     assert found == {("x", "Temp"): 1, ("x", "t"): 2, ("x", "T"): 3, ("y", "T"): 4, ("y", "Temp"): 5}
 
 
+@alone
 def test_a_header_may_be_longer_than_any_cell(save, read):
     headings = [f"{'sensor ' * 100}{number}" for number in range(200)]
     path = save("t.csv", f"id,{','.join(headings)}\nx{',1' * 200}\n")
@@ -76,5 +79,6 @@ def test_a_header_may_be_longer_than_any_cell(save, read):
         ("date,a\n2023-01-01,\n", {"across": "rest", "standardize": True}, "is empty"),
     ],
 )
+@alone
 def test_mistakes_are_named(save, refusal, content, keys, words):
     assert words in refusal(save("t.csv", content), modes={"day": DAY, "v": keys})
