@@ -24,7 +24,7 @@ from hpctensor.tensor import MAX_ORDER, Absent
 __all__ = ["Name", "Source"]
 
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
-_STATISTICS = ("sum", "mean", "max")
+_STATISTICS = ("count", "sum", "mean", "max")
 _Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
 
 
@@ -119,10 +119,10 @@ class Source(Keys):
         if isinstance(modes, dict) and any(mode.across for mode in modes.values()):
             if given in _STATISTICS:
                 return given
-            raise ValueError("under `across` the cells hold the values. Give sum, mean or max, for rows that repeat")
+            raise ValueError("under `across` the cells hold the values. Give count, sum, mean or max")
         if isinstance(given, dict) and len(given) == 1:
             [(statistic, column)] = given.items()
-            if statistic in ("count", *_STATISTICS) and isinstance(column, str | int) and str(column).strip():
+            if statistic in _STATISTICS and isinstance(column, str | int) and str(column).strip():
                 return {statistic: str(column).strip()}
         elif given in ("count", "any"):
             return given

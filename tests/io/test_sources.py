@@ -79,7 +79,7 @@ def test_a_dump_validates_to_an_equal_source_from_any_folder(entry, tmp_path):
         (table(every="999999999w"), "modes.b.every", "15min"),
         (table(column=None, across={"a": 1}), "modes.b.across.0", "a column's name"),
         (table(column=None, columns=["b", "c"], every="1d"), "modes.b", "a grid of numbers"),
-        (table(column=None, across="rest") | {"value": "count"}, "value", "the cells hold the values"),
+        (table(column=None, across="rest") | {"value": {"sum": "c"}}, "value", "the cells hold the values"),
         (table(column=None, across="rest", standardize=True) | {"absent": "zero"}, "absent", "a column's mean"),
         (table() | {"where": {"c": {}}}, "where.c", "give a value"),
         (table() | {"where": {"c": {"above": 1, "below": "2023-01-01"}}}, "where.c", "times alone"),

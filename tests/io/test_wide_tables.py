@@ -13,12 +13,12 @@ WEATHER = "date,sky,temp,Rain\n2023-01-01 01:00,a,1,0\n2023-01-01 02:00,b,3,\n20
 DAY = {"column": "date", "every": "1d"}
 
 
-@settings(max_examples=10)
+@settings(max_examples=4)
 @given(
     rows=st.lists(st.tuples(st.sampled_from("xyz"), *[st.none() | st.integers(-2, 2)] * 3), max_size=12),
     across=st.sampled_from(["rest", ["Jan", "Feb", "NA"]]),
-    value=st.sampled_from([(None, fmean), ("sum", sum), ("max", max)]),
 )
+@pytest.mark.parametrize("value", [(None, fmean), ("sum", sum), ("max", max), ("count", len)])
 def test_a_wide_table_holds_what_its_cells_do(save, read, cells, rows, across, value):
     rows, groups = [*rows, ("w", 1, None, 0)], defaultdict(list)
     for name, *numbers in rows:

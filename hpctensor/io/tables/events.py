@@ -60,6 +60,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
     if wide:
         axes[wide], rows, places, values = unstack(reader.stack, columns, wide, kept)
         coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
+        values = np.ones_like(values) if statistic == "count" else values
     else:
         values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
     events = Entries(tuple(coords[name] for name in modes), values)
