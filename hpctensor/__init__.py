@@ -4,17 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hpctensor.api import fit, load
+    from hpctensor.api import fit, load, select_rank
     from hpctensor.errors import InputError, Interrupted
     from hpctensor.model import Model
     from hpctensor.objective.loss import Loss
+    from hpctensor.online import Stream, stream
     from hpctensor.tensor import Share
 
-__all__ = ["InputError", "Interrupted", "Loss", "Model", "Share", "fit", "load"]
+__all__ = ["InputError", "Interrupted", "Loss", "Model", "Share", "Stream", "fit", "load", "select_rank", "stream"]
 
 _HOMES = {
     "fit": "api",
     "load": "api",
+    "select_rank": "api",
+    "stream": "online",
+    "Stream": "online",
     "InputError": "errors",
     "Interrupted": "errors",
     "Model": "model",

@@ -1,18 +1,20 @@
 """The calls that Python users make."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.checkpoints import open_checkpoint
+from hpctensor.fitting.destinations import claim_destinations, discard_checkpoint
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.request import load_config
-from hpctensor.io.atomic import check_writable, remove_leftovers
-from hpctensor.io.models import model_paths, read_model
+from hpctensor.io.models import read_model
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import Communicator, world
 
@@ -55,36 +57,36 @@ def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
 ) -> Model:
     record = None if restart else open_checkpoint(config, comm)
-    with comm.agreement():
-        if comm.is_root:
-            _check_destinations(config, may_replace_output=overwrite or record is not None)
-            if restart:
-                _discard_checkpoint(config)
+    claim_destinations(config, overwrite or record is not None, restart, comm)
     model = Model(run_fit(config, record, stops, comm, observer), comm)
     if config.output:
         model.save(config.output)
-    if comm.is_root:
-        _discard_checkpoint(config)
+    discard_checkpoint(config, comm)
     return model
 
 
-def _check_destinations(config: Config, may_replace_output: bool) -> None:
-    taken = [path.resolve() for tensor in config.tensors.values() for path in tensor.path or []]
-    if "checkpoint" in config.model_fields_set and config.checkpoint and not config.checkpoint_path:
-        raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
-    outputs = model_paths(config.output, config.tensors) if config.output else []
-    for path, may_replace in (*((output, may_replace_output) for output in outputs), (config.checkpoint_path, True)):
-        if path and path.resolve() in taken:
-            raise InputError(f"{path} is an input, or is named twice. Choose another name to write to.")
-        if path:
-            check_writable(path, may_replace)
-            taken.append(path.resolve())
+def select_rank(
+    source: Any,
+    ranks: Iterable[int] = range(1, 11),
+    *,
+    comm: Any = None,
+    progress: Observer | None = None,
+    **settings: Any,
+) -> RankSelection:
+    """Judges each rank on held-out cells and by agreement between starts. Under MPI, every process must call it.
 
+    The other arguments are those of `fit`. The result has `recommended`, `reason`, `trials` and `plot()`.
+    """
+    from hpctensor.analysis.selection import checked_ranks, try_ranks
 
-def _discard_checkpoint(config: Config) -> None:
-    if path := config.checkpoint_path:
-        path.unlink(missing_ok=True)
-        remove_leftovers(path)
+    job = world() if comm is None else Communicator(comm)
+    with job.abort_on_fault():
+        for key in settings.keys() & {"rank", "output"}:
+            raise InputError(f"select_rank would ignore `{key}`. Remove it.")
+        tried = checked_ranks(ranks)
+        return try_ranks(
+            load_config(source, {**settings, "rank": tried[-1]}, job), tried, job, progress or (lambda _: None)
+        )
 
 
 def load(path: str | os.PathLike) -> Model:

@@ -13,10 +13,6 @@ if TYPE_CHECKING:
 _LIKE_A_FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
 
 
-def component_names(rank: int) -> list[str]:
-    return [f"component_{number}" for number in range(1, rank + 1)]
-
-
 def labelled_csv(model: Ktensors) -> Iterator[str]:
     """Collective."""
     for number, (tensor, weights) in enumerate(model.weights.items()):
@@ -45,8 +41,16 @@ def label_series(name: str, labels: np.ndarray) -> "pl.Series":
     return pl.Series(name, labels.tolist(), pl.String) if labels.dtype == object else pl.Series(name, labels)
 
 
+def labelled_frame(mode: str, labels: np.ndarray, rows: np.ndarray) -> "pl.DataFrame":
+    """A column of labels, and one for each component."""
+    import polars as pl
+
+    names = [f"component_{number}" for number in range(1, rows.shape[1] + 1)]
+    numbers = pl.from_numpy(rows, schema=names, orient="row")
+    return pl.DataFrame([label_series(mode + "_" * (mode in names), labels), *numbers])
+
+
 def _frame(mode: str, labels: np.ndarray, rows: np.ndarray) -> "pl.DataFrame":
     import polars as pl
 
-    numbers = pl.from_numpy(rows, schema=component_names(rows.shape[1]), orient="row")
-    return pl.DataFrame([pl.repeat(mode, len(rows), eager=True).alias("mode"), label_series("label", labels), *numbers])
+    return pl.DataFrame([pl.repeat(mode, len(rows), eager=True).alias("mode"), *labelled_frame("label", labels, rows)])

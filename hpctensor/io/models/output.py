@@ -1,13 +1,13 @@
 """Writes text that the first process of a job puts together."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import whole_file, writing
 from hpctensor.io.files import compression_of
+from hpctensor.io.root_writer import root_writer
 from hpctensor.parallel.communicator import Communicator
 
 
@@ -18,17 +18,15 @@ def check_compression(path: Path) -> None:
 
 def write_text(path: Path, pieces: Iterable[str], comm: Communicator) -> None:
     """Compresses as the name says. Collective: every process goes through as many pieces, and the first writes its."""
-    from xopen import xopen
 
-    compression: Any = compression_of(path)
-    with ExitStack() as stack:
-        with comm.agreement():
-            if comm.is_root:
-                file = stack.enter_context(stack.enter_context(whole_file(path)).open("wb"))
-                sink = stack.enter_context(xopen(file, "wb", threads=0, format=compression)) if compression else file
+    @contextmanager
+    def opened(temporary: Path) -> Iterator[Callable[[str], Any]]:
+        from xopen import xopen
+
+        compression: Any = compression_of(path)
+        with xopen(temporary, "wb", threads=0, format=compression) as file:
+            yield lambda piece: file.write(piece.encode())
+
+    with root_writer(path, opened, comm) as write:
         for piece in pieces:
-            with comm.agreement(), writing(path):
-                if comm.is_root:
-                    sink.write(piece.encode())
-        with comm.agreement():
-            stack.close()
+            write(piece)

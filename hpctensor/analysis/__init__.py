@@ -1,0 +1,1 @@
+"""Questions asked of a model, and of the rank: prediction, projection and cross-validation."""

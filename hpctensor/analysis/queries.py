@@ -1,0 +1,109 @@
+"""Finds the model's rows for the cells that a user asks about. One process does it alone."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hpctensor.analysis.recorded import shown
+from hpctensor.errors import InputError
+from hpctensor.io.modes import Mode
+from hpctensor.io.numbering import find_rows
+from hpctensor.io.reading import Axis
+from hpctensor.io.sharing import read_shared
+from hpctensor.io.sources import Source
+from hpctensor.io.tables.bins import part_rows
+from hpctensor.io.tables.columns import Columns
+from hpctensor.io.tables.distinct import distinct_rows
+from hpctensor.io.tables.header import Chosen, Wanted, plain
+from hpctensor.io.tables.placement import Placement
+from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.tables.table import Table
+from hpctensor.ktensor import Ktensors
+from hpctensor.parallel.communicator import Communicator
+
+
+@dataclass(frozen=True)
+class _AnyOf(Wanted):
+    """Forgets the columns that a table does not have."""
+
+    columns: dict[str, str]
+
+    def find(self, names: Sequence[str], place: Path | str) -> Chosen:
+        present = set(map(plain, names))
+        for column in [column for column in self.columns if plain(column) not in present]:
+            del self.columns[column]
+        return super().find(names, place)
+
+
+def rows_in_table(
+    cells: Any, model: Ktensors, tensor: str, sources: Mapping[str, Source]
+) -> tuple[list[np.ndarray], list[pl.Series]]:
+    """Each mode's rows, and the columns that gave them. `cells` is a path or a data frame."""
+    source, key, alone = sources[tensor], f"tensors.{tensor}", Communicator()
+    raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
+    wanted, paths = _AnyOf(dict.fromkeys([*model.modes[tensor], *raw_columns], key)), [cells] * isinstance(cells, Path)
+    reader = TableReader(key, paths, source.encoding, wanted, alone, None if paths else cells)
+    read_shared(reader.tasks, alone)
+    columns = Columns(reader.table if paths else replace(reader.table, name="The table of cells"), source, key)
+    rows: list[np.ndarray] = []
+    used: dict[str, pl.Series] = {}
+    for mode in model.modes[tensor]:
+        own, names = _rows_of(mode, columns, model.labels[mode], sources)
+        rows.append(own)
+        used |= {name: columns.table.columns[name].alias(name) for name in names}
+    return rows, list(used.values())
+
+
+def _rows_of(
+    name: str, columns: Columns, labels: np.ndarray, sources: Mapping[str, Source]
+) -> tuple[np.ndarray, list[str]]:
+    """From the columns that the fit read, or else from one with the mode's own name, which holds labels."""
+    table, mode = columns.table, columns.source.table_modes.get(name)
+    raw = mode.own_columns if mode else []
+    has_raw = bool(raw) and all(column in table.columns for column in raw)
+    if not has_raw and name not in table.columns:
+        others = f", or {' and '.join(raw)}" if raw and raw != [name] else ""
+        raise InputError(f"{table.name} has no column for mode {name}. Add one called {name}{others}.")
+    used = raw if has_raw else [name]
+    for column in used:
+        if (empty := table.columns[column].is_null().arg_true()).len():
+            raise InputError(f"{table.locate(column, empty[0])} is empty. Fill it in, or remove the row.")
+    if not len(table.columns[used[0]]):
+        return np.zeros(0, np.int64), used
+    rows = np.full(1, -1)
+    if list(map(plain, used)) == [plain(name)]:
+        axis, places = distinct_rows(table.columns[used[0]], columns.source.decimal, table.comm)
+        rows = find_rows(axis.labels, labels)[places]
+    # A number in a column called hour is an hour, and never a time to take the hour of.
+    if (rows < 0).any() and mode and (has_raw or (len(raw) < 2 and not mode.part)):
+        axis, places = _placed(name, mode.model_copy(update={"columns": used}), columns)
+        # Names that are mistyped are not to be blamed on the table of names.
+        with nullcontext() if has_raw else suppress(InputError):
+            rows = find_rows(shown(name, axis.labels, sources, table.comm), labels)[places]
+    _refuse_unknown(table, used[0], rows < 0, name, labels)
+    return rows, used
+
+
+def _placed(name: str, mode: Mode, columns: Columns) -> tuple[Axis, np.ndarray]:
+    table, column = columns.table, mode.own_columns[0]
+    if table.columns[column].dtype.is_temporal():
+        mode = mode.model_copy(update={"format": None, "unit": None, "origin": None})
+        columns = replace(columns, source=columns.source.model_copy(update={"modes": {name: mode}, "where": None}))
+    if mode.part and table.columns[column].cast(pl.String).str.contains(":").any():
+        # A fit refuses hours of times that are all midnight, but a question may well be about midnight.
+        return part_rows(columns.times(column, mode, f"{columns.key}.modes.{name}"), mode)
+    limits = {"start": None, "until": None} if mode.part else {"empty_bins": "drop"}
+    placement = Placement(columns, name, mode.model_copy(update=limits))
+    for _, is_outside in placement.out_of_range():
+        table.refuse(column, is_outside, f"lies outside the model's {name}. Correct it, or remove the row.")
+    return placement.rows(np.ones(len(table.columns[column]), bool))
+
+
+def _refuse_unknown(table: Table, column: str, is_unknown: np.ndarray, mode: str, labels: np.ndarray) -> None:
+    known = f"whose labels run from {labels[0]} to {labels[-1]}"
+    table.refuse(column, is_unknown, f"is not in the model's {mode}, {known}. Correct it, or remove the row.")

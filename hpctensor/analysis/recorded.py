@@ -1,0 +1,122 @@
+"""What a model records of how its data were read and fitted, applied to other data."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpctensor.config import Config, TensorConfig, read_yaml
+from hpctensor.errors import InputError
+from hpctensor.fitting.request import is_configuration, load_config
+from hpctensor.io.files import format_of
+from hpctensor.io.sources import Source
+from hpctensor.ktensor import Ktensors
+from hpctensor.objective.loss import Loss
+from hpctensor.objective.losses import LOSSES
+from hpctensor.parallel.communicator import Communicator
+
+
+def one_tensor(model: Ktensors, given: str | None, among: Collection[str] | None = None) -> str:
+    """The tensor that was named, or the only one there is."""
+    names = list(among or model.modes)
+    if given is None and len(names) > 1:
+        raise InputError(f"The model couples {', '.join(names)}. Say which tensor is meant, as in --tensor {names[0]}.")
+    if given is not None and given not in names:
+        raise InputError(f'There is no tensor "{given}" to use. Choose from {", ".join(names)}.')
+    return given or names[0]
+
+
+def recorded_keys(model: Ktensors) -> dict[str, Any]:
+    """The keys of the model's configuration that still matter. `ktensor` text has none."""
+    keys = read_yaml(model.config, "The model's configuration") or {}
+    tensors = {
+        name: {"modes": list(modes), "loss": model.losses[name], **keys.get("tensors", {}).get(name, {})}
+        for name, modes in model.modes.items()
+    }
+    kept = {key: keys[key] for key in ("seed", "nonnegative", "ridge", "l1") if key in keys}
+    # The machine at hand need not have a GPU.
+    backend = "numpy" if keys.get("backend") == "numpy" else "auto"
+    return {"rank": len(next(iter(model.weights.values()))), "backend": backend, **kept, "tensors": tensors}
+
+
+def recorded_sources(model: Ktensors, settings: Mapping[str, Any], comm: Communicator) -> dict[str, TensorConfig]:
+    """For reading only. Collective."""
+    return load_config(recorded_keys(model), {**settings, "loss": "gaussian"}, comm).tensors
+
+
+def config_for(
+    model: Ktensors, data: Mapping[str, Any], free: str | None, settings: Mapping[str, Any], comm: Communicator
+) -> Config:
+    """Reads each tensor in `data` as the model's own was read. `free` is the mode that may have new rows. Collective.
+
+    A tensor's data are a file, an array, a table, a configuration, or None for what the model was fitted to.
+    """
+    keys = recorded_keys(model)
+    for name in data:
+        if model.losses[name] not in LOSSES and not {"loss", f"tensors.{name}.loss"} & settings.keys():
+            raise InputError(f"Tensor {name} has a loss from Python, {model.losses[name]}. Pass it again as loss=.")
+    # Under MPI only process 0 need have an array or a table.
+    kinds = comm.broadcast({name: _kind_of(given) for name, given in data.items()})
+    keys["tensors"] = {name: _keys_for(keys["tensors"][name], data[name], kinds[name], free) for name in data}
+    paths = {name: data[name] for name in data if kinds[name] == "configuration"}
+    config = load_config(keys, {k: v for k, v in settings.items() if not paths or k.rpartition(".")[2] == "loss"}, comm)
+    for name, path in paths.items():
+        own, theirs = config.tensors[name], load_config(path, {"rank": 1, **settings}, comm).tensors[name]
+        config.tensors[name] = theirs.model_copy(update={"loss": own.loss, "weight": own.weight})
+    for name, kind in kinds.items():
+        if kind == "own" and not config.tensors[name].path:
+            raise InputError(f"The model does not record a file for tensor {name}. Give its data.")
+    return config
+
+
+def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
+    """The labels under the `names` that any of the tensors gives the mode. Collective."""
+    from hpctensor.io.tables.names import named
+
+    uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
+    lookups = {key: use.names for key, use in uses.items() if use and use.names}
+    return named(labels, lookups, comm) if lookups else labels
+
+
+def check_signs(model: Ktensors, tensor: str, loss: Loss, factors: list[np.ndarray]) -> None:
+    """It can fail only where the loss is not the one that was fitted."""
+    if loss.nonnegative and any((part < 0).any() for part in (model.weights[tensor], *factors)):
+        raise InputError(f"The {loss.name} loss needs a nonnegative model, and {tensor}'s is not. Choose another loss.")
+
+
+def are_indices(labels: np.ndarray) -> bool:
+    return labels.dtype != object and labels[0] in (0, 1) and bool((np.diff(labels) == 1).all())
+
+
+def _kind_of(data: Any) -> str:
+    if not isinstance(data, str | os.PathLike):
+        return "own" if data is None else "frame" if hasattr(data, "columns") else "array"
+    if is_configuration(data):
+        return "configuration"
+    return "file" if format_of(Path(data)) in (None, "csv", "parquet") else "tensor file"
+
+
+def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> dict[str, Any]:
+    if kind in ("own", "configuration"):
+        return keys
+    modes, origin = keys["modes"], {"path" if kind.endswith("file") else "data": data}
+    if isinstance(modes, dict) and kind in ("file", "frame"):
+        # New days come after the fit's `until`, and so do their hours.
+        column = modes.get(free, {}).get("column")
+        modes = {
+            name: _without(mode, "until") if name == free or (column and mode.get("column") == column) else mode
+            for name, mode in modes.items()
+        }
+        return _without(keys, "path", *["encoding"] * (kind == "frame")) | origin | {"modes": modes}
+    names = [mode["name"] if isinstance(mode, dict) else mode for mode in modes]
+    kept = {key: keys[key] for key in ("loss", "weight", "absent") if key in keys}
+    if isinstance(modes, dict) or kind in ("array", "frame"):
+        return kept | origin | {"modes": names}
+    modes = [name if name == free else mode for name, mode in zip(names, modes, strict=True)]
+    return _without(keys, "shape") | origin | {"modes": modes}
+
+
+def _without(keys: dict[str, Any], *dropped: str) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if key not in dropped}

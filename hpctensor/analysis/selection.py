@@ -1,0 +1,112 @@
+"""Fits a range of ranks to data that are loaded once, and judges each on cells that it has not seen."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from hpctensor.analysis.congruence import flaws, match_score
+from hpctensor.analysis.holdout import hold_out
+from hpctensor.analysis.recommendation import AGREEMENT, RankSelection, RankTrial, recommend
+from hpctensor.analysis.scoring import Scorer
+from hpctensor.backends.hashing import derive_key
+from hpctensor.config import Config
+from hpctensor.errors import InputError
+from hpctensor.fitting.components import Components, standard_form
+from hpctensor.fitting.driver import Descent, Driver, Journal, Observer, Progress
+from hpctensor.fitting.method import plan
+from hpctensor.fitting.problem import Problem, build_problem
+from hpctensor.fitting.resources import MAX_RANK, check_memory, choose_backend
+from hpctensor.fitting.starts import solve
+from hpctensor.io.dataset import read_dataset
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.cores import threads_per_process
+
+_MOST_FITS = 4
+_STARTS_IN_A_FIT = 2
+# Ranks that are too high creep on for ever, and would take most of the time.
+_SOLVER = {"max_iterations": 200, "tolerance": 1e-5}
+
+
+@dataclass(frozen=True)
+class _Fit:
+    run: Descent
+    components: Components
+
+
+def checked_ranks(ranks: Iterable[int]) -> list[int]:
+    """Each once, in order."""
+    if not isinstance(ranks, Iterable):
+        raise InputError(f"ranks: give several, as in range(2, 21), not {ranks!r}.")
+    found = set()
+    for rank in ranks:
+        if not hasattr(rank, "__index__") or not 1 <= rank <= MAX_RANK:
+            raise InputError(f"ranks: {rank!r} is not a whole number from 1 to {MAX_RANK}. Correct it.")
+        found.add(int(rank))
+    if not found:
+        raise InputError("ranks: there is none to try. Give the lowest first.")
+    return sorted(found)
+
+
+def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Observer) -> RankSelection:
+    """`ranks` are in order. Collective."""
+    config, threads = _for_trials(config, ranks[-1]), threads_per_process(comm)
+    backend = choose_backend(config, threads, comm)
+    with threadpool_limits(1, "blas"):
+        observer(Progress("reading"))
+        dataset = read_dataset(config.tensors, comm, threads)
+        check_memory(config, dataset, backend, comm)
+        held = [
+            hold_out(
+                tensor,
+                [len(dataset.labels[mode]) for mode in tensor.modes],
+                config.tensors[tensor.name].loss,
+                derive_key(config.seed, t, 1, 1),
+                comm,
+            )
+            for t, tensor in enumerate(dataset.tensors)
+        ]
+        problem = build_problem(config, dataset, backend, comm)
+        settings, objective = plan(problem)
+        scorer, modes = Scorer(objective, held), {tensor.name: tensor.modes for tensor in dataset.tensors}
+
+        def fit(rank: int, number: int) -> _Fit:
+            stage = f"rank {rank}, fit {number}"
+            driver = Driver(Journal(), lambda now: observer(replace(now, stage=stage)), lambda _: False)
+            run = solve(_at_rank(problem, rank, number), objective, settings, driver).descent
+            return _Fit(run, standard_form(objective, run.x))
+
+        trials, batches = [], []
+        for rank in ranks:
+            fits = [fit(rank, 1)]
+            # One poor minimum should not count against a rank, so fits go on until the best is found again.
+            for number in range(2, _MOST_FITS + 1):
+                fits = sorted([*fits, fit(rank, number)], key=lambda each: each.run.value)[:2]
+                if (agreement := match_score(fits[0].components, fits[1].components)) >= AGREEMENT:
+                    break
+            run, best = fits[0].run, fits[0].components
+            batches.append(scorer.held_out(run, {m: rows.whole() for m, rows in best.factors.items()}, best.weights))
+            held_out, training, found = float(batches[-1].sum()), scorer.training(run), flaws(best, modes)
+            trials.append(RankTrial(rank, held_out, training, agreement, number, str(run.status), **found))
+    counts = {name: each.count for name, each in zip(modes, held, strict=True)}
+    return recommend(trials, batches, scorer.loss_of_mean, counts)
+
+
+def _for_trials(config: Config, rank: int) -> Config:
+    """A saved start has one rank, and ALS takes no missing cells."""
+    method = "auto" if config.solver.method == "als" else config.solver.method
+    solver = _SOLVER | config.solver.model_dump(exclude_unset=True) | {"method": method}
+    return config.model_copy(
+        update={
+            "rank": rank,
+            "init": "auto" if isinstance(config.init, Path) else config.init,
+            "starts": _STARTS_IN_A_FIT if config.starts == "auto" else config.starts,
+            "solver": config.solver.model_copy(update=solver),
+        }
+    )
+
+
+def _at_rank(problem: Problem, rank: int, number: int) -> Problem:
+    config = problem.config
+    return replace(problem, config=config.model_copy(update={"rank": rank, "seed": derive_key(config.seed, number)}))

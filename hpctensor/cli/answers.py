@@ -1,0 +1,80 @@
+"""What `predict` and `project` share: a model in, and a table out."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from hpctensor.ktensor import Ktensors
+    from hpctensor.parallel.communicator import Communicator
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A result file, or ktensor text.")]
+Tensor = Annotated[str | None, typer.Option(help="The tensor that is meant, in a coupled model.")]
+CsvOutput = Annotated[Path | None, typer.Option(help="A CSV file to write, in place of standard output.")]
+
+
+def open_model(path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator") -> "Ktensors":
+    """Also refuses an output that could not be written, or that is an input. Collective."""
+    from hpctensor.analysis.recorded import recorded_sources
+    from hpctensor.cli.job import sources_of
+    from hpctensor.fitting.request import is_configuration
+    from hpctensor.io.files import format_of
+    from hpctensor.io.models import read_model
+    from hpctensor.io.models.output import check_compression
+    from hpctensor.parallel.cores import threads_per_process
+
+    # Polars looks at this once, when it is imported.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(threads_per_process(comm)))
+    with comm.agreement():
+        model = read_model(path)
+    if output:
+        others = sources_of(data, None, comm) if data and is_configuration(data) else {}
+        sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
+        inputs = [file for source in sources for file in (*(source.path or []), *source.label_files)]
+        check_output(output, [path, *filter(None, [data]), *inputs], overwrite, comm)
+        check_compression(output)
+        if format_of(output) != "csv" or ".tsv" in output.name.lower():
+            raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
+    return model
+
+
+def check_output(output: Path, inputs: list[Path], overwrite: bool, comm: "Communicator") -> None:
+    """`inputs` may be patterns. Collective."""
+    from hpctensor.io.atomic import check_writable
+
+    with comm.agreement():
+        if comm.is_root:
+            place = output.resolve()
+            if any(
+                place == file.resolve() or (place.exists() and place.match(str(file.absolute()))) for file in inputs
+            ):
+                raise InputError(f"{output} is an input. Choose another name to write to.")
+            check_writable(output, overwrite)
+
+
+def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:
+    """With --json, the table is an object with a list for each column. Collective; process 0 has the table."""
+    import polars.selectors as columns
+
+    from hpctensor.io.models.labelled_csv import csv_text
+    from hpctensor.io.models.output import write_text
+
+    if output:
+        write_text(output, [csv_text(table) if comm.is_root else ""], comm)
+    if not comm.is_root:
+        return
+    if as_json:
+        print(json.dumps(table.cast({columns.temporal(): str}).to_dict(as_series=False)), flush=True)
+    elif output:
+        print(f"Saved {output}", flush=True)
+    else:
+        # Labels must not be able to steer a terminal.
+        safe = table.with_columns(columns.string().str.replace_all(r"[\p{Cc}&&[^\t\n]]", "\ufffd"))
+        print(csv_text(safe), end="", flush=True)
