@@ -13,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import reduce
 from pathlib import Path
 
 import numpy as np
+from workloads import exact_loss
 
 import hpctensor as ht
 
@@ -28,16 +28,6 @@ def hpctensor(*arguments):
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "hpctensor", *map(str, arguments)], check=True, capture_output=True)
     return time.perf_counter() - start
-
-
-def exact_loss(loss, weights, factors, coords, values):
-    m = np.prod([factor[index] for factor, index in zip(factors, coords.T, strict=True)], axis=0) @ weights
-    if loss == "poisson":
-        zeros = np.prod([factor.sum(axis=0) for factor in factors], axis=0) @ weights
-    else:
-        rest = reduce(lambda a, b: (a[:, None] * b).reshape(-1, len(weights)), factors[1:])
-        zeros = sum(np.log1p(rest @ (row * weights)).sum() for row in factors[0])
-    return (zeros - values @ np.log(m + 1e-10)) / values.sum()
 
 
 def genten(loss, rank, coords, values):

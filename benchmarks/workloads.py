@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import reduce
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from hpctensor.fitting.initial import marginal_factors
 from hpctensor.fitting.method import plan
 from hpctensor.fitting.problem import build_problem
 from hpctensor.fitting.request import load_config
+from hpctensor.io.cells import combined
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import world
 from hpctensor.parallel.cores import threads_per_process
+from hpctensor.tensor import Entries
 
 CASES = [("milan", 10), ("milan", 50), ("taxi", 16), ("taxi", 50), ("web", 16)]
 
@@ -30,6 +33,35 @@ def prepare(share, rank, backend="cpu", **settings):
     backend = make_backend(backend, config.dtype, threads_per_process(comm))
     _, objective = plan(build_problem(config, read_dataset(config.tensors, comm), backend, comm))
     return objective, objective.layout.to_unknowns(marginal_factors(objective, rank, key=0))
+
+
+def table_of(config):
+    """A configuration's one tensor, with each cell once."""
+    dataset = read_dataset(load_config(config, {}, world()).tensors, world())
+    cells = combined(Entries.join(dataset.tensors[0].chunks), np.add)
+    shape = tuple(len(dataset.labels[mode]) for mode in dataset.tensors[0].modes)
+    return ht.Share(np.column_stack(cells.coords).astype(np.int64), cells.values, shape)
+
+
+def exact_loss(loss, weights, factors, coords, values):
+    """Over the squared norm for least squares, and else over the sum of the values."""
+    m = sum(
+        weight * np.prod([factor[:, r][index] for factor, index in zip(factors, coords.T, strict=True)], axis=0)
+        for r, weight in enumerate(weights)
+    )
+    if loss == "gaussian":
+        zeros = weights @ np.prod([factor.T @ factor for factor in factors], axis=0) @ weights
+        return 1 + (zeros - 2 * values @ m) / (values @ values)
+    if loss == "poisson":
+        zeros = np.prod([factor.sum(axis=0) for factor in factors], axis=0) @ weights
+    else:
+        rest = reduce(lambda a, b: (a[:, None] * b).reshape(-1, len(weights)), factors[1:])
+        zeros = sum(np.log1p(rest @ (row * weights)).sum() for row in factors[0])
+    return (zeros - values @ np.log(np.maximum(m, 0) + 1e-10)) / values.sum()
+
+
+def loss_of(model, loss, share):
+    return exact_loss(loss, model.weights["x"], list(model.factors.values()), share.coords, share.values)
 
 
 def median_seconds(action, repeats):

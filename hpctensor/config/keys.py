@@ -36,6 +36,8 @@ from hpctensor.objective.losses import Gaussian
 from hpctensor.objective.sampling import Scheme
 from hpctensor.parallel.ownership import Route
 
+MAX_RANK = 1024
+
 SOLVER_KEYS = {
     "lbfgs": {"memory", "zeros", "zero_samples"},
     "als": set(),
@@ -102,7 +104,7 @@ class SolverConfig(BaseModel):
 class Config(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    rank: Count
+    rank: Annotated[Count, Field(le=MAX_RANK)]
     seed: Annotated[int, Number] = 0
     output: Path | None = None
     backend: Annotated[Literal["auto", "cpu", "gpu", "numpy"], Word] = "auto"

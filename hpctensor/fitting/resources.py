@@ -15,8 +15,6 @@ from hpctensor.fitting.starts import EXTRA_RANK
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Dataset, index_type
 
-MAX_RANK = 1024
-
 _WORKING_VECTORS = 10
 PLANNING_BYTES_PER_ROW = 64
 _SORTING_BYTES_PER_ENTRY = 48
@@ -64,8 +62,6 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
             f"rank: {config.rank} needs about {_gigabytes(needed)} on each {'GPU' if on_gpu else 'process'}, and "
             f"{_gigabytes(free)} is free. Lower the rank, use dtype: float32{enough}."
         )
-    if config.rank > MAX_RANK:
-        raise InputError(f"rank: {config.rank} is above the limit of {MAX_RANK}. Lower it.")
 
 
 def entry_bytes(shape: Sequence[int]) -> int:

@@ -67,8 +67,9 @@ class Feed:
             return
         reached = kept[-1]
         # A leap far ahead counts only once a second file has made it too.
-        if self.frontier is not None and kept[0] - self.frontier > FAR * step:
-            reached = min(reached, self.claimed or self.frontier)
+        if self.frontier is not None and self.claimed is not None:
+            is_leap = min(kept[0] - self.frontier, abs(kept[0] - self.claimed)) > FAR * step
+            reached = min(reached, self.claimed) if is_leap else reached
         self.first = kept[0] if self.first is None else min(self.first, kept[0])
         self.frontier, self.claimed = reached if self.frontier is None else max(self.frontier, reached), kept[-1]
 

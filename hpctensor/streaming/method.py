@@ -15,8 +15,8 @@ _SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN = 100, 20
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "running_sums": {},
     "rehearsal": {"window": 30, "steps": 20, "rate": 0.02},
-    "online_gcp": {"window": 30, "steps": 20, "rate": 0.005, "decay": 1.0, "history_weight": 1.0},
-    "online_sgd": {"steps": 20, "rate": 0.005},
+    "online_gcp": {"window": 30, "steps": 20, "rate": 0.002, "decay": 1.0, "history_weight": 1.0},
+    "online_sgd": {"steps": 20, "rate": 0.002},
 }
 
 
