@@ -56,13 +56,21 @@ def test_the_amino_acids_have_rank_three_though_the_loss_goes_on_falling(shared,
     assert (tmp_path / "r.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.parametrize("name", ["poisson_log", "bernoulli", "gamma", "negative_binomial", "huber"])
+@pytest.mark.parametrize("name", ["poisson_log", "bernoulli_logit", "gamma", "negative_binomial", "huber"])
 def test_so_it_is_under_other_losses(name):
-    (loss, _, kind), rng = LOSS_TABLE[name], np.random.default_rng(0)
-    m = dense(planted((14, 13, 12), 2, rng)) + 0.01
-    counts = rng.poisson(np.exp(m / 2)) if name == "poisson_log" else rng.negative_binomial(3, 1 / (1 + m))
-    x = {"binary": rng.random(m.shape) < m / (1 + m), "positive": rng.gamma(9, m), "real": rng.normal(m, 0.3)}
-    found = ht.select_rank(x.get(kind, counts), [1, 2, 3], loss=loss, max_iterations=25, **QUICK)
+    rng, shape = np.random.default_rng(0), (16, 15, 14)
+    m, signed = (
+        dense([rng.gamma(1.5, 0.7, (n, 2)) + 0.05 for n in shape]),
+        dense([rng.uniform(-1.5, 1.5, (n, 2)) for n in shape]),
+    )
+    x = {
+        "poisson_log": rng.poisson(np.exp(signed)),
+        "bernoulli_logit": rng.logistic(size=shape) < 3 * signed,
+        "gamma": rng.gamma(9, m),
+        "negative_binomial": rng.negative_binomial(3, 1 / (1 + m)),
+        "huber": rng.normal(m, 0.3),
+    }[name]
+    found = ht.select_rank(x, [1, 2, 3], loss=LOSS_TABLE[name][0], max_iterations=50, backend="numpy")
     one, two, three = found.trials
     assert found.recommended == 2 and one.training_loss > two.training_loss > three.training_loss
 

@@ -83,7 +83,7 @@ def _rows_of(
     if (rows < 0).any() and mode and (has_raw or (len(raw) < 2 and not mode.part)):
         axis, places = _placed(name, mode.model_copy(update={"columns": used}), columns)
         # Names that are mistyped are not to be blamed on the table of names.
-        with nullcontext() if has_raw else suppress(InputError):
+        with nullcontext() if has_raw and (rows < 0).all() else suppress(InputError):
             rows = find_rows(shown(name, axis.labels, sources, table.comm), labels)[places]
     _refuse_unknown(table, used[0], rows < 0, name, labels)
     return rows, used
@@ -105,5 +105,5 @@ def _placed(name: str, mode: Mode, columns: Columns) -> tuple[Axis, np.ndarray]:
 
 
 def _refuse_unknown(table: Table, column: str, is_unknown: np.ndarray, mode: str, labels: np.ndarray) -> None:
-    known = f"whose labels run from {labels[0]} to {labels[-1]}"
+    known = f'whose labels run from "{labels[0]}" to "{labels[-1]}"'
     table.refuse(column, is_unknown, f"is not in the model's {mode}, {known}. Correct it, or remove the row.")

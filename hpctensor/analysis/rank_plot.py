@@ -23,7 +23,7 @@ class _Picture(Figure):
 
 
 def rank_figure(selection: "RankSelection") -> Figure:
-    trials, figure = selection.trials, _Picture((10, 4), 120, layout="constrained")
+    trials, figure = selection.trials, _Picture((10, 4.3), 120, layout="constrained")
     ranks, (losses, agreement) = [trial.rank for trial in trials], figure.subplots(1, 2, sharex=True)
     held_out = [max(trial.held_out_loss, _LEAST_LOSS_SHOWN) for trial in trials]
     training = [max(trial.training_loss, _LEAST_LOSS_SHOWN) for trial in trials]
@@ -35,16 +35,16 @@ def rank_figure(selection: "RankSelection") -> Figure:
         losses.yaxis.set(major_locator=LogLocator(), major_formatter=FuncFormatter(lambda tick, _: f"{tick:g}"))
 
     agreement.plot(ranks, [trial.match_score for trial in trials], "o-", color=_BLUE, zorder=3)
-    agreement.axhline(AGREEMENT, color=_GREY, linestyle=":", label=f"agreement, {AGREEMENT}")
+    agreement.axhline(AGREEMENT, color=_GREY, linestyle=":", label=f"fits agree above {AGREEMENT}")
     if flawed := [trial for trial in trials if trial.is_flawed]:
         points = [trial.rank for trial in flawed], [trial.match_score for trial in flawed]
         agreement.plot(*points, "X", color=_RED, markersize=11, label="flawed components", zorder=4)
     agreement.set(title="Agreement of the two best fits", ylabel="match score", ylim=(0, 1.05))
-    for axes, place in ((losses, "best"), (agreement, "lower left")):
+    for axes in (losses, agreement):
         label = f"recommended: {selection.recommended}" if axes is losses else None
         axes.axvline(selection.recommended, color=_GREEN, linewidth=6, alpha=0.3, label=label)
         axes.set_xlabel("rank")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc=place)
+    figure.legend(frameon=False, loc="outside lower center", ncols=5)
     return figure

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 AGREEMENT = 0.9
 
 _ROUNDING_LOSS = 1e-6
+_LARGE_GAIN = 0.05
 # Of what the best rank explains beyond the data's mean. Real data go on yielding such crumbs at any rank.
 _CRUMB = 5e-4
 
@@ -81,9 +82,11 @@ def recommend(
 
 
 def _clearly_beats(higher: np.ndarray, lower: np.ndarray, extra_components: int, crumb: float) -> bool:
-    """By more than a standard error; and each extra component gains more than a crumb, or halves the loss."""
+    """By more than chance; and each extra component gains more than a crumb, or halves the loss."""
     gains = lower - higher
     # Both were scored on the same cells, so only the error of the difference matters.
-    if gains.sum() <= gains.std(ddof=1) * len(gains) ** 0.5 + _ROUNDING_LOSS:
+    error = gains.std(ddof=1) * len(gains) ** 0.5
+    # A large gain that lies in a few cells has a large error too, so less is asked of it.
+    if gains.sum() <= (1 if gains.sum() > _LARGE_GAIN * lower.sum() else 2) * error + _ROUNDING_LOSS:
         return False
     return not gains.sum() <= crumb * extra_components or higher.sum() < lower.sum() * 0.5**extra_components

@@ -12,12 +12,13 @@ from hpctensor.analysis.recommendation import AGREEMENT, RankSelection, RankTria
 from hpctensor.analysis.scoring import Scorer
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
+from hpctensor.config.keys import MAX_RANK
 from hpctensor.errors import InputError
 from hpctensor.fitting.components import Components, standard_form
 from hpctensor.fitting.driver import Descent, Driver, Journal, Observer, Progress
 from hpctensor.fitting.method import plan
 from hpctensor.fitting.problem import Problem, build_problem
-from hpctensor.fitting.resources import MAX_RANK, check_memory, choose_backend
+from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.starts import solve
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import Communicator
