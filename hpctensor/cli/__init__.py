@@ -13,9 +13,12 @@ from hpctensor.cli.fit import fit
 from hpctensor.cli.generate import generate
 from hpctensor.cli.info import info
 from hpctensor.cli.plan import plan
+from hpctensor.cli.predict import predict
+from hpctensor.cli.project import project
 from hpctensor.cli.report import report
 from hpctensor.cli.scale import scale
 from hpctensor.cli.schema import schema
+from hpctensor.cli.select_rank import select_rank
 from hpctensor.cli.stream import stream
 from hpctensor.parallel.launcher import launcher_position
 
@@ -26,7 +29,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, stream, report, info, convert, example, generate, scale, plan, doctor, schema):
+for command in (
+    fit,
+    stream,
+    report,
+    select_rank,
+    predict,
+    project,
+    info,
+    convert,
+    example,
+    generate,
+    scale,
+    plan,
+    doctor,
+    schema,
+):
     app.command()(command)
 
 
