@@ -88,6 +88,9 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """An array of `dtype`, placed so that the kernels run fastest on it."""
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """The same, with any content."""
+
     def to_host(self, array: Array) -> np.ndarray: ...
 
     def synchronize(self) -> None:

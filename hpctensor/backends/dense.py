@@ -29,6 +29,23 @@ def moments(backend: Backend, rows: Array, absolute_sums: bool = False) -> Array
     return _total(backend.over_pieces(of_piece, *rows.shape))
 
 
+def joint_gram(backend: Backend, left: Array, right: Array) -> Array:
+    """The Gram matrix of the two side by side."""
+
+    def of_piece(part: slice) -> Array:
+        both = _wide(np.concatenate([left[part], right[part]], axis=1))
+        return np.dot(both.T, both)
+
+    return _total(backend.over_pieces(of_piece, len(left), 2 * left.shape[1]))
+
+
+def mix(backend: Backend, target: Array, rows: tuple[Array, Array], matrices: tuple[Array, Array]) -> None:
+    """Sets the target to the sum of the two products."""
+    backend.over_pieces(
+        lambda part: np.add(rows[0][part] @ matrices[0], rows[1][part] @ matrices[1], out=target[part]), *target.shape
+    )
+
+
 def add_product(backend: Backend, target: Array, rows: Array, matrix: Array) -> None:
     def of_piece(part: slice) -> None:
         piece = target[part]

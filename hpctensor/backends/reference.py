@@ -30,6 +30,9 @@ class HostArrays:
         start = -memory.ctypes.data % _CACHE_LINE
         return memory[start : start + size].view(self.dtype).reshape(shape)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return self.zeros(shape)
+
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 

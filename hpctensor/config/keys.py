@@ -40,6 +40,7 @@ MAX_RANK = 1024
 
 SOLVER_KEYS = {
     "lbfgs": {"memory", "zeros", "zero_samples"},
+    "gauss_newton": set(),
     "als": set(),
     "adam": {"sampling", "nonzero_samples", "zero_samples", "epoch_steps", "rate"},
 }
@@ -71,7 +72,7 @@ class SolverConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    method: Annotated[Literal["auto", "lbfgs", "als", "adam", "sgd"], Word] = "auto"
+    method: Annotated[Literal["auto", "lbfgs", "gauss_newton", "als", "adam", "sgd"], Word] = "auto"
     max_iterations: Count = 500
     tolerance: Strength = 1e-6
     memory: Annotated[Count, Field(le=100)] | None = None

@@ -12,6 +12,7 @@ from hpctensor.objective.sums import Summation
 from hpctensor.objective.tally import Totals
 from hpctensor.solvers.als import ALS
 from hpctensor.solvers.base import Solver
+from hpctensor.solvers.gauss_newton import GaussNewton
 from hpctensor.solvers.lbfgs import LBFGS
 from hpctensor.solvers.stochastic import Schedule, Stochastic
 from hpctensor.solvers.validated import Validated
@@ -58,7 +59,7 @@ def _defaults(problem: Problem, method: str, zeros: str | None) -> dict[str, Any
         defaults = {"memory": DEFAULT_MEMORY} | ({"zeros": zeros} if zeros else {})
         if zeros == "sample":
             defaults["zero_samples"] = _fixed_sample_size(totals)
-    elif method != "als":
+    elif method in ("adam", "sgd"):
         # Enough to outweigh a step's work on the factors, and to reach most rows.
         rows = sum(factor.ownership.length for factor in problem.layout.factors)
         samples = min(max(max(t.listed for t in totals) // 20, 4 * rows, 10_000), 10**9)
@@ -73,6 +74,8 @@ def _defaults(problem: Problem, method: str, zeros: str | None) -> dict[str, Any
 def make_solver(problem: Problem, objective: Objective, settings: SolverConfig, start: int) -> Solver:
     if settings.method == "als":
         return ALS(objective)
+    if settings.method == "gauss_newton":
+        return GaussNewton(objective)
     if settings.method != "lbfgs":
         return _stochastic(problem, objective, settings, start)
     memory = settings.memory or DEFAULT_MEMORY

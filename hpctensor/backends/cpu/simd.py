@@ -103,6 +103,17 @@ def total(_: Any, row: Any) -> Any:
     return types.float64(row), emit
 
 
+@intrinsic
+def opaque(_: Any, counter: Any) -> Any:
+    """Hides a loop's length, so that it is not unrolled: on short runs the extra branches are mispredicted."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        return builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", arguments, side_effect=False)
+
+    return counter(counter), emit
+
+
 def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, len(lanes))(lanes))
 

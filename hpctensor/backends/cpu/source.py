@@ -16,7 +16,7 @@ from math import exp, expm1, fabs, log, log1p, pow, sqrt, tanh
 
 from numba import float64, njit, types, uint64
 
-from hpctensor.backends.cpu.simd import Row, operations, total
+from hpctensor.backends.cpu.simd import Row, opaque, operations, total
 
 splat, load, add_into, prefetch = operations(Row(types.{dtype}, {lanes}, {vectors}))
 fmax, fmin = max, min
@@ -30,14 +30,14 @@ def where(condition, yes, no):
 @njit("float64({signature})", nogil=True, cache=True, error_model="numpy")
 def kernel({parameters}):
     result = 0.0
-    start, last = uint64(0), uint64(len(data) - 1)
+    entry, last = uint64(0), uint64(len(data) - 1)
     for run in range(len(ends)):
         u = {outer_product}
         t = splat(0.0)
         stop = uint64(ends[run])
-        for entry in range(start, stop):
+        while entry < stop:
 {each_entry}
-        start = stop
+            entry = opaque(entry + uint64(1))
 {each_run}
 {finally_}
     return result

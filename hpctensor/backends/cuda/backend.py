@@ -53,6 +53,9 @@ class CudaBackend:
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return cupy.zeros(shape, self.dtype)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return cupy.empty(shape, self.dtype)
+
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
 
