@@ -1,15 +1,23 @@
 """The conformance suite: every back end against dense brute force."""
 
+import platform
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import binding
 from oracles import dense
-from rigs import launch
 
 from hpctensor.backends.base import INNER_PRODUCT, Arrangement, Integrand, Urn
 from hpctensor.backends.choice import make_backend
+from hpctensor.backends.cpu.kernel import Variant, write_kernel
+from hpctensor.backends.cpu.machine import Machine, host
+from hpctensor.backends.cpu.products import CompiledProducts
+from hpctensor.backends.formulas import spell
 from hpctensor.backends.hashing import cell_keys
+from hpctensor.backends.products import Products
 from hpctensor.backends.tiling import arrange, sorted_tiles
 from hpctensor.tensor import Entries
 
@@ -109,8 +117,69 @@ def test_tiles_hold_each_cell_once_in_order(backend_name, shape, count, seed):
     np.testing.assert_array_equal(backend.to_host(tiles.values), copies)
 
 
-def test_cpu_kernels_on_the_narrowest_vectors_and_without_a_writable_cache(tmp_path):
-    (tmp_path / "file").touch()
-    environment = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "HPCTENSOR_CACHE": f"{tmp_path}/file/cache"}
-    done = launch("-m", "pytest", __file__, "-q", "-k", "dense_arithmetic and cpu and fibers", environment=environment)
-    assert "4 passed" in done.stdout, done.stdout
+NARROWER = {
+    "AVX2": ("x86_64", "haswell", "+avx,+avx2,+fma", r"vfmadd\w+pd.*ymm"),
+    "SSE2": ("x86_64", "x86-64", "", r"mulpd.*xmm"),
+    "NEON": ("aarch64", "neoverse-n1", "+neon", r"fmla.*v\d+\.2d"),
+}
+
+
+@pytest.mark.parametrize("target", ["AVX2", "SSE2"])
+@pytest.mark.parametrize("case", ["fibers", "scattered", "five modes"])
+def test_cpu_kernels_are_right_on_narrower_vectors(case, target, monkeypatch):
+    """SSE2's vectors are as wide as NEON's."""
+    _, cpu, features, _ = NARROWER[target]
+    if platform.machine() != "x86_64" or not set(features.split(",")) <= {"", *host().features.split(",")}:
+        pytest.skip(f"needs {target}")
+    monkeypatch.setattr("hpctensor.backends.cpu.backend.host", lambda: Machine(host().triple, cpu, features))
+    test_sum_and_gradients_match_dense_arithmetic("cpu", case, INNER_PRODUCT, "float64")
+    test_sum_and_gradients_match_dense_arithmetic("cpu", case, CURVED, "float32")
+
+
+@pytest.mark.parametrize("target", NARROWER)
+def test_cpu_kernels_compile_to_other_machines_vectors(target):
+    processor, cpu, features, instruction = NARROWER[target]
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = Machine(f"{processor}-unknown-linux-gnu", cpu, features)
+    lanes, formulas = machine.vector_bytes // 8, (spell(CURVED.value), spell(CURVED.slope))
+    variant = Variant(2, ("uint32",) * 3, "float32", "float64", lanes, 4, (0, 1, 2), (2,), *formulas, False, lanes)
+    assembly = machine.assembly(write_kernel(variant))
+    assert re.search(instruction, assembly) and not re.search(r"\n\s*(callq?|blr?)\s", assembly)
+
+
+FORMULAS = {
+    "log": lambda x, m: np.log(m),
+    "log1p": lambda x, m: np.log1p(m),
+    "library": lambda x, m: np.tanh(m) + np.expm1(-abs(m)) + np.exp(-np.square(m)) + np.sqrt(abs(m)) ** 1.5,
+    "choices": lambda x, m: np.where(m > x, np.sign(m), 2 - np.minimum(m, 0)) + (m <= x) * (m != 0) - np.maximum(1, x),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@given(m=st.floats(-1e150, 1e150) | st.sampled_from([0.0, -1.0, 5e-324, 1 + 1e-9, 2**-0.5]))
+def test_compiled_formulas_agree_with_numpy(fast_backend, name, m):
+    backend, formula = make_backend(fast_backend, "float64"), FORMULAS[name]
+    xp, rows = backend.xp, backend.xp.zeros(11, np.uint32)
+    tiles = backend.pack(Entries((rows, rows), xp.ones(11)), Arrangement.unsorted(2))
+    gradient = backend.zeros((1, 1))
+    total = backend.mttkrp(
+        tiles, [xp.full((1, 1), m), xp.ones((1, 1))], [gradient, None], Integrand(formula, formula), 1
+    )
+    with np.errstate(all="ignore"):
+        expected = 11 * formula(1.0, np.float64(m))
+    np.testing.assert_allclose([float(total), float(gradient[0, 0])], expected, rtol=1e-14, atol=1e-300)
+
+
+@pytest.mark.parametrize("width", [1, 10, 32])
+def test_compiled_products_agree_with_blas(width):
+    rng, results = np.random.default_rng(3), []
+    left, right, matrix, vectors = (rng.normal(size=s) for s in ((37, width), (37, width), (width, width), (3, 90)))
+    for products in (CompiledProducts(host()), Products()):
+        target, vector = left.copy(), vectors[0, :53].copy()
+        products.add_product(target, right, matrix.T)
+        products.add_combination(vector, np.array([1.0, -2, 3]), vectors[:, 5:58])
+        tables = products.cross(left, right), products.cross(left[:, :0], np.asfortranarray(right))
+        results.append([target, vector, *tables, products.dots(vectors[:, 5:58], vector)])
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)

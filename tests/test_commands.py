@@ -49,7 +49,7 @@ def test_convert_info_and_fit(run, tmp_path):
         ({}, "x.tns --rank 2 --output no/m.h5", "no/m.h5 cannot be written"),
         ({"x.model.h5": "precious"}, "x.tns --rank 2", "--overwrite"),
         ({}, "x.tns --rank 2 --output x.tns --overwrite", "x.tns is an input"),
-        ({}, "x.tns --rank 1000000000", "rank: 1000000000 needs about"),
+        ({}, "x.tns --rank 1000000000", "rank: Input should be less than or equal to 1024"),
         ({}, "x.tns", "--rank"),
     ],
 )

@@ -26,8 +26,6 @@ SOUND = Process(
     gpu_obstacle="CuPy is not installed.",
     gpus={},
     gpu=None,
-    cache="/cache",
-    cache_is_writable=True,
 )
 ON_GPU = {"has_cupy": True, "has_gpu_driver": True, "gpu_obstacle": None, "gpus": {"p": "H100"}, "gpu": "p"}
 
@@ -79,15 +77,14 @@ def test_a_fault_of_many_nodes_is_told_once():
     assert (problem["name"], problem["nodes"]) == ("idle_cores", ["a", "b"])
 
 
-def test_a_real_job_is_described(tmp_path):
-    (tmp_path / "file").touch()
-    variables = {"HPCTENSOR_CACHE": str(tmp_path / "file" / "cache"), "OMP_NUM_THREADS": "1"}
+def test_a_real_job_is_described():
+    variables = {"OMP_NUM_THREADS": "1"}
     facts = json.loads(doctor("--json", processes=2, environment=variables))
     [node] = facts["nodes"].values()
     assert facts["launcher"]["processes"] == node["mpi"]["world_size"] == 2
     assert [process["threads"] for process in node["processes"]] == [1, 1]
     assert all(set(process["cores"]) <= os.sched_getaffinity(0) for process in node["processes"])
-    assert "unwritable_cache" in names(facts) and "wrong_launcher" not in names(facts)
+    assert "wrong_launcher" not in names(facts)
 
 
 def test_a_wrong_launcher_is_reported_not_refused():

@@ -247,3 +247,10 @@ def test_a_large_offset_does_not_drown_the_signal_in_float32():
 
 def test_the_summary_counts_components_that_a_penalty_wiped_out():
     assert ht.fit(dense(planted(SHAPE, 2, np.random.default_rng(15))), 2, ridge=1e4, starts=1).summary["vanished"] == 2
+
+
+def test_a_problem_too_large_for_the_host_is_refused_up_front(monkeypatch):
+    monkeypatch.setattr("hpctensor.backends.reference.free_host_bytes", lambda sharers: 10**9)
+    rows = np.arange(50_000)
+    with pytest.raises(ht.InputError, match=r"rank: 500 needs about .* GB of memory on each process.* or run on \d+"):
+        ht.fit(ht.Share(np.column_stack([rows, rows]), np.ones(len(rows)), (len(rows),) * 2), 500)

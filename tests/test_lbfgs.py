@@ -28,16 +28,20 @@ def test_the_direction_is_that_of_the_two_loop_recursion(comm, memory, masked, s
     curvature, initial = rng.uniform(1, 9, length), rng.uniform(0.5, 2, length)
     backend = make_backend("numpy", "float64")
     history = History(memory, len(initial[mine]), backend, lambda pieces: comm.sum(np.concatenate(pieces)))
+
+    def precondition(piece, first_row, result):
+        result += initial[mine, None][first_row : first_row + len(piece)] * piece
+
     x, pairs = rng.normal(size=length), []
     for _ in range(8):
         new_x, free = rng.normal(size=length), rng.random(length) < (0.7 if masked else 1)
         gradient = curvature * new_x
-        history.remember(x[mine], new_x[mine], (curvature * x)[mine], gradient[mine])
+        history.remember(*(vector[mine, None] for vector in (x, new_x, curvature * x, gradient)))
         pairs, x = [*pairs, (new_x - x, curvature * (new_x - x))][-memory:], new_x
 
         direction, slope = history.direction(
-            gradient[mine], lambda v: initial[mine] * v, 1, free[mine] if masked else None
+            gradient[mine, None], precondition, 1, free[mine, None] if masked else None
         )
         expected = two_loop(gradient * free, [(s * free, y * free) for s, y in pairs], initial)
-        np.testing.assert_allclose(direction, expected[mine], rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(direction[:, 0], expected[mine], rtol=1e-9, atol=1e-12)
         assert slope == pytest.approx(gradient @ expected, rel=1e-9)

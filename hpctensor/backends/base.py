@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from hpctensor.backends.products import Products
 from hpctensor.tensor import Array, Entries
 
 T = TypeVar("T")
@@ -88,9 +89,6 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """An array of `dtype`, placed so that the kernels run fastest on it."""
 
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        """The same, with any content."""
-
     def to_host(self, array: Array) -> np.ndarray: ...
 
     def synchronize(self) -> None:
@@ -104,6 +102,9 @@ class Backend(Protocol):
 
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         """Runs a task on one or more slices that cover the rows, sized and scheduled to suit the hardware."""
+
+    def products(self, shape: tuple[int, ...]) -> Products:
+        """For the pieces of C-contiguous arrays of this shape."""
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""

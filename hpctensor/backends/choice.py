@@ -1,4 +1,4 @@
-"""Picks a back end. Each is imported only when it is wanted: Numba and CuPy take a while to load."""
+"""Picks a back end. Each is imported only when it is wanted: LLVM and CuPy take a while to load."""
 
 from importlib.util import find_spec
 from typing import Literal, TypeAlias

@@ -10,10 +10,11 @@ import numpy as np
 from hpctensor.backends.base import Arrangement, Integrand, T, Urn, slices
 from hpctensor.backends.hashing import cell_keys, uniform
 from hpctensor.backends.memory import free_host_bytes
+from hpctensor.backends.products import Products
 from hpctensor.tensor import Array, Entries
 
 _CACHE_LINE = 64
-NUMBERS_IN_CACHE = 2**15
+NUMBERS_IN_CACHE = 2**16
 
 
 class HostArrays:
@@ -30,8 +31,8 @@ class HostArrays:
         start = -memory.ctypes.data % _CACHE_LINE
         return memory[start : start + size].view(self.dtype).reshape(shape)
 
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        return self.zeros(shape)
+    def products(self, shape: tuple[int, ...]) -> Products:
+        return Products()
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)

@@ -48,7 +48,6 @@ def _node_text(node: dict[str, Any]) -> str:
         "threads": _some([str(process["threads"]) for process in processes]),
         "binding": _some([f"[{_runs(process['cores'])}]" for process in processes]),
         "GPUs": _some(list(node["gpus"].values())) or "none",
-        "kernel cache": node["cache"],
     }
     return "\n".join(f"  {name:13} {text}" for name, text in rows.items())
 

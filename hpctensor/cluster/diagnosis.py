@@ -26,7 +26,7 @@ def diagnose(launcher: Launcher, processes: Sequence[Process], start_failure: st
     for host, members in nodes.items():
         # Processes that cannot reach each other know too little of their node to judge its cores.
         cores = _core_problems(members) if launcher.processes <= len(processes) else ()
-        for problem in (*cores, *_gpu_problems(members), *_cache_problems(members)):
+        for problem in (*cores, *_gpu_problems(members)):
             found.setdefault(problem, []).append(host)
     return {
         "launcher": asdict(launcher),
@@ -42,7 +42,6 @@ def _describe_node(members: list[Process]) -> dict[str, Any]:
         "mpi": first.mpi,
         "cores": first.node_cores,
         "gpus": {place: name for member in members for place, name in member.gpus.items()},
-        "cache": first.cache,
         "processes": [{"cores": each.cores, "threads": each.threads, "gpu": each.gpu} for each in members],
     }
 
@@ -165,14 +164,4 @@ def _gpu_problems(members: list[Process]) -> Iterator[Problem]:
             "warning",
             f"With backend: gpu, only {len(taken)} of {len(visible)} GPUs would work.",
             "Start one process for each GPU.",
-        )
-
-
-def _cache_problems(members: list[Process]) -> Iterator[Problem]:
-    for cache in sorted({member.cache for member in members if not member.cache_is_writable}):
-        yield Problem(
-            "unwritable_cache",
-            "warning",
-            f"The kernel cache {cache} cannot be written, so every process compiles again in every run.",
-            "Set HPCTENSOR_CACHE to a folder that the compute nodes can write to.",
         )

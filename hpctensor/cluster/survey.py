@@ -1,11 +1,10 @@
-"""Finds out what a job runs on: its launcher, and each process's MPI, cores, GPUs and kernel cache."""
+"""Finds out what a job runs on: its launcher, and each process's MPI, cores and GPUs."""
 
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from hpctensor.backends.choice import gpu_obstacle
-from hpctensor.backends.cpu.cache import cache_folder
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.cores import threads_per_process, usable_cores
 from hpctensor.parallel.launcher import launcher_position
@@ -62,8 +60,6 @@ class Process:
     """The name of each visible device, by its place on the bus."""
     gpu: str | None
     """The one that this process would take."""
-    cache: str
-    cache_is_writable: bool
 
 
 def survey_launcher() -> Launcher:
@@ -77,7 +73,6 @@ def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
     obstacle = gpu_obstacle()
     gpus = {} if obstacle else _gpus()
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    cache = cache_folder()
     return Process(
         host=socket.gethostname(),
         version=metadata.version("hpctensor"),
@@ -92,8 +87,6 @@ def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
         gpu_obstacle=obstacle,
         gpus=gpus,
         gpu=list(gpus)[comm.index_on_node % len(gpus)] if gpus else None,
-        cache=str(cache),
-        cache_is_writable=_could_write_in(cache),
     )
 
 
@@ -143,12 +136,3 @@ def _gpus() -> dict[str, str]:
     runtime = cupy.cuda.runtime
     devices = range(runtime.getDeviceCount())
     return {runtime.deviceGetPCIBusId(n): runtime.getDeviceProperties(n)["name"].decode() for n in devices}
-
-
-def _could_write_in(folder: Path) -> bool:
-    """Without making the folder: a diagnosis should leave nothing behind."""
-    try:
-        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-    except OSError:
-        return False
-    return True

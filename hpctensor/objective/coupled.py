@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.dense import add_product
+from hpctensor.backends.dense import add_products
 from hpctensor.objective.layout import Layout, Segment
 from hpctensor.objective.moments import Moments, local_moments
 from hpctensor.objective.penalties import Penalty, penalty
@@ -154,6 +154,6 @@ class Objective:
         for segment in self.layout.segments:
             quadratic, linear = self._closed_form(segment, moments, cost, tensors)
             if quadratic.any():
-                add_product(self.backend, gradient[segment.rows], factors[segment.rows], self.on_device(quadratic))
+                add_products(self.backend, gradient[segment.rows], (factors[segment.rows], self.on_device(quadratic)))
             if linear.any():
                 gradient[segment.rows] += self.on_device(linear)

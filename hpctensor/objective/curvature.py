@@ -6,7 +6,7 @@ on the coefficients `C`, and needs nothing of the rows but the Gram matrix of `[
 
 import numpy as np
 
-from hpctensor.backends.dense import joint_gram
+from hpctensor.backends.dense import cross
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.preconditioner import damped_inverse, row_hessian
 
@@ -18,8 +18,13 @@ class Curvature:
         """One collective call."""
         layout, self._rank = objective.layout, point.x.shape[1]
         segments, rank = layout.segments, self._rank
-        own = [joint_gram(objective.backend, point.x[s.rows], point.gradient[s.rows]).ravel() for s in segments]
-        self._grams = objective.add_up(own).reshape(len(segments), 2 * rank, 2 * rank)
+        own = [
+            cross(objective.backend, left[segment.rows], point.gradient[segment.rows]).ravel()
+            for left in (point.x, point.gradient)
+            for segment in segments
+        ]
+        mixed, of_gradient = objective.add_up(own).reshape(2, len(segments), rank, rank)
+        self._grams = np.block([[point.moments.table[:, :-1], mixed], [mixed.transpose(0, 2, 1), of_gradient]])
         self._blocks = np.array([row_hessian(objective, point.moments, point.penalty, s) for s in segments])
         self._couplings = []
         for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):

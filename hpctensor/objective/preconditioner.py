@@ -5,7 +5,6 @@ For least squares it is exact for each factor on its own. For square roots it is
 
 import numpy as np
 
-from hpctensor.backends.dense import add_product
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.layout import Segment
 from hpctensor.objective.moments import Moments
@@ -31,18 +30,22 @@ class Preconditioner:
                 self._inverses.append(objective.on_device(damped_inverse(hessian, _DAMPING)))
                 self._diagonals.append(hessian.diagonal())
 
-    def apply(self, vector: Array) -> Array:
-        result = self._objective.backend.zeros(vector.shape)
+    def apply(self, piece: Array, first_row: int, result: Array) -> None:
+        """Adds to `result` its product with a piece of a vector."""
+        products = self._objective.backend.products((self._objective.layout.size, piece.shape[1]))
+        if self._row_scale is not None:
+            piece = piece * self._row_scale[first_row : first_row + len(piece)]
         for segment, inverse, diagonal in zip(
             self._objective.layout.segments, self._inverses, self._diagonals, strict=True
         ):
-            if inverse is None:
-                np.divide(vector[segment.rows], diagonal, out=result[segment.rows])
+            start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
+            if start >= stop:
+                continue
+            rows, target = piece[start - first_row : stop - first_row], result[start - first_row : stop - first_row]
+            if inverse is not None:
+                products.add_product(target, rows, inverse)
             else:
-                add_product(self._objective.backend, result[segment.rows], vector[segment.rows], inverse)
-        if self._row_scale is not None:
-            result *= self._row_scale
-        return result
+                target += rows / diagonal[start - segment.rows.start : stop - segment.rows.start]
 
     def diagonal(self, number: int) -> Array:
         """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
@@ -97,7 +100,7 @@ def _root_curvature(objective: Objective, point: Point, segment: Segment, hessia
                 )
                 addend = addend * np.maximum(level, _LOWEST_LEVEL)[:, None] ** term.scales.stiffening
             denominator = denominator + addend
-    return 4 * denominator
+    return np.broadcast_to(4 * denominator, roots.shape)
 
 
 def _strength(term: Term) -> float:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpctensor.backends.dense import mix
+from hpctensor.backends.dense import add_products
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.curvature import Curvature
 from hpctensor.solvers.base import Frozen, State
@@ -47,12 +47,10 @@ class GaussNewton:
 
     def _moved(self, point: Point, step: np.ndarray) -> Array:
         objective, rank = self.objective, point.x.shape[1]
-        x = objective.backend.empty(point.x.shape)
-        for segment, (of_x, of_gradient) in zip(
-            objective.layout.segments, step.reshape(-1, 2, rank, rank), strict=True
-        ):
+        x, layout = objective.backend.zeros(point.x.shape), objective.layout
+        for segment, (of_x, of_gradient) in zip(layout.segments, step.reshape(-1, 2, rank, rank), strict=True):
             rows, matrices = segment.rows, map(objective.on_device, (of_x + np.eye(rank), of_gradient))
-            mix(objective.backend, x[rows], (point.x[rows], point.gradient[rows]), tuple(matrices))
+            add_products(objective.backend, x[rows], *zip((point.x[rows], point.gradient[rows]), matrices, strict=True))
         return x
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpctensor.backends.dense import dot
+from hpctensor.backends.dense import dot, elementwise
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.preconditioner import Preconditioner, row_scale
 from hpctensor.solvers.base import Frozen, State
@@ -26,7 +26,12 @@ class LBFGS:
         self._first_step = 1 / max(map(len, objective.layout.modes))
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
-        history = History(self._memory, x.size, self.objective.backend, self.objective.add_up)
+        history = History(
+            len(memory.facts["cross"]) if memory else self._memory,
+            x.size,
+            self.objective.backend,
+            self.objective.add_up,
+        )
         if memory:
             history.thaw(memory)
         return State(self.objective.evaluate(x), history)
@@ -67,8 +72,8 @@ class LBFGS:
             slope -= objective.add_up([dot(objective.backend, orthant.gradient, held)])[0]
 
         def evaluate(step: float) -> Point:
-            x = objective.backend.zeros(point.x.shape)
-            np.add(point.x, direction if step == 1 else float(step) * direction, out=x)
+            x, move = objective.backend.zeros(point.x.shape), direction if step == 1 else float(step) * direction
+            elementwise(objective.backend, np.add, point.x, move, x)
             if orthant is not None:
                 orthant.project(x)
             return objective.evaluate(x)

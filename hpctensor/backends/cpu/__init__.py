@@ -1,1 +1,1 @@
-"""The tuned CPU back end: Numba kernels that hold factor rows in SIMD registers."""
+"""The tuned CPU back end: kernels that hold factor rows in SIMD registers, compiled by LLVM as they are needed."""

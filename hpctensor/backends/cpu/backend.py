@@ -1,73 +1,66 @@
-"""Packs entries into runs, and spreads the kernels over threads."""
+"""Lays factors out for the kernels, and spreads those over threads."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from itertools import pairwise
-from types import ModuleType
 
 import numpy as np
-from numba.core import codegen, config
 
 from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, T, Urn, slices
-from hpctensor.backends.cpu.cache import compiled
-from hpctensor.backends.cpu.source import Variant, kernel_source
+from hpctensor.backends.cpu.kernel import Variant, write_kernel
+from hpctensor.backends.cpu.machine import Machine, address, host
+from hpctensor.backends.cpu.products import WIDEST, CompiledProducts
+from hpctensor.backends.cpu.runs import Runs
+from hpctensor.backends.cpu.sampling import write_draw_cells, write_draw_positions
 from hpctensor.backends.formulas import spell
+from hpctensor.backends.products import Products
 from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
-from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD, run_starts
+from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD
 from hpctensor.tensor import Array, Entries
 
 _PREFETCH_ABOVE_BYTES = 2**18
-_PIECES_WORTH_A_THREAD = 4
-
-
-@dataclass(frozen=True)
-class Runs:
-    """A tile. Outer modes have an index for each run, inner modes for each entry, in sort order."""
-
-    arrangement: Arrangement
-    ends: np.ndarray
-    indices: tuple[np.ndarray, ...]
-    values: np.ndarray
+_PIECES_WORTH_A_THREAD = 2
+# By the size of a vector. Wider rows would spill from the registers, and their factors from the cache.
+_VECTORS_IN_A_SLAB = {64: 4, 32: 4, 16: 8}
+_NUMBERS_WORTH_COMPILING = 2**20
 
 
 class CpuBackend(HostArrays):
     name = "cpu"
     tile_entries = 2**19
 
-    def __init__(self, dtype: np.dtype, threads: int = 1) -> None:
-        self.dtype, self.threads = dtype, threads
-        self._vector_bytes = _vector_bytes()
+    def __init__(self, dtype: np.dtype, threads: int = 1, machine: Machine | None = None) -> None:
+        self.dtype, self.threads, self._machine = dtype, threads, machine or host()
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
-        self.description = f"{8 * self._vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
+        self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
 
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         pieces = slices(rows, width, NUMBERS_IN_CACHE)
         threads = min(self.threads, max(len(pieces) // _PIECES_WORTH_A_THREAD, 1))
-        results = self._on_threads(lambda thread: list(map(task, pieces[thread::threads])), threads)
+        bounds = [len(pieces) * thread // threads for thread in range(threads + 1)]
+        results = self._on_threads(lambda n: list(map(task, pieces[bounds[n] : bounds[n + 1]])), threads)
         return [result for of_thread in results for result in of_thread]
+
+    def products(self, shape: tuple[int, ...]) -> Products:
+        is_worth_it = math.prod(shape) >= _NUMBERS_WORTH_COMPILING and shape[1] <= WIDEST and self.dtype == np.float64
+        return CompiledProducts(self._machine) if is_worth_it else Products()
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not len(entries):
             return []
         if arrangement.outer:
-            return [_runs(entries, arrangement)]
+            return [Runs.of(entries, arrangement)]
         parts = min(self.threads, max(len(entries) // ENTRIES_WORTH_A_THREAD, 1))
         bounds = [len(entries) * part // parts for part in range(parts + 1)]
-        return [_runs(entries[start:stop], arrangement) for start, stop in pairwise(bounds)]
+        return [Runs.of(entries[start:stop], arrangement) for start, stop in pairwise(bounds)]
 
     def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
-        padded = [self._padded(factor) for factor in factors]
-
-        def evaluate(tile: Runs) -> np.ndarray:
-            model = np.empty(len(tile.values))
-            self._run(tile, padded, [None] * len(factors), None, 1.0, model)
-            return model
-
-        return [evaluate(tile) for tile in tiles]
+        padded, models = list(map(self._padded, factors)), [np.empty(len(tile.values)) for tile in tiles]
+        for tile, model in zip(tiles, models, strict=True):
+            self._run([tile], padded, [None] * len(factors), None, 1.0, model)
+        return models
 
     def mttkrp(
         self,
@@ -79,13 +72,39 @@ class CpuBackend(HostArrays):
     ) -> Array:
         if not tiles:
             return 0.0
-        padded = [self._padded(factor) for factor in factors]
+        # The inner product is a sum over components, so it can take a few of them at a time.
+        slabs = self._slabs(factors[0].shape[1]) if integrand is INNER_PRODUCT else [slice(None)]
+        return sum(
+            self._add_slab(
+                tiles,
+                [self._padded(factor[:, slab]) for factor in factors],
+                [None if gradient is None else gradient[:, slab] for gradient in gradients],
+                integrand,
+                scale,
+            )
+            for slab in slabs
+        )
+
+    def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
+        positions = np.empty(count, np.int64)
+        self._machine.kernel(write_draw_positions)(len(entries), key, count, address(positions))
+        return entries[positions]
+
+    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
+        coords, weights = np.empty((len(urn.starts) - 1, count), np.uint32), np.empty(count)
+        arrays = map(address, (urn.rows, urn.odds, urn.starts, urn.rejected, coords, weights))
+        self._machine.kernel(write_draw_cells)(*arrays, len(urn.rejected), key, len(coords), count)
+        return Entries(tuple(coords), weights)
+
+    def _add_slab(
+        self, tiles: Sequence[Runs], factors: list[np.ndarray], gradients: list, integrand: Integrand, scale: float
+    ) -> float:
+        """Threads share the rows of the first outer mode, which no two tiles do, and add to copies of the others."""
         shared = [
-            self.zeros(factor.shape) if gradient is not None and gradient.shape != factor.shape else gradient
-            for factor, gradient in zip(padded, gradients, strict=True)
+            gradient if gradient is None or self._is_padded(gradient) else self.zeros(factor.shape)
+            for factor, gradient in zip(factors, gradients, strict=True)
         ]
-        lead = tiles[0].arrangement.outer[:1]
-        threads = min(self.threads, len(tiles))
+        lead, threads = tiles[0].arrangement.outer[:1], min(self.threads, len(tiles))
 
         def work(thread: int) -> tuple[float, list]:
             sums = [
@@ -93,27 +112,59 @@ class CpuBackend(HostArrays):
                 for mode, rows in enumerate(shared)
             ]
             mine = tiles[thread::threads]
-            model = np.empty(0 if integrand is INNER_PRODUCT else max(len(tile.values) for tile in mine))
-            return sum(self._run(tile, padded, sums, integrand, scale, model) for tile in mine), sums
+            model = None if integrand is INNER_PRODUCT else np.empty(max(len(tile.values) for tile in mine))
+            return self._run(mine, factors, sums, integrand, scale, model), sums
 
         totals, sums = zip(*self._on_threads(work, threads), strict=True)
-        for gradient, (first, *rest) in zip(gradients, zip(*sums, strict=True), strict=True):
-            for private in rest:
-                if private is not first:
-                    first += private
-            if first is not gradient:
-                gradient += first[:, : factors[0].shape[1]]
+        for gradient, copies in zip(gradients, zip(*sums, strict=True), strict=True):
+            if addends := list({id(copy): copy for copy in copies if copy is not gradient}.values()):
+                self._add_into(gradient, addends)
         return sum(totals)
 
-    def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
-        positions = np.empty(count, np.int64)
-        _samplers().draw_positions(len(entries), np.uint64(key), positions)
-        return entries[positions]
+    def _add_into(self, gradient: np.ndarray, addends: list[np.ndarray]) -> None:
+        def of_piece(part: slice) -> None:
+            first, *others = (addend[part] for addend in addends)
+            for other in others:
+                first += other
+            gradient[part] += first[:, : gradient.shape[1]]
 
-    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
-        coords, weights = np.empty((len(urn.starts) - 1, count), np.uint32), np.empty(count)
-        _samplers().draw_cells(urn.rows, urn.odds, urn.starts, urn.rejected, np.uint64(key), coords, weights)
-        return Entries(tuple(coords), weights)
+        self.over_pieces(of_piece, *addends[0].shape)
+
+    def _run(
+        self,
+        tiles: Sequence[Runs],
+        factors: Sequence[np.ndarray],
+        gradients: Sequence[np.ndarray | None],
+        integrand: Integrand | None,
+        scale: float,
+        model: np.ndarray | None,
+    ) -> float:
+        modes, outer_modes = tiles[0].arrangement.modes, len(tiles[0].arrangement.outer)
+        factors, gradients = [factors[mode] for mode in modes], [gradients[mode] for mode in modes]
+        width = factors[0].shape[1]
+        kernels = {
+            types: self._machine.kernel(
+                write_kernel,
+                Variant(
+                    outer_modes,
+                    *types,
+                    dtype=TYPE_NAMES[self.dtype],
+                    lanes=self._lanes(width),
+                    vectors=width // self._lanes(width),
+                    wanted=tuple(n for n, gradient in enumerate(gradients) if gradient is not None),
+                    prefetched=tuple(
+                        n for n in range(outer_modes, len(modes)) if factors[n].nbytes > _PREFETCH_ABOVE_BYTES
+                    ),
+                    value=spell(integrand.value) if integrand and integrand.value else None,
+                    slope=spell(integrand.slope) if integrand else None,
+                    linear=integrand is INNER_PRODUCT,
+                    value_lanes=self._machine.vector_bytes // 8,
+                ),
+            )
+            for types in {tile.types for tile in tiles}
+        }
+        arrays = [address(array) for array in (*factors, *gradients, model)]
+        return sum(kernels[tile.types](*tile.arguments, *arrays, scale) for tile in tiles)
 
     def _on_threads(self, work: Callable[[int], T], threads: int) -> list[T]:
         # Each thread inherits the caller's context, in which NumPy keeps its error settings.
@@ -121,71 +172,22 @@ class CpuBackend(HostArrays):
         return [work(0), *(other.result() for other in others)]
 
     def _lanes(self, width: int) -> int:
-        return min(self._vector_bytes // self.dtype.itemsize, 1 << (width - 1).bit_length())
+        return min(self._machine.vector_bytes // self.dtype.itemsize, 1 << (width - 1).bit_length())
+
+    def _slabs(self, rank: int) -> list[slice]:
+        lanes = self._lanes(rank)
+        vectors = math.ceil(rank / lanes)
+        count = max(math.ceil((vectors - 1) / _VECTORS_IN_A_SLAB[self._machine.vector_bytes]), 1)
+        return [slice(*bounds) for bounds in pairwise(lanes * math.ceil(vectors * n / count) for n in range(count + 1))]
+
+    def _is_padded(self, rows: np.ndarray) -> bool:
+        return rows.shape[1] % self._lanes(rows.shape[1]) == 0 and rows.flags.c_contiguous and rows.dtype == self.dtype
 
     def _padded(self, factor: np.ndarray) -> np.ndarray:
         """The factor with zero columns that fill its last vector."""
+        if self._is_padded(factor):
+            return factor
         rows, rank = factor.shape
-        if rank % self._lanes(rank) == 0:
-            return np.ascontiguousarray(factor, self.dtype)
         padded = self.zeros((rows, rank + -rank % self._lanes(rank)))
-        padded[:, :rank] = factor
+        self.over_pieces(lambda part: np.copyto(padded[part, :rank], factor[part]), rows, rank)
         return padded
-
-    def _run(
-        self,
-        tile: Runs,
-        factors: Sequence[np.ndarray],
-        gradients: Sequence[np.ndarray | None],
-        integrand: Integrand | None,
-        scale: float,
-        model: np.ndarray,
-    ) -> float:
-        modes, outer_modes = tile.arrangement.modes, len(tile.arrangement.outer)
-        factors, gradients = [factors[mode] for mode in modes], [gradients[mode] for mode in modes]
-        width = factors[0].shape[1]
-        variant = Variant(
-            outer_modes=outer_modes,
-            index_types=tuple(TYPE_NAMES[index.dtype] for index in tile.indices),
-            data_type=TYPE_NAMES[tile.values.dtype],
-            dtype=TYPE_NAMES[self.dtype],
-            lanes=self._lanes(width),
-            vectors=width // self._lanes(width),
-            prefetched=tuple(n for n in range(outer_modes, len(modes)) if factors[n].nbytes > _PREFETCH_ABOVE_BYTES),
-            value=spell(integrand.value) if integrand and integrand.value else None,
-            slope=spell(integrand.slope) if integrand else None,
-            linear=integrand is INNER_PRODUCT,
-        )
-        wanted = sum(1 << n for n, gradient in enumerate(gradients) if gradient is not None)
-        outputs = [factors[0] if gradient is None else gradient for gradient in gradients]
-        return _kernel(variant)(tile.ends, tile.values, model, scale, wanted, *tile.indices, *factors, *outputs)
-
-
-def _runs(entries: Entries, arrangement: Arrangement) -> Runs:
-    outer = [entries.coords[mode] for mode in arrangement.outer]
-    starts = run_starts(outer) if outer else np.zeros(1, np.int64)
-    return Runs(
-        arrangement,
-        ends=np.append(starts[1:], len(entries)),
-        indices=(
-            *(index.take(starts).astype(np.uint32) for index in outer),
-            *(np.ascontiguousarray(entries.coords[mode]) for mode in arrangement.inner),
-        ),
-        values=np.ascontiguousarray(entries.values),
-    )
-
-
-@cache
-def _kernel(variant: Variant) -> Callable[..., float]:
-    return compiled(kernel_source(variant)).kernel
-
-
-@cache
-def _samplers() -> ModuleType:
-    return compiled(files(__package__).joinpath("sampling.py").read_text())
-
-
-def _vector_bytes() -> int:
-    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    enabled = features.split(",")
-    return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16

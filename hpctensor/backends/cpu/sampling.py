@@ -1,57 +1,41 @@
-"""Compiled samplers. They draw exactly what the reference back end draws.
+"""The samplers' kernels. They draw exactly what the reference back end draws."""
 
-`cache.compiled` loads a copy of this file, so that its machine code is kept beside the other kernels'.
-"""
-
-import numpy as np
-from numba import njit
-
-from hpctensor.backends import hashing
-
-scramble = njit(inline="always")(hashing.scramble)
+from hpctensor.backends.cpu.code import DOUBLE, INTEGER, Function, Value, Variable
+from hpctensor.backends.hashing import scramble
 
 
-@njit(inline="always")
-def _below(bound: int, key: np.uint64, counter: int) -> np.int64:
-    return np.int64(np.int64(scramble(key, np.uint64(counter)) >> np.uint64(11)) * 2.0**-53 * bound)
+def write_draw_positions() -> Function:
+    code = Function({"bound": "int64", "key": "int64", "count": "int64", "positions": "int64[]"})
+    with code.loop(0, code["count"]) as draw:
+        code["positions"][draw] = _below(code["bound"], code["key"], draw)
+    return code.finish()
 
 
-@njit("void(int64, uint64, int64[::1])", nogil=True, cache=True)
-def draw_positions(bound: int, key: np.uint64, positions: np.ndarray) -> None:
-    for draw in range(len(positions)):
-        positions[draw] = _below(bound, key, draw)
+def write_draw_cells() -> Function:
+    arrays = {"rows": "uint32", "odds": "float64", "starts": "int64", "rejected": "int64", "coords": "uint32"}
+    code = Function(
+        {name: f"{kind}[]" for name, kind in arrays.items()}
+        | {"weights": "float64[]", "rejections": "int64", "key": "int64", "order": "int64", "count": "int64"}
+    )
+    starts, rejected = code["starts"], code["rejected"]
+    with code.loop(0, code["count"]) as draw:
+        weight, cell = Variable(code.constant(1.0)), Variable(code.constant(0))
+        with code.loop(0, code["order"]) as mode:
+            counter = mode * code["count"] + draw
+            slot = starts[mode] + _below(starts[mode + 1] - starts[mode], code["key"], counter)
+            row = code["coords"][counter] = code["rows"][slot]
+            weight.value *= code["odds"][slot]
+            cell.value = scramble(cell.value, row)
+        low, length = Variable(code.constant(0)), Variable(code["rejections"])
+        with code.repeat(lambda: length.value > 1):
+            half = length.value >> 1
+            low.value += (rejected[low.value + half] <= cell.value).choose(half, 0)
+            length.value -= half
+        with code.loop(0, length.value):
+            weight.value *= rejected[low.value] != cell.value
+        code["weights"][draw] = weight.value
+    return code.finish()
 
 
-@njit(
-    "void(uint32[::1], float64[::1], int64[::1], uint64[::1], uint64, uint32[:, ::1], float64[::1])",
-    nogil=True,
-    cache=True,
-)
-def draw_cells(
-    rows: np.ndarray,
-    odds: np.ndarray,
-    starts: np.ndarray,
-    rejected: np.ndarray,
-    key: np.uint64,
-    coords: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    order, count = coords.shape
-    weights[:] = 1.0
-    for mode in range(order):
-        start, slots = starts[mode], starts[mode + 1] - starts[mode]
-        for draw in range(count):
-            slot = np.uint64(start + _below(slots, key, mode * count + draw))
-            coords[mode, draw] = rows[slot]
-            weights[draw] *= odds[slot]
-    if len(rejected):
-        for draw in range(count):
-            cell = np.uint64(0)
-            for mode in range(order):
-                cell = scramble(cell, np.uint64(coords[mode, draw]))
-            low, length = 0, len(rejected)
-            while length > 1:
-                half = length // 2
-                low += half * (rejected[low + half] <= cell)
-                length -= half
-            weights[draw] *= rejected[low] != cell
+def _below(bound: Value, key: Value, counter: Value) -> Value:
+    return ((scramble(key, counter) >> 11).to(DOUBLE) * 2.0**-53 * bound.to(DOUBLE)).cast("fptosi", INTEGER)

@@ -16,6 +16,7 @@ from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Inte
 from hpctensor.backends.cuda import source
 from hpctensor.backends.cuda.source import Variant
 from hpctensor.backends.formulas import spell
+from hpctensor.backends.products import Products
 from hpctensor.tensor import Array, Entries
 
 _NUMBERS_IN_A_PIECE = 2**25
@@ -53,8 +54,8 @@ class CudaBackend:
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return cupy.zeros(shape, self.dtype)
 
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        return cupy.empty(shape, self.dtype)
+    def products(self, shape: tuple[int, ...]) -> Products:
+        return Products()
 
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)

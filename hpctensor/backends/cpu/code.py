@@ -1,0 +1,208 @@
+"""Writes a function for LLVM with Python's own operators. Running the Python records what the function will do."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partialmethod, reduce
+from typing import Any
+
+from llvmlite import ir
+
+INTEGER, DOUBLE, _BIT, _INT32 = ir.IntType(64), ir.DoubleType(), ir.IntType(1), ir.IntType(32)
+TYPES = {
+    "uint16": ir.IntType(16),
+    "uint32": _INT32,
+    "int64": INTEGER,
+    "float32": ir.FloatType(),
+    "float64": DOUBLE,
+}
+
+
+class Value:
+    """A number, or a SIMD vector of them. Integers have 64 bits, and no sign."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, builder: ir.IRBuilder, node: Any) -> None:
+        self.builder, self.node = builder, node
+        self.lanes: int = getattr(node.type, "count", 0)
+        self.scalar: Any = getattr(node.type, "element", node.type)
+
+    def emit(self, instruction: str, *operands: Any, **options: Any) -> "Value":
+        nodes = (operand.node if isinstance(operand, Value) else operand for operand in operands)
+        return Value(self.builder, getattr(self.builder, instruction)(*nodes, **options))
+
+    def like(self, other: Any) -> "Value":
+        """The other as a value, with this one's type if it is a Python number."""
+        if isinstance(other, Value):
+            return other
+        number = self.scalar(int(other) if isinstance(self.scalar, ir.IntType) else float(other))
+        return Value(self.builder, self.node.type([number] * self.lanes) if self.lanes else number)
+
+    def cast(self, instruction: str, scalar: Any) -> "Value":
+        return self.emit(instruction, self, ir.VectorType(scalar, self.lanes) if self.lanes else scalar)
+
+    def to(self, scalar: Any) -> "Value":
+        """As a floating-point number."""
+        if isinstance(self.scalar, ir.IntType):
+            return self.cast("uitofp", scalar)
+        return self.cast("fpext" if scalar == DOUBLE else "fptrunc", scalar)
+
+    def choose(self, yes: "Value", no: Any) -> "Value":
+        return self.emit("select", self, yes, yes.like(no))
+
+    def spread(self, lanes: int) -> "Value":
+        first = self.emit("insert_element", ir.VectorType(self.scalar, lanes)(ir.Undefined), self, _INT32(0))
+        return first._shuffled([0] * lanes)
+
+    def lane(self, number: int) -> "Value":
+        return self.emit("extract_element", self, _INT32(number))
+
+    def with_lane(self, number: int, value: "Value") -> "Value":
+        return self.emit("insert_element", self, value, _INT32(number))
+
+    def total(self) -> "Value":
+        """The sum of its lanes."""
+        if (half := self.lanes // 2) == 0:
+            return self.lane(0)
+        return (self._shuffled(range(half)) + self._shuffled(range(half, 2 * half))).total()
+
+    def _shuffled(self, lanes: Any) -> "Value":
+        return self.emit("shuffle_vector", self, self, ir.VectorType(_INT32, len(lanes))(list(lanes)))
+
+    def _numbers(self, other: Any) -> tuple["Value", "Value"]:
+        """A comparison's result counts as 0 or 1."""
+        left = self.to(DOUBLE) if self.scalar == _BIT else self
+        right = left.like(other)
+        return left, right.to(DOUBLE) if right.scalar == _BIT else right
+
+    def _arithmetic(self, instruction: str, other: Any, reflected: bool = False) -> Any:
+        left, right = self._numbers(other)[:: -1 if reflected else 1]
+        if isinstance(left.scalar, ir.IntType):
+            return self.emit(instruction, left, right)
+        return self.emit(f"f{instruction}", left, right, flags=("contract",))
+
+    def _comparison(self, sign: str, other: Any) -> Any:
+        left, right = self._numbers(other)
+        for_floats = "fcmp_unordered" if sign == "!=" else "fcmp_ordered"
+        return self.emit("icmp_unsigned" if isinstance(left.scalar, ir.IntType) else for_floats, sign, left, right)
+
+    def __neg__(self) -> "Value":
+        return self * -1
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "add")
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
+    __sub__, __rsub__ = partialmethod(_arithmetic, "sub"), partialmethod(_arithmetic, "sub", reflected=True)
+    __truediv__, __rtruediv__ = partialmethod(_arithmetic, "div"), partialmethod(_arithmetic, "div", reflected=True)
+    __and__, __xor__ = partialmethod(_arithmetic, "and_"), partialmethod(_arithmetic, "xor")
+    __rshift__ = partialmethod(_arithmetic, "lshr")
+    __lt__, __le__ = partialmethod(_comparison, "<"), partialmethod(_comparison, "<=")
+    __gt__, __ge__ = partialmethod(_comparison, ">"), partialmethod(_comparison, ">=")
+    __eq__, __ne__ = partialmethod(_comparison, "=="), partialmethod(_comparison, "!=")
+
+
+class Memory:
+    """An array, whose bounds nothing checks. A number that is read from it is widened to 64 bits."""
+
+    def __init__(self, builder: ir.IRBuilder, start: Any, scalar: Any) -> None:
+        self._builder, self._start, self.scalar = builder, start, scalar
+
+    def __getitem__(self, index: Any) -> Value:
+        value = self.load(index, 0)
+        return value.cast("zext", INTEGER) if isinstance(self.scalar, ir.IntType) else value.to(DOUBLE)
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        narrowed = value.cast("trunc", self.scalar) if isinstance(self.scalar, ir.IntType) else value
+        self._builder.store(narrowed.node, self._address(index), align=1)
+
+    def load(self, index: Any, lanes: int) -> Value:
+        kind = ir.VectorType(self.scalar, lanes) if lanes else self.scalar
+        return Value(self._builder, self._builder.load(self._address(index), typ=kind, align=1))
+
+    def prefetch(self, index: Any) -> None:
+        read, keep_close, data = _INT32(0), _INT32(3), _INT32(1)
+        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), self._address(index), read, keep_close, data)
+
+    def _address(self, index: Any) -> Any:
+        offset = index.node if isinstance(index, Value) else INTEGER(index)
+        return self._builder.gep(self._start, [offset], inbounds=True, source_etype=self.scalar)
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, first: Value) -> None:
+        self._builder = first.builder
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(first.node.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.node, self._slot)
+
+
+class Function:
+    """It returns a float64. A parameter's type is a key of `TYPES`, with `[]` after it for an array."""
+
+    def __init__(self, parameters: dict[str, str]) -> None:
+        self.module, self.parameters = ir.Module(), parameters
+        kinds = [ir.PointerType() if kind.endswith("[]") else TYPES[kind] for kind in parameters.values()]
+        function = ir.Function(self.module, ir.FunctionType(DOUBLE, kinds), "kernel")
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        body = function.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        self._arguments = {
+            name: Memory(builder, node, TYPES[kind[:-2]]) if kind.endswith("[]") else Value(builder, node)
+            for (name, kind), node in zip(parameters.items(), function.args, strict=True)
+        }
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self._arguments[parameter]
+
+    def constant(self, number: float) -> Value:
+        return Value(self._builder, INTEGER(number) if isinstance(number, int) else DOUBLE(number))
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A `while` loop."""
+        builder = self._builder
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(condition().node, body, after)
+        builder.position_at_end(body)
+        yield
+        builder.cbranch(condition().node, body, after)
+        builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Value, step: int = 1) -> Iterator[Value]:
+        counter = Variable(stop.like(start))
+        with self.repeat(lambda: counter.value < stop):
+            yield counter.value
+            counter.value += step
+
+    def vector_loops(self, length: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+        """Yields the position and the lanes of a loop over whole vectors, and then of one over what is left."""
+        whole = length & -lanes
+        for start, stop, step in ((0, whole, lanes), (whole, length, 1)):
+            with self.loop(start, stop, step) as at:
+                yield at, step
+
+    def finish(self, result: Value | None = None) -> "Function":
+        self._builder.ret(DOUBLE(0) if result is None else result.node)
+        return self
+
+
+def call(builder: ir.IRBuilder, name: str, returns: Any, *arguments: Any) -> Any:
+    """A function of LLVM's, or of the C library's."""
+    kind = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
+
+
+def product(factors: Any) -> Any:
+    return reduce(operator.mul, factors)

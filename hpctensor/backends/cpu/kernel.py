@@ -1,0 +1,136 @@
+"""The kernel, written out for one sort order, row width and integrand.
+
+For a run of entries that share their outer rows, `u` is the product of those rows. Each entry adds to the
+gradients of its inner rows and to `t`, which goes into the outer rows' gradients when the run ends. So one
+pass gives the gradient in every mode.
+"""
+
+import operator
+from dataclasses import dataclass
+from functools import reduce
+
+from hpctensor.backends.cpu.code import DOUBLE, TYPES, Function, Memory, Value, Variable, product
+from hpctensor.backends.cpu.elementary import evaluate
+
+# In entries. Where several modes are scattered the rows come from main memory, which takes longer.
+_PREFETCH_DISTANCE = 14
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that a kernel is specialised for. Modes are numbered in sort order, outer ones first."""
+
+    outer_modes: int
+    index_types: tuple[str, ...]
+    data_type: str
+    dtype: str
+    lanes: int
+    vectors: int
+    wanted: tuple[int, ...]
+    """The modes whose gradient it adds."""
+    prefetched: tuple[int, ...]
+    value: str | None
+    slope: str | None
+    linear: bool
+    value_lanes: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A factor's row in SIMD registers. One long vector of odd width would compile to slower code."""
+
+    vectors: list[Value]
+
+    def __mul__(self, other: "Row") -> "Row":
+        return Row([a * b for a, b in zip(self.vectors, other.vectors, strict=True)])
+
+    def folded(self) -> Value:
+        return reduce(operator.add, self.vectors)
+
+
+def write_kernel(variant: Variant) -> Function:
+    return _Writer(variant).write()
+
+
+class _Writer:
+    def __init__(self, variant: Variant) -> None:
+        self._variant, modes = variant, range(len(variant.index_types))
+        self._outer, self._inner = modes[: variant.outer_modes], modes[variant.outer_modes :]
+        self._code = Function(
+            {"runs": "int64", "entries": "int64", "ends": "int64[]", "data": f"{variant.data_type}[]"}
+            | {f"index{n}": f"{variant.index_types[n]}[]" for n in modes}
+            | {f"{kind}{n}": f"{variant.dtype}[]" for kind in ("factor", "gradient") for n in modes}
+            | {"model": "float64[]", "scale": "float64"}
+        )
+
+    def write(self) -> Function:
+        code, variant = self._code, self._variant
+        scale, start = self._row_of(code["scale"]), Variable(code.constant(0))
+        inner_product = Variable(code.constant(0.0).spread(variant.lanes))
+        with code.loop(0, code["runs"]) as run:
+            u = product([self._load(n, run) for n in self._outer] or [self._row_of(code.constant(1.0))])
+            sums, stop = [Variable(zero) for zero in self._row_of(code.constant(0.0)).vectors], code["ends"][run]
+            # A linear integrand needs no model values, and so only the scaled product has to stay in registers.
+            scaled_u = scale * u
+            with code.loop(start.value, stop) as entry:
+                self._add_entry(entry, u, scaled_u, sums)
+            start.value, t = stop, Row([total.value for total in sums])
+            # Loading the outer rows again leaves their registers free during the run.
+            self._scatter(scale * t, {n: self._load(n, run) for n in self._outer}, run)
+            if variant.linear:
+                inner_product.value += (t * scaled_u).folded().to(DOUBLE)
+        if variant.linear or variant.value is None:
+            return code.finish(inner_product.value.total())
+        return code.finish(code["scale"] * self._sum_of_values(variant.value))
+
+    def _add_entry(self, entry: Value, u: Row, scaled_u: Row, sums: list[Variable]) -> None:
+        code, variant = self._code, self._variant
+        ahead = entry + _PREFETCH_DISTANCE * min(len(self._inner), 2)
+        ahead = (ahead < code["entries"]).choose(ahead, entry)
+        for n in variant.prefetched:
+            for kind in ("factor", "gradient")[: 1 + (n in variant.wanted)]:
+                self._prefetch(code[f"{kind}{n}"], code[f"index{n}"][ahead])
+        rows = {n: self._load(n, entry) for n in self._inner}
+        v, slope = product(rows.values()), code["data"][entry]
+        if not variant.linear:
+            m = code["model"][entry] = (u * v).folded().total().to(DOUBLE)
+            if variant.slope is None:
+                return
+            slope = evaluate(variant.slope, slope, m)
+        w = self._row_of(slope)
+        for total, addend in zip(sums, (w * v).vectors, strict=True):
+            total.value += addend
+        self._scatter(w * scaled_u, rows, entry)
+
+    def _scatter(self, common: Row, rows: dict[int, Row], position: Value) -> None:
+        for n in rows.keys() & self._variant.wanted:
+            addend = product([common, *(row for other, row in rows.items() if other != n)])
+            gradient = self._code[f"gradient{n}"]
+            for at, vector in zip(self._places(self._code[f"index{n}"][position]), addend.vectors, strict=True):
+                gradient[at] = gradient.load(at, self._variant.lanes) + vector
+
+    def _sum_of_values(self, formula: str) -> Value:
+        """In a loop of its own, where it can take a vector of entries at a time."""
+        code, lanes = self._code, self._variant.value_lanes
+        sums = [Variable(code.constant(0.0).spread(step)) for step in (lanes, 1)]
+        for part, (at, step) in enumerate(code.vector_loops(code["entries"], lanes)):
+            sums[part].value += evaluate(formula, code["data"].load(at, step).to(DOUBLE), code["model"].load(at, step))
+        return sums[0].value.total() + sums[1].value.total()
+
+    def _load(self, n: int, position: Value) -> Row:
+        places = self._places(self._code[f"index{n}"][position])
+        return Row([self._code[f"factor{n}"].load(at, self._variant.lanes) for at in places])
+
+    def _prefetch(self, matrix: Memory, row: Value) -> None:
+        vector_bytes = self._variant.lanes * (8 if matrix.scalar == DOUBLE else 4)
+        for at in self._places(row)[:: max(_CACHE_LINE // vector_bytes, 1)]:
+            matrix.prefetch(at)
+
+    def _places(self, row: Value) -> list[Value]:
+        lanes, vectors = self._variant.lanes, self._variant.vectors
+        first = row * (lanes * vectors)
+        return [first + lanes * vector for vector in range(vectors)]
+
+    def _row_of(self, number: Value) -> Row:
+        return Row([number.to(TYPES[self._variant.dtype]).spread(self._variant.lanes)] * self._variant.vectors)
