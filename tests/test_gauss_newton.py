@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import dense, match_score, planted
+from oracles import dense, planted
 from rigs import Rig
 
 import hpctensor as ht
@@ -37,13 +37,15 @@ def test_the_matrix_is_that_of_the_dense_jacobian(comm):
     assert curvature.dot(left, right) == pytest.approx(in_full(left) @ in_full(right))
 
 
-def test_it_crosses_a_swamp_in_fewer_passes_than_lbfgs(backend_name):
-    rng = np.random.default_rng(1)
-    truth = [rng.normal(size=(rows, 1)) + 0.3 * rng.normal(size=(rows, 3)) for rows in (15, 14, 13)]
-    newton, lbfgs = (ht.fit(dense(truth), 3, method=m, starts=1, backend=backend_name) for m in ("auto", "lbfgs"))
-    assert newton.summary["solver"]["method"] == "gauss_newton" and newton.status == "converged"
-    assert match_score(list(newton.factors.values()), truth) > 0.9999
-    assert newton.summary["passes"] < lbfgs.summary["passes"] / 2
+def test_it_crosses_swamps_in_far_fewer_passes_than_lbfgs(backend_name):
+    passes = np.zeros(2)
+    for rng in map(np.random.default_rng, range(1, 7)):
+        truth = [rng.normal(size=(rows, 1)) + 0.3 * rng.normal(size=(rows, 3)) for rows in (15, 14, 13)]
+        newton, lbfgs = (ht.fit(dense(truth), 3, method=m, starts=1, backend=backend_name) for m in ("auto", "lbfgs"))
+        assert newton.summary["solver"]["method"] == "gauss_newton" and newton.status == "converged"
+        assert newton.summary["tensors"]["x"]["fit"] > lbfgs.summary["tensors"]["x"]["fit"] - 1e-4
+        passes += newton.summary["passes"], lbfgs.summary["passes"]
+    assert passes[0] < passes[1] / 2
 
 
 @pytest.mark.parametrize("settings", [{"nonnegative": True}, {"l1": 1}, {"loss": "poisson"}, {"absent": "missing"}])

@@ -1,8 +1,10 @@
 """Sorts a block's entries into bounded tiles, on whichever device the back end uses."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, pairwise
 from types import ModuleType
 
 import numpy as np
@@ -12,6 +14,7 @@ from hpctensor.tensor import CHUNK_ENTRIES, Array, Entries
 
 _SHORTEST_USEFUL_FIBER = 2.0
 _WAYS = 64
+MOST_TILES_IN_HAND = 4
 ENTRIES_WORTH_A_THREAD = 2**14
 
 
@@ -39,10 +42,28 @@ def sorted_tiles(
     """
     xp, lead, shape = backend.xp, arrangement.outer[0], [len(counts) for counts in row_counts]
     tile_of_row = _cut(row_counts[lead], backend)
-    for parts in _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max(initial=0)) + 1), xp):
+
+    def sort(parts: list[Entries]) -> Entries:
         entries = Entries.join(parts)
         parts.clear()
-        yield _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes, xp)])
+        return _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes, xp)])
+
+    groups = _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max(initial=0)) + 1), xp)
+    return _ahead(sort, groups, min(backend.threads, MOST_TILES_IN_HAND) - 1 if tile_of_row.any() else 0)
+
+
+def _ahead(
+    sort: Callable[[list[Entries]], Entries], groups: Iterator[list[Entries]], helpers: int
+) -> Iterator[Entries]:
+    """Other threads sort the next tiles while the caller packs this one."""
+    if not helpers:
+        yield from map(sort, groups)
+        return
+    with ThreadPoolExecutor(helpers) as pool:
+        pending = deque(pool.submit(sort, parts) for parts in islice(groups, helpers))
+        while pending:
+            pending.extend(pool.submit(sort, parts) for parts in islice(groups, 1))
+            yield pending.popleft().result()
 
 
 def _group(

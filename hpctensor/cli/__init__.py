@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import io
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -21,6 +22,8 @@ from hpctensor.cli.schema import schema
 from hpctensor.cli.select_rank import select_rank
 from hpctensor.cli.stream import stream
 from hpctensor.parallel.launcher import launcher_position
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Decompose sparse tensors. Every command runs alone, or unchanged under mpiexec or srun.",
@@ -52,7 +55,10 @@ def main() -> None:
     # Labels may hold characters that a batch job's locale cannot write.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Most objects come from imports and live to the end. Searching them for cycles, above all at exit, is wasted time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with ExitStack() as stack:
+        stack.callback(gc.freeze)
         # Help and usage errors come before MPI starts, and should be printed once all the same.
         if launcher_position()[1] > 0:
             stack.enter_context(redirect_stdout(io.StringIO()))

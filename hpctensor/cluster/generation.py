@@ -95,7 +95,7 @@ def _write_counts(
     header = SparseTensor(name, wanted.modes, [], wanted.absent, tuple(map(range, recipe.shape(name))))
     # From 1, as a .tns file numbers them, so that both formats hold the same tensor.
     labels = {mode: np.arange(1, recipe.lengths[mode] + 1) for mode in wanted.modes if comm.is_root}
-    write_rounds(path, header, labels, rounds(), value_type, comm)
+    write_rounds(path, header, labels, rounds(), comm)
     return drawn
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from hpctensor.backends.base import Backend
 from hpctensor.backends.choice import make_backend
 from hpctensor.backends.memory import free_host_bytes
+from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.method import DEFAULT_MEMORY
@@ -45,7 +46,8 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     # On the host the entries are in memory already, and packing frees as much as it takes.
     on_gpu = backend.name == "gpu"
     shared = factor_bytes + 2 * held * on_gpu
-    each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(backend.tile_entries, max(listed) // comm.size)
+    in_hand = backend.tile_entries * min(backend.threads, MOST_TILES_IN_HAND)
+    each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(in_hand, max(listed) // comm.size)
     sharers = comm.gather_all(backend.location).count(backend.location)
     free = min(comm.gather_all(backend.free_bytes(sharers)))
     host_free = min(comm.gather_all(free_host_bytes(comm.size_on_node)))

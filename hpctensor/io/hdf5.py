@@ -66,8 +66,8 @@ def _read_axis(stored: h5py.Dataset, span: range, path: Path, comm: Communicator
 def _check_entries(chunk: Entries, first: int, axes: dict[str, Axis], path: Path) -> None:
     for index, (mode, axis) in zip(chunk.coords, axes.items(), strict=True):
         span = axis.span or range(len(axis.labels))
-        if (outside := (index < span.start) | (index >= span.stop)).any():
-            at = int(outside.argmax())
+        if index.min() < span.start or index.max() >= span.stop:
+            at = int(((index < span.start) | (index >= span.stop)).argmax())
             limits = f"{span.start} to {span.stop - 1}"
             raise _damaged(path, f"index {index[at]} of {mode}, in entry {first + at}, is outside {limits}")
     if (infinite := np.isinf(chunk.values)).any():
@@ -80,19 +80,28 @@ def _damaged(path: Path, fault: str) -> InputError:
 
 @contextmanager
 def hdf5_writer(
-    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], value_type: np.dtype
+    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
 ) -> Iterator[Callable[[Entries], None]]:
-    """Yields a function that appends entries."""
+    """Yields a function that appends entries. Values are stored as float32 for as long as that is exact."""
 
     def column(name: str, dtype: np.dtype) -> h5py.Dataset:
         chunks = (_STORED_CHUNK_ENTRIES,)
         return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=chunks, fletcher32=True)
 
-    def append(entries: Entries) -> None:
-        for stored, more in zip(columns, (*entries.coords, entries.values), strict=True):
-            stored.resize((len(stored) + len(more),))
-            stored[-len(more) :] = more
+    def extend(stored: h5py.Dataset, more: np.ndarray) -> None:
+        stored.resize((len(stored) + len(more),))
+        stored[-len(more) :] = more
         stream.check()
+
+    def append(entries: Entries) -> None:
+        if columns[-1].dtype == np.float32 and Entries((), entries.values).narrowed().values.dtype != np.float32:
+            narrow = columns.pop()
+            del file["values"]
+            columns.append(column("values", np.dtype(np.float64)))
+            for start in range(0, len(narrow), CHUNK_ENTRIES):
+                extend(columns[-1], narrow[start : start + CHUNK_ENTRIES])
+        for stored, more in zip(columns, (*entries.coords, entries.values), strict=True):
+            extend(stored, more)
 
     with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
@@ -101,5 +110,5 @@ def hdf5_writer(
             dtype = h5py.string_dtype() if labels[mode].dtype == object else None
             file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)
         columns = [column(f"indices/{mode}", index_type(len(labels[mode]))) for mode in tensor.modes]
-        columns.append(column("values", value_type))
+        columns.append(column("values", np.dtype(np.float32)))
         yield append

@@ -65,7 +65,7 @@ def write_tensor(
     rounds = distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm)
     if tensor.absent == "zero":
         rounds = (cells and cells[cells.values != 0] for cells in rounds)
-    write_rounds(path, tensor, labels, rounds, np.dtype(np.float64), comm, form)
+    write_rounds(path, tensor, labels, rounds, comm, form)
 
 
 def write_rounds(
@@ -73,7 +73,6 @@ def write_rounds(
     tensor: SparseTensor,
     labels: Mapping[str, np.ndarray],
     rounds: Iterable[Entries | None],
-    value_type: np.dtype,
     comm: Communicator,
     form: str | None = None,
 ) -> None:
@@ -89,7 +88,7 @@ def write_rounds(
         if form == "hdf5":
             from hpctensor.io.hdf5 import hdf5_writer
 
-            with hdf5_writer(temporary, tensor, labels, value_type) as append:
+            with hdf5_writer(temporary, tensor, labels) as append:
                 yield append
         elif form == "tns":
             from hpctensor.io.tensors.numbers import write_lines

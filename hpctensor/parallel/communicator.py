@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.parallel.launcher import launcher_position
+from hpctensor.parallel.launcher import launcher_position, may_be_launched
 from hpctensor.tensor import Array
 
 T = TypeVar("T")
@@ -156,6 +156,9 @@ class Communicator:
 
 def world() -> Communicator:
     """Every process that the launcher started."""
+    # Starting MPI takes a tenth of a second, which a lone process can save.
+    if not may_be_launched():
+        return Communicator()
     launched, _ = launcher_position()
     try:
         from mpi4py import MPI

@@ -12,9 +12,10 @@ from hypothesis.extra.numpy import arrays
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, whole_file
+from hpctensor.io.hdf5 import hdf5_writer
 from hpctensor.io.write import write_tensor
 from hpctensor.parallel.communicator import world
-from hpctensor.tensor import Share
+from hpctensor.tensor import Entries, Share, SparseTensor
 
 
 @pytest.fixture
@@ -149,3 +150,13 @@ def test_formats_with_a_header_keep_values_and_shape(read, cells, comm, folder, 
     after, shift = read(path), int(form in ("sptensor", "mtx"))
     assert cells(after) == {(i + shift, j + shift): value for (i, j), value in cells(before).items()}
     assert list(map(len, after.labels.values())) == [4, 5]
+
+
+@pytest.mark.parametrize("last, stored_type", [(3.0, np.float32), (0.1, np.float64)])
+def test_values_are_stored_as_narrowly_as_is_exact(last, stored_type, tmp_path):
+    header = SparseTensor("x", ("a", "b"), [], "zero", (range(3), range(3)))
+    with hdf5_writer(tmp_path / "x.h5", header, {"a": np.arange(3), "b": np.arange(3)}) as append:
+        for row, value in enumerate([1.0, 2.5, last]):
+            append(Entries((np.array([row]),) * 2, np.array([value])))
+    with h5py.File(tmp_path / "x.h5") as file:
+        assert file["values"].dtype == stored_type and file["values"][:].tolist() == [1.0, 2.5, last]
