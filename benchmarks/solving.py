@@ -86,7 +86,9 @@ def least_squares(args, path, rank):
 
     def cp_opt(seed, iterations):
         keys = {"rank": rank, "maxiters": iterations, "seed": seed, "ftol": 1e-12, "gtol": 1e-12}
-        return peers.genten_trace(peers.genten(path, "cp_opt", mttkrp_all_method="MttkrpAllDuplicated", **keys))
+        trace = peers.genten_trace(peers.genten(path, "cp_opt", mttkrp_all_method="MttkrpAllDuplicated", **keys))
+        # What this solver calls the fit is one less the squared error.
+        return np.column_stack([trace[:, 0], 1 - np.sqrt(1 - trace[:, 1])])
 
     iterations = int(PATIENCE["cp_opt"] * ours / (cp_opt(1, 10)[-1, 0] / 10)) + 1
     traces["GenTen CP-OPT"] = [cp_opt(seed, iterations) for seed in SEEDS]

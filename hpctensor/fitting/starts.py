@@ -23,7 +23,7 @@ from hpctensor.tensor import Array
 
 EXTRA_RANK = 0.5
 
-_WARM_SWEEPS = {"lbfgs": 4, "gauss_newton": 1}
+_WARM_SWEEPS = 4
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 
 
@@ -94,9 +94,8 @@ class _Search:
         if config.init == "random":
             return objective.layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = marginal_factors(objective, rank, key)
-        sweeps = _WARM_SWEEPS.get(self._settings.method)
-        if sweeps and all(term.is_plain_least_squares for term in objective.terms):
-            factors = balanced(objective, ALS(objective).sweep(factors, sweeps))
+        if self._settings.method == "lbfgs" and all(term.is_plain_least_squares for term in objective.terms):
+            factors = balanced(objective, ALS(objective).sweep(factors, _WARM_SWEEPS))
         return objective.layout.to_unknowns(factors)
 
     def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:

@@ -69,9 +69,10 @@ def row_scale(objective: Objective) -> Array | None:
 
 def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
     """Damped in proportion to the diagonal, so that the components' scales do not matter. Dead ones get 0."""
-    diagonal = hessian.diagonal()
-    scale = np.where(diagonal > 0, 1 / np.sqrt(np.maximum(diagonal, 1e-300)), 0)
-    return scale * np.linalg.inv(scale * hessian * scale[:, None] + damping * np.eye(len(scale))) * scale[:, None]
+    diagonal = hessian.diagonal(axis1=-2, axis2=-1)
+    scale = (diagonal > 0) / np.sqrt(np.maximum(diagonal, 1e-300))
+    rows, columns = scale[..., None], scale[..., None, :]
+    return rows * np.linalg.inv(rows * hessian * columns + damping * np.eye(hessian.shape[-1])) * columns
 
 
 def row_hessian(objective: Objective, moments: Moments, cost: Penalty, segment: Segment) -> np.ndarray:

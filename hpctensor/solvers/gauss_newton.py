@@ -11,7 +11,7 @@ from hpctensor.solvers.base import Frozen, State
 from hpctensor.tensor import Array
 
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 1e-9, 1e12
-_MOST_INNER_STEPS, _INNER_TOLERANCE = 20, 1e-2
+_MOST_INNER_STEPS, _INNER_TOLERANCE = 10, 1e-2
 
 
 class GaussNewton:

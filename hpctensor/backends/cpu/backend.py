@@ -37,6 +37,8 @@ class CpuBackend(HostArrays):
         self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
 
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
+        if rows * width <= NUMBERS_IN_CACHE:
+            return [task(slice(0, rows))]
         pieces = slices(rows, width, NUMBERS_IN_CACHE)
         threads = min(self.threads, max(len(pieces) // _PIECES_WORTH_A_THREAD, 1))
         bounds = [len(pieces) * thread // threads for thread in range(threads + 1)]
