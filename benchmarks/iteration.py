@@ -18,16 +18,15 @@ ROUNDS, ITERATIONS = 5, 25
 
 def time_iterations(folder, name, rank):
     from threadpoolctl import threadpool_limits
-    from workloads import prepare, read
+    from workloads import planned, read, start_of
 
-    from hpctensor.fitting.method import DEFAULT_MEMORY
     from hpctensor.solvers.lbfgs import LBFGS
 
-    objective, x = prepare(read(folder, name), rank)
-    solver, work = LBFGS(objective, DEFAULT_MEMORY), objective.work
+    settings, objective = planned(read(folder, name), rank, method="lbfgs")
+    solver, work = LBFGS(objective, settings.memory), objective.work
     with threadpool_limits(1, "blas"):
-        state = solver.start(x)
-        for _ in range(DEFAULT_MEMORY):
+        state = solver.start(start_of(objective, rank))
+        for _ in range(settings.memory + 1):
             state = solver.step(state)
         start, kernel, passes = time.perf_counter(), work.kernel_seconds, work.passes
         for _ in range(ITERATIONS):
@@ -62,11 +61,11 @@ def main():
             command = ["mpiexec", "-n", str(processes), sys.executable, *sys.argv, "--worker"]
             environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MPIEXEC_TIMEOUT": "600"}
             results[processes, threads].append(json.loads(subprocess.check_output(command, env=environment)))
-    print("| processes x threads | iteration | its kernel passes | ratio | speed-up |")
+    print("| processes x threads | iteration | passes | their time | ratio | speed-up |")
     for (processes, threads), rounds in results.items():
-        whole, kernel, _ = map(statistics.median, zip(*rounds, strict=True))
+        whole, kernel, passes = map(statistics.median, zip(*rounds, strict=True))
         speed_up = statistics.median(times[0] for times in results[1, 1]) / whole
-        times = f"{1e3 * whole:.1f} ms | {1e3 * kernel:.1f} ms"
+        times = f"{1e3 * whole:.1f} ms | {passes:.2f} | {1e3 * kernel:.1f} ms"
         print(f"| {processes} x {threads} | {times} | {whole / kernel:.2f} | {speed_up:.2f} |")
 
     with tempfile.TemporaryDirectory() as folder:

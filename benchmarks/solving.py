@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from bisect import bisect
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -112,15 +113,16 @@ def poisson(args, path, rank):
         )
         return seconds, likelihood / share.values.sum()
 
-    # It prints its loss only at the end, so it is run again with half the iterations, for as long as those will do.
+    # It prints its loss only at the end, so the first iteration that will do is found by bisection.
     for inner in (10, 2):
         most, own = int(PATIENCE["APR"] * ours / (apr(1, inner, 2)[0] / 2)) + 1, []
         for seed in SEEDS:
-            iterations, points = most, [apr(seed, inner, most)]
-            while points[0][1] >= target and iterations > 1:
-                iterations = int(iterations * 0.7)
-                points.insert(0, apr(seed, inner, iterations))
-            own.append(np.array(points))
+            after = cache(partial(apr, seed, inner))
+            if after(most)[1] >= target:
+                first = bisect(range(most), False, lo=1, key=lambda count, after=after: after(count)[1] >= target)
+                own.append(np.array([after(first)]))
+            else:
+                own.append(np.array([after(most)]))
         traces[f"ALTO CP-APR, {inner} inner iterations"] = own
     for tool, own in traces.items():
         row(f"{path.stem}, {rank}", tool, seconds_to(target, own), ours, own, target)

@@ -26,13 +26,21 @@ def read(folder, name):
         return ht.Share(arrays["coords"], arrays["values"], tuple(arrays["shape"].tolist()))
 
 
-def prepare(share, rank, backend="cpu", **settings):
-    """The objective that a fit would use, and a start. In a job, the first process brings all the entries."""
+def planned(share, rank, backend="cpu", **settings):
+    """The solver's settings and the objective that a fit would use. In a job, the first process brings all the entries."""
     comm = world()
     config = load_config(share if comm.is_root else None, {"rank": rank, **settings}, comm)
     backend = make_backend(backend, config.dtype, threads_per_process(comm))
-    _, objective = plan(build_problem(config, read_dataset(config.tensors, comm), backend, comm))
-    return objective, objective.layout.to_unknowns(marginal_factors(objective, rank, key=0))
+    return plan(build_problem(config, read_dataset(config.tensors, comm), backend, comm))
+
+
+def start_of(objective, rank):
+    return objective.layout.to_unknowns(marginal_factors(objective, rank, key=0))
+
+
+def prepare(share, rank, backend="cpu", **settings):
+    _, objective = planned(share, rank, backend, **settings)
+    return objective, start_of(objective, rank)
 
 
 def table_of(config):

@@ -97,7 +97,14 @@ class Stream:
             InputError: for a slice that cannot be taken, which leaves the model as it was.
         """
         with self._comm.abort_on_fault(), self._threads.limit(limits=1, user_api="blas"):
-            reports = self._tracker.update(given_slice(data, label, self._tracker))
+            tracker = self._tracker
+            known = dict(tracker.book.labels), dict(tracker.outlines)
+            try:
+                tracker.screen(piece := given_slice(data, label, tracker))
+            except InputError:
+                tracker.book.labels, tracker.outlines = known
+                raise
+            reports = tracker.update(piece)
         return reports[-1] if reports else None
 
     def model(self) -> Model:

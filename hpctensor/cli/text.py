@@ -135,7 +135,9 @@ def _component_lines(components: list[dict[str, Any]]) -> list[str]:
     for number, component in enumerate(components[:_MOST_COMPONENTS_SHOWN], 1):
         width = max(map(len, component["top"]))
         lines += [f"Component {number} ({component['share']:.1%})"]
-        lines += [f"  {mode:{width}}  {', '.join(map(str, labels))}" for mode, labels in component["top"].items()]
+        for mode, labels in component["top"].items():
+            separator = "; " if any("," in str(label) for label in labels) else ", "
+            lines += [f"  {mode:{width}}  {separator.join(map(str, labels))}"]
     hidden = len(components) - _MOST_COMPONENTS_SHOWN
     return lines + ([f"... and {hidden} more, which --json lists."] if hidden > 0 else [])
 

@@ -11,7 +11,9 @@ from hpctensor.solvers.base import Frozen, State
 from hpctensor.tensor import Array
 
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 1e-9, 1e12
-_MOST_INNER_STEPS, _INNER_TOLERANCE = 10, 1e-2
+_INNER_TOLERANCE = 1e-2
+# A rough step will do while there is damping. Without, it is a swamp or a close fit, and accuracy pays.
+_INNER_STEPS, _INNER_STEPS_UNDAMPED, _NEXT_TO_NO_DAMPING = 10, 30, 1e-4
 
 
 class GaussNewton:
@@ -59,7 +61,7 @@ def _conjugate_gradients(curvature: Curvature, damping: float) -> np.ndarray:
     inverses, residual = curvature.block_inverses(damping), -curvature.gradient
     step, direction = np.zeros_like(residual), residual @ inverses
     first = size = curvature.dot(residual, direction)
-    for _ in range(_MOST_INNER_STEPS):
+    for _ in range(_INNER_STEPS if damping > _NEXT_TO_NO_DAMPING else _INNER_STEPS_UNDAMPED):
         product = curvature.times(direction, damping)
         if not (size > _INNER_TOLERANCE**2 * first and (bend := curvature.dot(direction, product)) > 0):
             break

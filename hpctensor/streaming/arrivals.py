@@ -1,7 +1,9 @@
 """Finds the files under a pattern that are new, or have changed, and whose writers have finished. Local."""
 
+import math
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from hpctensor.io.labels import natural_order
 QUIET_SECONDS = 1.0
 # For text whose last line has no end: its writer may be on another machine, and between two writes.
 QUIET_SECONDS_IN_MID_LINE = 10.0
+PATIENCE_SECONDS = 60.0
 
 _DRAFT_ENDINGS = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".swp", "~")
 
@@ -26,8 +29,9 @@ class Stamp(NamedTuple):
 
 
 class Arrivals:
-    def __init__(self, patterns: list[Path], own_files: list[Path]) -> None:
-        self._patterns, self._own_files = patterns, own_files
+    def __init__(self, patterns: list[Path], own_files: list[Path], notify: Callable[[str], None]) -> None:
+        self._patterns, self._own_files, self._notify = patterns, own_files, notify
+        self._blocker, self._blocked_since = "", 0.0
         self._seen: dict[str, tuple[Stamp, float]] = {}
         """Each file that waits, and since when it has been as it is."""
 
@@ -47,7 +51,15 @@ class Arrivals:
         finished = quiet - _open_for_writing() if quiet else quiet
         names = natural_order(self._seen)
         waits = np.array([name not in finished and name not in taken for name in names] + [True])
+        self._watch_blocker(names[waits.argmax()] if waits[:-1].any() else "", now)
         return [(name, self._seen[name][0]) for name in names[: waits.argmax()] if name in finished]
+
+    def _watch_blocker(self, name: str, now: float) -> None:
+        if name != self._blocker:
+            self._blocker, self._blocked_since = name, now
+        elif name and now - self._blocked_since >= PATIENCE_SECONDS:
+            self._blocked_since = math.inf
+            self._notify(f"{name} is still being written. It and the files after it wait until it is closed.")
 
     def _stamps(self) -> dict[str, Stamp]:
         stamps = {}

@@ -38,7 +38,7 @@ class Inbox:
             _check_source(f"tensors.{name}", source, streamed)
             bins = bins_of(source, streamed) if source.table_modes or streamed in source.labelled_modes else _INDICES
             self._timelines[name] = Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
-            self._arrivals[name] = Arrivals(source.path or [], own_files)
+            self._arrivals[name] = Arrivals(source.path or [], own_files, notify)
 
     def collect(self) -> tuple[int, bool]:
         """Takes the files that are ready. Returns how many, and whether others are on their way."""

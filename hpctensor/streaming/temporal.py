@@ -34,7 +34,7 @@ def solve_time_row(terms: Sequence[Term], usual: np.ndarray, nonnegative: bool, 
         gradient = here.gradient + basis.l1 * signs
         # Those that their own Newton step would take to zero go straight there.
         free = (signs == 0) | (abs(row) * here.hessian.diagonal() > signs * gradient)
-        damping = np.diag(abs(gradient) / (_REACH * (abs(usual) + abs(row)) + 1e-300))
+        damping = np.diag(abs(gradient) / (_REACH * (abs(usual).max() + abs(row))))
         direction = -row
         direction[free] = -damped_inverse((here.hessian + damping)[np.ix_(free, free)], 1e-12) @ gradient[free]
         for trial in range(_MOST_TRIALS):

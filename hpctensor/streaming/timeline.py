@@ -2,13 +2,12 @@
 
 from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.modes import Mode
-from hpctensor.io.tables.grids import bin_grid
+from hpctensor.io.tables.grids import bin_grid, on_clock
 
 FAR = 100
 """In slices: a longer gap has to be borne out."""
@@ -22,7 +21,7 @@ class Timeline:
 
     def __init__(self, bins: Mode | None, zone: str | None, key: str) -> None:
         self._bins, self._key = bins, key
-        start, until = (_on_clock(at, zone) for at in (bins.start, bins.until)) if bins else (None, None)
+        start, until = (on_clock(at, zone, key) for at in (bins.start, bins.until)) if bins else (None, None)
         self._grid: Any = bin_grid(bins, start) if bins else None
         self.start, self.until = (None if at is None else self._numbers(np.array([at]))[0] for at in (start, until))
 
@@ -59,13 +58,6 @@ class Timeline:
     @staticmethod
     def _numbers(starts: np.ndarray) -> np.ndarray:
         return starts.astype("M8[us]").astype(np.int64) / 1e6 if starts.dtype.kind == "M" else starts.astype(float)
-
-
-def _on_clock(limit: float | datetime | None, zone: str | None) -> Any:
-    if not isinstance(limit, datetime):
-        return limit
-    local = limit.astimezone(ZoneInfo(zone)) if zone and limit.tzinfo else limit
-    return np.datetime64(local.replace(tzinfo=None), "us")
 
 
 def typical_rows(rows: np.ndarray) -> float:

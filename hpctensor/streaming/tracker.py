@@ -65,6 +65,7 @@ class Tracker:
         listed = self.screen(piece)
         if self.start is None and not self.settings.warmup:
             assert isinstance(self.config.init, Path)
+            self._check_all_seen()
             check_saved(self.config.init, self._saved, self.outlines)
             self._begin(self._saved)
         if self.start is not None:
@@ -92,6 +93,7 @@ class Tracker:
             return []
         if not self._filled:
             raise InputError("The stream has had no slice with any cell in it, so there is no model. Check the input.")
+        self._check_all_seen()
         streamed, began = self.settings.mode, time.perf_counter()
         facts = self.outlines, self.book.labels, self.backend, self._stops, self.comm, self._observer
         return self._begin(fit_slices(self.config, streamed, self.waiting, *facts), time.perf_counter() - began)
@@ -134,6 +136,12 @@ class Tracker:
         self._updater = make_updater(self.settings, self.basis, self._key)
         self._updater.thaw(frozen["updater"])
         self._usual, self._detector.recent, self.ledger = frozen["usual"], frozen["recent"], Ledger(**frozen["ledger"])
+
+    def _check_all_seen(self) -> None:
+        if unseen := [name for name in self.config.tensors if name not in self.outlines]:
+            raise InputError(
+                f"Tensor {unseen[0]} has had no slice, and the stream cannot start without. Check its input."
+            )
 
     def _begin(self, model: Ktensors, seconds: float = 0.0) -> list[Report]:
         unpacked, rows = unpack(model, self.config, self.settings.mode, self.outlines)

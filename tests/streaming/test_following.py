@@ -133,11 +133,14 @@ def test_a_file_is_not_taken_half_written_and_may_grow(folder, follow):
 
 def test_a_file_that_is_open_or_in_mid_line_waits_and_holds_later_ones_back(tmp_path, monkeypatch):
     monkeypatch.setattr(arrivals, "QUIET_SECONDS", 0.0)
-    watch = arrivals.Arrivals([tmp_path / "*"], [])
+    monkeypatch.setattr(arrivals, "PATIENCE_SECONDS", 0.0)
+    notices = []
+    watch = arrivals.Arrivals([tmp_path / "*"], [], notices.append)
     (tmp_path / "10.csv").write_text("a\n")
     with (tmp_path / "9.csv").open("w") as file:
         print("a", file=file, flush=True)
-        assert watch.ready({}) == []
+        assert [watch.ready({}) for _ in range(3)] == [[], [], []]
+        assert len(notices) == 1 and "9.csv is still being written" in notices[0]
     assert [name for name, _ in watch.ready({})] == [str(tmp_path / "9.csv"), str(tmp_path / "10.csv")]
     (tmp_path / "10.csv").write_text("a\nb")
     assert len(watch.ready({})) == 1

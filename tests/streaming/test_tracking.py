@@ -78,6 +78,15 @@ def test_a_burst_gets_the_top_score_with_its_cells_named(loss):
     assert reports[20]["local_loss"] is None and not model.factors["mode2"][20].any()
 
 
+def test_a_component_comes_back_after_a_long_absence():
+    rng = np.random.default_rng(5)
+    a, b = np.kron(np.eye(2), np.ones((3, 1))), rng.uniform(1, 2, (4, 2))
+    times = rng.uniform(5, 9, (420, 2))
+    times[10:-1, 1] = 0
+    x = dense([a, b, times])
+    np.testing.assert_allclose(reconstruct(replayed(x, rank=2, loss="poisson"))[..., -1], x[..., -1], rtol=0.02)
+
+
 def coupled(**settings):
     rng = np.random.default_rng(4)
     a, b, time, c = planted((12, 10, 30, 6), 3, rng)
@@ -159,7 +168,7 @@ def test_updates_from_python_equal_a_replay_and_may_grow(folder, comm):
             stream = ht.Stream(**settings, checkpoint={"path": folder / "state"})
     np.testing.assert_allclose(reconstruct(stream.model()), reconstruct(replayed(x, **settings)), rtol=1e-6, atol=1e-9)
     for bad, label, complaint in (
-        (-x[..., 0], None, "0 or more"),
+        (-np.ones((30, 10)), None, "0 or more"),
         (x, None, "this one has 3"),
         (x[..., 0], 5, "closed"),
     ):

@@ -1,16 +1,15 @@
 """Reads the columns of a table in the way that one tensor's keys ask."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.bin_keys import Spelling
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.grids import on_clock
 from hpctensor.io.tables.numbers import read_numbers
 from hpctensor.io.tables.table import Table
 from hpctensor.io.tables.times import read_times
@@ -47,11 +46,4 @@ class Columns:
 
     def limit(self, limit: float | datetime | None, own_key: str) -> Any:
         """In the type of a column, and on its clock."""
-        if not isinstance(limit, datetime):
-            return limit
-        if limit.tzinfo and self.source.timezone:
-            with suppress(OverflowError):  # at either end of the calendar, where a few hours do not matter
-                limit = limit.astimezone(ZoneInfo(self.source.timezone))
-        elif limit.tzinfo:
-            raise InputError(f"{own_key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone.")
-        return np.datetime64(limit.replace(tzinfo=None), "us")
+        return on_clock(limit, self.source.timezone, own_key)

@@ -1,10 +1,13 @@
 """Bins of one width, numbered from an origin."""
 
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from hpctensor.errors import InputError
 from hpctensor.io.bin_keys import Bins
 from hpctensor.io.durations import DAY
 
@@ -15,6 +18,16 @@ _A_JANUARY = np.datetime64("2000-01", "M")
 def bin_grid(mode: Bins, start: Any) -> "TimeGrid | NumberGrid":
     """`start` is `from` as a NumPy time or a number, or None."""
     return TimeGrid(mode, start) if mode.is_time else NumberGrid(mode, start)
+
+
+def on_clock(limit: float | datetime | None, zone: str | None, key: str) -> Any:
+    """`from` or `until` in the type of a column, and in the tensor's time zone."""
+    if not isinstance(limit, datetime):
+        return limit
+    if limit.tzinfo and not zone:
+        raise InputError(f"{key}: {limit} has an offset from UTC. Remove it, or set the tensor's timezone.")
+    local = limit.astimezone(ZoneInfo(zone)) if zone and limit.tzinfo else limit
+    return np.datetime64(local.replace(tzinfo=None), "us")
 
 
 class TimeGrid:
