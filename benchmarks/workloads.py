@@ -27,7 +27,7 @@ def read(folder, name):
 
 
 def planned(share, rank, backend="cpu", **settings):
-    """The solver's settings and the objective that a fit would use. In a job, the first process brings all the entries."""
+    """The solver's settings and the objective that a fit would use. The first process brings all the entries."""
     comm = world()
     config = load_config(share if comm.is_root else None, {"rank": rank, **settings}, comm)
     backend = make_backend(backend, config.dtype, threads_per_process(comm))
