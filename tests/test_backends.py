@@ -183,3 +183,16 @@ def test_compiled_products_agree_with_blas(width):
         results.append([target, vector, *tables, products.dots(vectors[:, 5:58], vector)])
     for found, expected in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize(("count", "width"), [(0, 3), (7, 1), (40, 10), (9_000, 37)])
+def test_chosen_rows_are_added_to_chosen_rows(backend_name, dtype, count, width):
+    rng, backend = np.random.default_rng(3), make_backend(backend_name, dtype, threads=2)
+    expected, rows = rng.normal(size=(2 * count + 1, width)).astype(dtype), rng.normal(size=(5, width)).astype(dtype)
+    positions, picks = rng.permutation(len(expected))[:count], rng.integers(5, size=count)
+    target = backend.xp.array(expected)
+    backend.add_rows(target, *map(backend.xp.asarray, (positions, rows, picks)))
+    for position, pick in zip(positions, picks, strict=True):
+        expected[position] += rows[pick]
+    np.testing.assert_array_equal(backend.to_host(target), expected)

@@ -106,6 +106,9 @@ class Backend(Protocol):
     def products(self, shape: tuple[int, ...]) -> Products:
         """For the pieces of C-contiguous arrays of this shape."""
 
+    def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
+        """`target[positions] += rows[picks]`, for a C-contiguous target and distinct positions."""
+
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""
 

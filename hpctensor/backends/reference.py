@@ -59,6 +59,9 @@ class NumpyBackend(HostArrays):
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         return list(map(task, slices(rows, width, NUMBERS_IN_CACHE)))
 
+    def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
+        target[positions] += rows[picks]
+
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         step = self.tile_entries
         return [entries[start : start + step] for start in range(0, len(entries), step)]

@@ -10,6 +10,19 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership, Route
 from hpctensor.tensor import Array
 
+Collective = Callable[[Array, Array], None]
+
+
+class _End:
+    """Where a route's rows lie in one buffer: that of the owned rows, or that of the local ones."""
+
+    def __init__(self, staying: np.ndarray, moving: Sequence[np.ndarray], backend: Backend) -> None:
+        self.staying, self.moving = backend.xp.asarray(staying), backend.xp.asarray(np.concatenate(moving))
+        picks = backend.xp.arange(len(self.moving))
+        bounds = np.cumsum([0, *map(len, moving)]).tolist()
+        self.batches = [(self.moving[a:b], picks[a:b]) for a, b in pairwise(bounds) if b > a]
+        """Positions in the buffer and in the message. No batch has a row twice."""
+
 
 class RowExchange:
     """A plan, built once, for several factors stacked in one buffer.
@@ -24,9 +37,6 @@ class RowExchange:
         self._staged: dict[tuple, np.ndarray] = {}
         routes = sorted({factor.route for factor in factors}) if comm.size > 1 else []
         self._legs = [_Leg(route, factors, self._owned_starts, backend, comm) for route in routes]
-        if self._legs:
-            self._arrival = backend.xp.asarray(np.argsort(np.concatenate([leg.order for leg in self._legs])))
-            self._departures = [backend.xp.asarray(leg.order) for leg in self._legs]
 
     @property
     def local_rows(self) -> int:
@@ -40,24 +50,28 @@ class RowExchange:
         """The rows that the local entries need."""
         if not self._legs:
             return owned
-        received = [self._move(leg.expand, owned.take(leg.owned_rows, axis=0), len(leg.order)) for leg in self._legs]
-        rows = received[0] if len(received) == 1 else np.concatenate(received)
-        return rows.take(self._arrival, axis=0)
+        local = self._backend.zeros((self.local_rows, owned.shape[1]))
+        for leg in self._legs:
+            self._backend.add_rows(local, leg.local.staying, owned, leg.owned.staying)
+            self._move(leg.expand, owned, leg.owned, local, leg.local)
+        return local
 
     def fold(self, partial: Array) -> Array:
         """Every process's contributions to the rows owned here, added up."""
         if not self._legs:
             return partial
         owned = self._backend.zeros((int(self._owned_starts[-1]), partial.shape[1]))
-        for leg, departure in zip(self._legs, self._departures, strict=True):
-            received = self._move(leg.fold, partial.take(departure, axis=0), len(leg.owned_rows))
-            # One sender at a time, since several may add to one row.
-            for sender in leg.senders:
-                rows = leg.owned_rows[sender]
-                owned[rows] = owned.take(rows, axis=0) + received[sender]
+        for leg in self._legs:
+            self._backend.add_rows(owned, leg.owned.staying, partial, leg.local.staying)
+            self._move(leg.fold, partial, leg.local, owned, leg.owned)
         return owned
 
-    def _move(self, collective: Callable[[Array, Array], None], send: Array, rows: int) -> Array:
+    def _move(self, collective: Collective, source: Array, start: _End, target: Array, end: _End) -> None:
+        received = self._exchanged(collective, source.take(start.moving, axis=0), len(end.moving))
+        for positions, picks in end.batches:
+            self._backend.add_rows(target, positions, received, picks)
+
+    def _exchanged(self, collective: Collective, send: Array, rows: int) -> Array:
         xp, shape = self._backend.xp, (rows, send.shape[1])
         if xp is np or self._comm.takes_device_arrays:
             received = xp.empty(shape, send.dtype)
@@ -88,9 +102,8 @@ class _Leg:
         self._route, self._comm = route, comm
         chosen = [n for n, factor in enumerate(factors) if factor.route == route]
         owners = np.concatenate([f.owner_of_local if f.route == route else np.full(len(f.local), -1) for f in factors])
-        self.order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
-        """The local rows in the order in which they travel: by owner, then by factor, then by id."""
-        self._local_counts = np.bincount(owners[self.order], minlength=comm.size)
+        # The local rows in the order in which they travel: by owner, then by factor, then by id.
+        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
         if route == "allreduce":
             requests = [[factors[n].owned for n in chosen]]
         else:
@@ -102,10 +115,14 @@ class _Leg:
             )
             for request in requests
         ]
-        self.owned_rows = backend.xp.asarray(np.concatenate(positions))
+        stays, kept = np.zeros(len(order), bool), order[:0]
+        if route == "alltoallv":
+            # Most of a long factor's rows are used where they are owned, and need not pass through MPI.
+            stays = owners[order] == comm.index
+            kept, positions[comm.index] = positions[comm.index], kept
+        self.owned, self.local = _End(kept, positions, backend), _End(order[stays], [order[~stays]], backend)
         self._owned_counts = np.array([len(rows) for rows in positions])
-        bounds = np.cumsum([0, *self._owned_counts]).tolist()
-        self.senders = [slice(start, stop) for start, stop in pairwise(bounds) if stop > start]
+        self._local_counts = np.bincount(owners[order[~stays]], minlength=comm.size)
 
     def expand(self, send: Array, receive: Array) -> None:
         if self._route == "allreduce":

@@ -12,6 +12,7 @@ from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Inte
 from hpctensor.backends.cpu.kernel import Variant, write_kernel
 from hpctensor.backends.cpu.machine import Machine, address, host
 from hpctensor.backends.cpu.products import WIDEST, CompiledProducts
+from hpctensor.backends.cpu.rows import write_add_rows
 from hpctensor.backends.cpu.runs import Runs
 from hpctensor.backends.cpu.sampling import write_draw_cells, write_draw_positions
 from hpctensor.backends.formulas import spell
@@ -48,6 +49,16 @@ class CpuBackend(HostArrays):
     def products(self, shape: tuple[int, ...]) -> Products:
         is_worth_it = math.prod(shape) >= _NUMBERS_WORTH_COMPILING and shape[1] <= WIDEST and self.dtype == np.float64
         return CompiledProducts(self._machine) if is_worth_it else Products()
+
+    def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
+        kernel = self._machine.kernel(write_add_rows, TYPE_NAMES[self.dtype], self._lanes(width := target.shape[1]))
+        rows = np.ascontiguousarray(rows, self.dtype)
+        positions, picks = (np.ascontiguousarray(index, np.int64) for index in (positions, picks))
+
+        def of_piece(part: slice) -> None:
+            kernel(len(picks[part]), width, *map(address, (positions[part], picks[part], target, rows)))
+
+        self.over_pieces(of_piece, len(picks), width)
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not len(entries):

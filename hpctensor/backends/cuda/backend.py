@@ -72,6 +72,9 @@ class CudaBackend:
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         return list(map(task, slices(rows, width, _NUMBERS_IN_A_PIECE)))
 
+    def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
+        target[positions] += rows[picks]
+
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not (count := len(entries)):
             return []
