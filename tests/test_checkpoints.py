@@ -35,11 +35,13 @@ def in_single_steps(fit):
     [
         {"starts": 3, "nonnegative": True, "max_iterations": 3},
         {"method": "als"},
+        {"method": "gauss_newton"},
+        {"method": "lbfgs"},
         {"loss": "bernoulli", "method": "adam", "epoch_steps": 4},
         {"loss": "bernoulli_logit", "method": "sgd", "epoch_steps": 4, "nonzero_samples": 50, "zero_samples": 50},
         {"loss": "bernoulli_logit", "method": "lbfgs", "zeros": "sample", "zero_samples": 200},
     ],
-    ids=["race", "als", "adam", "sgd", "fixed sample"],
+    ids=["race", "als", "gauss_newton", "lbfgs", "adam", "sgd", "fixed sample"],
 )
 def test_every_solver_resumes_as_if_it_had_never_stopped(folder, fast_backend, settings):
     settings = {"starts": 1, "max_iterations": 5, "tolerance": 0, "backend": fast_backend} | settings

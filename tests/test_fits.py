@@ -15,7 +15,9 @@ def found(model):
 
 
 @pytest.mark.usefixtures("in_any_job")
-@pytest.mark.parametrize("settings", [{}, {"method": "als"}, {"nonnegative": True}, {"dtype": "float32"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"method": "als"}, {"method": "lbfgs"}, {"nonnegative": True}, {"dtype": "float32"}], ids=str
+)
 def test_a_planted_model_is_recovered_in_standard_form(fast_backend, settings):
     truth = planted(SHAPE, 3, np.random.default_rng(0))
     model = ht.fit(dense(truth), 3, backend=fast_backend, starts=2, **settings)
@@ -115,11 +117,12 @@ def test_coupling_determines_a_factor_that_neither_tensor_does_alone(fast_backen
         "second": {"data": 1e4 * dense([shared, d, e]), "modes": ["shared", "d", "e"]},
     }
 
-    def score(*names):
-        model = ht.fit({"tensors": {name: tensors[name] for name in names}}, 3, backend=fast_backend, starts=3)
+    def score(*names, method="lbfgs"):
+        config = {"tensors": {name: tensors[name] for name in names}}
+        model = ht.fit(config, 3, backend=fast_backend, starts=3, method=method)
         return match_score([model.factors["shared"]], [shared])
 
-    assert score("first", "second") > 0.9999
+    assert min(score("first", "second", method=method) for method in ("lbfgs", "gauss_newton")) > 0.9999
     assert max(score("first"), score("second")) < 0.99
 
 
@@ -180,7 +183,7 @@ def test_a_time_outside_a_tensors_span_is_missing_not_zero(tmp_path):
     tensors = {
         name: {"path": tmp_path / f"{name}.csv", "modes": {"day": day, name: "key"}} for name in ("long", "short")
     }
-    for method in ("lbfgs", "als"):
+    for method in ("lbfgs", "als", "gauss_newton"):
         model = ht.fit({"tensors": tensors}, 1, method=method)
         np.testing.assert_allclose(reconstruct(model, "short"), np.outer(list(level.values()), [1, 2]), rtol=1e-4)
 

@@ -50,7 +50,8 @@ def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss):
 
 
 @pytest.mark.mpi
-def test_collective_calls_do_not_grow_with_the_tensors(comm):
+@pytest.mark.parametrize(("method", "expected"), [("lbfgs", 6), ("gauss_newton", 5)])
+def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
     def calls(count):
         data = [clustered((20, 30, 30), 2000, t) if comm.is_root else None for t in range(count)]
         tensors = {f"x{t}": {"data": x, "modes": ["time", f"a{t}", f"b{t}"]} for t, x in enumerate(data)}
@@ -58,6 +59,7 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm):
         ht.fit(
             {"tensors": tensors},
             2,
+            method=method,
             starts=1,
             max_iterations=9,
             tolerance=0,
@@ -68,7 +70,7 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm):
     made, timed = [], Communicator._timed
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Communicator, "_timed", lambda self: made.append(1) or timed(self))
-        assert calls(1) == calls(7) == 6
+        assert calls(1) == calls(7) == expected
 
 
 def test_blocks_of_correlated_short_modes_are_evened_out():

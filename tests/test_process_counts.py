@@ -32,8 +32,10 @@ def assert_same(model, reference):
         {"starts": 1, "init": "random", "ridge": 1},
         {"starts": 1, "nonnegative": ["a"], "l1": {"b": 1e-3}},
         {"starts": 1, "method": "als"},
+        {"starts": 1, "method": "gauss_newton"},
+        {"starts": 1, "method": "lbfgs"},
     ],
-    ids=["default", "random", "bounds", "als"],
+    ids=["default", "random", "bounds", "als", "gauss_newton", "lbfgs"],
 )
 def test_coupled_least_squares(backend_name, exchange, settings):
     rng = np.random.default_rng(0)
