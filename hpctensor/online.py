@@ -76,7 +76,7 @@ class Stream:
             backend = choose_backend(config, threads_per_process(self._comm), self._comm)
             self._tracker = Tracker(config, backend, StopRequests(), self._comm, _ignore)
             record = None if restart else open_checkpoint(config, self._comm, streaming=True)
-            claim_destinations(config, True, restart, self._comm)
+            claim_destinations(config, True, restart, self._comm, reads_every_match=False)
             if record and config.checkpoint_path:
                 self._tracker.thaw(load_state(config.checkpoint_path, record, self._comm)["tracker"])
             else:

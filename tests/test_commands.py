@@ -135,3 +135,20 @@ def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
     summary = json.loads(run(f"fit {config} --json --set path={shared}/data/taxi/green_tripdata_2023-01.csv.gz").stdout)
     assert summary["solver"] == {"method": "lbfgs", "max_iterations": 500, "tolerance": 1e-4, "memory": 3}
     assert summary["status"] == "converged" and all(tensor["fit"] > 0.15 for tensor in summary["tensors"].values())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fit r.yaml --output x.tns",
+        "fit r.yaml --set checkpoint.path=x.tns --restart",
+        "stream r.yaml --mode mode2 --output x.tns",
+        "generate x.tns --like r.yaml",
+        "convert r.yaml x.tns",
+    ],
+)
+def test_a_file_that_a_pattern_names_is_never_replaced(run, tmp_path, line):
+    (tmp_path / "r.yaml").write_text("rank: 1\nbackend: numpy\ntensors: {x: {path: '*.tns'}}")
+    done = run(f"{line} --overwrite")
+    assert done.returncode == 2 and "x.tns is an input" in done.stderr
+    assert (tmp_path / "x.tns").read_text() == GOOD

@@ -28,6 +28,7 @@ def open_model(path: Path, data: Path | None, output: Path | None, overwrite: bo
     from hpctensor.io.files import format_of
     from hpctensor.io.models import read_model
     from hpctensor.io.models.output import check_compression
+    from hpctensor.io.outputs import claim_outputs
     from hpctensor.parallel.cores import threads_per_process
 
     # Polars looks at this once, when it is imported.
@@ -37,26 +38,12 @@ def open_model(path: Path, data: Path | None, output: Path | None, overwrite: bo
     if output:
         others = sources_of(data, None, comm) if data and is_configuration(data) else {}
         sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
-        inputs = [file for source in sources for file in (*(source.path or []), *source.label_files)]
-        check_output(output, [path, *filter(None, [data]), *inputs], overwrite, comm)
+        inputs = [file for source in sources for file in source.inputs]
+        claim_outputs([output], [path, *filter(None, [data]), *inputs], overwrite, comm)
         check_compression(output)
         if format_of(output) != "csv" or ".tsv" in output.name.lower():
             raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
     return model
-
-
-def check_output(output: Path, inputs: list[Path], overwrite: bool, comm: "Communicator") -> None:
-    """`inputs` may be patterns. Collective."""
-    from hpctensor.io.atomic import check_writable
-
-    with comm.agreement():
-        if comm.is_root:
-            place = output.resolve()
-            if any(
-                place == file.resolve() or (place.exists() and place.match(str(file.absolute()))) for file in inputs
-            ):
-                raise InputError(f"{output} is an input. Choose another name to write to.")
-            check_writable(output, overwrite)
 
 
 def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:

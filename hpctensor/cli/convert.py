@@ -44,6 +44,7 @@ def convert(
 
 def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communicator") -> None:
     from hpctensor.io.models import check_model_name, model_paths, read_model, write_model
+    from hpctensor.io.outputs import check_outputs
     from hpctensor.parallel.communicator import Communicator
 
     check_model_name(output)
@@ -51,7 +52,7 @@ def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communica
     with comm.agreement():
         if comm.is_root:
             model = read_model(source)
-            _check_outputs(model_paths(output, model.modes), [source], overwrite)
+            check_outputs(model_paths(output, model.modes), [source], overwrite)
             for path in write_model(output, model, Communicator(), overwrite):
                 print(f"Saved {path}", flush=True)
 
@@ -60,17 +61,14 @@ def _convert_tensors(
     source: Path, output: Path, form: str | None, assignments: list[str] | None, overwrite: bool, comm: "Communicator"
 ) -> None:
     from hpctensor.io.dataset import read_dataset
-    from hpctensor.io.files import find_files
+    from hpctensor.io.outputs import claim_outputs
     from hpctensor.io.write import check_fits_format, output_format, tensor_paths, write_tensor
     from hpctensor.parallel.cores import threads_per_process
 
     form = output_format(output, form)
     sources = sources_of(source, assignments, comm)
     paths = list(tensor_paths(output, sources).values())
-    with comm.agreement():
-        if comm.is_root:
-            inputs = [path for each in sources.values() for path in [*find_files(each.path or []), *each.label_files]]
-            _check_outputs(paths, [source, *inputs], overwrite)
+    claim_outputs(paths, [source, *(path for each in sources.values() for path in each.inputs)], overwrite, comm)
     dataset = read_dataset(sources, comm, threads_per_process(comm))
     for path, tensor in zip(paths, dataset.tensors, strict=True):
         check_fits_format(path, tensor, form)
@@ -80,13 +78,3 @@ def _convert_tensors(
         write_tensor(path, tensor, dataset.labels, comm, form)
         if comm.is_root:
             print(f"Saved {path}{caveat}", flush=True)
-
-
-def _check_outputs(paths: list[Path], inputs: list[Path], overwrite: bool) -> None:
-    from hpctensor.io.atomic import check_writable
-
-    taken = {path.resolve() for path in inputs}
-    for path in paths:
-        if path.resolve() in taken:
-            raise InputError(f"{path} is an input. Choose another name to write to.")
-        check_writable(path, overwrite)

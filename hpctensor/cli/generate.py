@@ -42,7 +42,7 @@ def generate(
             _refuse({"--shape": shape, "--nonzeros": nonzeros, "--tensors": tensors}, "with")
             config = load_config(like, ({"rank": rank} if rank else {}) | parse_assignments(assignments), comm)
             recipe = recipe_like(config, longer or 1, denser or 1, seed, comm)
-            inputs = [like, *(path for tensor in config.tensors.values() for path in tensor.path or [])]
+            inputs = [like, *config.inputs]
         elif shape and nonzeros and rank:
             _refuse({"--longer": longer, "--denser": denser, "--set": assignments}, "without")
             recipe, inputs = recipe_of_shape(_parse_shape(shape), round(nonzeros), tensors or 1, rank, seed), []

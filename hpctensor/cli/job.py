@@ -74,11 +74,11 @@ def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "C
     """The configuration of a command that writes a model."""
     from hpctensor.fitting.request import load_config
     from hpctensor.io.files import stem_of
+    from hpctensor.io.outputs import check_not_an_input
 
     config = load_config(source, settings, comm)
     output = config.output or Path(f"{stem_of(source)}.model.h5")
-    if output.resolve() == source.resolve():
-        raise InputError(f"{output} is an input. Choose another name to write to.")
+    check_not_an_input(output, [source])
     return config.model_copy(update={"output": output})
 
 

@@ -37,15 +37,14 @@ def report(
 def _write(
     source: Path, output: Path, title: str, components: Iterator[int] | None, modes: list[str] | None, overwrite: bool
 ) -> None:
-    from hpctensor.io.atomic import check_writable, whole_file
+    from hpctensor.io.atomic import whole_file
     from hpctensor.io.models import read_model
+    from hpctensor.io.outputs import check_outputs
 
     ending = output.suffix.lower()
     if ending not in (".html", ".htm", ".png", ".pdf"):
         raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
-    if output.resolve() == source.resolve():
-        raise InputError(f"{output} is an input. Choose another name to write to.")
-    check_writable(output, overwrite)
+    check_outputs([output], [source], overwrite)
     content = read_model(source)
 
     from hpctensor.report.figures import write_pdf, write_png

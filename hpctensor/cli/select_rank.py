@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from hpctensor.cli.answers import check_output
 from hpctensor.cli.job import AsJson, Assignments, Backend, LossName, Overwrite, Seed, job, parse_assignments, show
 from hpctensor.errors import InputError
 
@@ -35,6 +34,7 @@ def select_rank(
         from hpctensor.fitting.request import load_config
         from hpctensor.io.atomic import whole_file
         from hpctensor.io.files import stem_of
+        from hpctensor.io.outputs import claim_outputs
 
         tried, output = checked_ranks(_numbers(ranks)), output or Path(f"{stem_of(source)}.ranks.png")
         settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
@@ -43,8 +43,7 @@ def select_rank(
         config = load_config(source, settings | {"rank": tried[-1]}, comm)
         if output.suffix.lower() not in (".png", ".pdf"):
             raise InputError(f"{output}: end the plot's name in .png or .pdf.")
-        inputs = [path for tensor in config.tensors.values() for path in tensor.path or []]
-        check_output(output, [source, *inputs], overwrite, comm)
+        claim_outputs([output], [source, *config.inputs], overwrite, comm)
         with progress_display(comm.is_root) as observer:
             selection = try_ranks(config, tried, comm, observer)
         with comm.agreement():

@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 from hpctensor.cluster.boxes import cut_boxes, draw_box
 from hpctensor.cluster.planted import PlantedFactor, PlantedTensor, generator, plant_factors, plant_tensor
 from hpctensor.cluster.recipe import Recipe
-from hpctensor.errors import InputError
-from hpctensor.io.atomic import ShieldedFile, check_writable, whole_file
+from hpctensor.io.atomic import ShieldedFile, whole_file
 from hpctensor.io.files import format_of, stem_of
+from hpctensor.io.outputs import claim_outputs
 from hpctensor.io.write import check_tensor_name, tensor_paths, write_rounds
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor
@@ -41,10 +41,7 @@ def generate_files(
     configuration = output.with_name(f"{stem}.yaml") if len(paths) > 1 or recipe.settings else None
     with comm.agreement():
         recipe.check(comm)
-        for path in filter(None, [*paths.values(), truth, configuration]) if comm.is_root else []:
-            if path.resolve() in [source.resolve() for source in inputs]:
-                raise InputError(f"{path} is an input. Choose another name for the output.")
-            check_writable(path, overwrite)
+    claim_outputs(filter(None, [*paths.values(), truth, configuration]), inputs, overwrite, comm)
 
     factors = plant_factors(recipe.lengths, recipe.rank, recipe.seed)
     planted, written = {}, {}

@@ -134,6 +134,10 @@ class Config(BaseModel):
             return None
         return self.checkpoint.path or (self.output and self.output.with_name(f"{self.output.name}.checkpoint"))
 
+    @property
+    def inputs(self) -> list[Path]:
+        return [path for tensor in self.tensors.values() for path in tensor.inputs]
+
     def to_yaml(self) -> str:
         """Without the keys that belong to one job, and not to its result."""
         yaml, text = YAML(typ="safe"), io.StringIO()

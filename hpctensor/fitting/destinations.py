@@ -1,17 +1,25 @@
 """The files that a run will write."""
 
+from pathlib import Path
+
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, remove_leftovers
 from hpctensor.io.models import model_paths
+from hpctensor.io.outputs import check_not_an_input, with_matches
 from hpctensor.parallel.communicator import Communicator
 
 
-def claim_destinations(config: Config, may_replace_output: bool, restart: bool, comm: Communicator) -> None:
-    """Refuses, before any work, an output or a checkpoint that could not be written. Collective."""
+def claim_destinations(
+    config: Config, may_replace_output: bool, restart: bool, comm: Communicator, reads_every_match: bool = True
+) -> None:
+    """Refuses, before any work, an output or a checkpoint that could not be written. Collective.
+
+    A stream that follows files does not read every match of a pattern: it passes over its own.
+    """
     with comm.agreement():
         if comm.is_root:
-            _check(config, may_replace_output)
+            _check(config, with_matches(config.inputs) if reads_every_match else config.inputs, may_replace_output)
     if restart:
         discard_checkpoint(config, comm)
 
@@ -22,16 +30,16 @@ def discard_checkpoint(config: Config, comm: Communicator) -> None:
         remove_leftovers(path)
 
 
-def _check(config: Config, may_replace_output: bool) -> None:
-    taken = [
-        path.resolve() for tensor in config.tensors.values() for path in [*(tensor.path or []), *tensor.label_files]
-    ]
-    if "checkpoint" in config.model_fields_set and config.checkpoint and not config.checkpoint_path:
+def _check(config: Config, inputs: list[Path], may_replace_output: bool) -> None:
+    checkpoint = config.checkpoint_path
+    if "checkpoint" in config.model_fields_set and config.checkpoint and not checkpoint:
         raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
     outputs = model_paths(config.output, config.tensors) if config.output else []
-    for path, may_replace in (*((output, may_replace_output) for output in outputs), (config.checkpoint_path, True)):
-        if path and path.resolve() in taken:
-            raise InputError(f"{path} is an input, or is named twice. Choose another name to write to.")
-        if path:
-            check_writable(path, may_replace)
-            taken.append(path.resolve())
+    for output in outputs:
+        check_not_an_input(output, inputs)
+        check_writable(output, may_replace_output)
+    if checkpoint:
+        if checkpoint.resolve() in (output.resolve() for output in outputs):
+            raise InputError(f"{checkpoint} is named twice, as the output and the checkpoint. Rename one.")
+        check_not_an_input(checkpoint, inputs)
+        check_writable(checkpoint, overwrite=True)

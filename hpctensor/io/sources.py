@@ -65,6 +65,11 @@ class Source(Keys):
         return self._labelled
 
     @property
+    def inputs(self) -> list[Path]:
+        """Every file or pattern that is read."""
+        return [*(self.path or []), *self.label_files]
+
+    @property
     def label_files(self) -> list[Path]:
         """The inputs other than `path`."""
         names = [mode.names.path for mode in self.table_modes.values() if mode.names]

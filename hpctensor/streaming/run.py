@@ -57,7 +57,8 @@ def run_stream(
     """With `idle`, follows files until none has come for so many seconds. Collective."""
     tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
     record = None if restart else open_checkpoint(config, comm, streaming=True)
-    claim_destinations(config, overwrite or record is not None, restart, comm)
+    is_replay = idle is None and not (record and "inbox" in record["stream"])
+    claim_destinations(config, overwrite or record is not None, restart, comm, reads_every_match=is_replay)
     if record is None:
         if restart:
             discard_checkpoint(warmup_config(config), comm)
@@ -70,7 +71,7 @@ def run_stream(
         tracker.thaw(state["tracker"])
     run = _Run(tracker, state, Supervision(config, stops, comm), listener)
     with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
-        model = run.replay() if idle is None and "inbox" not in state else run.follow(idle or 0.0)
+        model = run.replay() if is_replay else run.follow(idle or 0.0)
     if config.output:
         write_model(config.output, model, comm, overwrite=True)
     discard_checkpoint(config, comm)

@@ -95,6 +95,11 @@ def test_bad_files_and_late_rows_are_named_and_do_no_harm(folder, follow):
     assert model.summary["tensors"]["x"]["sum"] == 200 and "u9" not in model.labels["who"]
 
 
+def test_the_output_and_the_checkpoint_may_lie_in_the_folder_that_is_followed(folder, follow):
+    model, notices = follow([("a.csv", HEADER + rows(*range(6)))], output=folder / "in" / "m.h5")
+    assert notices == [] and model.summary["stream"]["files"] == 1
+
+
 def test_lateness_keeps_slices_open(folder, follow):
     events = [("a.csv", HEADER + rows(0, 1, 2, 3)), ("b.csv", HEADER + rows(4) + rows(1, count=3) + rows(0, count=2))]
     model, _ = follow(events, config_for(folder, stream={"lateness": "2d"}))
