@@ -49,7 +49,8 @@ class Model:
 
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
         """Writes a result file, or CSV or `ktensor` text if the name ends in .csv or .ktensor. Collective."""
-        write_model(Path(path), self._content, self._comm or world(), overwrite)
+        with self._job() as comm:
+            write_model(Path(path), self._content, comm, overwrite)
 
     def predict(self, cells: Any, tensor: str | None = None, **settings: Any) -> np.ndarray:
         """The model's value at each of process 0's cells. Collective.

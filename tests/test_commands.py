@@ -103,6 +103,18 @@ def test_a_crash_on_one_process_ends_them_all(tmp_path):
     assert done.returncode not in (0, 2) and "ZeroDivisionError" in done.stderr
 
 
+def test_a_crash_while_saving_ends_them_all(tmp_path):
+    script = (
+        "import h5py, numpy, hpctensor\n"
+        "model = hpctensor.fit(numpy.eye(9), 2, backend='numpy', starts=1)\n"
+        "h5py.File = lambda *_, **__: 1 / 0\n"
+        "model.save('m.h5')"
+    )
+    done = launch("-c", script, processes=2, folder=tmp_path, seconds=30)
+    assert "Process 0 failed" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert done.returncode not in (0, 2) and not (tmp_path / "m.h5").exists()
+
+
 def test_a_gpu_that_is_asked_for_is_never_replaced_in_silence(run):
     done = run("fit x.tns --rank 2 --backend gpu", environment={"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 2 and "hpctensor[cuda13]" in done.stderr
