@@ -103,6 +103,18 @@ def test_a_crash_on_one_process_ends_them_all(tmp_path):
     assert done.returncode not in (0, 2) and "ZeroDivisionError" in done.stderr
 
 
+def test_a_crash_while_saving_ends_them_all(tmp_path):
+    script = (
+        "import h5py, numpy, hpctensor\n"
+        "model = hpctensor.fit(numpy.eye(9), 2, backend='numpy', starts=1)\n"
+        "h5py.File = lambda *_, **__: 1 / 0\n"
+        "model.save('m.h5')"
+    )
+    done = launch("-c", script, processes=2, folder=tmp_path, seconds=30)
+    assert "Process 0 failed" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert done.returncode not in (0, 2) and not (tmp_path / "m.h5").exists()
+
+
 def test_a_gpu_that_is_asked_for_is_never_replaced_in_silence(run):
     done = run("fit x.tns --rank 2 --backend gpu", environment={"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 2 and "hpctensor[cuda13]" in done.stderr
@@ -135,3 +147,20 @@ def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
     summary = json.loads(run(f"fit {config} --json --set path={shared}/data/taxi/green_tripdata_2023-01.csv.gz").stdout)
     assert summary["solver"] == {"method": "lbfgs", "max_iterations": 500, "tolerance": 1e-4, "memory": 3}
     assert summary["status"] == "converged" and all(tensor["fit"] > 0.15 for tensor in summary["tensors"].values())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fit r.yaml --output x.tns",
+        "fit r.yaml --set checkpoint.path=x.tns --restart",
+        "stream r.yaml --mode mode2 --output x.tns",
+        "generate x.tns --like r.yaml",
+        "convert r.yaml x.tns",
+    ],
+)
+def test_a_file_that_a_pattern_names_is_never_replaced(run, tmp_path, line):
+    (tmp_path / "r.yaml").write_text("rank: 1\nbackend: numpy\ntensors: {x: {path: '*.tns'}}")
+    done = run(f"{line} --overwrite")
+    assert done.returncode == 2 and "x.tns is an input" in done.stderr
+    assert (tmp_path / "x.tns").read_text() == GOOD
