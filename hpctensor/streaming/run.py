@@ -74,7 +74,8 @@ def run_stream(
         model = run.replay() if is_replay else run.follow(idle or 0.0)
     if config.output:
         write_model(config.output, model, comm, overwrite=True)
-    discard_checkpoint(config, comm)
+    if is_replay:
+        discard_checkpoint(config, comm)
     return model
 
 
@@ -113,18 +114,22 @@ class _Run:
             inbox.thaw(self._state["inbox"])
         patterns = ", ".join(str(path) for source in tracker.config.tensors.values() for path in source.path or [])
         self._listener.progress(Progress(f"following {patterns}"))
-        last_busy, is_over, published = time.monotonic(), False, len(tracker.ledger)
+        last_busy, published = time.monotonic(), len(tracker.ledger)
         try:
-            while not is_over:
+            while True:
                 began = time.monotonic()
                 taken, are_coming = inbox.collect()
                 self._seconds_reading += (time.monotonic() - began) * bool(taken)
                 last_busy = time.monotonic() if taken or are_coming else last_busy
-                is_over = comm.broadcast(not (taken or are_coming) and time.monotonic() - last_busy >= idle)
-                is_over |= self._close_slices(inbox, is_over) or self._supervision.check(self._save, bool(taken))
-                if not is_over and len(tracker.ledger) > published:
+                is_idle = comm.broadcast(not (taken or are_coming) and time.monotonic() - last_busy >= idle)
+                if self._close_slices(inbox) or self._supervision.check(self._save, bool(taken) or is_idle):
+                    break
+                if is_idle:
+                    self._close_slices(inbox, is_over=True)
+                    break
+                if len(tracker.ledger) > published:
                     published = self._publish(inbox)
-                _wait(0 if taken or is_over else _POLL_SECONDS)
+                _wait(0 if taken else _POLL_SECONDS)
         except Interrupted:
             if self._path and self._path.exists() and len(tracker.ledger) > published:
                 self._publish(inbox)
@@ -133,7 +138,9 @@ class _Run:
         self._report(tracker.warm_up())
         return self._result(inbox)
 
-    def _close_slices(self, inbox: Inbox, is_over: bool) -> bool:
+    def _close_slices(self, inbox: Inbox, is_over: bool = False) -> bool:
+        # The last slices stay open in the checkpoint, since a later run may bring the rest of their rows.
+        save = (lambda _: None) if is_over else self._save
         while piece := inbox.next_slice(is_over):
             try:
                 self._tracker.screen(piece)
@@ -144,7 +151,7 @@ class _Run:
             reports = self._tracker.update(piece)
             inbox.close()
             self._report(reports)
-            if self._supervision.check(self._save):
+            if self._supervision.check(save):
                 return True
         return False
 

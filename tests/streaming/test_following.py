@@ -77,7 +77,21 @@ def test_files_that_arrive_give_the_model_of_a_replay(keys, folder, follow):
     replay = ht.stream(config_for(folder, **keys))
     assert notices == [] and model.labels["day"].tolist() == [f"2023-01-0{day}" for day in range(1, 9)]
     np.testing.assert_allclose(reconstruct(model), reconstruct(replay), rtol=1e-6, atol=1e-9)
-    assert model.summary["stream"]["files"] == 3 and not (folder / "m.h5.checkpoint").exists()
+    assert model.summary["stream"]["files"] == 3
+
+
+@pytest.mark.usefixtures("in_any_job")
+def test_a_stream_that_went_idle_goes_on_as_if_it_had_waited(folder, follow, comm):
+    whole = rows(0, 1, 2, 3, 5, 6, 7).splitlines(keepends=True)
+    config = config_for(folder) | {"output": folder / "m.h5"}
+    # Each file ends in mid-day, and the first within the warm-up.
+    for start in range(0, len(whole), 60):
+        if comm.is_root:
+            (folder / "in" / f"{start}.csv").write_text(HEADER + "".join(whole[start : start + 60]))
+        model = ht.stream(config, idle=0)
+        assert model.summary["tensors"]["x"]["sum"] == min(start + 60, len(whole))
+    unbroken = ht.stream(config_for(folder), idle=0)
+    np.testing.assert_allclose(reconstruct(model), reconstruct(unbroken), rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.usefixtures("in_any_job")
