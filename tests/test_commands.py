@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -164,3 +165,7 @@ def test_a_file_that_a_pattern_names_is_never_replaced(run, tmp_path, line):
     done = run(f"{line} --overwrite")
     assert done.returncode == 2 and "x.tns is an input" in done.stderr
     assert (tmp_path / "x.tns").read_text() == GOOD
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert launch("-m", "hpctensor", "--version").stdout == f"hpctensor {version('hpctensor')}\n"

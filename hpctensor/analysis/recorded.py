@@ -22,7 +22,10 @@ def one_tensor(model: Ktensors, given: str | None, among: Collection[str] | None
     """The tensor that was named, or the only one there is."""
     names = list(among or model.modes)
     if given is None and len(names) > 1:
-        raise InputError(f"The model couples {', '.join(names)}. Say which tensor is meant, as in --tensor {names[0]}.")
+        raise InputError(
+            f"The model couples {', '.join(names)}. "
+            f'Say which tensor is meant, as in --tensor {names[0]}, or tensor="{names[0]}" in Python.'
+        )
     if given is not None and given not in names:
         raise InputError(f'There is no tensor "{given}" to use. Choose from {", ".join(names)}.')
     return given or names[0]

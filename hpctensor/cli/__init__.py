@@ -4,6 +4,7 @@ import gc
 import io
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from typing import Annotated
 
 import typer
 
@@ -49,6 +50,21 @@ for command in (
     schema,
 ):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"hpctensor {version('hpctensor')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

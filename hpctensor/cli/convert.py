@@ -11,8 +11,6 @@ from hpctensor.errors import InputError
 if TYPE_CHECKING:
     from hpctensor.parallel.communicator import Communicator
 
-_KEPT_BY_HDF5 = "only .h5 keeps labels and `absent`"
-
 
 def convert(
     source: Annotated[Path, typer.Argument(help="A tensor file, a configuration or a model.")],
@@ -73,7 +71,8 @@ def _convert_tensors(
     for path, tensor in zip(paths, dataset.tensors, strict=True):
         check_fits_format(path, tensor, form)
     base = 1 if form in ("tns", "sptensor", "mtx") else 0
-    caveat = "" if form == "hdf5" else f" (rows numbered from {base}; {_KEPT_BY_HDF5})"
+    lost = "labels" if form == "npz" else "labels and `absent`"
+    caveat = "" if form == "hdf5" else f" (rows numbered from {base}; use .h5 to keep {lost})"
     for path, tensor in zip(paths, dataset.tensors, strict=True):
         write_tensor(path, tensor, dataset.labels, comm, form)
         if comm.is_root:

@@ -18,9 +18,9 @@ _MOST_COMPONENTS_SHOWN, _MOST_CELLS_SHOWN = 20, 2
 
 
 def summary_text(summary: dict[str, Any]) -> str:
-    lines = []
+    lines, kind = [], f" ({summary['stream']['losses']})" if "stream" in summary else ""
     for name, tensor in summary["tensors"].items():
-        lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}"]
+        lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"])]
     lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
@@ -73,7 +73,7 @@ def _stream_lines(stream: dict[str, Any]) -> list[str]:
     lines += [
         "",
         f"Streamed {slices} of {stream['mode']}, {stream['warmup_slices']} in the warm-up. "
-        f"Method: {stream['method']} ({choices}). The losses above are {stream['losses']}.",
+        f"Method: {stream['method']} ({choices}).",
     ]
     if "files" in stream:
         lines += [f"Took {_counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
