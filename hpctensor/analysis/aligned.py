@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpctensor.analysis.recorded import are_indices, recorded_sources, shown
+from hpctensor.analysis.recorded import are_indices, recorded_sources
 from hpctensor.analysis.units import in_recorded_units, unstandardized
 from hpctensor.errors import InputError
-from hpctensor.io.dataset import read_dataset
+from hpctensor.io.dataset import read_dataset, shown
 from hpctensor.io.numbering import find_rows
 from hpctensor.io.sources import Source
 from hpctensor.ktensor import Ktensors

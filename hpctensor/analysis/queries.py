@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hpctensor.analysis.recorded import shown
 from hpctensor.errors import InputError
+from hpctensor.io.dataset import shown
 from hpctensor.io.modes import Mode
 from hpctensor.io.numbering import find_rows
 from hpctensor.io.reading import Axis

@@ -11,7 +11,6 @@ from hpctensor.config import Config, TensorConfig, read_yaml
 from hpctensor.errors import InputError
 from hpctensor.fitting.request import is_configuration, load_config
 from hpctensor.io.files import format_of
-from hpctensor.io.sources import Source
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.loss import Loss
 from hpctensor.objective.losses import LOSSES
@@ -72,15 +71,6 @@ def config_for(
         if kind == "own" and not config.tensors[name].path:
             raise InputError(f"The model does not record a file for tensor {name}. Give its data.")
     return config
-
-
-def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
-    """The labels under the `names` that any of the tensors gives the mode. Collective."""
-    from hpctensor.io.tables.names import named
-
-    uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
-    lookups = {key: use.names for key, use in uses.items() if use and use.names}
-    return named(labels, lookups, comm) if lookups else labels
 
 
 def check_signs(model: Ktensors, tensor: str, loss: Loss, factors: list[np.ndarray]) -> None:

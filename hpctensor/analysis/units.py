@@ -6,9 +6,10 @@ from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.numbering import find_rows
 from hpctensor.io.sources import Source
+from hpctensor.io.standardizing import row_statistics, standardized
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Entries, SparseTensor
+from hpctensor.tensor import SparseTensor
 
 
 def unstandardized(source: Source) -> Source:
@@ -33,9 +34,7 @@ def in_recorded_units(
     known, means, deviations = _statistics(tensor.name, recorded, mode, model, comm)
     rows, n = find_rows(labels[mode], known), tensor.modes.index(mode)
     # A column that the fit did not have is in no known units.
-    means, deviations = np.where(rows < 0, np.nan, means[rows]), deviations[rows]
-    for c, chunk in enumerate(tensor.chunks):
-        tensor.chunks[c] = Entries(chunk.coords, (chunk.values - means[chunk.coords[n]]) / deviations[chunk.coords[n]])
+    tensor.chunks[:] = standardized(tensor.chunks, n, np.where(rows < 0, np.nan, means[rows]), deviations[rows])
 
 
 def _statistics(
@@ -48,15 +47,7 @@ def _statistics(
     except InputError as error:
         raise InputError(f"{cause}. {error}") from None
     [tensor], labels = dataset.tensors, dataset.labels[mode]
-    columns = [(chunk.coords[tensor.modes.index(mode)], chunk.values.astype(float)) for chunk in tensor.chunks]
-
-    def totals(power: int, centres: np.ndarray) -> np.ndarray:
-        own = (np.bincount(rows, (values - centres[rows]) ** power, len(labels)) for rows, values in columns)
-        return comm.sum(sum(own, np.zeros(len(labels))))
-
-    counts, sums = (totals(power, np.zeros(len(labels))) for power in (0, 1))
+    counts, means, deviations = row_statistics(tensor.chunks, tensor.modes.index(mode), len(labels), comm)
     if counts.sum() != model.summary["tensors"][name]["nonzeros"]:
         raise InputError(f"{cause}, but it has changed. Restore it, or fit again.")
-    means = sums / np.maximum(counts, 1)
-    deviations = np.sqrt(totals(2, means) / np.maximum(counts, 1))
-    return labels, means, np.where(deviations > 1e-11 * abs(means), deviations, np.inf)
+    return labels, means, deviations

@@ -25,9 +25,8 @@ def open_model(path: Path, data: Path | None, output: Path | None, overwrite: bo
     from hpctensor.analysis.recorded import recorded_sources
     from hpctensor.cli.job import sources_of
     from hpctensor.fitting.request import is_configuration
-    from hpctensor.io.files import format_of
+    from hpctensor.io.files import check_compression, format_of
     from hpctensor.io.models import read_model
-    from hpctensor.io.models.output import check_compression
     from hpctensor.io.outputs import claim_outputs
     from hpctensor.parallel.cores import threads_per_process
 

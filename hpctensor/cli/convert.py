@@ -59,8 +59,9 @@ def _convert_tensors(
     source: Path, output: Path, form: str | None, assignments: list[str] | None, overwrite: bool, comm: "Communicator"
 ) -> None:
     from hpctensor.io.dataset import read_dataset
+    from hpctensor.io.files import tensor_paths
     from hpctensor.io.outputs import claim_outputs
-    from hpctensor.io.write import check_fits_format, output_format, tensor_paths, write_tensor
+    from hpctensor.io.write import check_fits_format, output_format, write_tensor
     from hpctensor.parallel.cores import threads_per_process
 
     form = output_format(output, form)

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from hpctensor.cli.job import AsJson, show
+from hpctensor.words import counted
 
 _MOST_NAMED = 8
 
@@ -23,7 +24,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 def _text(facts: dict[str, Any]) -> str:
     launcher = facts["launcher"]
-    started = f"{launcher['name']}, {_counted(launcher['processes'], 'process', 'es')}"
+    started = f"{launcher['name']}, {counted(launcher['processes'], 'process', 'es')}"
     lines = [
         f"Launcher: {started}"
         if launcher["name"]
@@ -44,16 +45,12 @@ def _node_text(node: dict[str, Any]) -> str:
     mpi, processes = node["mpi"], node["processes"]
     rows = {
         "MPI": f"{mpi['vendor']} {mpi['version']}, {mpi['path'] or 'path unknown'}" if mpi else "none",
-        "processes": f"{len(processes)} on {_counted(node['cores'], 'core', 's')}",
+        "processes": f"{len(processes)} on {counted(node['cores'], 'core')}",
         "threads": _some([str(process["threads"]) for process in processes]),
         "binding": _some([f"[{_runs(process['cores'])}]" for process in processes]),
         "GPUs": _some(list(node["gpus"].values())) or "none",
     }
     return "\n".join(f"  {name:13} {text}" for name, text in rows.items())
-
-
-def _counted(count: int, noun: str, ending: str) -> str:
-    return f"{count} {noun}{ending * (count != 1)}"
 
 
 def _some(names: Sequence[str]) -> str:

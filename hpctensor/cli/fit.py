@@ -40,9 +40,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit a model, save it, and say what it found."""
-    flags = {"rank": rank, "loss": loss, "seed": seed, "backend": backend, "output": output}
     with stoppable_job() as (comm, stops):
-        settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
+        settings = parse_assignments(assignments, rank=rank, loss=loss, seed=seed, backend=backend, output=output)
         fit_and_show(source, settings, overwrite, restart, as_json, comm, stops)
 
 

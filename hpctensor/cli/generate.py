@@ -40,7 +40,7 @@ def generate(
                 raise InputError(f"{flag} {number:g}: give a finite number above 0.")
         if like:
             _refuse({"--shape": shape, "--nonzeros": nonzeros, "--tensors": tensors}, "with")
-            config = load_config(like, ({"rank": rank} if rank else {}) | parse_assignments(assignments), comm)
+            config = load_config(like, parse_assignments(assignments, rank=rank), comm)
             recipe = recipe_like(config, longer or 1, denser or 1, seed, comm)
             inputs = [like, *config.inputs]
         elif shape and nonzeros and rank:

@@ -1,9 +1,11 @@
 """What the commands have in common: their shared options, and how they end."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -58,16 +60,28 @@ def stoppable_job() -> Iterator[tuple["Communicator", StopRequests]]:
         yield comm, stops
 
 
-def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+def parse_assignments(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The keys that `--set` gives, over those of the flags that were given."""
     from hpctensor.config import read_yaml
 
-    settings = {}
+    settings = {key: value for key, value in flags.items() if value is not None}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment}: write a key, an equals sign and a value, as in --set rank=10.")
         settings[key.strip()] = read_yaml(value, f"--set {key}")
     return settings
+
+
+def parse_ranges(text: str, flag: str) -> Iterator[int]:
+    """Numbers and ranges with commas between. A range includes both its ends, and may have a step."""
+    ranges = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,9}) *(?:[:-] *(\d{1,9}) *(?:: *([1-9]\d{0,8}))?)?\s*", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise InputError(f"{flag} {text}: give a range such as 2:20 or 5:50:5, or a list such as 2,4,8.")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))
+    return chain(*ranges)
 
 
 def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "Config":

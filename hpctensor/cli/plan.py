@@ -24,7 +24,7 @@ def plan(
         from hpctensor.io.dataset import read_dataset
         from hpctensor.parallel.cores import threads_per_process
 
-        config = load_config(source, ({} if rank is None else {"rank": rank}) | parse_assignments(assignments), comm)
+        config = load_config(source, parse_assignments(assignments, rank=rank), comm)
         dataset = read_dataset(config.tensors, comm, threads_per_process(comm))
         network = Network(latency * 1e-6, bandwidth * 1e9)
         show(estimate_job(config, dataset, processes, network, comm), _text, as_json, comm)

@@ -1,14 +1,12 @@
 """hpctensor report"""
 
-import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hpctensor.cli.job import Overwrite, job
+from hpctensor.cli.job import Overwrite, job, parse_ranges
 from hpctensor.errors import InputError
 
 
@@ -29,7 +27,7 @@ def report(
             from hpctensor.io.files import stem_of
 
             name = stem_of(source).removesuffix(".model")
-            numbers = None if components is None else _numbers(components)
+            numbers = None if components is None else parse_ranges(components, "--components")
             names = None if modes is None else [mode.strip() for mode in modes.split(",")]
             _write(source, output or Path(f"{name}.html"), name, numbers, names, overwrite)
 
@@ -56,13 +54,3 @@ def _write(
         else:
             write_html(temporary, content, components, modes, title)
     print(f"Saved {output}", flush=True)
-
-
-def _numbers(text: str) -> Iterator[int]:
-    ranges = []
-    for part in text.split(","):
-        ends = re.fullmatch(r" *(\d{1,9}) *(?:[:-] *(\d{1,9}) *)?", part)
-        if not ends or int(ends[2] or ends[1]) < int(ends[1]):
-            raise InputError(f"--components {text}: give numbers or ranges with commas between, as in 1:5,9.")
-        ranges.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
-    return chain(*ranges)

@@ -62,8 +62,8 @@ def scale(
         names = [name.strip() for name in series.split(",")]
         _refuse(given, set() if "nonzeros" in names else {"sizes"}, "without --series nonzeros")
         _refuse(given, {"launcher"} if slurm else set(), "with --slurm")
-        settings = FIXED_SETTINGS | {"solver.max_iterations": iterations} | ({} if rank is None else {"rank": rank})
-        config = load_config(source, settings | parse_assignments(assignments), comm)
+        settings = FIXED_SETTINGS | {"solver.max_iterations": iterations}
+        config = load_config(source, settings | parse_assignments(assignments, rank=rank), comm)
         find_files([path for tensor in config.tensors.values() for path in tensor.path or []])
         counts, multiples = _numbers(processes, int, "--processes"), _numbers(sizes, float, "--sizes")
         folder = (output or Path(f"{source.stem}.scaling")).absolute()

@@ -1,13 +1,22 @@
 """hpctensor select-rank"""
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from hpctensor.cli.job import AsJson, Assignments, Backend, LossName, Overwrite, Seed, job, parse_assignments, show
+from hpctensor.cli.job import (
+    AsJson,
+    Assignments,
+    Backend,
+    LossName,
+    Overwrite,
+    Seed,
+    job,
+    parse_assignments,
+    parse_ranges,
+    show,
+)
 from hpctensor.errors import InputError
 
 
@@ -25,7 +34,6 @@ def select_rank(
     as_json: AsJson = False,
 ) -> None:
     """Fit several ranks, judge each on held-out cells and by agreement between starts, and recommend one."""
-    flags = {"loss": loss, "seed": seed, "backend": backend}
     with job() as comm:
         from dataclasses import asdict
 
@@ -36,8 +44,8 @@ def select_rank(
         from hpctensor.io.files import stem_of
         from hpctensor.io.outputs import claim_outputs
 
-        tried, output = checked_ranks(_numbers(ranks)), output or Path(f"{stem_of(source)}.ranks.png")
-        settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
+        tried, output = checked_ranks(parse_ranges(ranks, "--ranks")), output or Path(f"{stem_of(source)}.ranks.png")
+        settings = parse_assignments(assignments, loss=loss, seed=seed, backend=backend)
         if "rank" in settings:
             raise InputError("--set rank would be ignored. Give --ranks.")
         config = load_config(source, settings | {"rank": tried[-1]}, comm)
@@ -51,16 +59,6 @@ def select_rank(
                 with whole_file(output) as temporary:
                     selection.plot().savefig(temporary, format=output.suffix.lower()[1:])
         show({**asdict(selection), "output": str(output)}, _text, as_json, comm)
-
-
-def _numbers(text: str) -> Iterator[int]:
-    for part in text.split(","):
-        found = re.fullmatch(
-            r"(\d{1,9})(?:[:-](\d{1,9})(?::([1-9]\d{0,8}))?)?", re.sub(r" *([:-]) *", r"\1", part.strip())
-        )
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise InputError(f"--ranks {text}: give a range such as 2:20 or 5:50:5, or a list such as 2,4,8.")
-        yield from range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
 
 
 def _text(facts: dict[str, Any]) -> str:

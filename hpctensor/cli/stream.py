@@ -56,8 +56,7 @@ def stream(
             if comm.is_root:
                 print(printable([f"hpctensor: {message}"]), file=sys.stderr, flush=True)
 
-        settings = {key: value for key, value in flags.items() if value is not None} | parse_assignments(assignments)
-        config = load_run(source, settings, comm)
+        config = load_run(source, parse_assignments(assignments, **flags), comm)
         listener = Listener(Lines() if comm.is_root else lambda _: None, report, notify)
         model = run_stream(config, seconds_to_follow(follow, idle), overwrite, restart, stops, comm, listener)
         show({**model.summary, "output": str(config.output)}, summary_text, as_json, comm)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hpctensor.words import counted, escaped
+
 _REASONS = {
     "converged": "Converged after {iterations} iterations",
     "max_iterations": "Stopped at the limit of {iterations} iterations (solver.max_iterations)",
@@ -25,7 +27,7 @@ def summary_text(summary: dict[str, Any]) -> str:
     lines += ["", *_component_lines(summary["components"])]
     lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
     lines += [
-        f"Back end: {summary['backend']} ({summary['hardware']}) on {_counted(summary['processes'], 'process', 'es')}.",
+        f"Back end: {summary['backend']} ({summary['hardware']}) on {counted(summary['processes'], 'process', 'es')}.",
         "Seconds: " + ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in summary["seconds"].items()) + ".",
     ]
     return printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
@@ -67,7 +69,7 @@ def _solver_lines(summary: dict[str, Any]) -> list[str]:
 def _stream_lines(stream: dict[str, Any]) -> list[str]:
     lines = ["", "Most anomalous slices"] if stream["anomalies"] else []
     lines += [f"  {top['slice']}  {top['anomaly']:5.1f}  {_cells(top['cells'])}" for top in stream["anomalies"][:3]]
-    slices = _counted(stream["slices"], "slice")
+    slices = counted(stream["slices"], "slice")
     keys = "decay", "window", "history_weight", "steps", "rate"
     choices = ", ".join(f"{key} {stream[key]}" for key in keys if key in stream)
     lines += [
@@ -76,15 +78,11 @@ def _stream_lines(stream: dict[str, Any]) -> list[str]:
         f"Method: {stream['method']} ({choices}).",
     ]
     if "files" in stream:
-        lines += [f"Took {_counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
+        lines += [f"Took {counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
         lines += [f"  {reason}" for reason in stream["rejected_files"].values()]
-        lines += [f"  {file}: {_counted(rows, 'late row')}" for file, rows in stream["late_rows"].items()]
+        lines += [f"  {file}: {counted(rows, 'late row')}" for file, rows in stream["late_rows"].items()]
         lines += [f"  {stream['mode']} {label} was refused" for label in stream["rejected_slices"]]
     return lines
-
-
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def dataset_text(facts: dict[str, Any]) -> str:
@@ -113,14 +111,10 @@ def _quality(tensor: dict[str, Any]) -> str:
     if "fit" in tensor:
         return f"fit {tensor['fit']:.5f}"
     unit = "event" if "loss_per_event" in tensor else "nonzero"
+    loss = f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f}"
     if "summed_by" not in tensor:
-        return f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f}" + " (estimated)" * (
-            not tensor["exact"]
-        )
-    return (
-        f"{tensor['loss']} loss per {unit} {tensor[f'loss_per_{unit}']:.5f} ({_SUMS[tensor['summed_by']]}); "
-        f"{tensor['deviance_explained']:.1%} of the deviance explained"
-    )
+        return loss if tensor["exact"] else f"{loss} (estimated)"
+    return f"{loss} ({_SUMS[tensor['summed_by']]}); {tensor['deviance_explained']:.1%} of the deviance explained"
 
 
 def _overlap_lines(overlaps: dict[str, dict[str, int]]) -> list[str]:
@@ -143,5 +137,4 @@ def _component_lines(components: list[dict[str, Any]]) -> list[str]:
 
 
 def printable(lines: list[str]) -> str:
-    """Labels come from the user's files, and must not be able to steer a terminal."""
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(map(escaped, lines))

@@ -7,15 +7,15 @@ from typing import Any
 
 import h5py
 import numpy as np
-from ruamel.yaml import YAML
 
 from hpctensor.cluster.boxes import cut_boxes, draw_box
 from hpctensor.cluster.planted import PlantedFactor, PlantedTensor, generator, plant_factors, plant_tensor
 from hpctensor.cluster.recipe import Recipe
+from hpctensor.config import as_yaml
 from hpctensor.io.atomic import ShieldedFile, whole_file
-from hpctensor.io.files import format_of, stem_of
+from hpctensor.io.files import format_of, stem_of, tensor_paths
 from hpctensor.io.outputs import claim_outputs
-from hpctensor.io.write import check_tensor_name, tensor_paths, write_rounds
+from hpctensor.io.write import check_tensor_name, write_rounds
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor
 
@@ -121,7 +121,5 @@ def _write_configuration(path: Path, recipe: Recipe, paths: Mapping[str, Path]) 
         tensors[name] = {"path": paths[name].name, "modes": list(tensor.modes), **tensor.settings}
         if format_of(paths[name]) == "tns":
             tensors[name] |= {"shape": recipe.shape(name), "index_base": 1, "absent": tensor.absent}
-    yaml = YAML(typ="safe")
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     with whole_file(path) as temporary:
-        yaml.dump({"rank": recipe.rank, **recipe.settings, "tensors": tensors}, temporary)
+        temporary.write_text(as_yaml({"rank": recipe.rank, **recipe.settings, "tensors": tensors}), "utf-8")

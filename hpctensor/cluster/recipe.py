@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
-
+from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent
@@ -48,7 +47,7 @@ class Recipe:
                 )
         # The factors, the labels, and a few working vectors as long as a mode.
         needed = 8 * (sum(self.lengths.values()) * (self.rank + 1) + 3 * max(self.lengths.values()))
-        if needed > (share := psutil.virtual_memory().total // comm.size_on_node):
+        if needed > (share := free_host_bytes(comm.size_on_node)):
             raise InputError(
                 f"The planted factors need {needed / 1e9:,.1f} GB on each process, which has {share / 1e9:,.1f} GB. "
                 "Lower the rank, shorten the modes, or use fewer processes on a node."

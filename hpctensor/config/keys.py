@@ -1,6 +1,5 @@
 """The keys of a configuration."""
 
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,6 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
-from ruamel.yaml import YAML
 
 from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import (
@@ -31,6 +29,7 @@ from hpctensor.config.values import (
     Word,
     expecting,
 )
+from hpctensor.config.yaml_text import as_yaml
 from hpctensor.io.sources import Name, Source
 from hpctensor.objective.losses import Gaussian
 from hpctensor.objective.sampling import Scheme
@@ -140,12 +139,5 @@ class Config(BaseModel):
 
     def to_yaml(self) -> str:
         """Without the keys that belong to one job, and not to its result."""
-        yaml, text = YAML(typ="safe"), io.StringIO()
-        yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-        yaml.dump(
-            self.model_dump(
-                mode="json", by_alias=True, exclude_none=True, exclude={"output", "checkpoint", "time_limit"}
-            ),
-            text,
-        )
-        return text.getvalue()
+        of_the_job = {"output", "checkpoint", "time_limit"}
+        return as_yaml(self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=of_the_job))

@@ -6,20 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
 
 from hpctensor.config.keys import Config
 from hpctensor.config.schema import keys_under
 from hpctensor.errors import InputError
-
-
-def read_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = str(getattr(error, "problem", None) or error).split(" with value")[0]
-        raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the YAML.") from None
 
 
 def validate(content: Mapping[str, Any], folder: Path, origin: str) -> Config:

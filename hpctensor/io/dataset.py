@@ -38,7 +38,7 @@ def read_dataset(sources: Mapping[str, Source], comm: Communicator, threads: int
     }
     return Dataset(
         tensors=[_coupled(name, reading, modes) for name, reading in readings.items()],
-        labels={mode: _shown(mode, joined.labels, sources, comm) for mode, joined in modes.items()},
+        labels={mode: shown(mode, joined.labels, sources, comm) for mode, joined in modes.items()},
         overlaps={mode: joined.overlaps for mode, joined in modes.items() if joined.overlaps},
     )
 
@@ -83,8 +83,8 @@ def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Com
     return {name: finish[name]() for name in sources}
 
 
-def _shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
-    """Names come after coupling, so that one tensor can give them for all."""
+def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
+    """The labels under the `names` that any of the tensors gives the mode. Collective."""
     uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
     if lookups := {key: use.names for key, use in uses.items() if use and use.names}:
         from hpctensor.io.tables.names import named

@@ -3,7 +3,7 @@
 import glob
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias, TypeVar
@@ -59,6 +59,13 @@ def stem_of(path: Path) -> str:
     return Path(path.stem if compression_of(path) else path.name).stem
 
 
+def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
+    """One tensor goes to `output`. Several get their names before its ending."""
+    stem = stem_of(output)
+    ending = output.name.removeprefix(stem)
+    return {name: output.with_name(f"{stem}.{name}{ending}") if len(names) > 1 else output for name in names}
+
+
 def check_format_version(path: Path, found: int, supported: int) -> None:
     if found != supported:
         raise InputError(f"{path} has format version {found}, which this hpctensor predates. Upgrade it.")
@@ -108,6 +115,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     else:
         with _open(path, "rb", None if packing == "zip" else packing) as file:
             yield file
+
+
+def check_compression(output: Path) -> None:
+    if compression_of(output) == "zip":
+        raise InputError(f"{output}: zip files are not written. End the name in .gz, .xz, .bz2 or .zst instead.")
 
 
 def create_bytes(path: Path, compression: str | None) -> IO[bytes]:

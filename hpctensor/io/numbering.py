@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctensor.io.labels import natural_order
+from hpctensor.io.labels import label_text, natural_order
 
 
 def find_rows(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -27,4 +27,4 @@ def sort_order(labels: np.ndarray) -> np.ndarray:
 def as_text(labels: np.ndarray) -> np.ndarray:
     if labels.dtype == object:
         return labels
-    return np.array([str(number).removesuffix(".0") for number in labels.tolist()], object)
+    return np.array(list(map(label_text, labels.tolist())), object)

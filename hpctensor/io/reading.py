@@ -34,10 +34,14 @@ class Reading:
     left_out: dict[str, int] = field(default_factory=dict)
 
 
-def mode_names(given: object, order: int, subject: object, key: str) -> list[str]:
-    """The names of the modes of `subject`, a file or an array, from the `modes` that the user gave."""
+def check_order(order: int, subject: object) -> None:
     if not 2 <= order <= MAX_ORDER:
         raise InputError(f"{subject} has {order} modes, but a tensor needs 2 to {MAX_ORDER}.")
+
+
+def mode_names(given: object, order: int, subject: object, key: str) -> list[str]:
+    """The names of the modes of `subject`, a file or an array, from the `modes` that the user gave."""
+    check_order(order, subject)
     if not isinstance(given, list):
         return [f"mode{mode}" for mode in range(order)]
     if len(given) != order:

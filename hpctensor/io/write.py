@@ -1,6 +1,6 @@
 """Writes a tensor that is spread over a job to one file."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.cells import distinct_cells
-from hpctensor.io.files import compression_of, create_bytes, format_of, stem_of
+from hpctensor.io.files import check_compression, compression_of, create_bytes, format_of
 from hpctensor.io.root_writer import root_writer
 from hpctensor.io.tensors.spool import spooled
 from hpctensor.parallel.communicator import Communicator
@@ -38,8 +38,7 @@ def output_format(path: Path, chosen: str | None = None) -> str:
         )
     if compression and form in ("hdf5", "npz"):
         raise InputError(f"{path}: {form} files are not written compressed. Leave out .{compression}.")
-    if compression == "zip":
-        raise InputError(f"{path}: zip files are not written. End the name in .gz, .xz, .bz2 or .zst instead.")
+    check_compression(path)
     return form
 
 
@@ -49,13 +48,6 @@ def check_fits_format(path: Path, tensor: SparseTensor, form: str) -> None:
             f"{path}: Matrix Market holds matrices, but {tensor.name} has {len(tensor.modes)} modes. "
             "Write .tns or .sptensor instead."
         )
-
-
-def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
-    """One tensor goes to `output`. Several get their names before its ending."""
-    stem = stem_of(output)
-    ending = output.name.removeprefix(stem)
-    return {name: output.with_name(f"{stem}.{name}{ending}") if len(names) > 1 else output for name in names}
 
 
 def write_tensor(

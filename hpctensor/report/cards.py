@@ -13,6 +13,7 @@ from hpctensor.report.modes import mode_settings, view_of
 from hpctensor.report.panels import Panel, in_rows
 from hpctensor.report.run import run_panels, stream_panels
 from hpctensor.report.text import printable
+from hpctensor.words import counted
 
 DEFAULT_COMPONENTS = 50
 
@@ -71,7 +72,7 @@ def run_card(content: Ktensors) -> Card | None:
         facts += [f"{summary['iterations']} iterations of {summary['solver']['method']}"]
         facts += [f"the best of {summary['starts']} starts"] * (summary["starts"] > 1)
     if "processes" in summary:
-        facts += [f"{summary['processes']} process{'es' * (summary['processes'] > 1)}"]
+        facts += [counted(summary["processes"], "process", "es")]
     return Card("The run", ", ".join(facts), in_rows(panels)) if panels else None
 
 

@@ -5,14 +5,15 @@ from typing import Any
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
+from hpctensor.words import escaped
+
 SIZE = 8.5
 _MOST_CHARACTERS = 200
 
 
 def printable(label: Any) -> str:
     """On one line, with no control characters, and of a bounded length."""
-    text = str(label)
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in _shortened(text, _MOST_CHARACTERS))
+    return escaped(_shortened(str(label), _MOST_CHARACTERS))
 
 
 def width_of(text: str, size: float = SIZE, weight: str = "normal") -> float:

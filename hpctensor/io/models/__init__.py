@@ -7,10 +7,10 @@ import h5py
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable
-from hpctensor.io.files import compression_of, reading, stem_of
+from hpctensor.io.files import check_compression, compression_of, reading, tensor_paths
 from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
-from hpctensor.io.models.output import check_compression, write_text
+from hpctensor.io.models.output import write_text
 from hpctensor.io.result import read_result, write_result
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
@@ -55,13 +55,11 @@ def check_model_name(path: Path) -> None:
 
 def model_paths(output: Path, tensors: Collection[str]) -> list[Path]:
     """The files that `write_model` makes. `ktensor` text holds one tensor, so several get their names added."""
-    form, stem = _format_of(output), stem_of(output)
+    form = _format_of(output)
     if form not in ("csv", "ktensor") and compression_of(output):
         raise InputError(f"{output}: a result file cannot be compressed. End the name in .h5.")
     check_compression(output)
-    if form != "ktensor" or len(tensors) == 1:
-        return [output]
-    return [output.with_name(f"{stem}.{name}{output.name.removeprefix(stem)}") for name in tensors]
+    return list(tensor_paths(output, tensors).values()) if form == "ktensor" else [output]
 
 
 def write_model(output: Path, model: Ktensors, comm: Communicator, overwrite: bool) -> list[Path]:

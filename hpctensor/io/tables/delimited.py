@@ -14,9 +14,7 @@ from hpctensor.io.text import Block, count
 
 def parse(block: Block, header: Header) -> tuple[np.ndarray, dict[int, pl.Series]]:
     """The line number of each row, and the wanted columns by their position."""
-    if (skipped := header.last_line + 1 - block.first_line) > 0:
-        rest = b"".join(block.data.split(b"\n", skipped)[skipped:])
-        block = Block(block.path, header.last_line + 1, rest)
+    block = block.after(header.last_line)
     lines, columns = _parse_regular(block, header) or _parse_any(block, header)
     # Files that were joined end to end repeat their header.
     is_header = np.ones(len(lines), bool)

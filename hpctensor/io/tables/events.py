@@ -9,12 +9,13 @@ from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
 from hpctensor.io.reading import Reading
 from hpctensor.io.sources import Source
+from hpctensor.io.standardizing import row_statistics, standardized
 from hpctensor.io.tables.columns import Columns
 from hpctensor.io.tables.header import Wanted
 from hpctensor.io.tables.placement import Cause, Placement
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.where import satisfies
-from hpctensor.io.tables.wide import standardized, unstack
+from hpctensor.io.tables.wide import unstack
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, index_type
 
@@ -66,7 +67,8 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
     events = Entries(tuple(coords[name] for name in modes), values)
     chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
     if wide and modes[wide].standardize:
-        chunks = standardized(chunks, list(modes).index(wide), len(axes[wide].labels), comm)
+        n = list(modes).index(wide)
+        chunks = standardized(chunks, n, *row_statistics(chunks, n, len(axes[wide].labels), comm)[1:])
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")

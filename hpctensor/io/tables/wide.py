@@ -10,8 +10,7 @@ from hpctensor.io.reading import Axis
 from hpctensor.io.tables.columns import Columns
 from hpctensor.io.tables.placement import Placement
 from hpctensor.io.tables.table import HEADING, VALUE, Stack
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Entries, index_type
+from hpctensor.tensor import index_type
 
 
 def unstack(
@@ -36,20 +35,3 @@ def unstack(
     row_of_heading = rows.astype(index_type(len(axis.labels)))[np.cumsum(in_range) - 1]
     places = (np.cumsum(kept) - 1)[stack.row_of_cell[filled]]
     return axis, row_of_heading[stack.heading_of_cell[filled]], places, values[filled]
-
-
-def standardized(chunks: list[Entries], mode: int, rows: int, comm: Communicator) -> list[Entries]:
-    """Gives the cells of each row of a mode a mean of 0 and a variance of 1. Each cell is listed once. Collective."""
-
-    def totals(values: list[np.ndarray]) -> np.ndarray:
-        own = (np.bincount(chunk.coords[mode], each, rows) for chunk, each in zip(chunks, values, strict=True))
-        return comm.sum(sum(own, np.zeros(rows)))
-
-    counts = np.maximum(totals([np.ones(len(chunk)) for chunk in chunks]), 1)
-    means = totals([chunk.values for chunk in chunks]) / counts
-    centred = [chunk.values - means[chunk.coords[mode]] for chunk in chunks]
-    spreads = np.sqrt(totals([values**2 for values in centred]) / counts)
-    # A constant column becomes zeros, not its rounding errors enlarged.
-    spreads[spreads <= 1e-11 * np.abs(means)] = np.inf
-    pairs = zip(chunks, centred, strict=True)
-    return [Entries(chunk.coords, values / spreads[chunk.coords[mode]]) for chunk, values in pairs]

@@ -9,9 +9,10 @@ import numpy as np
 
 from hpctensor.io.files import open_bytes
 from hpctensor.io.numbered import Numbered
+from hpctensor.io.reading import check_order
 from hpctensor.io.sources import Source
 from hpctensor.io.tensors.spool import Spool, entries_of
-from hpctensor.io.tensors.stored import Stored, check_order, damaged, dense_tensor, unpack
+from hpctensor.io.tensors.stored import Stored, damaged, dense_tensor, unpack
 from hpctensor.parallel.communicator import Communicator
 
 

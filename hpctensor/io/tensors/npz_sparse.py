@@ -12,8 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from hpctensor.io.numbered import Numbered, absent_for
+from hpctensor.io.reading import check_order
 from hpctensor.io.tensors.npy import check_real
-from hpctensor.io.tensors.stored import Stored, check_order, column_entries, damaged, dense_tensor
+from hpctensor.io.tensors.stored import Stored, column_entries, damaged, dense_tensor
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from hpctensor.io.files import open_bytes
 from hpctensor.io.numbered import Numbered
+from hpctensor.io.reading import check_order
 from hpctensor.io.sources import Source
 from hpctensor.io.tensors.spool import Spool
-from hpctensor.io.tensors.stored import Stored, check_order, column_entries, damaged, unpack
+from hpctensor.io.tensors.stored import Stored, column_entries, damaged, unpack
 from hpctensor.parallel.communicator import Communicator
 
 _INTEGERS = {4: "I", 8: "Q"}  # by their bytes, as `struct` names them

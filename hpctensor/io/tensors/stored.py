@@ -15,7 +15,7 @@ from hpctensor.errors import InputError
 from hpctensor.io.files import open_bytes, own_ranges, packing_of, reading
 from hpctensor.io.numbered import Numbered, dense_entries
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, MAX_ORDER, Entries
+from hpctensor.tensor import CHUNK_ENTRIES, Entries
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,6 @@ def unpack(file: IO[bytes], layout: str, path: Path) -> tuple[int, ...]:
     if len(data := file.read(struct.calcsize(f"<{layout}"))) < struct.calcsize(f"<{layout}"):
         raise damaged(path, "it ends within its header")
     return struct.unpack(f"<{layout}", data)
-
-
-def check_order(order: int, path: Path) -> None:
-    """Comes before the rest of a header is read, whose length depends on it."""
-    if not 2 <= order <= MAX_ORDER:
-        raise InputError(f"{path} has {order} modes, but a tensor needs 2 to {MAX_ORDER}.")
 
 
 def damaged(path: Path, fault: str) -> InputError:
