@@ -21,8 +21,9 @@ from hpctensor.model import Model
 from hpctensor.parallel.communicator import Communicator, world
 from hpctensor.parallel.cores import threads_per_process
 from hpctensor.streaming.given import given_slice
+from hpctensor.streaming.listener import Listener
 from hpctensor.streaming.result import stream_result
-from hpctensor.streaming.run import Listener, run_stream
+from hpctensor.streaming.run import run_stream
 from hpctensor.streaming.state import load_state, save_state
 from hpctensor.streaming.tracker import Report, Tracker
 

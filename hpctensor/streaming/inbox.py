@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.dataset import read_dataset
 from hpctensor.io.modes import Mode
-from hpctensor.io.sources import Source
-from hpctensor.streaming.arrivals import Arrivals, Stamp, checksum
+from hpctensor.streaming.arrivals import Arrivals, Stamp
 from hpctensor.streaming.feed import Feed, merged
-from hpctensor.streaming.reading import bins_of, cut, outline_of, without_empty_bins
-from hpctensor.streaming.screening import check_values
+from hpctensor.streaming.intake import check_source, grown_checksum, read_file
+from hpctensor.streaming.reading import bins_of, cut, outline_of
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.timeline import Timeline
 from hpctensor.streaming.tracker import Tracker
-from hpctensor.tensor import Dataset
+from hpctensor.words import counted
 
 # For each process. Below it a whole backlog is read before any slice closes, so the files' order does not matter.
 _MOST_ROWS_HELD = 2**25
@@ -35,7 +33,7 @@ class Inbox:
         own_files = [path.absolute() for path in (config.output, config.checkpoint_path) if path]
         self._arrivals, self._timelines = {}, {}
         for name, source in config.tensors.items():
-            _check_source(f"tensors.{name}", source, streamed)
+            check_source(f"tensors.{name}", source, streamed)
             bins = bins_of(source, streamed) if source.table_modes or streamed in source.labelled_modes else _INDICES
             self._timelines[name] = Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
             self._arrivals[name] = Arrivals(source.path or [], own_files, notify)
@@ -96,7 +94,7 @@ class Inbox:
                     strays[piece["file"]] += piece["rows"]
             for file, rows in strays.items():
                 feed.files[file]["stray"] = feed.files[file].get("stray", 0) + rows
-                self._notify(f"{file}: {_rows(rows)} at stray times, apart from the stream, left out.")
+                self._notify(f"{file}: {counted(rows, 'row')} at stray times, apart from the stream, left out.")
 
     @property
     def left_out(self) -> dict[str, dict[str, int]]:
@@ -131,8 +129,8 @@ class Inbox:
         facts = feed.files.setdefault(file, {})
         facts["stamp"] = stamp
         try:
-            digest = self._checksum(Path(file), stamp.size, facts.get("checksum"))
-            datasets = self._read(name, Path(file))
+            digest = grown_checksum(Path(file), stamp.size, facts.get("checksum"), tracker.comm)
+            datasets = read_file(name, Path(file), self._timelines[name], tracker)
         except InputError as error:
             feed.rejected[file] = str(error) if Path(file).name in str(error) else f"{file}: {error}"
             self._notify(f"{feed.rejected[file]} The file is passed over, and the stream goes on.")
@@ -146,55 +144,6 @@ class Inbox:
         facts |= {"checksum": [stamp.size, digest], "rows": int(cuts[0].rows.sum()), "left_out": tensor.left_out}
         if late > 0:
             facts["late"] = facts.get("late", 0) + late
-            self._notify(f"{file}: {_rows(late)} for closed slices left out. stream.lateness keeps slices open longer.")
+            rows = counted(late, "row")
+            self._notify(f"{file}: {rows} for closed slices left out. stream.lateness keeps slices open longer.")
         return facts["rows"]
-
-    def _checksum(self, path: Path, size: int, earlier: list[int] | None) -> int:
-        comm = self._tracker.comm
-        with comm.agreement():
-            if comm.is_root and earlier and checksum(path, earlier[0]) != earlier[1]:
-                raise InputError(f"{path} was rewritten after it was taken. Give new rows a new file, or append them.")
-            digest = checksum(path, size) if comm.is_root else 0
-        return comm.broadcast(digest)
-
-    def _read(self, name: str, path: Path) -> list[Dataset]:
-        tracker, streamed = self._tracker, self._tracker.settings.mode
-        source = without_empty_bins(tracker.config.tensors[name], streamed).model_copy(update={"path": [path]})
-        sources, (statistic, column) = [source], source.statistic
-        if statistic == "mean":
-            sources = [
-                source.model_copy(update={"value": {part: column} if column else part, "absent": "missing"})
-                for part in ("sum", "count")
-            ]
-        datasets = [read_dataset({name: each}, tracker.comm, tracker.backend.threads) for each in sources]
-        [tensor] = datasets[0].tensors
-        tensor.absent = source.absent or tensor.absent
-        outline_of(tensor, datasets[0], tracker)
-        self._timelines[name].positions(datasets[0].labels[streamed])
-        with tracker.comm.agreement():
-            for chunk in tensor.chunks if statistic != "mean" else []:
-                check_values(
-                    str(path),
-                    chunk,
-                    tensor.modes,
-                    tracker.config.tensors[name].loss,
-                    datasets[0].labels,
-                    tracker.config.dtype,
-                )
-        return datasets
-
-
-def _check_source(key: str, source: Source, streamed: str) -> None:
-    if not source.path:
-        raise InputError(f"{key}.path: following needs a pattern, such as incoming/*.csv.")
-    if source.modes and streamed not in source.modes:
-        raise InputError(f'stream.mode: {key} has no mode "{streamed}".')
-    for name, mode in source.table_modes.items():
-        if name == streamed and mode.part:
-            raise InputError(f"{key}.modes.{name}: a part of the calendar comes round again. Follow bins: use `every`.")
-        if mode.standardize:
-            raise InputError(f"{key}.modes.{name}.standardize needs all the data at once. Remove it, to follow files.")
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

@@ -1,8 +1,9 @@
 """Resolves `stream.method: auto` and the stream's other keys."""
 
+from pathlib import Path
 from typing import Any
 
-from hpctensor.config import StreamConfig
+from hpctensor.config import Config, StreamConfig
 from hpctensor.config.stream import STREAM_KEYS
 from hpctensor.errors import InputError
 from hpctensor.streaming.basis import Basis
@@ -12,12 +13,29 @@ from hpctensor.streaming.running_sums import RunningSums, can_be_summed
 from hpctensor.streaming.updater import Updater
 
 _SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN = 100, 20
+_FEWEST_WARMUP_SLICES = 10
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "running_sums": {},
     "rehearsal": {"window": 30, "steps": 20, "rate": 0.02},
     "online_gcp": {"window": 30, "steps": 20, "rate": 0.002, "decay": 1.0, "history_weight": 1.0},
     "online_sgd": {"steps": 20, "rate": 0.002},
 }
+
+
+def stream_settings(config: Config) -> StreamConfig:
+    if config.stream is None:
+        raise InputError("stream.mode: this key is needed. Name the mode along which slices arrive, as in {mode: day}.")
+    for key in ("ridge", "l1"):
+        if isinstance(getattr(config, key), dict):
+            raise InputError(f"{key}: a stream takes one number for all the modes.")
+    if config.exchange != "auto":
+        raise InputError("exchange would be ignored, since in a stream every process holds the factors. Remove it.")
+    warmup, is_saved = config.stream.warmup, isinstance(config.init, Path)
+    if warmup == 0 and not is_saved:
+        raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")
+    if warmup is None:
+        warmup = 0 if is_saved else max(config.rank, _FEWEST_WARMUP_SLICES)
+    return config.stream.model_copy(update={"warmup": warmup})
 
 
 def resolve(given: StreamConfig, basis: Basis, entries_per_slice: float) -> StreamConfig:

@@ -19,7 +19,7 @@ from hpctensor.streaming.anomaly import Detector
 from hpctensor.streaming.basis import Outline
 from hpctensor.streaming.labels import LabelBook
 from hpctensor.streaming.ledger import SERIES, Ledger, normalised
-from hpctensor.streaming.method import make_updater, resolve
+from hpctensor.streaming.method import make_updater, resolve, stream_settings
 from hpctensor.streaming.screening import check_values, check_zeros
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.temporal import solve_time_row
@@ -30,7 +30,6 @@ from hpctensor.streaming.warmup import check_saved, fit_slices, make_basis, unpa
 Report = dict[str, Any]
 """What a slice brought, as plain data that JSON can hold."""
 
-_FEWEST_WARMUP_SLICES = 10
 _USUAL_DECAY = 0.9
 _MEMBER_FACTS = "weight", "signs", "typical", "observed"
 
@@ -41,7 +40,7 @@ class Tracker:
     def __init__(
         self, config: Config, backend: Backend, stops: StopRequests, comm: Communicator, observer: Observer
     ) -> None:
-        self.config, self.settings, self.backend, self.comm = config, _stream_settings(config), backend, comm
+        self.config, self.settings, self.backend, self.comm = config, stream_settings(config), backend, comm
         self._stops, self._observer, self._key = stops, observer, derive_key(config.seed)
         self.outlines: dict[str, Outline] = {}
         self.book, self._detector = LabelBook(), Detector()
@@ -197,19 +196,3 @@ class Tracker:
 
     def _measure(self, terms: list[Term], row: np.ndarray) -> np.ndarray:
         return self.comm.sum([term.loss(row) for term in terms])
-
-
-def _stream_settings(config: Config) -> StreamConfig:
-    if config.stream is None:
-        raise InputError("stream.mode: this key is needed. Name the mode along which slices arrive, as in {mode: day}.")
-    for key in ("ridge", "l1"):
-        if isinstance(getattr(config, key), dict):
-            raise InputError(f"{key}: a stream takes one number for all the modes.")
-    if config.exchange != "auto":
-        raise InputError("exchange would be ignored, since in a stream every process holds the factors. Remove it.")
-    warmup, is_saved = config.stream.warmup, isinstance(config.init, Path)
-    if warmup == 0 and not is_saved:
-        raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")
-    if warmup is None:
-        warmup = 0 if is_saved else max(config.rank, _FEWEST_WARMUP_SLICES)
-    return config.stream.model_copy(update={"warmup": warmup})

@@ -11,7 +11,7 @@ from oracles import reconstruct
 
 import hpctensor as ht
 from hpctensor.config import read_yaml
-from hpctensor.streaming import arrivals, run
+from hpctensor.streaming import arrivals, following
 from hpctensor.streaming.timeline import body
 
 HEADER = "when,who,what,amount\n"
@@ -57,12 +57,12 @@ def follow(folder, comm, monkeypatch):
                 with (folder / "in" / event[0]).open("a") as file:
                     file.write(event[1])
 
-        monkeypatch.setattr(run, "_wait", wait)
+        monkeypatch.setattr(following, "_wait", wait)
         with warnings.catch_warnings(record=True) as notices:
             warnings.simplefilter("always")
             with pytest.raises(ht.Interrupted):
                 ht.stream(config, follow=True, **settings)
-            monkeypatch.setattr(run, "_wait", lambda _: None)
+            monkeypatch.setattr(following, "_wait", lambda _: None)
             return ht.stream(config, **settings), comm.broadcast([str(notice.message) for notice in notices])
 
     return start
