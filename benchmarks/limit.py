@@ -38,11 +38,7 @@ def write_moves(index_types, width, lanes, distance):
 def limit(backend, tiles, shape, rank):
     inner, lanes = tiles[0].arrangement.inner, backend._lanes(rank)
     widths = [slab.stop - slab.start for slab in backend._slabs(rank)]
-    factors = {width: [backend.zeros((shape[mode], width)) + 1 for mode in inner] for width in widths}
-    for width, own in factors.items():
-        factors[width] = [backend.zeros(factor.shape) for factor in own]
-        for aligned in factors[width]:
-            aligned[:] = 1
+    factors = {width: [backend.zeros((shape[mode], width)) for mode in inner] for width in widths}
     gradients = [{w: [backend.zeros(f.shape) for f in factors[w]] for w in widths} for _ in range(backend.threads)]
 
     def work(distance, thread):

@@ -25,9 +25,12 @@ class HostArrays:
     dtype: np.dtype
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
-        # Aligned, so that no vector load straddles two cache lines.
+        return self._aligned(np.zeros, shape)
+
+    def _aligned(self, allocate: Callable[..., np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        """So that no vector load straddles two cache lines."""
         size = math.prod(shape) * self.dtype.itemsize
-        memory = np.zeros(size + _CACHE_LINE, np.uint8)
+        memory = allocate(size + _CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % _CACHE_LINE
         return memory[start : start + size].view(self.dtype).reshape(shape)
 

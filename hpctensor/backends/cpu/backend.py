@@ -37,6 +37,12 @@ class CpuBackend(HostArrays):
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
         self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
 
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        # Written at once: a fresh page that is added to faults twice, to be read and then to be written.
+        flat = self._aligned(np.empty, (math.prod(shape),))
+        self.over_pieces(lambda part: flat[part].fill(0), len(flat), 1)
+        return flat.reshape(shape)
+
     def over_pieces(self, task: Callable[[slice], T], rows: int, width: int) -> list[T]:
         if rows * width <= NUMBERS_IN_CACHE:
             return [task(slice(0, rows))]
@@ -119,9 +125,15 @@ class CpuBackend(HostArrays):
         ]
         lead, threads = tiles[0].arrangement.outer[:1], min(self.threads, len(tiles))
 
+        def own_zeros(rows: np.ndarray) -> np.ndarray:
+            """Not `zeros`, which would wait for the threads that are at work here."""
+            own = self._aligned(np.empty, rows.shape)
+            own.fill(0)
+            return own
+
         def work(thread: int) -> tuple[float, list]:
             sums = [
-                rows if rows is None or thread == 0 or mode in lead else self.zeros(rows.shape)
+                rows if rows is None or thread == 0 or mode in lead else own_zeros(rows)
                 for mode, rows in enumerate(shared)
             ]
             mine = tiles[thread::threads]
