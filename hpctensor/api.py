@@ -16,7 +16,7 @@ from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.request import load_config
 from hpctensor.io.models import read_model
 from hpctensor.model import Model
-from hpctensor.parallel.communicator import Communicator, world
+from hpctensor.parallel.communicator import Communicator, job_of
 
 
 def fit(
@@ -44,7 +44,7 @@ def fit(
         InputError: on every process, for bad input or settings.
         Interrupted: on every process, if the fit was stopped and a checkpoint written.
     """
-    job = world() if comm is None else Communicator(comm)
+    job = job_of(comm)
     with job.abort_on_fault():
         config = load_config(source, settings if rank is None else {"rank": rank, **settings}, job)
         stops = StopRequests()
@@ -79,7 +79,7 @@ def select_rank(
     """
     from hpctensor.analysis.selection import checked_ranks, try_ranks
 
-    job = world() if comm is None else Communicator(comm)
+    job = job_of(comm)
     with job.abort_on_fault():
         for key in settings.keys() & {"rank", "output"}:
             raise InputError(f"select_rank would ignore `{key}`. Remove it.")

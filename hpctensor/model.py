@@ -93,7 +93,8 @@ class Model:
         """The report's plots, for the components numbered from 1, or else for the 50 largest. Collective."""
         from hpctensor.report.figures import plot
 
-        return plot(self._content, components, modes)
+        with self._job():
+            return plot(self._content, components, modes)
 
     def to_polars(self, mode: str) -> "pl.DataFrame":
         """A mode's labels, and a column for each component."""

@@ -18,7 +18,7 @@ from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 from hpctensor.fitting.request import load_config
 from hpctensor.fitting.resources import choose_backend
 from hpctensor.model import Model
-from hpctensor.parallel.communicator import Communicator, world
+from hpctensor.parallel.communicator import job_of
 from hpctensor.parallel.cores import threads_per_process
 from hpctensor.streaming.given import given_slice
 from hpctensor.streaming.listener import Listener
@@ -48,7 +48,7 @@ def stream(
         idle: follow, and finish once no file has come for so many seconds, or for a duration such as "10min".
         on_slice: called on every process with each slice's report.
     """
-    job = world() if comm is None else Communicator(comm)
+    job = job_of(comm)
     with job.abort_on_fault():
         config, stops = load_config(source, _dotted(rank, settings), job), StopRequests()
         listener = Listener(progress or _ignore, on_slice or _ignore, warnings.warn if job.is_root else _ignore)
@@ -67,7 +67,7 @@ class Stream:
     def __init__(
         self, source: Any = None, rank: int | None = None, *, comm: Any = None, restart: bool = False, **settings: Any
     ) -> None:
-        self._comm = world() if comm is None else Communicator(comm)
+        self._comm = job_of(comm)
         self._threads = ThreadpoolController()
         with self._comm.abort_on_fault():
             source = {"tensors": {"x": {}}} if source is None else source

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpctensor.analysis.recorded import are_indices, recorded_sources
+from hpctensor.analysis.recorded import recorded_sources
 from hpctensor.analysis.units import in_recorded_units, unstandardized
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset, shown
-from hpctensor.io.numbering import find_rows
+from hpctensor.io.numbering import are_indices, find_rows
 from hpctensor.io.sources import Source
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator

@@ -79,10 +79,6 @@ def check_signs(model: Ktensors, tensor: str, loss: Loss, factors: list[np.ndarr
         raise InputError(f"The {loss.name} loss needs a nonnegative model, and {tensor}'s is not. Choose another loss.")
 
 
-def are_indices(labels: np.ndarray) -> bool:
-    return labels.dtype != object and labels[0] in (0, 1) and bool((np.diff(labels) == 1).all())
-
-
 def _kind_of(data: Any) -> str:
     if not isinstance(data, str | os.PathLike):
         return "own" if data is None else "frame" if hasattr(data, "columns") else "array"

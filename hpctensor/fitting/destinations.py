@@ -1,11 +1,13 @@
 """The files that a run will write."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, remove_leftovers
-from hpctensor.io.models import model_paths
+from hpctensor.io.checkpoint import read_record
+from hpctensor.io.models import is_model, model_paths
 from hpctensor.io.outputs import check_not_an_input, with_matches
 from hpctensor.parallel.communicator import Communicator
 
@@ -15,11 +17,12 @@ def claim_destinations(
 ) -> None:
     """Refuses, before any work, an output or a checkpoint that could not be written. Collective.
 
-    A stream that follows files does not read every match of a pattern: it passes over its own.
+    A stream that follows files does not read every match of a pattern: it passes over those that it wrote.
     """
     with comm.agreement():
         if comm.is_root:
-            _check(config, with_matches(config.inputs) if reads_every_match else config.inputs, may_replace_output)
+            has_own_files = not reads_every_match and _has_run_before(config)
+            _check(config, config.inputs if has_own_files else with_matches(config.inputs), may_replace_output)
     if restart:
         discard_checkpoint(config, comm)
 
@@ -28,6 +31,14 @@ def discard_checkpoint(config: Config, comm: Communicator) -> None:
     if comm.is_root and (path := config.checkpoint_path):
         path.unlink(missing_ok=True)
         remove_leftovers(path)
+
+
+def _has_run_before(config: Config) -> bool:
+    if config.checkpoint_path and config.checkpoint_path.exists():
+        with suppress(InputError):
+            return "stream" in read_record(config.checkpoint_path)
+        return False
+    return bool(config.output and is_model(config.output))
 
 
 def _check(config: Config, inputs: list[Path], may_replace_output: bool) -> None:

@@ -10,7 +10,7 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.initial import balanced, marginal_factors
 from hpctensor.fitting.placement import WEIGHTS_PREFIX
 from hpctensor.io.models import goes_by_position, read_model
-from hpctensor.io.numbering import find_rows
+from hpctensor.io.numbering import are_indices, find_rows
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -72,7 +72,7 @@ def match_start(path: Path, model: Ktensors, dataset: Dataset) -> SavedStart:
 
 def _saved_rows(path: Path, model: Ktensors, saved: str, mode: str, labels: Mapping[str, np.ndarray]) -> np.ndarray:
     theirs, ours = model.labels[saved], labels[mode]
-    if len(theirs) == len(ours) and (goes_by_position(model) or (_are_indices(theirs) and _are_indices(ours))):
+    if len(theirs) == len(ours) and (goes_by_position(model) or (are_indices(theirs) and are_indices(ours))):
         return np.arange(len(ours))
     if goes_by_position(model):
         raise InputError(f"init: {path} has {len(theirs):,} rows for mode {mode}, and the data have {len(ours):,}.")
@@ -80,8 +80,3 @@ def _saved_rows(path: Path, model: Ktensors, saved: str, mode: str, labels: Mapp
     if (rows < 0).all():
         raise InputError(f"init: {path} has none of the labels of mode {mode}. Start from a model of such data.")
     return rows
-
-
-def _are_indices(labels: np.ndarray) -> bool:
-    """An array counts its rows from 0, and most files from 1."""
-    return any(np.array_equal(labels, base + np.arange(len(labels))) for base in (0, 1))

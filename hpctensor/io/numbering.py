@@ -28,3 +28,8 @@ def as_text(labels: np.ndarray) -> np.ndarray:
     if labels.dtype == object:
         return labels
     return np.array(list(map(label_text, labels.tolist())), object)
+
+
+def are_indices(labels: np.ndarray) -> bool:
+    """An array counts its rows from 0, and most files from 1."""
+    return any(np.array_equal(labels, base + np.arange(len(labels))) for base in (0, 1))

@@ -154,6 +154,11 @@ class Communicator:
         self.calls += 1
 
 
+def job_of(comm: Any) -> Communicator:
+    """The processes of the mpi4py communicator that a user gave, or with none, all."""
+    return world() if comm is None else Communicator(comm)
+
+
 def world() -> Communicator:
     """Every process that the launcher started."""
     # Starting MPI takes a tenth of a second, which a lone process can save.

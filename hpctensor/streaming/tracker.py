@@ -95,7 +95,8 @@ class Tracker:
         self._check_all_seen()
         streamed, began = self.settings.mode, time.perf_counter()
         facts = self.outlines, self.book.labels, self.backend, self._stops, self.comm, self._observer
-        return self._begin(fit_slices(self.config, streamed, self.waiting, *facts), time.perf_counter() - began)
+        observed = [piece for piece in self.waiting if piece.entries]
+        return self._begin(fit_slices(self.config, streamed, observed, *facts), time.perf_counter() - began)
 
     def losses(self, piece: Slice, number: int) -> tuple[list[Term], np.ndarray]:
         """A past slice's losses under the factors as they are now. Sampled zeros are drawn afresh."""
@@ -150,6 +151,10 @@ class Tracker:
         self._updater = make_updater(self.settings, self.basis, self._key)
         self._usual = rows[rows.any(axis=1)].mean(axis=0)
         slices, self.waiting, self._filled = self.waiting, [], []
+        if slices:
+            # A slice that no tensor has was left out of the fit, and gets no weights.
+            fitted, rows = rows, np.zeros((len(slices), rows.shape[1]))
+            rows[[bool(piece.entries) for piece in slices]] = fitted
         past = [Seen(n, row, slices[n]) if slices else Seen(n - len(rows), row, None) for n, row in enumerate(rows)]
         self._updater.prime(past)
         resolved = read_yaml(model.config, "the warm-up") if slices else {}

@@ -208,3 +208,21 @@ def test_the_monthly_taxi_files_give_a_model_as_good_as_a_replay(shared, folder,
     trips = model.summary["tensors"]["trips"]
     assert trips["sum"] + trips["left_out"]["for closed slices"] == 270_452
     assert np.mean(model.stream["local_loss"]) < 1.002 * np.mean(replay.stream["local_loss"])
+
+
+@pytest.mark.parametrize("key", ["output", "checkpoint"])
+def test_a_file_that_waits_to_be_taken_is_never_replaced(folder, key):
+    (path := folder / "in" / "a.csv").parent.mkdir()
+    path.write_text(text := HEADER + rows(0, 1, 2, 3))
+    destination = {"output": path} if key == "output" else {"checkpoint": {"path": path}}
+    with pytest.raises(ht.InputError, match=r"a\.csv is an input"):
+        ht.stream(config_for(folder), idle=0, overwrite=True, restart=True, **destination)
+    assert path.read_text() == text
+
+
+def test_a_slice_that_is_refused_in_the_warm_up_is_not_fitted_as_zeros(folder, follow):
+    cells = [f"{a} {b} {t} {a * b + t}\n" for t in range(1, 7) for a in (1, 2) for b in (1, 2, 3)]
+    del cells[7]  # The gamma loss admits no zero.
+    model, notices = follow([("a.tns", "".join(cells))], config_for(folder, modes=["a", "b", "day"], loss="gamma"))
+    assert model.summary["stream"]["rejected_slices"] == [2] and "counts as missing" in notices[0]
+    assert model.factors["day"].any(axis=1).tolist() == [True, False, True, True, True, True]
