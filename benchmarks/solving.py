@@ -27,7 +27,7 @@ SEEDS = range(1, 6)
 MOST_ITERATIONS = 300
 GENTEN_ALS = {"mttkrp_method": "MttkrpPerm"}
 # So many times our own time, after which a peer is stopped.
-PATIENCE = {"cp_opt": 40, "APR": 10}
+PATIENCE = {"cp_opt": 60, "APR": 10}
 
 
 def seconds_to(target, traces):

@@ -62,7 +62,7 @@ def pack_tensor(
     kept = [Cells(nothing, nothing)]
     for entries in sorted_tiles(block.chunks, block.row_counts, arrangement, backend):
         cells = _split(entries, only_listed)
-        tally.add(cells.listed, cells.missing, loss)
+        tally.add(cells.listed, cells.missing, arrangement, loss)
         listed_tiles += backend.pack(cells.listed, arrangement)
         missing_tiles += backend.pack(cells.missing, arrangement)
         if keep_coordinates:

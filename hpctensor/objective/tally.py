@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctensor.backends.base import Backend
+from hpctensor.backends.base import Arrangement, Backend
+from hpctensor.backends.tiling import run_starts
 from hpctensor.objective.loss import Loss
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership
-from hpctensor.tensor import Entries
+from hpctensor.tensor import Array, Entries
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Tally:
         self._rows = [backend.xp.zeros((2, len(factor.local))) for factor in factors]
         self._outside_domain: list[tuple[tuple[int, ...], float]] = []
 
-    def add(self, listed: Entries, missing: Entries, loss: Loss) -> None:
+    def add(self, listed: Entries, missing: Entries, arrangement: Arrangement, loss: Loss) -> None:
         x = listed.values.astype(float)
         sizes = abs(x)
         self._counts += len(listed), len(missing)
@@ -55,15 +56,25 @@ class Tally:
             self._sums += float(x.sum()), float(x @ x), float(sizes.sum())
         marked = listed if self._only_listed else missing
         self._largest = max(self._largest, float(sizes.max()) if len(sizes) else 0.0)
-        for rows, index, marked_index in zip(self._rows, listed.coords, marked.coords, strict=True):
-            self._backend.xp.add.at(rows[0], index, sizes)
-            self._backend.xp.add.at(rows[1], marked_index, 1.0)
+        if len(listed):
+            self._add_masses(listed.coords, sizes, arrangement)
+        for rows, index in zip(self._rows, marked.coords, strict=True):
+            self._backend.xp.add.at(rows[1], index, 1.0)
         if not (admitted := loss.admits(x)).all():
             bad = listed[~admitted]
             coords = [self._backend.to_host(index) for index in bad.coords]
             first = int(np.lexsort(coords[::-1])[0])
             cell = tuple(int(f.local[index[first]]) for f, index in zip(self._factors, coords, strict=True))
             self._outside_domain.append((cell, float(bad.values[first])))
+
+    def _add_masses(self, coords: Sequence[Array], sizes: Array, arrangement: Arrangement) -> None:
+        # Additions to one row wait for each other, so each run is added up first.
+        add, starts = self._backend.xp.add, run_starts([coords[mode] for mode in arrangement.outer])
+        of_runs = add.reduceat(sizes, starts)
+        for mode in arrangement.outer:
+            add.at(self._rows[mode][0], coords[mode].take(starts), of_runs)
+        for mode in arrangement.inner:
+            add.at(self._rows[mode][0], coords[mode], sizes)
 
     def note_first_unlisted(self, entries: Entries, block_rows: Sequence[np.ndarray]) -> None:
         """Narrows down, mode by mode, on the first row that has fewer entries than cells."""
