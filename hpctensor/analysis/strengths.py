@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.fitting.placement import WEIGHTS_PREFIX, for_each_mode
+from hpctensor.fitting.placement import for_each_mode, with_own_scales
 from hpctensor.ktensor import Ktensors
 
 
@@ -25,10 +25,7 @@ def strengths(model: Ktensors, factors: Mapping[str, np.ndarray], config: Config
     from scipy.special import logsumexp, softmax
 
     uses = Counter(name for modes in model.modes.values() for name in modes)
-    tensors = [
-        modes if any(uses[name] == 1 for name in modes) else (*modes, WEIGHTS_PREFIX + tensor)
-        for tensor, modes in model.modes.items()
-    ]
+    tensors = list(with_own_scales(model.modes).values())
     names = list(dict.fromkeys(name for modes in tensors for name in modes))
     incidence, sums = np.array([np.isin(names, modes) for modes in tensors], float), {}
     # Each term of the penalty is a coefficient times a product of powers of the modes' scales.

@@ -16,9 +16,18 @@ WEIGHTS_PREFIX = "weights/"
 """Begins the name of a tensor's private mode of length 1. No user's mode has a slash in its name."""
 
 
+def with_own_scales(modes: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """Each tensor's modes. One whose modes are all shared gets one more, or it could not take its own scale."""
+    uses = Counter(mode for own in modes.values() for mode in own)
+    return {
+        name: own if any(uses[mode] == 1 for mode in own) else (*own, WEIGHTS_PREFIX + name)
+        for name, own in modes.items()
+    }
+
+
 def placement_of(config: Config, dataset: Dataset) -> Placement:
-    uses = Counter(mode for tensor in dataset.tensors for mode in tensor.modes)
-    tensors = [t if any(uses[mode] == 1 for mode in t.modes) else _with_weights_mode(t) for t in dataset.tensors]
+    modes = with_own_scales({tensor.name: tensor.modes for tensor in dataset.tensors})
+    tensors = [t if modes[t.name] == t.modes else _with_weights_mode(t, modes[t.name]) for t in dataset.tensors]
     losses_at_zeros = {t.name: config.tensors[t.name].loss for t in tensors if t.absent == "zero"}
     return Placement(
         tensors,
@@ -41,8 +50,7 @@ def for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]:
     return dict.fromkeys(given, True) if isinstance(given, list) else dict(given)
 
 
-def _with_weights_mode(tensor: SparseTensor) -> SparseTensor:
-    """A tensor whose modes are all shared could not otherwise take its own scale."""
+def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTensor:
     for n, chunk in enumerate(tensor.chunks):
         tensor.chunks[n] = Entries((*chunk.coords, np.zeros(len(chunk), np.uint16)), chunk.values)
-    return replace(tensor, modes=(*tensor.modes, WEIGHTS_PREFIX + tensor.name), spans=(*tensor.spans, range(1)))
+    return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))

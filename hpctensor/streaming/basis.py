@@ -1,6 +1,5 @@
 """The factors of every mode but the streamed one. Each process holds them whole."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend, Integrand
 from hpctensor.backends.dense import moments
-from hpctensor.fitting.placement import WEIGHTS_PREFIX
+from hpctensor.fitting.placement import with_own_scales
 from hpctensor.objective.loss import Loss
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Absent, Array
@@ -62,11 +61,8 @@ class Member:
 
 
 def slice_modes(outlines: Mapping[str, Outline], streamed: str) -> dict[str, tuple[str, ...]]:
-    uses, found = Counter(mode for outline in outlines.values() for mode in outline.modes), {}
-    for name, outline in outlines.items():
-        modes = tuple(mode for mode in outline.modes if mode != streamed)
-        found[name] = modes if any(uses[mode] == 1 for mode in modes) else (*modes, WEIGHTS_PREFIX + name)
-    return found
+    modes = with_own_scales({name: outline.modes for name, outline in outlines.items()})
+    return {name: tuple(mode for mode in own if mode != streamed) for name, own in modes.items()}
 
 
 @dataclass

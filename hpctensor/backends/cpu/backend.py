@@ -20,6 +20,7 @@ from hpctensor.backends.products import Products
 from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
 from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD
 from hpctensor.tensor import Array, Entries
+from hpctensor.words import counted
 
 _PREFETCH_ABOVE_BYTES = 2**18
 _PIECES_WORTH_A_THREAD = 2
@@ -35,7 +36,7 @@ class CpuBackend(HostArrays):
     def __init__(self, dtype: np.dtype, threads: int = 1, machine: Machine | None = None) -> None:
         self.dtype, self.threads, self._machine = dtype, threads, machine or host()
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
-        self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {threads} thread{'s' * (threads > 1)}"
+        self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {counted(threads, 'thread')}"
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         # Written at once: a fresh page that is added to faults twice, to be read and then to be written.
