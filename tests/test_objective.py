@@ -91,7 +91,7 @@ def test_sampled_gradients_are_unbiased(comm, name, sampling, holes):
     solver = make_solver(rig.problem, rig.objective, rig.settings, 0)
     draws = [rig.backend.to_host(solver.sampled_gradient(x, key)) for key in range(200)]
     exact = rig.backend.to_host(rig.objective.evaluate(x).gradient)
-    assert_unbiased(np.concatenate(comm.gather_all(np.array(draws)), axis=1), np.concatenate(comm.gather_all(exact)))
+    assert_unbiased(np.concatenate(comm.allgather(np.array(draws)), axis=1), np.concatenate(comm.allgather(exact)))
 
 
 @pytest.mark.parametrize("sampling", ["stratified", "semi_stratified"])

@@ -66,7 +66,7 @@ def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(comm, backen
         backend.to_host(folded), stack([w * c for w, c in zip(wholes, copies, strict=True)], "owned")
     )
     for factor in factors:
-        assert sorted(np.concatenate(comm.gather_all(factor.owned))) == list(range(factor.length))
+        assert sorted(np.concatenate(comm.allgather(factor.owned))) == list(range(factor.length))
 
 
 @pytest.mark.mpi

@@ -107,8 +107,8 @@ def test_holding_out_follows_the_nonzeros_and_not_the_processes(in_any_job, comm
     for job in (Communicator(), comm):
         own = coords[job.index :: job.size]
         [tensor] = read_dataset({"x": Source(data=ht.Share(own, np.ones(len(own)), shape))}, job).tensors
-        held = Entries.join(job.gather_all(holdout.hold_out(tensor, shape, Gaussian(), 0, job).cells))
-        left = Entries.join([chunk for chunks in job.gather_all(tensor.chunks) for chunk in chunks])
+        held = Entries.join(job.allgather(holdout.hold_out(tensor, shape, Gaussian(), 0, job).cells))
+        left = Entries.join([chunk for chunks in job.allgather(tensor.chunks) for chunk in chunks])
         found.append(sorted(zip(*held.coords, strict=True)))
         assert sorted(zip(*left[np.isnan(left.values)].coords, strict=True)) == found[-1]
         assert held.values.sum() + np.nansum(left.values) == 3000

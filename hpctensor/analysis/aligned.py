@@ -83,7 +83,7 @@ def _moved(
             chunks[c] = chunk[is_known]
         lost, kept = comm.sum([lost, sum(map(len, chunks))]).tolist()
         if lost and not (may_lose and kept):
-            label = labels[mode][min(comm.gather_all(first))]
+            label = labels[mode][min(comm.allgather(first))]
             raise InputError(f'Tensor {tensor.name}: the model has no {mode} "{label}". Check that these are its data.')
         left_out |= {f"cells of an unknown {mode}": lost} if lost else {}
     for c, chunk in enumerate(chunks):

@@ -41,9 +41,9 @@ def worst_cells(
     for cells in filter(None, distinct_cells(observed.chunks, [len(factor) for factor in factors], comm)):
         cells = cells[~np.isnan(cells.values)]
         worst, is_admitted = worst_of([worst, cells]), is_admitted and bool(loss.admits(cells.values).all())
-    if not all(comm.gather_all(is_admitted)):
+    if not all(comm.allgather(is_admitted)):
         raise InputError(f"Tensor {name}: under the {loss.name} loss a value must be {loss.domain}. Check the data.")
-    worst = worst_of(comm.gather_all(worst))
+    worst = worst_of(comm.allgather(worst))
 
     if observed.absent == "zero" and loss.admits(np.zeros(1)).all():
         # Other data may cover a part of the model only, and say nothing of the rest.

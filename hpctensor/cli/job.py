@@ -48,7 +48,7 @@ def job() -> Iterator["Communicator"]:
             print(f"hpctensor: {error}", file=sys.stderr, flush=True)
         if comm is not None:
             # Some launchers kill the job at the first exit, so no process leaves before the message is out.
-            comm.gather_all(None)
+            comm.allgather(None)
         raise typer.Exit(2 if isinstance(error, InputError) else 75) from None
 
 

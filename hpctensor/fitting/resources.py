@@ -48,9 +48,9 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     shared = factor_bytes + 2 * held * on_gpu
     in_hand = backend.tile_entries * min(backend.threads, MOST_TILES_IN_HAND)
     each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(in_hand, max(listed) // comm.size)
-    sharers = comm.gather_all(backend.location).count(backend.location)
-    free = min(comm.gather_all(backend.free_bytes(sharers)))
-    host_free = min(comm.gather_all(free_host_bytes(comm.size_on_node)))
+    sharers = comm.allgather(backend.location).count(backend.location)
+    free = min(comm.allgather(backend.free_bytes(sharers)))
+    host_free = min(comm.allgather(free_host_bytes(comm.size_on_node)))
     if planning_bytes > host_free:
         longest = max(dataset.labels, key=lambda mode: len(dataset.labels[mode]))
         raise InputError(

@@ -26,7 +26,7 @@ class Supervision:
         stop, due = self._comm.max([int(cause is not None), int(is_due or now - self._last_saved >= self._every)])
         if self._path and stop:
             save(self._path)
-            cause = next(filter(None, self._comm.gather_all(cause)))
+            cause = next(filter(None, self._comm.allgather(cause)))
             raise Interrupted(f"Stopped by {cause}. The same command goes on from {self._path}.")
         if self._path and due:
             try:

@@ -23,7 +23,7 @@ def read_array(key: str, source: Source, comm: Communicator) -> Reading:
             raise InputError(f"{subject} is a Share on some processes only. Pass a Share on all of them.")
         own = None if data is None else _unpack(data, subject)
     whole = None if own is None else (own.shape, own.absent)
-    wholes = list(dict.fromkeys(filter(None, comm.gather_all(whole))))
+    wholes = list(dict.fromkeys(filter(None, comm.allgather(whole))))
     if not wholes:
         raise InputError(f"{key} has no input. Give it a `path`, or `data` on process 0.")
     (shape, absent), *others = wholes

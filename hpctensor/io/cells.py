@@ -27,12 +27,12 @@ def distinct_cells(
     buckets = rounds * comm.size
     stride = max(1, total // (buckets * _SAMPLES_A_BUCKET))
     own_sample = [_place(chunk[::stride], shape) for chunk in chunks]
-    sample = np.sort(np.concatenate([part for parts in comm.gather_all(own_sample) for part in parts]))
+    sample = np.sort(np.concatenate([part for parts in comm.allgather(own_sample) for part in parts]))
     splitters = sample[np.arange(1, buckets) * len(sample) // buckets]
     dealers = [_by_bucket(chunk, shape, splitters) for chunk in chunks]
     for _ in range(rounds):
         parcels = [[piece for dealer in dealers if len(piece := next(dealer))] for _ in range(comm.size)]
-        received = [piece for parcel in comm.deliver(parcels) for piece in parcel]
+        received = [piece for parcel in comm.alltoall(parcels) for piece in parcel]
         yield combined(Entries.join(received), combine) if received else None
 
 

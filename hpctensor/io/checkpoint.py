@@ -58,10 +58,10 @@ def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator
     step, received = max(NUMBERS_IN_A_PIECE // stored.shape[1], 1), []
     for first in range(0, len(stored), step * comm.size):
         edges = first + step * np.arange(comm.size + 1)
-        requests = comm.deliver(np.split(ids, np.searchsorted(ids, edges))[1:-1])
+        requests = comm.alltoall(np.split(ids, np.searchsorted(ids, edges))[1:-1])
         with comm.agreement(), _intact(path):
             piece = stored[edges[comm.index] : edges[comm.index + 1]]
-        received += comm.deliver([piece[request - edges[comm.index]] for request in requests])
+        received += comm.alltoall([piece[request - edges[comm.index]] for request in requests])
     return np.concatenate(received)
 
 

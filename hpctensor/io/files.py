@@ -154,7 +154,7 @@ def survey(paths: Sequence[Path], look: Callable[[Path], T], comm: Communicator)
         for path in paths[comm.index :: comm.size]:
             with reading(path):
                 seen.append(look(path))
-    by_process = comm.gather_all(seen)
+    by_process = comm.allgather(seen)
     return [by_process[number % comm.size][number // comm.size] for number in range(len(paths))]
 
 

@@ -41,7 +41,7 @@ def _read_ranges(tasks: list[Task], sizes: list[int], comm: Communicator) -> Non
     # What lies before a byte gives its line number, and tells whether it is between quotes.
     with comm.agreement():
         own = {n: _tally(tasks[n].file, window) for n, window in ranges.items() if window.stop < sizes[n]}
-    tallies = comm.gather_all(own)
+    tallies = comm.allgather(own)
 
     def cut(number: int, offset: int, processes_before: int) -> tuple[int, int]:
         before = [tally[number] for tally in tallies[:processes_before] if number in tally]
@@ -93,10 +93,10 @@ def _read_and_deal(tasks: list[Task], sizes: list[int], comm: Communicator) -> N
     while readers:
         with comm.agreement():
             hand = list(islice(blocks, min(comm.size // readers, _MOST_BLOCKS_A_ROUND)))
-        hands = comm.gather_all(len(hand))
+        hands = comm.allgather(len(hand))
         first = dealt + sum(hands[: comm.index])
         parcels = [hand[(process - first) % comm.size :: comm.size] for process in range(comm.size)]
-        received = comm.deliver(parcels)
+        received = comm.alltoall(parcels)
         with comm.agreement():
             for parcel in received:
                 for number, block in parcel:

@@ -95,6 +95,6 @@ def write_rounds(
 
     with root_writer(path, opener, comm) as append:
         for cells in rounds:
-            for process in np.flatnonzero(comm.gather_all(bool(cells))):
+            for process in np.flatnonzero(comm.allgather(bool(cells))):
                 received = comm.gather(cells if process == comm.index else None)
                 append(next(filter(None, received), Entries((), ())))

@@ -89,7 +89,7 @@ class Tally:
         self._outside_domain.append((tuple(cell), 0.0))
 
     def first_outside_domain(self, comm: Communicator) -> tuple[tuple[int, ...], float] | None:
-        return min(filter(None, comm.gather_all(min(self._outside_domain, default=None))), default=None)
+        return min(filter(None, comm.allgather(min(self._outside_domain, default=None))), default=None)
 
     def totals(self, cells: int, busy_cells: float, comm: Communicator) -> Totals:
         listed, missing = comm.sum(self._counts).tolist()

@@ -107,7 +107,7 @@ def _send_to_blocks(chunks: list[Entries], grid: Grid, comm: Communicator) -> li
         parcels = [chunk[start:stop] for start, stop in pairwise(np.cumsum([0, *counts]))]
         # From a sorted file, every process's chunk may be bound for the same block.
         parts = math.ceil(comm.sum(counts).max() / _MOST_ARRIVALS)
-        received += [Entries.join(comm.deliver([parcel[n::parts] for parcel in parcels])) for n in range(parts)]
+        received += [Entries.join(comm.alltoall([parcel[n::parts] for parcel in parcels])) for n in range(parts)]
     return [chunk for chunk in received if len(chunk)]
 
 

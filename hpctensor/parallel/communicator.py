@@ -39,7 +39,7 @@ class Communicator:
             node = mpi.Split_type(MPI.COMM_TYPE_SHARED)
             self.index_on_node, self.size_on_node = node.Get_rank(), node.Get_size()
             node.Free()
-            self.takes_device_arrays = all(self.gather_all(_is_cuda_aware()))
+            self.takes_device_arrays = all(self.allgather(_is_cuda_aware()))
 
     @property
     def is_root(self) -> bool:
@@ -51,7 +51,7 @@ class Communicator:
     def max(self, array: Any) -> np.ndarray:
         return self._reduce(array, "MAX")
 
-    def gather_all(self, item: T) -> list[T]:
+    def allgather(self, item: T) -> list[T]:
         """Every process's item, in order."""
         if self.size == 1:
             return [item]
@@ -72,26 +72,26 @@ class Communicator:
         with self._timed():
             return self._mpi.bcast(item)
 
-    def deliver(self, parcels: Sequence[T]) -> list[T]:
+    def alltoall(self, parcels: Sequence[T]) -> list[T]:
         """Sends parcel `p` to process `p`, and returns those that came here. Keep them well under 2 GB."""
         if self.size == 1:
             return list(parcels)
         with self._timed():
             return self._mpi.alltoall(parcels)
 
-    def swap_rows(self, send: Array, send_counts: Array, receive: Array, receive_counts: Array) -> None:
-        """Alltoallv, counted in rows."""
+    def alltoallv(self, send: Array, send_counts: Array, receive: Array, receive_counts: Array) -> None:
+        """Sends `send_counts[p]` consecutive rows to process `p`, and receives `receive_counts[p]` from it."""
         self._count(send, len(send) - send_counts[self.index])
         with self._timed(), self._row_type(send) as row:
             self._mpi.Alltoallv([send, send_counts, row], [receive, receive_counts, row])
 
-    def gather_rows(self, send: Array, receive: Array, counts: Array) -> None:
+    def allgatherv(self, send: Array, receive: Array, counts: Array) -> None:
         """The second half of an Allreduce: every process gets every process's rows."""
         self._count(send, len(send) * (self.size - 1))
         with self._timed(), self._row_type(send) as row:
             self._mpi.Allgatherv([send, len(send), row], [receive, counts, row])
 
-    def sum_rows(self, send: Array, receive: Array, counts: Array) -> None:
+    def reduce_scatter(self, send: Array, receive: Array, counts: Array) -> None:
         """The first half of an Allreduce: process `p` gets the sum of its `counts[p]` rows."""
         self._count(send, len(send) - counts[self.index])
         with self._timed():
@@ -109,7 +109,7 @@ class Communicator:
         except InputError as error:
             failure = error
         if self.max([int(failure is not None)])[0]:
-            messages = self.gather_all(None if failure is None else str(failure))
+            messages = self.allgather(None if failure is None else str(failure))
             raise InputError(next(message for message in messages if message is not None)) from failure
 
     @contextmanager

@@ -14,6 +14,6 @@ def threads_per_process(comm: Communicator) -> int:
     """The cores that this process may run on, shared among the processes that may run there too."""
     cores = usable_cores()
     host = socket.gethostname()
-    rivals = sum(where == host and not cores.isdisjoint(theirs) for where, theirs in comm.gather_all((host, cores)))
+    rivals = sum(where == host and not cores.isdisjoint(theirs) for where, theirs in comm.allgather((host, cores)))
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(min(len(cores) // rivals, int(limit) if limit.isdecimal() else len(cores)), 1)

@@ -108,7 +108,7 @@ class _Leg:
             requests = [[factors[n].owned for n in chosen]]
         else:
             wanted = [_by_owner(factors[n], comm.size) for n in chosen]
-            requests = comm.deliver([list(ids) for ids in zip(*wanted, strict=True)])
+            requests = comm.alltoall([list(ids) for ids in zip(*wanted, strict=True)])
         positions = [
             np.concatenate(
                 [starts[n] + np.searchsorted(factors[n].owned, ids) for n, ids in zip(chosen, request, strict=True)]
@@ -126,15 +126,15 @@ class _Leg:
 
     def expand(self, send: Array, receive: Array) -> None:
         if self._route == "allreduce":
-            self._comm.gather_rows(send, receive, self._local_counts)
+            self._comm.allgatherv(send, receive, self._local_counts)
         else:
-            self._comm.swap_rows(send, self._owned_counts, receive, self._local_counts)
+            self._comm.alltoallv(send, self._owned_counts, receive, self._local_counts)
 
     def fold(self, send: Array, receive: Array) -> None:
         if self._route == "allreduce":
-            self._comm.sum_rows(send, receive, self._local_counts)
+            self._comm.reduce_scatter(send, receive, self._local_counts)
         else:
-            self._comm.swap_rows(send, self._local_counts, receive, self._owned_counts)
+            self._comm.alltoallv(send, self._local_counts, receive, self._owned_counts)
 
 
 def _by_owner(factor: Ownership, processes: int) -> list[np.ndarray]:

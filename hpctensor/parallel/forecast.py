@@ -42,7 +42,7 @@ def forecast(
             if sum(map(len, needs[mode])) > 2 * len(needs[mode][0]):
                 needs[mode] = [_distinct(needs[mode])]
     return loads, {
-        mode: _factor(kept[mode], _distinct(comm.gather_all(_distinct(pairs))), placement.routes.get(mode), processes)
+        mode: _factor(kept[mode], _distinct(comm.allgather(_distinct(pairs))), placement.routes.get(mode), processes)
         for mode, pairs in needs.items()
     }
 

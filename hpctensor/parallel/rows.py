@@ -46,7 +46,7 @@ class SpreadRows:
             return np.take_along_axis(ids, order, 0), np.take_along_axis(rows, order, 0)
 
         ids, rows = zip(
-            *self.comm.gather_all(select(np.broadcast_to(self.ids[:, None], self.rows.shape), self.rows)),
+            *self.comm.allgather(select(np.broadcast_to(self.ids[:, None], self.rows.shape), self.rows)),
             strict=True,
         )
         return select(np.concatenate(ids), np.concatenate(rows))

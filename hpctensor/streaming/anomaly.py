@@ -56,7 +56,7 @@ def _deviances(term: Term, time_row: np.ndarray, basis: Basis) -> tuple[float, l
     top = np.argsort(-deviances)[:_CELLS_NAMED]
     rows = zip(*(to_host(index[top]).tolist() for index in term.listed.coords), strict=True)
     own = zip(to_host(deviances[top]).tolist(), rows, to_host(x[top]).tolist(), to_host(m[top]).tolist(), strict=True)
-    sums, cells = zip(*basis.comm.gather_all((float(deviances.sum()), list(own))), strict=True)
+    sums, cells = zip(*basis.comm.allgather((float(deviances.sum()), list(own))), strict=True)
     return sum(sums) / term.count, sorted((cell for own in cells for cell in own), reverse=True)[:_CELLS_NAMED]
 
 

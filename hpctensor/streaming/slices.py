@@ -46,7 +46,7 @@ def send_home(chunks: list[Entries], order: int, comm: Communicator) -> list[Ent
             by_home = np.argsort(home, kind="stable")
             bounds = np.searchsorted(home[by_home], np.arange(comm.size + 1))
             parcels = [chunk[by_home[start:stop]] for start, stop in pairwise(bounds)]
-        received += filter(None, comm.deliver(parcels))
+        received += filter(None, comm.alltoall(parcels))
     return received
 
 

@@ -27,7 +27,7 @@ def save(comm, folder):
 
     def save(name, content):
         path = folder / name
-        comm.gather_all("no process is still reading the last one")
+        comm.allgather("no process is still reading the last one")
         if comm.is_root:
             path.parent.mkdir(exist_ok=True)
             if callable(content):
@@ -67,7 +67,7 @@ def cells(comm):
 
     def cells(dataset, number=0):
         tensor, totals = dataset.tensors[number], defaultdict(float)
-        for chunks in comm.gather_all(tensor.chunks):
+        for chunks in comm.allgather(tensor.chunks):
             for chunk in chunks:
                 pairs = zip(tensor.modes, chunk.coords, strict=True)
                 labels = zip(*(dataset.labels[mode][index].tolist() for mode, index in pairs), strict=True)

@@ -52,8 +52,8 @@ def bin_rows(
     """The bins that become rows, and the row of each value. Collective."""
     grid = bin_grid(mode, start)
     bins = grid.bin_of(values)
-    used = None if keep_empty else np.unique(np.concatenate(comm.gather_all(np.unique(bins))))
-    extremes = np.concatenate(comm.gather_all(values[[values.argmin(), values.argmax()] if len(values) else []]))
+    used = None if keep_empty else np.unique(np.concatenate(comm.allgather(np.unique(bins))))
+    extremes = np.concatenate(comm.allgather(values[[values.argmin(), values.argmax()] if len(values) else []]))
     low, high = extremes.min() if start is None else start, extremes.max() if until is None else until
     first, last = grid.bin_of(np.array([low, high]))
     if until is not None and grid.starts(np.array([last]))[0] >= until:

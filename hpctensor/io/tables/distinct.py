@@ -13,7 +13,7 @@ def distinct_rows(cells: pl.Series, decimal: str | None, comm: Communicator) -> 
     """The mode's labels, and the row of each cell. Collective."""
     own = cells.unique()
     own_texts = _as_text(own).to_numpy()
-    texts = pl.Series(list(set().union(*comm.gather_all(own_texts.tolist()))), dtype=pl.String).sort()
+    texts = pl.Series(list(set().union(*comm.allgather(own_texts.tolist()))), dtype=pl.String).sort()
     values = label_values(texts, decimal)
     labels = natural_order(values) if values.dtype == object else np.unique(values)
     own_rows = positions(values, labels)[positions(own_texts, texts.to_numpy())]

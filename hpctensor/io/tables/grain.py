@@ -19,7 +19,7 @@ def implied_format(table: Table, column: str, mode: Mode) -> str | None:
     forms = _CLOCKS if mode.needs_clock_alone else _MONTHS if mode.months or mode.part == "month" else {}
     forms = forms | (_YEARS if mode.months and mode.months % 12 == 0 else {})
     own = table.columns[column].drop_nulls().head(1).cast(pl.String).to_list()
-    samples = [cell for cells in table.comm.gather_all(own) for cell in cells]
+    samples = [cell for cells in table.comm.allgather(own) for cell in cells]
     return next((forms[look] for look in forms if samples and all(re.fullmatch(look, cell) for cell in samples)), None)
 
 

@@ -47,7 +47,7 @@ def _read(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
     read_shared(reader.tasks, comm)
     own = zip(*(reader.table.columns[column].cast(pl.String) for column in (lookup.key, *lookup.show)), strict=True)
     pairs = [(label, " ".join(filter(None, shown))) for label, *shown in own if label and any(shown)]
-    pairs = sorted(set().union(*comm.gather_all(pairs)))
+    pairs = sorted(set().union(*comm.allgather(pairs)))
     labels = label_values(pl.Series([label for label, _ in pairs], dtype=pl.String), None).tolist()
     names: dict[str, str] = {}
     for label, (_, name) in zip(map(label_text, labels), pairs, strict=True):

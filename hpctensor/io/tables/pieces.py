@@ -77,7 +77,7 @@ def stack_of(table: Table, pieces: list[Piece]) -> Stack:
 def _number_headings(pieces: list[Piece], comm: Communicator) -> dict[str, int]:
     """Numbers the headings of all files in order. A later file may spell one in another letter case."""
     own = {piece.place: piece.headings for piece in pieces}
-    files = {place: headings for part in comm.gather_all(own) for place, headings in part.items()}
+    files = {place: headings for part in comm.allgather(own) for place, headings in part.items()}
     numbers: dict[str, int] = {}
     count = 0
     for _, headings in sorted(files.items()):
@@ -91,7 +91,7 @@ def _number_headings(pieces: list[Piece], comm: Communicator) -> dict[str, int]:
 
 
 def _column(parts: list[pl.Series], comm: Communicator) -> pl.Series:
-    return _joined(parts, set().union(*comm.gather_all({part.dtype for part in parts})))
+    return _joined(parts, set().union(*comm.allgather({part.dtype for part in parts})))
 
 
 def _joined(parts: list[pl.Series], types: set[pl.DataType]) -> pl.Series:

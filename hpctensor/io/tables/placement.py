@@ -75,5 +75,5 @@ def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> t
         _, firsts, own_rows = np.unique(own_rows * len(axis.labels) + rows, return_index=True, return_inverse=True)
     texts = (np.array([*map(label_text, axis.labels.tolist())], object)[rows[firsts]] for axis, rows in parts)
     own = np.array([compound_label(cell) for cell in zip(*texts, strict=True)], object)
-    labels = natural_order(np.concatenate(comm.gather_all(own)))
+    labels = natural_order(np.concatenate(comm.allgather(own)))
     return Axis(labels, bins=parts[0][0].bins), positions(own, labels)[own_rows]

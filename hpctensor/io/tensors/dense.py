@@ -33,7 +33,7 @@ class DenseReader:
     def finish(self) -> Reading:
         header, source = self._header, self._source
         own = [(line, len(values)) for line, values in self._values.items()]
-        counts = dict(sorted(pair for pairs in self._comm.gather_all(own) for pair in pairs))
+        counts = dict(sorted(pair for pairs in self._comm.allgather(own) for pair in pairs))
         header.check_count(sum(counts.values()))
         starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         chunks = [chunk for line, _ in own for chunk in self._entries(self._values.pop(line), starts[line])]

@@ -52,8 +52,8 @@ class ListedReader:
     def finish(self) -> Reading:
         comm, header, source = self._comm, self._header, self._source
         header.check_count(int(comm.sum([sum(map(len, self._chunks))])[0]))
-        largest = [max(found, key=lambda each: each[0]) for found in zip(*comm.gather_all(self._largest), strict=True)]
-        zero = next(filter(None, comm.gather_all(self._zero)), "")
+        largest = [max(found, key=lambda each: each[0]) for found in zip(*comm.allgather(self._largest), strict=True)]
+        zero = next(filter(None, comm.allgather(self._zero)), "")
         base = self._base(zero, [index for index, _ in largest])
         declared = header.shape or source.shape
         modes = dict(zip(self._modes, declared or [index + 1 - base for index, _ in largest], strict=True))
