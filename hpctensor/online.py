@@ -20,11 +20,10 @@ from hpctensor.fitting.resources import choose_backend
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import job_of
 from hpctensor.parallel.cores import threads_per_process
-from hpctensor.streaming.given import given_slice
-from hpctensor.streaming.listener import Listener
+from hpctensor.streaming.checkpoint import load_state, save_state
 from hpctensor.streaming.result import stream_result
-from hpctensor.streaming.run import run_stream
-from hpctensor.streaming.state import load_state, save_state
+from hpctensor.streaming.run import Listener, run_stream
+from hpctensor.streaming.sources.memory import slice_from_memory
 from hpctensor.streaming.tracker import Report, Tracker
 
 
@@ -101,7 +100,7 @@ class Stream:
             tracker = self._tracker
             known = dict(tracker.book.labels), dict(tracker.outlines)
             try:
-                tracker.screen(piece := given_slice(data, label, tracker))
+                tracker.screen(piece := slice_from_memory(data, label, tracker))
             except InputError:
                 tracker.book.labels, tracker.outlines = known
                 raise

@@ -46,8 +46,7 @@ def stream(
     with stoppable_job() as (comm, stops):
         from hpctensor.cli.progress import Lines
         from hpctensor.online import seconds_to_follow
-        from hpctensor.streaming.listener import Listener
-        from hpctensor.streaming.run import run_stream
+        from hpctensor.streaming.run import Listener, run_stream
 
         def report(facts: dict[str, Any]) -> None:
             if comm.is_root:

@@ -3,14 +3,17 @@
 import signal
 import time
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
+from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.checkpoints import open_checkpoint
 from hpctensor.fitting.destinations import claim_destinations, discard_checkpoint
-from hpctensor.fitting.driver import Progress
+from hpctensor.fitting.driver import Observer, Progress
 from hpctensor.fitting.interruptions import StopRequests
 from hpctensor.fitting.resources import choose_backend
 from hpctensor.fitting.supervision import Supervision
@@ -18,15 +21,31 @@ from hpctensor.io.models import write_model
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.cores import threads_per_process
-from hpctensor.streaming.following import Follower
-from hpctensor.streaming.keeper import Keeper
+from hpctensor.streaming.checkpoint import Checkpointer, load_state
 from hpctensor.streaming.ledger import normalised
-from hpctensor.streaming.listener import Listener
-from hpctensor.streaming.replay import Replay
 from hpctensor.streaming.result import stream_result
-from hpctensor.streaming.state import load_state
-from hpctensor.streaming.tracker import Tracker
+from hpctensor.streaming.slices import Slice
+from hpctensor.streaming.sources.follow import FollowedFiles, how_files_are_read
+from hpctensor.streaming.sources.replay import Replay
+from hpctensor.streaming.tracker import Report, Tracker
 from hpctensor.streaming.warmup import warmup_config
+
+_POLL_SECONDS = 0.25
+_wait = time.sleep
+
+
+@dataclass(frozen=True)
+class Listener:
+    """The callbacks that hear of a stream as it runs."""
+
+    progress: Observer
+    report: Callable[[Report], None]
+    notify: Callable[[str], None]
+    """Hears of rows and files that are left out."""
+
+    def report_all(self, reports: list[Report]) -> None:
+        for report in reports:
+            self.report(report)
 
 
 def run_stream(
@@ -53,12 +72,12 @@ def run_stream(
         listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
         state = load_state(config.checkpoint_path, record, comm)
         tracker.thaw(state["tracker"])
-    keeper = Keeper(tracker, state, Supervision(config, stops, comm))
+    checkpointer = Checkpointer(tracker, state, Supervision(config, stops, comm))
     with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
         if is_replay:
-            model = _replay(tracker, keeper, listener)
+            model = _replay(tracker, checkpointer, listener)
         else:
-            model = Follower(tracker, keeper, listener).follow(idle or 0.0)
+            model = Follower(tracker, checkpointer, listener).follow(idle or 0.0)
     if config.output:
         write_model(config.output, model, comm, overwrite=True)
     if is_replay:
@@ -66,17 +85,17 @@ def run_stream(
     return model
 
 
-def _replay(tracker: Tracker, keeper: Keeper, listener: Listener) -> Ktensors:
+def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) -> Ktensors:
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)
-    keeper.agree_on("data", replay.fingerprint())
+    checkpointer.require_same("data", replay.fingerprint())
     for piece in replay.slices():
         tracker.screen(piece)
     seconds_reading = time.perf_counter() - began
     for piece in replay.slices(len(tracker.ledger) + len(tracker.waiting)):
         listener.report_all(tracker.update(piece))
-        if keeper.check():
+        if checkpointer.check():
             break
     listener.report_all(tracker.warm_up())
     per_slice, totals = np.full(len(tracker.ledger), np.nan), Counter(dict.fromkeys(tracker.outlines, 0.0))
@@ -85,3 +104,87 @@ def _replay(tracker: Tracker, keeper: Keeper, listener: Listener) -> Ktensors:
         per_slice[number] = np.nan if (loss := normalised(terms, losses)) is None else loss
         totals.update(dict(zip(piece.entries, losses.tolist(), strict=True)))
     return stream_result(tracker, replay.left_out, {}, (per_slice, dict(totals)), seconds_reading)
+
+
+class Follower:
+    """Feeds the tracker from files as they arrive, and keeps the result current. Every process makes each call."""
+
+    def __init__(self, tracker: Tracker, checkpointer: Checkpointer, listener: Listener) -> None:
+        self._tracker, self._checkpointer, self._listener = tracker, checkpointer, listener
+        checkpointer.require_same("reading", how_files_are_read(tracker))
+        self._files = FollowedFiles(tracker, listener.notify)
+        if "inbox" in checkpointer.state:
+            self._files.thaw(checkpointer.state["inbox"])
+        checkpointer.parts["inbox"] = self._files.freeze
+        self._published, self._seconds_reading = len(tracker.ledger), 0.0
+
+    def follow(self, idle: float) -> Ktensors:
+        """Until no file has come for so many seconds."""
+        config = self._tracker.config
+        patterns = ", ".join(str(path) for source in config.tensors.values() for path in source.path or [])
+        self._listener.progress(Progress(f"following {patterns}"))
+        try:
+            self._take_files(idle)
+        except Interrupted:
+            if config.checkpoint_path and config.checkpoint_path.exists():
+                self._publish()
+            raise
+        self._files.drop_strays(np.inf)
+        self._listener.report_all(self._tracker.warm_up())
+        return self._result()
+
+    def _take_files(self, idle: float) -> None:
+        last_busy = time.monotonic()
+        while True:
+            began = time.monotonic()
+            taken, are_coming = self._files.collect()
+            self._seconds_reading += (time.monotonic() - began) * bool(taken)
+            last_busy = time.monotonic() if taken or are_coming else last_busy
+            is_idle = self._tracker.comm.broadcast(not (taken or are_coming) and time.monotonic() - last_busy >= idle)
+            if self._close_slices() or self._checkpointer.check(is_due=bool(taken) or is_idle):
+                return
+            if is_idle:
+                self._close_slices(is_over=True)
+                return
+            self._publish()
+            _wait(0 if taken else _POLL_SECONDS)
+
+    def _close_slices(self, is_over: bool = False) -> bool:
+        """Returns whether to wind up."""
+        state = self._checkpointer.state
+        while piece := self._files.next_slice(is_over):
+            try:
+                self._tracker.screen(piece)
+            except InputError as error:
+                self._listener.notify(f"{error} The slice counts as missing, and the stream goes on.")
+                state["rejected_slices"] = [*state.get("rejected_slices", []), piece.label]
+                piece = Slice(piece.label, {}, piece.lengths)
+            reports = self._tracker.update(piece)
+            self._files.close()
+            self._listener.report_all(reports)
+            # The last slices stay open in the checkpoint, since a later run may bring the rest of their rows.
+            if self._checkpointer.check(may_save=not is_over):
+                return True
+        return False
+
+    def _publish(self) -> None:
+        """Only after a checkpoint, or a run that is killed would leave an output that blocks the same command."""
+        tracker = self._tracker
+        if tracker.config.output and len(tracker.ledger) > self._published:
+            self._published = len(tracker.ledger)
+            try:
+                write_model(tracker.config.output, self._result(), tracker.comm, overwrite=True)
+            except InputError as error:
+                self._listener.notify(f"{error} The stream goes on.")
+
+    def _result(self) -> Ktensors:
+        feeds = self._files.feeds.values()
+        facts = {
+            "files": len({file for feed in feeds for file, facts in feed.files.items() if "rows" in facts}),
+            "rejected_files": {file: reason for feed in feeds for file, reason in feed.rejected.items()},
+            "rejected_slices": self._checkpointer.state.get("rejected_slices", []),
+            "late_rows": {
+                file: facts["late"] for feed in feeds for file, facts in feed.files.items() if "late" in facts
+            },
+        }
+        return stream_result(self._tracker, self._files.left_out, facts, None, self._seconds_reading)

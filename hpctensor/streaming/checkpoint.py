@@ -1,21 +1,52 @@
-"""A stream's state as a checkpoint: a tree of plain data, arrays and entries."""
+"""Saves a running stream as a tree of plain data, arrays and entries, and checks that a resumed one is the same."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.fitting.identity import settings_of
+from hpctensor.fitting.checkpoints import refuse_checkpoint
+from hpctensor.fitting.identity import settings_difference, settings_of
+from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
 from hpctensor.ktensor import LocalRows, Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import homes
+from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Entries
 
 # No name of a mode or a tensor has a slash, so these cannot be mistaken for one.
 _ARRAY, _TEXT, _ENTRIES = "/array", "/text", "/entries"
+
+
+class Checkpointer:
+    """Saves the tracker and the source when a checkpoint is due or the run has to stop. Every process makes each call."""
+
+    def __init__(self, tracker: Tracker, state: dict[str, Any], supervision: Supervision) -> None:
+        self._tracker = tracker
+        self._supervision = supervision
+        self.state = state
+        """What the checkpoint holds. A source may add to it."""
+        self.parts: dict[str, Callable[[], Any]] = {"tracker": tracker.freeze}
+        """The parts of the state that change as the stream runs, and how to get each."""
+
+    def require_same(self, kind: str, facts: dict[str, Any]) -> None:
+        """Refuses to resume a checkpoint that holds other facts of this kind, and keeps them for the next one."""
+        if "tracker" in self.state and (path := self._tracker.config.checkpoint_path):
+            stored = self.state.get(kind)
+            difference = settings_difference(stored, facts) if stored else "it is that of a replay"
+            refuse_checkpoint(path, f"other {kind}", difference)
+        self.state[kind] = facts
+
+    def check(self, is_due: bool = False, may_save: bool = True) -> bool:
+        """Raises `Interrupted` after saving, if asked to stop. With nowhere to save, returns whether to wind up."""
+        return self._supervision.check(self._save if may_save else lambda _: None, is_due)
+
+    def _save(self, path: Path) -> None:
+        state = self.state | {name: freeze() for name, freeze in self.parts.items()}
+        save_state(path, self._tracker.config, state, self._tracker.comm)
 
 
 def save_state(path: Path, config: Config, state: Any, comm: Communicator) -> None:

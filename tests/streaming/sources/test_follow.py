@@ -11,8 +11,9 @@ from oracles import reconstruct
 
 import hpctensor as ht
 from hpctensor.config import read_yaml
-from hpctensor.streaming import arrivals, following
-from hpctensor.streaming.timeline import body
+from hpctensor.streaming import run
+from hpctensor.streaming.sources import watch
+from hpctensor.streaming.sources.slicing import without_strays
 
 HEADER = "when,who,what,amount\n"
 
@@ -40,8 +41,8 @@ def config_for(folder, day=None, stream=None, **keys):
 @pytest.fixture
 def follow(folder, comm, monkeypatch):
     """Follows a folder. Whenever the stream has nothing to do, the next event happens: a file's text is appended."""
-    monkeypatch.setattr(arrivals, "QUIET_SECONDS", 0.0)
-    monkeypatch.setattr(arrivals, "_open_for_writing", set)
+    monkeypatch.setattr(watch, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(watch, "_open_for_writing", set)
     (folder / "in").mkdir(exist_ok=True)
 
     def start(events, config=None, **settings):
@@ -57,12 +58,12 @@ def follow(folder, comm, monkeypatch):
                 with (folder / "in" / event[0]).open("a") as file:
                     file.write(event[1])
 
-        monkeypatch.setattr(following, "_wait", wait)
+        monkeypatch.setattr(run, "_wait", wait)
         with warnings.catch_warnings(record=True) as notices:
             warnings.simplefilter("always")
             with pytest.raises(ht.Interrupted):
                 ht.stream(config, follow=True, **settings)
-            monkeypatch.setattr(following, "_wait", lambda _: None)
+            monkeypatch.setattr(run, "_wait", lambda _: None)
             return ht.stream(config, **settings), comm.broadcast([str(notice.message) for notice in notices])
 
     return start
@@ -151,18 +152,18 @@ def test_a_file_is_not_taken_half_written_and_may_grow(folder, follow):
 
 
 def test_a_file_that_is_open_or_in_mid_line_waits_and_holds_later_ones_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrivals, "QUIET_SECONDS", 0.0)
-    monkeypatch.setattr(arrivals, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(watch, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(watch, "PATIENCE_SECONDS", 0.0)
     notices = []
-    watch = arrivals.Arrivals([tmp_path / "*"], [], notices.append)
+    watcher = watch.Watcher([tmp_path / "*"], [], notices.append)
     (tmp_path / "10.csv").write_text("a\n")
     with (tmp_path / "9.csv").open("w") as file:
         print("a", file=file, flush=True)
-        assert [watch.ready({}) for _ in range(3)] == [[], [], []]
+        assert [watcher.ready({}) for _ in range(3)] == [[], [], []]
         assert len(notices) == 1 and "9.csv is still being written" in notices[0]
-    assert [name for name, _ in watch.ready({})] == [str(tmp_path / "9.csv"), str(tmp_path / "10.csv")]
+    assert [name for name, _ in watcher.ready({})] == [str(tmp_path / "9.csv"), str(tmp_path / "10.csv")]
     (tmp_path / "10.csv").write_text("a\nb")
-    assert len(watch.ready({})) == 1
+    assert len(watcher.ready({})) == 1
 
 
 def test_a_rewritten_file_is_named_and_not_counted_twice(folder, follow):
@@ -193,7 +194,7 @@ def test_tensor_files_arrive_too(folder, follow):
 @given(st.lists(st.tuples(st.integers(1, 400), st.integers(1, 3000)), min_size=1, max_size=30))
 def test_few_rows_are_ever_called_strays(slices):
     gaps, counts = np.array(slices).T
-    kept = counts[body(np.cumsum(gaps).astype(float), counts, step=1.0)]
+    kept = counts[without_strays(np.cumsum(gaps).astype(float), counts, step=1.0)]
     assert len(kept) and counts.sum() - kept.sum() <= 2 * max(3, 0.01 * counts.sum(), 0.05 * counts.max())
 
 

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.io.dataset import read_dataset
 from hpctensor.io.modes import Mode
-from hpctensor.streaming.arrivals import Arrivals, Stamp
-from hpctensor.streaming.feed import Feed, merged
-from hpctensor.streaming.intake import check_source, grown_checksum, read_file
-from hpctensor.streaming.reading import bins_of, cut, outline_of
+from hpctensor.io.sources import Source
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.streaming.screening import check_values
 from hpctensor.streaming.slices import Slice
-from hpctensor.streaming.timeline import Timeline
+from hpctensor.streaming.sources.buffer import TensorBuffer, merged
+from hpctensor.streaming.sources.slicing import Timeline, bins_of, outline_of, slice_tensor, without_empty_bins
+from hpctensor.streaming.sources.watch import Stamp, Watcher, checksum
 from hpctensor.streaming.tracker import Tracker
+from hpctensor.tensor import Dataset
 from hpctensor.words import counted
 
 # For each process. Below it a whole backlog is read before any slice closes, so the files' order does not matter.
@@ -23,12 +26,12 @@ _MOST_ROWS_HELD = 2**25
 _INDICES = Mode.model_validate({"column": "index", "every": 1})
 
 
-class Inbox:
+class FollowedFiles:
     """Its methods are collective."""
 
     def __init__(self, tracker: Tracker, notify: Callable[[str], None]) -> None:
         self._tracker, self._notify, config, streamed = tracker, notify, tracker.config, tracker.settings.mode
-        self.feeds = {name: Feed() for name in config.tensors}
+        self.feeds = {name: TensorBuffer() for name in config.tensors}
         self.closed, self._lengths = -np.inf, tracker.book.lengths
         own_files = [path.absolute() for path in (config.output, config.checkpoint_path) if path]
         self._arrivals, self._timelines = {}, {}
@@ -36,7 +39,7 @@ class Inbox:
             check_source(f"tensors.{name}", source, streamed)
             bins = bins_of(source, streamed) if source.table_modes or streamed in source.labelled_modes else _INDICES
             self._timelines[name] = Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
-            self._arrivals[name] = Arrivals(source.path or [], own_files, notify)
+            self._arrivals[name] = Watcher(source.path or [], own_files, notify)
 
     def collect(self) -> tuple[int, bool]:
         """Takes the files that are ready. Returns how many, and whether others are on their way."""
@@ -112,7 +115,7 @@ class Inbox:
         return {"feeds": feeds, "closed": self.closed, "lengths": self._lengths}
 
     def thaw(self, frozen: dict[str, Any]) -> None:
-        self.feeds = {name: Feed.thaw(feed) for name, feed in frozen["feeds"].items()}
+        self.feeds = {name: TensorBuffer.thaw(feed) for name, feed in frozen["feeds"].items()}
         self.closed, self._lengths = frozen["closed"], frozen["lengths"]
         # They are tried again, since a key such as `format` may have been put right.
         for feed in self.feeds.values():
@@ -138,7 +141,7 @@ class Inbox:
         feed.rejected.pop(file, None)
         tensor, labels = datasets[0].tensors[0], datasets[0].labels[tracker.settings.mode]
         tracker.outlines[name] = outline_of(tensor, datasets[0], tracker)
-        cuts, spent = [cut(dataset.tensors[0], dataset, tracker) for dataset in datasets], feed.withdraw(file)
+        cuts, spent = [slice_tensor(dataset.tensors[0], dataset, tracker) for dataset in datasets], feed.withdraw(file)
         lengths = {mode: rows for mode, rows in tracker.book.lengths.items() if mode in tensor.modes}
         late = feed.add(file, cuts, labels, lengths, len(tensor.modes) - 1, self.closed, self._timelines[name]) - spent
         facts |= {"checksum": [stamp.size, digest], "rows": int(cuts[0].rows.sum()), "left_out": tensor.left_out}
@@ -147,3 +150,64 @@ class Inbox:
             rows = counted(late, "row")
             self._notify(f"{file}: {rows} for closed slices left out. stream.lateness keeps slices open longer.")
         return facts["rows"]
+
+
+def check_source(key: str, source: Source, streamed: str) -> None:
+    if not source.path:
+        raise InputError(f"{key}.path: following needs a pattern, such as incoming/*.csv.")
+    if source.modes and streamed not in source.modes:
+        raise InputError(f'stream.mode: {key} has no mode "{streamed}".')
+    for name, mode in source.table_modes.items():
+        if name == streamed and mode.part:
+            raise InputError(f"{key}.modes.{name}: a part of the calendar comes round again. Follow bins: use `every`.")
+        if mode.standardize:
+            raise InputError(f"{key}.modes.{name}.standardize needs all the data at once. Remove it, to follow files.")
+
+
+def grown_checksum(path: Path, size: int, earlier: list[int] | None, comm: Communicator) -> int:
+    """Refuses a file that no longer begins with what was taken from it. Collective."""
+    with comm.agreement():
+        if comm.is_root and earlier and checksum(path, earlier[0]) != earlier[1]:
+            raise InputError(f"{path} was rewritten after it was taken. Give new rows a new file, or append them.")
+        digest = checksum(path, size) if comm.is_root else 0
+    return comm.broadcast(digest)
+
+
+def read_file(name: str, path: Path, timeline: Timeline, tracker: Tracker) -> list[Dataset]:
+    """One dataset, or for a mean its sums and its counts. It leaves the tracker as it was. Collective."""
+    streamed = tracker.settings.mode
+    source = without_empty_bins(tracker.config.tensors[name], streamed).model_copy(update={"path": [path]})
+    sources, (statistic, column) = [source], source.statistic
+    if statistic == "mean":
+        sources = [
+            source.model_copy(update={"value": {part: column} if column else part, "absent": "missing"})
+            for part in ("sum", "count")
+        ]
+    datasets = [read_dataset({name: each}, tracker.comm, tracker.backend.threads) for each in sources]
+    [tensor] = datasets[0].tensors
+    tensor.absent = source.absent or tensor.absent
+    outline_of(tensor, datasets[0], tracker)
+    timeline.positions(datasets[0].labels[streamed])
+    with tracker.comm.agreement():
+        for chunk in tensor.chunks if statistic != "mean" else []:
+            check_values(
+                str(path),
+                chunk,
+                tensor.modes,
+                tracker.config.tensors[name].loss,
+                datasets[0].labels,
+                tracker.config.dtype,
+            )
+    return datasets
+
+
+def how_files_are_read(tracker: Tracker) -> dict[str, Any]:
+    """What has to stay as it was, for new files to mean what the old ones did."""
+    facts: dict[str, Any] = {}
+    for name, source in tracker.config.tensors.items():
+        own = source.model_dump(mode="json", by_alias=True, exclude_none=True)
+        modes = own.get("modes")
+        for mode, keys in modes.items() if isinstance(modes, dict) else []:
+            facts |= {f"tensors.{name}.modes.{mode}.{key}": keys.get(key) for key in ("part", "every", "edges", "from")}
+        facts |= {f"tensors.{name}.{key}": own.get(key) for key in ("value", "timezone", "where", "absent")}
+    return facts

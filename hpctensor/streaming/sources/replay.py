@@ -8,21 +8,28 @@ import numpy as np
 from hpctensor.backends.hashing import cell_keys, derive_key, scramble
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.reading import TEXT_BYTES, check_length
-from hpctensor.streaming.reading import Cut, bins_of, cut, outline_of, without_empty_bins
 from hpctensor.streaming.slices import Slice, no_entries
-from hpctensor.streaming.timeline import Timeline, body
+from hpctensor.streaming.sources.slicing import (
+    SlicedTensor,
+    Timeline,
+    bins_of,
+    outline_of,
+    slice_tensor,
+    without_empty_bins,
+    without_strays,
+)
 from hpctensor.streaming.tracker import Tracker
 
 
 class Replay:
-    """Its methods are collective."""
+    """Reads whole tensors and gives their slices in order. Every process makes each call."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker, config, streamed = tracker, tracker.config, tracker.settings.mode
         sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
         dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
         tracker.outlines = {tensor.name: outline_of(tensor, dataset, tracker) for tensor in dataset.tensors}
-        self._cuts = {tensor.name: cut(tensor, dataset, tracker) for tensor in dataset.tensors}
+        self._sliced = {tensor.name: slice_tensor(tensor, dataset, tracker) for tensor in dataset.tensors}
         self.left_out = {tensor.name: dict(tensor.left_out) for tensor in dataset.tensors}
         labels = dataset.labels[streamed]
         self._slices: list[tuple[Any, float, int | None]] = list(
@@ -46,7 +53,7 @@ class Replay:
         lengths = self._tracker.book.lengths
         for label, position, row in self._slices[first:]:
             entries = {
-                name: self._cuts[name].cells.get(-1 if row is None else row)
+                name: self._sliced[name].cells.get(-1 if row is None else row)
                 or no_entries(len(self._tracker.outlines[name].modes) - 1)
                 for name, (start, last) in self._spans.items()
                 if start <= position <= last
@@ -55,21 +62,21 @@ class Replay:
 
     def fingerprint(self) -> dict[str, Any]:
         """Changes with any cell's value or place, and not with the number of processes."""
-        sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._cuts.items()}
+        sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._sliced.items()}
         return {"slices": len(self), "first slice": self._slices[0][0], "cells": sums}
 
     def _lay_out(self, timelines: dict[str, Timeline], labels: np.ndarray) -> None:
         """Leaves stray times out, and puts the empty bins back."""
         timeline = next(iter(timelines.values()))
         positions = timeline.positions(labels)
-        for name, own in self._cuts.items():
+        for name, own in self._sliced.items():
             filled = np.flatnonzero(own.rows)
             if name not in timelines:
                 self._spans[name] = tuple(positions[list(map(int, self._spans[name]))])
                 continue
             kept = filled
             if labels.dtype == object:
-                kept = filled[body(positions[filled], own.rows[filled], timeline.step(positions))]
+                kept = filled[without_strays(positions[filled], own.rows[filled], timeline.step(positions))]
             start, until = timelines[name].start, timelines[name].until
             start, last = self._spans[name] = (
                 positions[kept[0]] if start is None else start,
@@ -87,7 +94,7 @@ class Replay:
             position = timeline.following(position)
 
 
-def _checksum(own: Cut) -> int:
+def _checksum(own: SlicedTensor) -> int:
     total = 0
     for row, entries in own.cells.items():
         keys = scramble(cell_keys(entries.coords), entries.values.astype(np.float32).view(np.uint32).astype(np.uint64))

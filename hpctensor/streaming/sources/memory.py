@@ -1,4 +1,4 @@
-"""A slice that is handed over in Python."""
+"""Makes a slice of the arrays or data frames that a Python program hands over."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +10,13 @@ from hpctensor.io.arrays import read_array
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
 from hpctensor.streaming.basis import Outline
-from hpctensor.streaming.reading import without_empty_bins
 from hpctensor.streaming.slices import Slice, cut_into_slices, no_entries
+from hpctensor.streaming.sources.slicing import without_empty_bins
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 
-def given_slice(data: Any, label: Any, tracker: Tracker) -> Slice:
+def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
     """Enters the slice's tensors and labels with the tracker. Collective."""
     comm, tensors, streamed = tracker.comm, tracker.config.tensors, tracker.settings.mode
     parts = dict(data) if isinstance(data, Mapping) else dict.fromkeys(tensors, data)

@@ -1,4 +1,4 @@
-"""One tensor's rows on their way from files to closed slices."""
+"""Holds the rows of followed files until their slices close."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from hpctensor.io.cells import combined
-from hpctensor.streaming.reading import Cut
 from hpctensor.streaming.slices import no_entries
-from hpctensor.streaming.timeline import FAR, Timeline, body, typical_rows
+from hpctensor.streaming.sources.slicing import LONG_GAP, SlicedTensor, Timeline, typical_rows, without_strays
 from hpctensor.tensor import Entries
 
 _RECENT_FILES = 5
 
 
 @dataclass
-class Feed:
+class TensorBuffer:
     """All but the entries is the same on every process."""
 
     pieces: dict[float, list[dict[str, Any]]] = field(default_factory=dict)
@@ -41,7 +40,7 @@ class Feed:
     def add(
         self,
         name: str,
-        cuts: list[Cut],
+        cuts: list[SlicedTensor],
         labels: np.ndarray,
         lengths: dict[str, int],
         order: int,
@@ -63,12 +62,12 @@ class Feed:
     def _advance(self, positions: np.ndarray, rows: np.ndarray, timeline: Timeline) -> None:
         self.sizes = [*self.sizes[1 - _RECENT_FILES :], typical_rows(rows)]
         step, typical = timeline.step(positions), sorted(self.sizes)[len(self.sizes) // 2]
-        if not len(kept := positions[body(positions, rows, step, typical)].tolist()):
+        if not len(kept := positions[without_strays(positions, rows, step, typical)].tolist()):
             return
         reached = kept[-1]
         # A leap far ahead counts only once a second file has made it too.
         if self.frontier is not None and self.claimed is not None:
-            is_leap = min(kept[0] - self.frontier, abs(kept[0] - self.claimed)) > FAR * step
+            is_leap = min(kept[0] - self.frontier, abs(kept[0] - self.claimed)) > LONG_GAP * step
             reached = min(reached, self.claimed) if is_leap else reached
         self.first = kept[0] if self.first is None else min(self.first, kept[0])
         self.frontier, self.claimed = reached if self.frontier is None else max(self.frontier, reached), kept[-1]
@@ -77,8 +76,8 @@ class Feed:
         return vars(self) | {"pieces": list(self.pieces.items())}
 
     @staticmethod
-    def thaw(frozen: dict[str, Any]) -> "Feed":
-        return replace(Feed(**frozen), pieces=dict(frozen["pieces"]))
+    def thaw(frozen: dict[str, Any]) -> "TensorBuffer":
+        return replace(TensorBuffer(**frozen), pieces=dict(frozen["pieces"]))
 
 
 def merged(pieces: list[dict[str, Any]], statistic: str, order: int) -> Entries:

@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
     modified: int
 
 
-class Arrivals:
+class Watcher:
     def __init__(self, patterns: list[Path], own_files: list[Path], notify: Callable[[str], None]) -> None:
         self._patterns, self._own_files, self._notify = patterns, own_files, notify
         self._blocker, self._blocked_since = "", 0.0

@@ -1,0 +1,1 @@
+"""Where the slices of a stream come from: files that arrive, tensors that exist already, or Python objects."""

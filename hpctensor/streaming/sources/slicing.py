@@ -1,0 +1,138 @@
+"""Cuts tensors into slices, places those in time, and tells which times are strays."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.modes import Mode
+from hpctensor.io.sources import Source
+from hpctensor.io.tables.grids import bin_grid, on_clock
+from hpctensor.streaming.basis import Outline
+from hpctensor.streaming.slices import cut_into_slices
+from hpctensor.streaming.tracker import Tracker
+from hpctensor.tensor import Dataset, Entries, SparseTensor
+
+LONG_GAP = 100
+"""In slices: a longer gap has to be borne out."""
+
+_THIN = 0.05
+_FEW_ROWS, _FEW_SHARE = 3, 0.01
+
+
+@dataclass(frozen=True)
+class SlicedTensor:
+    """A tensor's cells, grouped by their row of the streamed mode."""
+
+    cells: dict[int, Entries]
+    """For each row of the streamed mode, this process's cells, if it has any."""
+    rows: np.ndarray
+    """For each, over all processes: the table rows that it counts, or else its cells."""
+
+
+def bins_of(source: Source, streamed: str) -> Mode | None:
+    """The streamed mode, if it is made of consecutive bins."""
+    mode = source.table_modes.get(streamed)
+    return mode if mode and mode.every and mode.column and not mode.part else None
+
+
+def without_empty_bins(source: Source, streamed: str) -> Source:
+    """So that a stray time costs nothing. The stream puts back the empty slices that it needs."""
+    if not (bins := bins_of(source, streamed)):
+        return source
+    modes = source.table_modes | {streamed: bins.model_copy(update={"empty_bins": "drop"})}
+    return source.model_copy(update={"modes": modes})
+
+
+def outline_of(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> Outline:
+    streamed, outline = tracker.settings.mode, Outline(tensor.modes, tensor.absent)
+    if streamed not in tensor.modes:
+        raise InputError(
+            f'stream.mode: tensor {tensor.name} has no mode "{streamed}". Its modes are {", ".join(tensor.modes)}.'
+        )
+    if (known := tracker.outlines.get(tensor.name, outline)) != outline:
+        raise InputError(
+            f"Tensor {tensor.name} has the modes {', '.join(known.modes)} and unlisted cells that are {known.absent}, "
+            f"but these data have {', '.join(outline.modes)} and {outline.absent}."
+        )
+    for mode, span in zip(tensor.modes, tensor.spans, strict=True):
+        if mode != streamed and len(span) < len(dataset.labels[mode]):
+            raise InputError(
+                f"Tensor {tensor.name} covers only part of mode {mode}, and a stream allows that only in time."
+            )
+    return outline
+
+
+def slice_tensor(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> SlicedTensor:
+    """Enters the tensor and its labels with the tracker, and uses up its chunks. Collective."""
+    source = tracker.config.tensors[tensor.name]
+    chunks, shape = tracker.book.renumber(tensor, dataset, tracker.settings.mode)
+    cells, rows = dict(cut_into_slices(chunks, shape, tracker.comm)), np.zeros(shape[-1], np.int64)
+    counts_rows = isinstance(source.modes, dict) and source.statistic[0] == "count"
+    for row, entries in cells.items():
+        rows[row] = entries.values.sum(dtype=float) if counts_rows else len(entries)
+    return SlicedTensor(cells, tracker.comm.sum(rows))
+
+
+class Timeline:
+    """A slice's position is where it starts: a number, or a time in seconds. Without bins, no slice is empty."""
+
+    def __init__(self, bins: Mode | None, zone: str | None, key: str) -> None:
+        self._bins, self._key = bins, key
+        start, until = (on_clock(at, zone, key) for at in (bins.start, bins.until)) if bins else (None, None)
+        self._grid: Any = bin_grid(bins, start) if bins else None
+        self.start, self.until = (None if at is None else self._numbers(np.array([at]))[0] for at in (start, until))
+
+    @property
+    def has_bins(self) -> bool:
+        return self._bins is not None
+
+    def positions(self, labels: np.ndarray) -> np.ndarray:
+        if labels.dtype != object:
+            return labels.astype(float)
+        try:
+            return self._numbers(np.array([datetime.fromisoformat(x).replace(tzinfo=None) for x in labels], "M8[us]"))
+        except ValueError as error:
+            raise InputError(
+                f"{self._key}: slices that arrive need labels that are numbers or times ({error}). "
+                "Bin the column with `every`."
+            ) from None
+
+    def following(self, position: float) -> float:
+        return self._numbers(self._grid.starts(self._bin_of(position) + 1))[0]
+
+    def label(self, position: float) -> Any:
+        return self._grid.labels(self._bin_of(position)).item(0)
+
+    def step(self, positions: np.ndarray) -> float:
+        if self.has_bins:
+            return self.following(positions[0]) - positions[0]
+        return float(np.median(np.diff(positions))) if len(positions) > 1 else np.inf
+
+    def _bin_of(self, position: float) -> np.ndarray:
+        is_time = self._bins and self._bins.is_time
+        return self._grid.bin_of(np.array([round(position * 1e6)], "M8[us]") if is_time else np.array([position]))
+
+    @staticmethod
+    def _numbers(starts: np.ndarray) -> np.ndarray:
+        return starts.astype("M8[us]").astype(np.int64) / 1e6 if starts.dtype.kind == "M" else starts.astype(float)
+
+
+def typical_rows(rows: np.ndarray) -> float:
+    """The size of the slice that a typical row is in."""
+    sizes = np.sort(rows)
+    return float(sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)])
+
+
+def without_strays(positions: np.ndarray, rows: np.ndarray, step: float, typical: float = 0.0) -> slice:
+    """The ascending positions without the strays at either end: a few rows far off, or a trickle beside the rest."""
+    total, before, after = rows.sum(), np.cumsum(rows), np.cumsum(rows[::-1])
+    few = max(_FEW_SHARE * total, min(_FEW_ROWS, total // 4))
+    first, last = np.searchsorted(before, few, "right"), len(rows) - 1 - np.searchsorted(after, few, "right")
+    gaps = np.flatnonzero(np.diff(positions) > max(LONG_GAP * step, 2 * (positions[last] - positions[first])))
+    trickle = _THIN * max(typical, typical_rows(rows))
+    start = max(np.searchsorted(before, trickle), (gaps[gaps < first] + 1).max(initial=0))
+    stop = min(len(rows) - np.searchsorted(after, trickle), (gaps[gaps >= last] + 1).min(initial=len(rows)))
+    return slice(int(start), int(max(start, stop)))
