@@ -16,7 +16,7 @@ from matplotlib import dates
 import hpctensor as ht
 from hpctensor.cli.report import report
 from hpctensor.io.labels import WEEKDAYS
-from hpctensor.io.result import write_result
+from hpctensor.io.models.result import write_result
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.report.charts import extremes
 from hpctensor.report.figures import plot

@@ -49,8 +49,8 @@ def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Commu
     """With --json, the table is an object with a list for each column. Collective; process 0 has the table."""
     import polars.selectors as columns
 
+    from hpctensor.io.models import write_text
     from hpctensor.io.models.labelled_csv import csv_text
-    from hpctensor.io.models.output import write_text
 
     if output:
         write_text(output, [csv_text(table) if comm.is_root else ""], comm)

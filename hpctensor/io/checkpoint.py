@@ -11,7 +11,7 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_format_version
-from hpctensor.io.matrices import write_matrices
+from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.rows import NUMBERS_IN_A_PIECE
@@ -30,7 +30,7 @@ def write_checkpoint(
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    with _intact(path), h5py.File(path, "r", locking=False) as file:
+    with _intact(path), open_hdf5(path) as file:
         if file.attrs.get("kind") != "checkpoint":
             raise InputError(f"{path} is not a checkpoint. Move it, or set checkpoint.path to another name.")
         check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
@@ -41,7 +41,7 @@ def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) 
     """The rows with the given ascending ids, of each matrix. Collective."""
     with ExitStack() as stack:
         with comm.agreement(), _intact(path):
-            file = stack.enter_context(h5py.File(path, "r", locking=False))
+            file = stack.enter_context(open_hdf5(path))
             stored = [file["rows"][name] for name in wanted]
         return [_fetch(path, matrix, ids, comm) for matrix, ids in zip(stored, wanted.values(), strict=True)]
 
@@ -49,7 +49,7 @@ def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) 
 @contextmanager
 def read_matrices(path: Path) -> Iterator[Callable[[str], np.ndarray]]:
     """Yields a function that reads a matrix whole. An empty one is not stored. Local."""
-    with _intact(path), h5py.File(path, "r", locking=False) as file:
+    with _intact(path), open_hdf5(path) as file:
         yield lambda name: file["rows"][name][:] if f"rows/{name}" in file else np.zeros(0)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor.io.cells import distinct_cells
 from hpctensor.io.models import IMPORTED, read_model
-from hpctensor.io.result import read_summary
+from hpctensor.io.models.result import read_summary
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Dataset, SparseTensor
 

@@ -63,7 +63,7 @@ def tensor_reader(
 
         return text_reader(key, source, paths, comm)
     if form == "hdf5":
-        from hpctensor.io.hdf5 import read_hdf5
+        from hpctensor.io.tensors.hdf5 import read_hdf5
 
         return [], partial(read_hdf5, key, source, paths[0], comm)
     return [], partial(_read_binary, form, key, source, paths[0], comm)

@@ -78,7 +78,7 @@ def write_rounds(
     @contextmanager
     def opener(temporary: Path) -> Iterator[Callable[[Entries], None]]:
         if form == "hdf5":
-            from hpctensor.io.hdf5 import hdf5_writer
+            from hpctensor.io.tensors.hdf5 import hdf5_writer
 
             with hdf5_writer(temporary, tensor, labels) as append:
                 yield append

@@ -22,7 +22,7 @@ _ARRAY, _TEXT, _ENTRIES = "/array", "/text", "/entries"
 
 
 class Checkpointer:
-    """Saves the tracker and the source when a checkpoint is due or the run has to stop. Every process makes each call."""
+    """Saves the tracker and the source when a checkpoint is due or the run has to stop. All processes call it."""
 
     def __init__(self, tracker: Tracker, state: dict[str, Any], supervision: Supervision) -> None:
         self._tracker = tracker

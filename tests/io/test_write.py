@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable, whole_file
-from hpctensor.io.hdf5 import hdf5_writer
+from hpctensor.io.tensors.hdf5 import hdf5_writer
 from hpctensor.io.write import write_tensor
 from hpctensor.parallel.communicator import world
 from hpctensor.tensor import Entries, Share, SparseTensor

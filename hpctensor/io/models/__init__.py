@@ -1,17 +1,20 @@
 """Model files: our result file, `ktensor` text and labelled CSV."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from hpctensor.errors import InputError
 from hpctensor.io.atomic import check_writable
-from hpctensor.io.files import check_compression, compression_of, reading, tensor_paths
+from hpctensor.io.files import check_compression, compression_of, create_bytes, reading, tensor_paths
+from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
-from hpctensor.io.models.output import write_text
-from hpctensor.io.result import read_result, write_result
+from hpctensor.io.models.result import read_result, write_result
+from hpctensor.io.root_writer import root_writer
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 
@@ -26,7 +29,7 @@ def is_model(path: Path) -> bool:
                 return False
             if not h5py.is_hdf5(path):
                 return is_ktensor(path)
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 return file.attrs.get("kind") == "model"
     except InputError:
         return False
@@ -76,6 +79,19 @@ def write_model(output: Path, model: Ktensors, comm: Communicator, overwrite: bo
     else:
         write_result(output, model, comm)
     return paths
+
+
+def write_text(path: Path, pieces: Iterable[str], comm: Communicator) -> None:
+    """Compresses as the name says. Collective: every process goes through as many pieces, and the first writes its."""
+
+    @contextmanager
+    def opened(temporary: Path) -> Iterator[Callable[[str], Any]]:
+        with create_bytes(temporary, compression_of(path)) as file:
+            yield lambda piece: file.write(piece.encode())
+
+    with root_writer(path, opened, comm) as write:
+        for piece in pieces:
+            write(piece)
 
 
 def _format_of(path: Path) -> str | None:

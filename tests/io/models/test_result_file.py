@@ -65,3 +65,12 @@ def test_a_file_that_is_no_model_is_named(tmp_path, name):
     h5py.File(tmp_path / "other.h5", "w").close()
     with pytest.raises(ht.InputError, match=name):
         ht.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("in_any_job", ["alone"])
+@pytest.mark.parametrize("how", [{"mode": "r"}, {"mode": "r+"}, {"locking": True}, {"locking": False}])
+def test_a_model_that_is_open_in_h5py_opens_all_the_same(how, tmp_path):
+    model = ht.fit(np.arange(6.0).reshape(2, 3), 1, backend="numpy", starts=1, output=tmp_path / "m.h5")
+    with h5py.File(tmp_path / "m.h5", **how) as file:
+        np.testing.assert_array_equal(ht.load(tmp_path / "m.h5").factors["mode0"], model.factors["mode0"])
+        np.testing.assert_array_equal(file["weights/x"], model.weights["x"])

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_format_version, reading
-from hpctensor.io.matrices import write_matrices
+from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.parallel.communicator import Communicator
 
@@ -50,7 +50,7 @@ def read_result(path: Path) -> Ktensors:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[h5py.File]:
-    with reading(path), h5py.File(path, "r", locking=False) as file:
+    with reading(path), open_hdf5(path) as file:
         if file.attrs.get("kind") != "model":
             raise InputError(f"{path} is not a fitted model. `hpctensor fit` writes those.")
         check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)

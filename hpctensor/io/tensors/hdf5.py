@@ -1,0 +1,115 @@
+"""Our own tensor file. Its layout is in docs/formats.md, and every later version must read this one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.atomic import ShieldedFile
+from hpctensor.io.files import check_format_version, own_ranges, reading
+from hpctensor.io.hdf5 import open_hdf5
+from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
+from hpctensor.io.sources import Source
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, index_type
+
+FORMAT_VERSION = 1
+_STORED_CHUNK_ENTRIES = 2**14
+
+
+def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Reading:
+    with comm.agreement(), reading(path), open_hdf5(path) as file:
+        _check_header(file, path)
+        stored = list(file.attrs["modes"])
+        names = mode_names(source.modes or stored, len(stored), path, key)
+        spans = zip(stored, file.attrs["spans"].tolist(), strict=True)
+        axes = [_read_axis(file["labels"][mode], range(*span), path, comm) for mode, span in spans]
+        indices, values = [file["indices"][mode] for mode in stored], file["values"]
+        if any(index.shape != (len(values),) or index.dtype.kind not in "iu" for index in indices):
+            raise _damaged(path, "/indices does not hold one whole number for each mode and value")
+        chunks = []
+        own = own_ranges([len(values)], comm).get(0, range(0))
+        for start in own[::CHUNK_ENTRIES]:
+            rows = slice(start, min(start + CHUNK_ENTRIES, own.stop))
+            chunk = Entries(tuple(index[rows] for index in indices), values[rows])
+            _check_entries(chunk, start, dict(zip(stored, axes, strict=True)), path)
+            chunks.append(chunk.narrowed())
+        absent = source.absent or file.attrs["absent"]
+    return Reading(dict(zip(names, axes, strict=True)), chunks, absent)
+
+
+def _check_header(file: h5py.File, path: Path) -> None:
+    if file.attrs.get("kind") == "model":
+        raise InputError(f"{path} is a fitted model, not a tensor. Name the data that it was fitted to.")
+    if file.attrs.get("kind") != "tensor":
+        raise InputError(f"{path} is not a tensor file of hpctensor. `hpctensor convert` writes those.")
+    check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
+    if file.attrs["absent"] not in ("zero", "missing"):
+        raise _damaged(path, "`absent` is neither zero nor missing")
+    if len(set(file.attrs["modes"])) != len(file.attrs["modes"]):
+        raise _damaged(path, "`modes` names a mode twice")
+
+
+def _read_axis(stored: h5py.Dataset, span: range, path: Path, comm: Communicator) -> Axis:
+    is_text = h5py.check_string_dtype(stored.dtype) is not None
+    label_bytes = TEXT_BYTES if is_text else stored.dtype.itemsize
+    check_length(len(stored), label_bytes, f"{path}: {stored.name}", "Use fewer processes on a node.", comm)
+    labels = stored.asstr("utf-8")[:] if is_text else stored[:]
+    distinct = (labels[1:] > labels[:-1]).all() or len(set(labels)) == len(labels)
+    if labels.ndim != 1 or not distinct or not 0 <= span.start < span.stop <= len(labels):
+        raise _damaged(path, f"{stored.name} is not a list of distinct labels that holds the mode's span")
+    return Axis(labels, span=span if len(span) < len(labels) else None)
+
+
+def _check_entries(chunk: Entries, first: int, axes: dict[str, Axis], path: Path) -> None:
+    for index, (mode, axis) in zip(chunk.coords, axes.items(), strict=True):
+        span = axis.span or range(len(axis.labels))
+        if index.min() < span.start or index.max() >= span.stop:
+            at = int(((index < span.start) | (index >= span.stop)).argmax())
+            limits = f"{span.start} to {span.stop - 1}"
+            raise _damaged(path, f"index {index[at]} of {mode}, in entry {first + at}, is outside {limits}")
+    if (infinite := np.isinf(chunk.values)).any():
+        raise _damaged(path, f"the value of entry {first + infinite.argmax()} is infinite")
+
+
+def _damaged(path: Path, fault: str) -> InputError:
+    return InputError(f"{path}: {fault}. Write the file again.")
+
+
+@contextmanager
+def hdf5_writer(
+    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
+) -> Iterator[Callable[[Entries], None]]:
+    """Yields a function that appends entries. Values are stored as float32 for as long as that is exact."""
+
+    def column(name: str, dtype: np.dtype) -> h5py.Dataset:
+        chunks = (_STORED_CHUNK_ENTRIES,)
+        return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=chunks, fletcher32=True)
+
+    def extend(stored: h5py.Dataset, more: np.ndarray) -> None:
+        stored.resize((len(stored) + len(more),))
+        stored[-len(more) :] = more
+        stream.check()
+
+    def append(entries: Entries) -> None:
+        if columns[-1].dtype == np.float32 and Entries((), entries.values).narrowed().values.dtype != np.float32:
+            narrow = columns.pop()
+            del file["values"]
+            columns.append(column("values", np.dtype(np.float64)))
+            for start in range(0, len(narrow), CHUNK_ENTRIES):
+                extend(columns[-1], narrow[start : start + CHUNK_ENTRIES])
+        for stored, more in zip(columns, (*entries.coords, entries.values), strict=True):
+            extend(stored, more)
+
+    with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
+        file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
+        file.attrs.update(modes=list(tensor.modes), spans=[(span.start, span.stop) for span in tensor.spans])
+        for mode in tensor.modes:
+            dtype = h5py.string_dtype() if labels[mode].dtype == object else None
+            file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)
+        columns = [column(f"indices/{mode}", index_type(len(labels[mode]))) for mode in tensor.modes]
+        columns.append(column("values", np.dtype(np.float32)))
+        yield append
