@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from hpctensor.backends.products import Products
+from hpctensor.backends.dense import Products
 from hpctensor.tensor import Array, Entries
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Tile(Protocol):
 
 
 @dataclass(frozen=True)
-class Urn:
+class CellDistribution:
     """A distribution over the cells of a block: each mode's row is that of a uniformly drawn slot."""
 
     rows: Array
@@ -89,6 +89,9 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """An array of `dtype`, placed so that the kernels run fastest on it."""
 
+    def to_device(self, *arrays: np.ndarray) -> list[Array]:
+        """Gives host arrays in `dtype` on the device, with their shapes, in one transfer. They may share memory."""
+
     def to_host(self, array: Array) -> np.ndarray: ...
 
     def synchronize(self) -> None:
@@ -112,9 +115,6 @@ class Backend(Protocol):
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""
 
-    def values(self, tiles: Sequence[Tile], factors: Sequence[Array]) -> list[Array]:
-        """The model's value at the entries of each tile."""
-
     def mttkrp(
         self,
         tiles: Sequence[Tile],
@@ -131,5 +131,5 @@ class Backend(Protocol):
     def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
         """Draws uniformly, with replacement. One key gives one sample, on every back end."""
 
-    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
+    def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
         """Draws cells. Each one's value is one over its probability, or 0 if it is rejected."""

@@ -1,11 +1,42 @@
-"""Operations on whole factors, a piece at a time."""
+"""Operations on whole factors, a piece at a time. Sums accumulate in float64, whatever the arrays' type."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpctensor.backends.base import Backend
 from hpctensor.tensor import Array
+
+if TYPE_CHECKING:
+    from hpctensor.backends.base import Backend
+
+
+class Products:
+    """Products of pieces of long, narrow arrays, by BLAS on the host or the device."""
+
+    def cross(self, left: Array, right: Array) -> Array:
+        """`left.T @ right`, above the column sums of `right`."""
+        wide = _wide(right)
+        # The sums are a product too: both NumPy and CuPy are slow to add along the long axis of a narrow array.
+        # Unlike @, np.dot lets other threads run even when its result is small.
+        products = np.dot((wide if left is right else _wide(left)).T, wide)
+        return np.concatenate([products, np.dot(np.ones_like(wide, shape=(1, len(wide))), wide)])
+
+    def add_product(self, target: Array, rows: Array, matrix: Array) -> None:
+        target += rows @ matrix
+
+    def dots(self, vectors: Array, vector: Array) -> Array:
+        """Of each row of `vectors`."""
+        return _wide(vectors) @ _wide(vector)
+
+    def add_combination(self, target: Array, coefficients: Array, vectors: Array) -> None:
+        target += coefficients @ vectors
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(float, copy=False)
 
 
 def sum_over_pieces(backend: Backend, of_piece: Callable[[slice], Array], shape: tuple[int, ...]) -> Array:

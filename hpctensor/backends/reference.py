@@ -7,10 +7,10 @@ from types import ModuleType
 
 import numpy as np
 
-from hpctensor.backends.base import Arrangement, Integrand, T, Urn, slices
+from hpctensor.backends.base import Arrangement, CellDistribution, Integrand, T, slices
+from hpctensor.backends.dense import Products
 from hpctensor.backends.hashing import cell_keys, uniform
 from hpctensor.backends.memory import free_host_bytes
-from hpctensor.backends.products import Products
 from hpctensor.tensor import Array, Entries
 
 _CACHE_LINE = 64
@@ -36,6 +36,9 @@ class HostArrays:
 
     def products(self, shape: tuple[int, ...]) -> Products:
         return Products()
+
+    def to_device(self, *arrays: np.ndarray) -> list[Array]:
+        return [np.asarray(array, self.dtype) for array in arrays]
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
@@ -69,9 +72,6 @@ class NumpyBackend(HostArrays):
         step = self.tile_entries
         return [entries[start : start + step] for start in range(0, len(entries), step)]
 
-    def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
-        return [np.sum(math.prod(_rows(tile, factors)), axis=1, dtype=float) for tile in tiles]
-
     def mttkrp(
         self,
         tiles: Sequence,
@@ -81,8 +81,9 @@ class NumpyBackend(HostArrays):
         scale: float,
     ) -> Array:
         total = 0.0
-        for tile, m in zip(tiles, self.values(tiles, factors), strict=True):
+        for tile in tiles:
             x, rows = tile.values.astype(float), _rows(tile, factors)
+            m = np.sum(math.prod(rows), axis=1, dtype=float)
             slopes = scale * np.broadcast_to(integrand.slope(x, m), m.shape)[:, None]
             for mode, gradient in enumerate(gradients):
                 if gradient is not None:
@@ -95,12 +96,12 @@ class NumpyBackend(HostArrays):
     def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
         return entries[(uniform(key, np.arange(count)) * len(entries)).astype(np.int64)]
 
-    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
-        lengths = np.diff(urn.starts)[:, None]
+    def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
+        lengths = np.diff(cells.starts)[:, None]
         draws = uniform(key, np.arange(len(lengths) * count)).reshape(len(lengths), count)
-        slots = urn.starts[:-1, None] + (draws * lengths).astype(np.int64)
-        coords = tuple(urn.rows[slots])
-        return Entries(coords, urn.odds[slots].prod(axis=0) * ~np.isin(cell_keys(coords), urn.rejected))
+        slots = cells.starts[:-1, None] + (draws * lengths).astype(np.int64)
+        coords = tuple(cells.rows[slots])
+        return Entries(coords, cells.odds[slots].prod(axis=0) * ~np.isin(cell_keys(coords), cells.rejected))
 
 
 def _rows(tile: Entries, factors: Sequence[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from hpctensor.backends.base import Arrangement, Backend, Integrand, Urn
+from hpctensor.backends.base import Arrangement, Backend, CellDistribution, Integrand
 from hpctensor.backends.hashing import cell_keys, derive_key
 from hpctensor.objective.data import PackedTensor
 from hpctensor.objective.loss import Loss
@@ -34,8 +34,8 @@ class Sampler:
         if self._has_zeros:
             rows, odds, starts = map(backend.xp.asarray, urn_slots(data.block_rows, data.block_counts))
             taken = np.concatenate([cell_keys(self._listed.coords), cell_keys(self._missing.coords)])
-            self._any_cell = Urn(rows, odds, starts, rejected=taken[:0])
-            self._zero_cell = Urn(rows, odds, starts, rejected=np.sort(taken))
+            self._any_cell = CellDistribution(rows, odds, starts, rejected=taken[:0])
+            self._zero_cell = CellDistribution(rows, odds, starts, rejected=np.sort(taken))
 
     def fixed_sample(self, loss: Loss, zeros: int, key: int) -> list[Part]:
         """All the listed cells and a sample of the zeros. Unlike a semi-stratified sum, it is bounded below."""

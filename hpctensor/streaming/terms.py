@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hpctensor.backends.base import Arrangement, Integrand, Urn
+from hpctensor.backends.base import Arrangement, CellDistribution, Integrand
 from hpctensor.backends.hashing import cell_keys, derive_key
 from hpctensor.backends.reference import NumpyBackend
 from hpctensor.objective.sampling import urn_slots
@@ -118,7 +118,7 @@ def _zeros(taken: Entries, shape: Sequence[int], wanted: int, key: int, comm: Co
     count = wanted if is_sampled else math.prod(shape)
     if is_sampled:
         counts = [comm.sum(own) for own in count_rows([taken], shape)]
-        urn = Urn(*urn_slots([np.arange(rows) for rows in shape], counts), rejected=np.zeros(0, np.uint64))
+        urn = CellDistribution(*urn_slots([np.arange(rows) for rows in shape], counts), rejected=np.zeros(0, np.uint64))
     for start in range(comm.index * _DRAWS_IN_A_BLOCK, count, comm.size * _DRAWS_IN_A_BLOCK):
         size = min(_DRAWS_IN_A_BLOCK, count - start)
         if is_sampled:

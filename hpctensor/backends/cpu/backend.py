@@ -8,15 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, T, Urn, slices
-from hpctensor.backends.cpu.kernel import Variant, write_kernel
+from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, CellDistribution, Integrand, T, slices
+from hpctensor.backends.cpu.dense import WIDEST, CompiledProducts, write_add_rows
 from hpctensor.backends.cpu.machine import Machine, address, host
-from hpctensor.backends.cpu.products import WIDEST, CompiledProducts
-from hpctensor.backends.cpu.rows import write_add_rows
-from hpctensor.backends.cpu.runs import Runs
-from hpctensor.backends.cpu.sampling import write_draw_cells, write_draw_positions
+from hpctensor.backends.cpu.sparse import Runs, Variant, write_draw_cells, write_draw_positions, write_mttkrp
+from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
-from hpctensor.backends.products import Products
 from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
 from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD
 from hpctensor.tensor import Array, Entries
@@ -76,12 +73,6 @@ class CpuBackend(HostArrays):
         bounds = [len(entries) * part // parts for part in range(parts + 1)]
         return [Runs.of(entries[start:stop], arrangement) for start, stop in pairwise(bounds)]
 
-    def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
-        padded, models = list(map(self._padded, factors)), [np.empty(len(tile.values)) for tile in tiles]
-        for tile, model in zip(tiles, models, strict=True):
-            self._run([tile], padded, [None] * len(factors), None, 1.0, model)
-        return models
-
     def mttkrp(
         self,
         tiles: Sequence,
@@ -110,10 +101,10 @@ class CpuBackend(HostArrays):
         self._machine.kernel(write_draw_positions)(len(entries), key, count, address(positions))
         return entries[positions]
 
-    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
-        coords, weights = np.empty((len(urn.starts) - 1, count), np.uint32), np.empty(count)
-        arrays = map(address, (urn.rows, urn.odds, urn.starts, urn.rejected, coords, weights))
-        self._machine.kernel(write_draw_cells)(*arrays, len(urn.rejected), key, len(coords), count)
+    def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
+        coords, weights = np.empty((len(cells.starts) - 1, count), np.uint32), np.empty(count)
+        arrays = map(address, (cells.rows, cells.odds, cells.starts, cells.rejected, coords, weights))
+        self._machine.kernel(write_draw_cells)(*arrays, len(cells.rejected), key, len(coords), count)
         return Entries(tuple(coords), weights)
 
     def _add_slab(
@@ -161,7 +152,7 @@ class CpuBackend(HostArrays):
         tiles: Sequence[Runs],
         factors: Sequence[np.ndarray],
         gradients: Sequence[np.ndarray | None],
-        integrand: Integrand | None,
+        integrand: Integrand,
         scale: float,
         model: np.ndarray | None,
     ) -> float:
@@ -170,7 +161,7 @@ class CpuBackend(HostArrays):
         width = factors[0].shape[1]
         kernels = {
             types: self._machine.kernel(
-                write_kernel,
+                write_mttkrp,
                 Variant(
                     outer_modes,
                     *types,
@@ -181,8 +172,8 @@ class CpuBackend(HostArrays):
                     prefetched=tuple(
                         n for n in range(outer_modes, len(modes)) if factors[n].nbytes > _PREFETCH_ABOVE_BYTES
                     ),
-                    value=spell(integrand.value) if integrand and integrand.value else None,
-                    slope=spell(integrand.slope) if integrand else None,
+                    value=spell(integrand.value) if integrand.value else None,
+                    slope=spell(integrand.slope),
                     linear=integrand is INNER_PRODUCT,
                     value_lanes=self._machine.vector_bytes // 8,
                 ),

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
@@ -12,11 +13,11 @@ import cupy
 import cupyx
 import numpy as np
 
-from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Integrand, T, Urn, slices
+from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, CellDistribution, Integrand, T, slices
 from hpctensor.backends.cuda import source
 from hpctensor.backends.cuda.source import Variant
+from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
-from hpctensor.backends.products import Products
 from hpctensor.tensor import Array, Entries
 
 _NUMBERS_IN_A_PIECE = 2**25
@@ -57,6 +58,13 @@ class CudaBackend:
     def products(self, shape: tuple[int, ...]) -> Products:
         return Products()
 
+    def to_device(self, *arrays: np.ndarray) -> list[Array]:
+        if not arrays:
+            return []
+        flat = cupy.asarray(np.concatenate(arrays, axis=None, dtype=self.dtype))
+        starts = accumulate(map(np.size, arrays), initial=0)
+        return [flat[at : at + np.size(a)].reshape(np.shape(a)) for a, at in zip(arrays, starts, strict=False)]
+
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
 
@@ -85,12 +93,6 @@ class CudaBackend:
         values = cupy.zeros(padded, entries.values.dtype)[:count]
         values[:] = entries.values
         return [DeviceTile(arrangement, indices, values)]
-
-    def values(self, tiles: Sequence, factors: Sequence[Array]) -> list[Array]:
-        models = [cupy.empty(len(tile.values)) for tile in tiles]
-        for tile, model in zip(tiles, models, strict=True):
-            self._launch(tile, factors, [None] * len(factors), None, 1.0, model)
-        return models
 
     def mttkrp(
         self,
@@ -123,17 +125,17 @@ class CudaBackend:
         _for_each(_samplers().get_function("draw_positions"), count, *arguments)
         return Entries(tuple(index.take(positions) for index in entries.coords), entries.values.take(positions))
 
-    def sample_cells(self, urn: Urn, count: int, key: int) -> Entries:
-        order = len(urn.starts) - 1
+    def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
+        order = len(cells.starts) - 1
         coords, weights = cupy.empty((order, count), np.uint32), cupy.empty(count)
-        sizes = np.int64(len(urn.rejected)), np.uint64(key), np.int64(order), np.int64(count)
+        sizes = np.int64(len(cells.rejected)), np.uint64(key), np.int64(order), np.int64(count)
         _for_each(
             _samplers().get_function("draw_cells"),
             count,
-            urn.rows,
-            urn.odds,
-            urn.starts,
-            urn.rejected,
+            cells.rows,
+            cells.odds,
+            cells.starts,
+            cells.rejected,
             *sizes,
             coords,
             weights,
@@ -154,7 +156,7 @@ class CudaBackend:
         tile: DeviceTile,
         factors: Sequence[Array],
         gradients: Sequence[Array | None],
-        integrand: Integrand | None,
+        integrand: Integrand,
         scale: float,
         result: Array,
     ) -> dict[str, Any]:
@@ -165,8 +167,8 @@ class CudaBackend:
             index_type=TYPE_NAMES[tile.indices.dtype],
             data_type=TYPE_NAMES[tile.values.dtype],
             dtype=TYPE_NAMES[self.dtype],
-            value=spell(integrand.value) if integrand and integrand.value else None,
-            slope=spell(integrand.slope) if integrand else None,
+            value=spell(integrand.value) if integrand.value else None,
+            slope=spell(integrand.slope),
             linear=integrand is INNER_PRODUCT,
         )
         # A raw kernel checks neither types nor strides.

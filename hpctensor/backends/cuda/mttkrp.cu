@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mttkrp(
         t = Row();
     };
     const auto flush = [&](int n) {
-        if (HAS_SLOPE && current[n] != NONE) add_into(gradients[n], current[n], lane, pending[n]);
+        if (current[n] != NONE) add_into(gradients[n], current[n], lane, pending[n]);
         pending[n] = Row();
     };
 
@@ -127,21 +127,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) mttkrp(
             const Row v = product<INNER>(Row(1), inner[b]);
             const double m = LINEAR ? 0 : group_total((u * v).total(), group_mask);
             if (lane == b) own_x = x.at[b], own_m = m;
-            if (HAS_SLOPE) {
-                const Row w(scale * slope(x.at[b], m));
-                t += w * v;
-                EACH(n, INNER) add_into(gradients[OUTER + n], index[OUTER + n].at[b], lane, product<INNER>(w * u, inner[b], n));
-            }
+            const Row w(scale * slope(x.at[b], m));
+            t += w * v;
+            EACH(n, INNER) add_into(gradients[OUTER + n], index[OUTER + n].at[b], lane, product<INNER>(w * u, inner[b], n));
         }
         // Each of the first lanes finishes one entry, so a logarithm is taken once a batch.
-        if (!LINEAR && lane < BATCH && done + lane < length) {
-            if (HAS_SLOPE) sum += scale * value(own_x, own_m);
-            else result[start + done + lane] = own_m;
-        }
+        if (!LINEAR && lane < BATCH && done + lane < length) sum += scale * value(own_x, own_m);
     }
     end_run();
     EACH(n, OUTER) flush(n);
-    if (HAS_SLOPE) add_over_block(result, sum);
+    add_over_block(result, sum);
 }
 
 // Adds a gradient's copies into it, and clears them for the next pass.

@@ -14,7 +14,7 @@ _C_TYPES = {"uint16": "unsigned short", "uint32": "unsigned", "float32": "float"
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that the MTTKRP kernel is specialised for. Without a slope it gives the model's values."""
+    """Everything that the MTTKRP kernel is specialised for."""
 
     order: int
     outer_modes: int
@@ -23,7 +23,7 @@ class Variant:
     data_type: str
     dtype: str
     value: str | None
-    slope: str | None
+    slope: str
     linear: bool
 
     @property
@@ -38,10 +38,10 @@ using Index = {_C_TYPES[variant.index_type]};
 using Datum = {_C_TYPES[variant.data_type]};
 constexpr int ORDER = {variant.order}, OUTER = {variant.outer_modes}, RANK = {variant.rank};
 constexpr int LANES = {variant.lanes}, BATCH = {BATCH}, THREADS = {THREADS};
-constexpr bool LINEAR = {int(variant.linear)}, HAS_SLOPE = {int(variant.slope is not None)};
+constexpr bool LINEAR = {int(variant.linear)};
 __device__ double where(bool condition, double yes, double no) {{ return condition ? yes : no; }}
 __device__ double value(double x, double m) {{ return {variant.value or 0}; }}
-__device__ double slope(double x, double m) {{ return {variant.slope or 0}; }}
+__device__ double slope(double x, double m) {{ return {variant.slope}; }}
 {_read("mttkrp.cu")}"""
 
 

@@ -42,7 +42,7 @@ def compile_errors():
 
 @pytest.mark.parametrize(("order", "outer", "rank"), [(2, 1, 1), (3, 2, 10), (3, 1, 16), (3, 0, 5), (5, 4, 50)])
 def test_every_layout_and_type_compiles(compile_errors, order, outer, rank):
-    kinds = [("x * m", "x", True), ("log(m)", "x / m", False), (None, "x / m", False), (None, None, False)]
+    kinds = [("x * m", "x", True), ("log(m)", "x / m", False), (None, "x / m", False), ("m * m", "2.0 * m", False)]
     types = itertools.product(["uint16", "uint32"], ["float32", "float64"], ["float32", "float64"])
     for names, kind in zip(types, kinds + kinds[::-1], strict=True):
         assert compile_errors(mttkrp_source(Variant(order, outer, rank, *names, *kind))) is None

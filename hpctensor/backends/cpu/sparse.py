@@ -1,20 +1,59 @@
-"""The kernel, written out for one sort order, row width and integrand.
+"""The CPU's tiles, and the kernels that pass over entries or draw them.
 
-For a run of entries that share their outer rows, `u` is the product of those rows. Each entry adds to the
-gradients of its inner rows and to `t`, which goes into the outer rows' gradients when the run ends. So one
-pass gives the gradient in every mode.
+The MTTKRP is written out for one sort order, row width and integrand. For a run of entries that share their
+outer rows, `u` is the product of those rows. Each entry adds to the gradients of its inner rows and to `t`, which goes
+into the outer rows' gradients when the run ends. So one pass gives the gradient in every mode.
 """
 
 import operator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
-from hpctensor.backends.cpu.code import DOUBLE, TYPES, Function, Memory, Value, Variable, product
-from hpctensor.backends.cpu.elementary import evaluate
+import numpy as np
+
+from hpctensor.backends.base import TYPE_NAMES, Arrangement
+from hpctensor.backends.cpu.code import DOUBLE, INTEGER, TYPES, Function, Memory, Value, Variable, evaluate, product
+from hpctensor.backends.cpu.machine import address
+from hpctensor.backends.hashing import scramble
+from hpctensor.backends.tiling import run_starts
+from hpctensor.tensor import Entries
 
 # In entries. Where several modes are scattered the rows come from main memory, which takes longer.
 _PREFETCH_DISTANCE = 14
 _CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Entries in runs that share their outer rows. Outer modes have an index for each run, inner for each entry."""
+
+    arrangement: Arrangement
+    ends: np.ndarray
+    indices: tuple[np.ndarray, ...]
+    values: np.ndarray
+
+    @staticmethod
+    def of(entries: Entries, arrangement: Arrangement) -> "Runs":
+        outer = [entries.coords[mode] for mode in arrangement.outer]
+        starts = run_starts(outer) if outer else np.zeros(1, np.int64)
+        return Runs(
+            arrangement,
+            ends=np.append(starts[1:], len(entries)),
+            indices=(
+                *(index.take(starts).astype(np.uint32) for index in outer),
+                *(np.ascontiguousarray(entries.coords[mode]) for mode in arrangement.inner),
+            ),
+            values=np.ascontiguousarray(entries.values),
+        )
+
+    @cached_property
+    def types(self) -> tuple[tuple[str, ...], str]:
+        return tuple(TYPE_NAMES[index.dtype] for index in self.indices), TYPE_NAMES[self.values.dtype]
+
+    @cached_property
+    def arguments(self) -> tuple[int, ...]:
+        """The kernel's first ones."""
+        return len(self.ends), len(self.values), *map(address, (self.ends, self.values, *self.indices))
 
 
 @dataclass(frozen=True)
@@ -31,7 +70,7 @@ class Variant:
     """The modes whose gradient it adds."""
     prefetched: tuple[int, ...]
     value: str | None
-    slope: str | None
+    slope: str
     linear: bool
     value_lanes: int
 
@@ -49,7 +88,7 @@ class Row:
         return reduce(operator.add, self.vectors)
 
 
-def write_kernel(variant: Variant) -> Function:
+def write_mttkrp(variant: Variant) -> Function:
     return _Writer(variant).write()
 
 
@@ -95,8 +134,6 @@ class _Writer:
         v, slope = product(rows.values()), code["data"][entry]
         if not variant.linear:
             m = code["model"][entry] = (u * v).folded().total().to(DOUBLE)
-            if variant.slope is None:
-                return
             slope = evaluate(variant.slope, slope, m)
         w = self._row_of(slope)
         for total, addend in zip(sums, (w * v).vectors, strict=True):
@@ -134,3 +171,40 @@ class _Writer:
 
     def _row_of(self, number: Value) -> Row:
         return Row([number.to(TYPES[self._variant.dtype]).spread(self._variant.lanes)] * self._variant.vectors)
+
+
+def write_draw_positions() -> Function:
+    code = Function({"bound": "int64", "key": "int64", "count": "int64", "positions": "int64[]"})
+    with code.loop(0, code["count"]) as draw:
+        code["positions"][draw] = _below(code["bound"], code["key"], draw)
+    return code.finish()
+
+
+def write_draw_cells() -> Function:
+    arrays = {"rows": "uint32", "odds": "float64", "starts": "int64", "rejected": "int64", "coords": "uint32"}
+    code = Function(
+        {name: f"{kind}[]" for name, kind in arrays.items()}
+        | {"weights": "float64[]", "rejections": "int64", "key": "int64", "order": "int64", "count": "int64"}
+    )
+    starts, rejected = code["starts"], code["rejected"]
+    with code.loop(0, code["count"]) as draw:
+        weight, cell = Variable(code.constant(1.0)), Variable(code.constant(0))
+        with code.loop(0, code["order"]) as mode:
+            counter = mode * code["count"] + draw
+            slot = starts[mode] + _below(starts[mode + 1] - starts[mode], code["key"], counter)
+            row = code["coords"][counter] = code["rows"][slot]
+            weight.value *= code["odds"][slot]
+            cell.value = scramble(cell.value, row)
+        low, length = Variable(code.constant(0)), Variable(code["rejections"])
+        with code.repeat(lambda: length.value > 1):
+            half = length.value >> 1
+            low.value += (rejected[low.value + half] <= cell.value).choose(half, 0)
+            length.value -= half
+        with code.loop(0, length.value):
+            weight.value *= rejected[low.value] != cell.value
+        code["weights"][draw] = weight.value
+    return code.finish()
+
+
+def _below(bound: Value, key: Value, counter: Value) -> Value:
+    return ((scramble(key, counter) >> 11).to(DOUBLE) * 2.0**-53 * bound.to(DOUBLE)).cast("fptosi", INTEGER)

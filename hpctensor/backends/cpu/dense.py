@@ -1,4 +1,4 @@
-"""Compiled products, for factors so long that they come from main memory, and too narrow for BLAS to be quick."""
+"""Compiled operations on factors that come from main memory, and are too narrow for BLAS to be quick."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from hpctensor.backends.cpu.code import Function, Variable
 from hpctensor.backends.cpu.machine import Machine, address
-from hpctensor.backends.products import Products
+from hpctensor.backends.dense import Products
 
 WIDEST = 32
 
@@ -39,6 +39,18 @@ class CompiledProducts(Products):
     def add_combination(self, target: np.ndarray, coefficients: np.ndarray, vectors: np.ndarray) -> None:
         kernel = self._machine.kernel(_write_add_combination, len(vectors), self._lanes)
         kernel(len(target), vectors.strides[0] // 8, *map(address, (vectors, target, coefficients)))
+
+
+def write_add_rows(dtype: str, lanes: int) -> Function:
+    """Adds chosen rows of one array to chosen rows of another, in one pass and with no copy between."""
+    sizes, indices = dict.fromkeys(("count", "width"), "int64"), dict.fromkeys(("positions", "picks"), "int64[]")
+    code = Function(sizes | indices | dict.fromkeys(("target", "rows"), f"{dtype}[]"))
+    target, rows = code["target"], code["rows"]
+    with code.loop(0, code["count"]) as n:
+        position, pick = code["positions"][n] * code["width"], code["picks"][n] * code["width"]
+        for at, step in code.vector_loops(code["width"], lanes):
+            target[position + at] = target.load(position + at, step) + rows.load(pick + at, step)
+    return code.finish()
 
 
 def _plain(array: np.ndarray) -> np.ndarray:

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from llvmlite import binding
 from oracles import dense
 
-from hpctensor.backends.base import INNER_PRODUCT, Arrangement, Integrand, Urn
+from hpctensor.backends.base import INNER_PRODUCT, Arrangement, CellDistribution, Integrand
 from hpctensor.backends.choice import make_backend
-from hpctensor.backends.cpu.kernel import Variant, write_kernel
+from hpctensor.backends.cpu.dense import CompiledProducts
 from hpctensor.backends.cpu.machine import Machine, host
-from hpctensor.backends.cpu.products import CompiledProducts
+from hpctensor.backends.cpu.sparse import Variant, write_mttkrp
+from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
 from hpctensor.backends.hashing import cell_keys
-from hpctensor.backends.products import Products
 from hpctensor.backends.tiling import arrange, sorted_tiles
 from hpctensor.tensor import Entries
 
@@ -83,10 +83,19 @@ def test_model_values_line_up_with_the_entries(backend_name, case):
     rng, backend = np.random.default_rng(2), make_backend(backend_name, "float64")
     factors = [rng.random((rows, rank)) for rows in shape]
     tiles = packed(backend, dense(factors) * (rng.random(shape) < 0.3), arrangement)
-    models = backend.values(tiles, [backend.xp.asarray(factor) for factor in factors])
-    assert sum(map(len, models)) > 1000
-    for tile, model in zip(tiles, models, strict=True):
-        np.testing.assert_allclose(backend.to_host(model), backend.to_host(tile.values), rtol=1e-12)
+    assert sum(len(tile.values) for tile in tiles) > 1000
+    misfit, on_device = Integrand(lambda x, m: abs(m / x - 1), lambda x, m: m), backend.to_device(*factors)
+    assert float(backend.mttkrp(tiles, on_device, [None] * len(shape), misfit, 1.0)) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_host_arrays_reach_the_device_with_their_shapes(backend_name, dtype):
+    backend = make_backend(backend_name, dtype)
+    arrays = np.array(2.5), np.arange(6).reshape(2, 3).T, np.zeros((0, 4)), np.array([True, False]), np.float32(3)
+    for moved, array in zip(backend.to_device(*arrays), arrays, strict=True):
+        assert isinstance(moved, backend.xp.ndarray)
+        np.testing.assert_array_equal(backend.to_host(moved), np.asarray(array, dtype), strict=True)
+    assert backend.to_device() == []
 
 
 def test_samplers_draw_what_the_reference_draws(fast_backend):
@@ -94,7 +103,9 @@ def test_samplers_draw_what_the_reference_draws(fast_backend):
         xp = backend.xp
         rejected = np.sort(cell_keys([np.array([0, 2, 1]), np.array([5, 5, 6])]))
         rows, odds = np.array([0, 1, 1, 2, 5, 6], np.uint32), np.array([4.0, 2, 2, 4, 2, 2])
-        cells = backend.sample_cells(Urn(*map(xp.asarray, (rows, odds, np.array([0, 4, 6]), rejected))), 999, 2**63 + 5)
+        cells = backend.sample_cells(
+            CellDistribution(*map(xp.asarray, (rows, odds, np.array([0, 4, 6]), rejected))), 999, 2**63 + 5
+        )
         entries = backend.sample_entries(Entries((xp.asarray(rows),), xp.asarray(odds)), 999, 7)
         return [backend.to_host(array) for sample in (cells, entries) for array in (*sample.coords, sample.values)]
 
@@ -144,7 +155,7 @@ def test_cpu_kernels_compile_to_other_machines_vectors(target):
     machine = Machine(f"{processor}-unknown-linux-gnu", cpu, features)
     lanes, formulas = machine.vector_bytes // 8, (spell(CURVED.value), spell(CURVED.slope))
     variant = Variant(2, ("uint32",) * 3, "float32", "float64", lanes, 4, (0, 1, 2), (2,), *formulas, False, lanes)
-    assembly = machine.assembly(write_kernel(variant))
+    assembly = machine.assembly(write_mttkrp(variant))
     assert re.search(instruction, assembly) and not re.search(r"\n\s*(callq?|blr?)\s", assembly)
 
 
