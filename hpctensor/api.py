@@ -8,12 +8,11 @@ from typing import Any
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.errors import InputError
-from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.destinations import claim_destinations, discard_checkpoint
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.request import load_config
+from hpctensor.fitting.resources import claimed_files, discard_checkpoint
+from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.io.models import read_model
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import Communicator, job_of
@@ -56,12 +55,11 @@ def fit(
 def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
 ) -> Model:
-    record = None if restart else open_checkpoint(config, comm)
-    claim_destinations(config, overwrite or record is not None, restart, comm)
-    model = Model(run_fit(config, record, stops, comm, observer), comm)
-    if config.output:
-        model.save(config.output)
-    discard_checkpoint(config, comm)
+    with claimed_files(config, overwrite, restart, comm) as record:
+        model = Model(run_fit(config, record, stops, comm, observer), comm)
+        if config.output:
+            model.save(config.output)
+        discard_checkpoint(config, comm)
     return model
 
 

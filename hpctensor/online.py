@@ -2,7 +2,9 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -11,12 +13,10 @@ from threadpoolctl import ThreadpoolController
 from hpctensor.config import StreamConfig
 from hpctensor.config.values import Duration
 from hpctensor.errors import InputError
-from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.destinations import claim_destinations
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
 from hpctensor.fitting.request import load_config
-from hpctensor.fitting.resources import choose_backend
+from hpctensor.fitting.resources import choose_backend, claimed_files
+from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import job_of
 from hpctensor.parallel.cores import threads_per_process
@@ -68,19 +68,21 @@ class Stream:
     ) -> None:
         self._comm = job_of(comm)
         self._threads = ThreadpoolController()
-        with self._comm.abort_on_fault():
+        with self._comm.abort_on_fault(), ExitStack() as claim:
             source = {"tensors": {"x": {}}} if source is None else source
             if isinstance(source, Mapping) and "stream" not in {*source, *settings}:
                 settings = {"mode": "time", **settings}
             config = load_config(source, _dotted(rank, settings), self._comm)
             backend = choose_backend(config, threads_per_process(self._comm), self._comm)
             self._tracker = Tracker(config, backend, StopRequests(), self._comm, _ignore)
-            record = None if restart else open_checkpoint(config, self._comm, streaming=True)
-            claim_destinations(config, True, restart, self._comm, reads_every_match=False)
+            record = claim.enter_context(
+                claimed_files(config, True, restart, self._comm, streaming=True, following=True)
+            )
             if record and config.checkpoint_path:
                 self._tracker.thaw(load_state(config.checkpoint_path, record, self._comm)["tracker"])
             else:
                 self._tracker.open_saved()
+            weakref.finalize(self, claim.pop_all().close)
 
     def __len__(self) -> int:
         """The slices taken so far."""

@@ -41,6 +41,20 @@ def folder(comm, tmp_path):
     return comm.broadcast(tmp_path)
 
 
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Puts a shell script on the PATH, in place of a program such as Slurm's."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+    def install(name, script):
+        (folder / name).write_text(f"#!/bin/bash\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    return install
+
+
 @pytest.fixture(params=["alone", pytest.param("job", marks=pytest.mark.mpi)])
 def in_any_job():
     """Runs a test on one process, and again on several."""

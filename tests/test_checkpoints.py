@@ -13,7 +13,7 @@ from oracles import draw
 from rigs import launch
 
 import hpctensor as ht
-from hpctensor.io.atomic import ShieldedFile
+from hpctensor.io.outputs import ShieldedFile
 
 X = draw("binary", (13, 9, 11), np.random.default_rng(0), density=0.2)
 AT_ONCE = {"time_limit": "0s"}
@@ -127,7 +127,7 @@ def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_fit(stopped, fold
 
 # The last process sends itself the signal: in the third iteration, or for SIGKILL while it writes.
 SIGNALLED = """
-import os, sys, hpctensor.cli, hpctensor.cli.progress as p, hpctensor.io.atomic as a
+import os, sys, hpctensor.cli, hpctensor.cli.progress as p, hpctensor.io.outputs as a
 from mpi4py import MPI
 number, last = int(sys.argv.pop()), MPI.COMM_WORLD.rank == MPI.COMM_WORLD.size - 1
 def observe(now):
@@ -174,6 +174,28 @@ def test_the_end_of_a_slurm_job_is_the_default_time_limit(tmp_path, monkeypatch)
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 2))
     with pytest.raises(ht.Interrupted, match="time limit"):
         ht.fit(X, 3, output=tmp_path / "m.h5", progress=lambda now: time.sleep(0.1))
+
+
+@pytest.mark.parametrize(
+    ("job", "answer", "stops", "says_it_cannot"),
+    [
+        ("1", "0:01", True, False),
+        ("2", "1-00:00:01", False, False),
+        ("3", "1:00:01", False, False),
+        ("4", "UNLIMITED", False, False),
+        ("5", "", False, True),
+    ],
+)
+def test_an_older_slurm_is_asked_for_the_time_left(
+    tmp_path, monkeypatch, program, capfd, job, answer, stops, says_it_cannot
+):
+    program("squeue", f'[[ "$*" == *"--jobs=70_{job} --format=%L" ]] && echo {answer}')
+    monkeypatch.delenv("SLURM_JOB_END_TIME", raising=False)
+    for name, value in {"SLURM_JOB_ID": "70", "SLURM_ARRAY_JOB_ID": "70", "SLURM_ARRAY_TASK_ID": job}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ht.Interrupted, match="time limit") if stops else contextlib.nullcontext():
+        ht.fit(X, 3, starts=1, output=tmp_path / "m.h5", progress=lambda now: time.sleep(now.iteration == 2))
+    assert capfd.readouterr().err.count(f"cannot tell when Slurm job 70_{job} ends") == says_it_cannot
 
 
 def test_a_checkpoint_in_format_1_resumes(tmp_path):

@@ -35,20 +35,6 @@ def scale(tmp_path, monkeypatch):
     return lambda line, *more: CliRunner().invoke(app, ["scale", *line.split(), *more])
 
 
-@pytest.fixture
-def program(tmp_path, monkeypatch):
-    """Puts a shell script on the PATH, in place of one of Slurm's programs."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-
-    def install(name, script):
-        (folder / name).write_text(f"#!/bin/bash\n{script}\n")
-        (folder / name).chmod(0o755)
-
-    return install
-
-
 def table(folder):
     with Path(folder, "scaling.csv").open(newline="") as file:
         return {row["run"]: row for row in csv.DictReader(file)}

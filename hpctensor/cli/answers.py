@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,29 +22,33 @@ Tensor = Annotated[str | None, typer.Option(help="The tensor that is meant, in a
 CsvOutput = Annotated[Path | None, typer.Option(help="A CSV file to write, in place of standard output.")]
 
 
-def open_model(path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator") -> "Ktensors":
-    """Also refuses an output that could not be written, or that is an input. Collective."""
+@contextmanager
+def open_model(
+    path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator"
+) -> Iterator["Ktensors"]:
+    """Yields the model, with the output claimed for the block. Entering is collective."""
     from hpctensor.analysis.recorded import recorded_sources
     from hpctensor.cli.job import sources_of
     from hpctensor.fitting.request import is_configuration
     from hpctensor.io.files import check_compression, format_of
     from hpctensor.io.models import read_model
-    from hpctensor.io.outputs import claim_outputs
+    from hpctensor.io.outputs import claimed_outputs
     from hpctensor.parallel.cores import threads_per_process
 
     # Polars looks at this once, when it is imported.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads_per_process(comm)))
     with comm.agreement():
         model = read_model(path)
+    inputs = [path, data] if data else [path]
     if output:
         others = sources_of(data, None, comm) if data and is_configuration(data) else {}
         sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
-        inputs = [file for source in sources for file in source.inputs]
-        claim_outputs([output], [path, *filter(None, [data]), *inputs], overwrite, comm)
+        inputs += [file for source in sources for file in source.inputs]
         check_compression(output)
         if format_of(output) != "csv" or ".tsv" in output.name.lower():
             raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
-    return model
+    with claimed_outputs([output] if output else [], inputs, overwrite, comm):
+        yield model
 
 
 def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:

@@ -42,7 +42,7 @@ def convert(
 
 def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communicator") -> None:
     from hpctensor.io.models import check_model_name, model_paths, read_model, write_model
-    from hpctensor.io.outputs import check_outputs
+    from hpctensor.io.outputs import claimed_outputs
     from hpctensor.parallel.communicator import Communicator
 
     check_model_name(output)
@@ -50,9 +50,9 @@ def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communica
     with comm.agreement():
         if comm.is_root:
             model = read_model(source)
-            check_outputs(model_paths(output, model.modes), [source], overwrite)
-            for path in write_model(output, model, Communicator(), overwrite):
-                print(f"Saved {path}", flush=True)
+            with claimed_outputs(model_paths(output, model.modes), [source], overwrite, Communicator()):
+                for path in write_model(output, model, Communicator(), overwrite):
+                    print(f"Saved {path}", flush=True)
 
 
 def _convert_tensors(
@@ -60,21 +60,22 @@ def _convert_tensors(
 ) -> None:
     from hpctensor.io.dataset import read_dataset
     from hpctensor.io.files import tensor_paths
-    from hpctensor.io.outputs import claim_outputs
+    from hpctensor.io.outputs import claimed_outputs
     from hpctensor.io.write import check_fits_format, output_format, write_tensor
     from hpctensor.parallel.cores import threads_per_process
 
     form = output_format(output, form)
     sources = sources_of(source, assignments, comm)
     paths = list(tensor_paths(output, sources).values())
-    claim_outputs(paths, [source, *(path for each in sources.values() for path in each.inputs)], overwrite, comm)
-    dataset = read_dataset(sources, comm, threads_per_process(comm))
-    for path, tensor in zip(paths, dataset.tensors, strict=True):
-        check_fits_format(path, tensor, form)
-    base = 1 if form in ("tns", "sptensor", "mtx") else 0
-    lost = "labels" if form == "npz" else "labels and `absent`"
-    caveat = "" if form == "hdf5" else f" (rows numbered from {base}; use .h5 to keep {lost})"
-    for path, tensor in zip(paths, dataset.tensors, strict=True):
-        write_tensor(path, tensor, dataset.labels, comm, form)
-        if comm.is_root:
-            print(f"Saved {path}{caveat}", flush=True)
+    inputs = [source, *(path for each in sources.values() for path in each.inputs)]
+    with claimed_outputs(paths, inputs, overwrite, comm):
+        dataset = read_dataset(sources, comm, threads_per_process(comm))
+        for path, tensor in zip(paths, dataset.tensors, strict=True):
+            check_fits_format(path, tensor, form)
+        base = 1 if form in ("tns", "sptensor", "mtx") else 0
+        lost = "labels" if form == "npz" else "labels and `absent`"
+        caveat = "" if form == "hdf5" else f" (rows numbered from {base}; use .h5 to keep {lost})"
+        for path, tensor in zip(paths, dataset.tensors, strict=True):
+            write_tensor(path, tensor, dataset.labels, comm, form)
+            if comm.is_root:
+                print(f"Saved {path}{caveat}", flush=True)

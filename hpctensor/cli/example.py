@@ -25,7 +25,8 @@ def example(
 ) -> None:
     """Write a configuration for real data, fit it, and say what it found."""
     with stoppable_job() as (comm, stops):
-        from hpctensor.io.atomic import check_writable, whole_file
+        from hpctensor.io.outputs import claimed_outputs, whole_file
+        from hpctensor.parallel.communicator import Communicator
 
         if name != "flights":
             raise InputError(f'There is no example "{name}". Try: hpctensor example flights')
@@ -33,8 +34,7 @@ def example(
         with comm.agreement():
             text = _flights_configuration()
             if comm.is_root and not (path.is_file() and path.read_bytes() == text):
-                check_writable(path, overwrite)
-                with whole_file(path) as temporary:
+                with claimed_outputs([path], [], overwrite, Communicator()), whole_file(path) as temporary:
                     temporary.write_bytes(text)
         settings = parse_assignments(assignments) | ({"output": output} if output else {})
         fit_and_show(path, settings, overwrite, restart, as_json, comm, stops)

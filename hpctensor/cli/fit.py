@@ -21,7 +21,7 @@ from hpctensor.cli.job import (
     stoppable_job,
 )
 from hpctensor.cli.text import summary_text
-from hpctensor.fitting.interruptions import StopRequests
+from hpctensor.fitting.supervision import StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.parallel.communicator import Communicator

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.fitting.interruptions import BATCH_SIGNALS, StopRequests
+from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.config import Config
@@ -88,11 +88,11 @@ def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "C
     """The configuration of a command that writes a model."""
     from hpctensor.fitting.request import load_config
     from hpctensor.io.files import stem_of
-    from hpctensor.io.outputs import check_not_an_input
+    from hpctensor.io.outputs import check_outputs
 
     config = load_config(source, settings, comm)
     output = config.output or Path(f"{stem_of(source)}.model.h5")
-    check_not_an_input(output, [source])
+    check_outputs([output], [source], overwrite=True)
     return config.model_copy(update={"output": output})
 
 

@@ -26,8 +26,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Give a model's values at some cells, or the observed cells that it explains worst."""
-    with job() as comm:
-        model, settings = open_model(source, cells, output, overwrite, comm), parse_assignments(assignments)
+    with job() as comm, open_model(source, cells, output, overwrite, comm) as model:
+        settings = parse_assignments(assignments)
         if cells is None or worst is not None:
             from hpctensor.analysis.misfits import worst_cells
 

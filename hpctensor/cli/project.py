@@ -25,12 +25,12 @@ def project(
     as_json: AsJson = False,
 ) -> None:
     """Find factor rows for new data, with a model's other modes held fixed."""
-    with job() as comm:
+    with job() as comm, open_model(source, data, output, overwrite, comm) as model:
         from hpctensor.analysis import projection
         from hpctensor.cli.progress import progress_display
         from hpctensor.io.models.labelled_csv import labelled_frame
 
-        model, settings = open_model(source, data, output, overwrite, comm), parse_assignments(assignments)
+        settings = parse_assignments(assignments)
         with progress_display(comm.is_root) as observer:
             found = projection.project(model, data, mode, tensor, settings, comm, observer)
         notes = [

@@ -35,22 +35,22 @@ def report(
 def _write(
     source: Path, output: Path, title: str, components: Iterator[int] | None, modes: list[str] | None, overwrite: bool
 ) -> None:
-    from hpctensor.io.atomic import whole_file
     from hpctensor.io.models import read_model
-    from hpctensor.io.outputs import check_outputs
+    from hpctensor.io.outputs import claimed_outputs, whole_file
+    from hpctensor.parallel.communicator import Communicator
 
     ending = output.suffix.lower()
     if ending not in (".html", ".htm", ".png", ".pdf"):
         raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
-    check_outputs([output], [source], overwrite)
-    content = read_model(source)
+    with claimed_outputs([output], [source], overwrite, Communicator()):
+        content = read_model(source)
 
-    from hpctensor.report.figures import write_pdf, write_png
-    from hpctensor.report.page import write_html
+        from hpctensor.report.figures import write_pdf, write_png
+        from hpctensor.report.page import write_html
 
-    with whole_file(output) as temporary:
-        if ending in (".png", ".pdf"):
-            (write_png if ending == ".png" else write_pdf)(temporary, content, components, modes)
-        else:
-            write_html(temporary, content, components, modes, title)
+        with whole_file(output) as temporary:
+            if ending in (".png", ".pdf"):
+                (write_png if ending == ".png" else write_pdf)(temporary, content, components, modes)
+            else:
+                write_html(temporary, content, components, modes, title)
     print(f"Saved {output}", flush=True)

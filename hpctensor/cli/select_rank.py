@@ -40,9 +40,8 @@ def select_rank(
         from hpctensor.analysis.selection import checked_ranks, try_ranks
         from hpctensor.cli.progress import progress_display
         from hpctensor.fitting.request import load_config
-        from hpctensor.io.atomic import whole_file
         from hpctensor.io.files import stem_of
-        from hpctensor.io.outputs import claim_outputs
+        from hpctensor.io.outputs import claimed_outputs, whole_file
 
         tried, output = checked_ranks(parse_ranges(ranks, "--ranks")), output or Path(f"{stem_of(source)}.ranks.png")
         settings = parse_assignments(assignments, loss=loss, seed=seed, backend=backend)
@@ -51,13 +50,13 @@ def select_rank(
         config = load_config(source, settings | {"rank": tried[-1]}, comm)
         if output.suffix.lower() not in (".png", ".pdf"):
             raise InputError(f"{output}: end the plot's name in .png or .pdf.")
-        claim_outputs([output], [source, *config.inputs], overwrite, comm)
-        with progress_display(comm.is_root) as observer:
-            selection = try_ranks(config, tried, comm, observer)
-        with comm.agreement():
-            if comm.is_root:
-                with whole_file(output) as temporary:
-                    selection.plot().savefig(temporary, format=output.suffix.lower()[1:])
+        with claimed_outputs([output], [source, *config.inputs], overwrite, comm):
+            with progress_display(comm.is_root) as observer:
+                selection = try_ranks(config, tried, comm, observer)
+            with comm.agreement():
+                if comm.is_root:
+                    with whole_file(output) as temporary:
+                        selection.plot().savefig(temporary, format=output.suffix.lower()[1:])
         show({**asdict(selection), "output": str(output)}, _text, as_json, comm)
 
 

@@ -12,9 +12,8 @@ from hpctensor.cluster.boxes import cut_boxes, draw_box
 from hpctensor.cluster.planted import PlantedFactor, PlantedTensor, generator, plant_factors, plant_tensor
 from hpctensor.cluster.recipe import Recipe
 from hpctensor.config import as_yaml
-from hpctensor.io.atomic import ShieldedFile, whole_file
 from hpctensor.io.files import format_of, stem_of, tensor_paths
-from hpctensor.io.outputs import claim_outputs
+from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.io.write import check_tensor_name, write_rounds
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor
@@ -41,25 +40,24 @@ def generate_files(
     configuration = output.with_name(f"{stem}.yaml") if len(paths) > 1 or recipe.settings else None
     with comm.agreement():
         recipe.check(comm)
-    claim_outputs(filter(None, [*paths.values(), truth, configuration]), inputs, overwrite, comm)
-
-    factors = plant_factors(recipe.lengths, recipe.rank, recipe.seed)
-    planted, written = {}, {}
-    for number, (name, wanted) in enumerate(recipe.tensors.items(), 1):
-        own_factors = [factors[mode] for mode in wanted.modes]
-        planted[name] = plant_tensor(own_factors, wanted.nonzeros, generator(recipe.seed, number))
-        count = _write_counts(paths[name], name, recipe, planted[name], (recipe.seed, number), comm, report)
-        written[name] = {
-            "path": str(paths[name]),
-            "modes": wanted.modes,
-            "shape": recipe.shape(name),
-            "nonzeros": count,
-        }
-    with comm.agreement():
-        if comm.is_root:
-            _write_truth(truth, recipe, factors, planted)
-            if configuration:
-                _write_configuration(configuration, recipe, paths)
+    with claimed_outputs(filter(None, [*paths.values(), truth, configuration]), inputs, overwrite, comm):
+        factors = plant_factors(recipe.lengths, recipe.rank, recipe.seed)
+        planted, written = {}, {}
+        for number, (name, wanted) in enumerate(recipe.tensors.items(), 1):
+            own_factors = [factors[mode] for mode in wanted.modes]
+            planted[name] = plant_tensor(own_factors, wanted.nonzeros, generator(recipe.seed, number))
+            count = _write_counts(paths[name], name, recipe, planted[name], (recipe.seed, number), comm, report)
+            written[name] = {
+                "path": str(paths[name]),
+                "modes": wanted.modes,
+                "shape": recipe.shape(name),
+                "nonzeros": count,
+            }
+        with comm.agreement():
+            if comm.is_root:
+                _write_truth(truth, recipe, factors, planted)
+                if configuration:
+                    _write_configuration(configuration, recipe, paths)
     return {"tensors": written, "planted": str(truth), "configuration": configuration and str(configuration)}
 
 

@@ -11,8 +11,7 @@ from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Descent, Journal
 from hpctensor.fitting.identity import data_difference, fingerprints_of, settings_difference, settings_of
-from hpctensor.fitting.interruptions import StopRequests
-from hpctensor.fitting.supervision import Supervision
+from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator

@@ -12,12 +12,12 @@ from hpctensor.config import Config
 from hpctensor.fitting.checkpoints import Checkpoints
 from hpctensor.fitting.components import standard_form
 from hpctensor.fitting.driver import Driver, Observer, Progress
-from hpctensor.fitting.interruptions import StopRequests
 from hpctensor.fitting.method import plan
 from hpctensor.fitting.problem import build_problem
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.starts import Solution, solve
 from hpctensor.fitting.summary import count_vanished, describe_components, describe_costs, describe_tensors
+from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.dataset import read_dataset
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective

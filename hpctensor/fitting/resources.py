@@ -1,7 +1,9 @@
-"""Chooses the back end, and refuses a problem that would not fit in its memory."""
+"""What a run takes before it begins: its files, a back end, and enough memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +13,61 @@ from hpctensor.backends.memory import free_host_bytes
 from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config import Config
 from hpctensor.errors import InputError
+from hpctensor.fitting.checkpoints import open_checkpoint
 from hpctensor.fitting.method import DEFAULT_MEMORY
 from hpctensor.fitting.starts import EXTRA_RANK
+from hpctensor.io.checkpoint import read_record
+from hpctensor.io.models import is_model, model_paths
+from hpctensor.io.outputs import check_outputs, claimed_outputs, remove_leftovers, with_matches
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Dataset, index_type
 
 _WORKING_VECTORS = 10
 PLANNING_BYTES_PER_ROW = 64
 _SORTING_BYTES_PER_ENTRY = 48
+
+
+@contextmanager
+def claimed_files(
+    config: Config, overwrite: bool, restart: bool, comm: Communicator, streaming: bool = False, following: bool = False
+) -> Iterator[dict[str, Any] | None]:
+    """Claims a run's output and checkpoint for the block, and yields the record of the checkpoint to resume, if any.
+
+    Entering is collective, and leaving is not.
+    """
+    checkpoints = [config.checkpoint_path] if config.checkpoint_path else []
+    if "checkpoint" in config.model_fields_set and config.checkpoint and not checkpoints:
+        raise InputError("checkpoint would be ignored, since there is no output. Give checkpoint.path, or an output.")
+    outputs = model_paths(config.output, config.tensors) if config.output else []
+    # The claim comes first: until then another job may replace the checkpoint.
+    with claimed_outputs(outputs + checkpoints, [], True, comm):
+        record = None if restart else open_checkpoint(config, comm, streaming)
+        with comm.agreement():
+            if comm.is_root:
+                if checkpoints and checkpoints[0].resolve() in (output.resolve() for output in outputs):
+                    raise InputError(f"{checkpoints[0]} is named twice, as the output and the checkpoint. Rename one.")
+                # A stream that follows files passes over those that it wrote, though its patterns may match them.
+                follows = following or (record is not None and "inbox" in record.get("stream", {}))
+                inputs = config.inputs if follows and _has_run_before(config) else with_matches(config.inputs)
+                check_outputs(outputs, inputs, overwrite or record is not None)
+                check_outputs(checkpoints, inputs, overwrite=True)
+        if restart:
+            discard_checkpoint(config, comm)
+        yield record
+
+
+def discard_checkpoint(config: Config, comm: Communicator) -> None:
+    if comm.is_root and (path := config.checkpoint_path):
+        path.unlink(missing_ok=True)
+        remove_leftovers(path)
+
+
+def _has_run_before(config: Config) -> bool:
+    if config.checkpoint_path and config.checkpoint_path.exists():
+        with suppress(InputError):
+            return "stream" in read_record(config.checkpoint_path)
+        return False
+    return bool(config.output and is_model(config.output))
 
 
 def choose_backend(config: Config, threads: int, comm: Communicator) -> Backend:

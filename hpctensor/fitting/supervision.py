@@ -1,21 +1,70 @@
-"""Decides, for all the processes at once, when to save a checkpoint and when to stop."""
+"""Signals and time limits that ask a run to stop, and when it saves a checkpoint.
 
+Commands listen for signals before the numerical libraries load, so this module imports none of them.
+"""
+
+import math
+import os
+import re
+import signal
+import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
 
-from hpctensor.config import Config
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.fitting.interruptions import StopRequests
-from hpctensor.parallel.communicator import Communicator
+
+if TYPE_CHECKING:
+    from hpctensor.config import Config
+    from hpctensor.parallel.communicator import Communicator
+
+BATCH_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
+
+# Left for writing the checkpoint, out of the time that a Slurm job has left at the start.
+_SLURM_MARGIN_SHARE, _SLURM_MARGIN_SECONDS = 0.1, 120
+_SQUEUE_SECONDS = 10
+
+
+class StopRequests:
+    """What this process has been told. Processes hear at different times, so they must agree before acting."""
+
+    def __init__(self) -> None:
+        self.cause: str | None = None
+        self.began = time.time()
+
+    @contextmanager
+    def listening(self, *signals: signal.Signals) -> Iterator[None]:
+        # Python lets only the main thread have handlers.
+        allowed = signals if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._hear) for number in allowed}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _hear(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self.cause == "Ctrl-C":
+            raise KeyboardInterrupt
+        self.cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
 
 
 class Supervision:
-    def __init__(self, config: Config, stops: StopRequests, comm: Communicator) -> None:
-        self._path, self._stops, self._comm = config.checkpoint_path, stops, comm
-        self._every = config.checkpoint.every if config.checkpoint else float("inf")
-        self._deadline = stops.deadline(config.time_limit)
+    """Decides, for all the processes at once, when to save a checkpoint and when to stop."""
+
+    def __init__(self, config: "Config", stops: StopRequests, comm: "Communicator") -> None:
+        self._path = config.checkpoint_path
+        self._stops = stops
+        self._comm = comm
+        self._every = config.checkpoint.every if config.checkpoint else math.inf
+        # One clock decides, so a job of any size asks Slurm once.
+        self._deadline = _deadline(config.time_limit, stops.began) if comm.is_root else math.inf
         self._last_saved = self._last_asked = time.time()
 
     def check(self, save: Callable[[Path], None], is_due: bool = False) -> bool:
@@ -37,3 +86,42 @@ class Supervision:
             self._last_saved = time.time()
         self._last_asked = time.time()
         return bool(stop)
+
+
+def _deadline(time_limit: float | str, began: float) -> float:
+    """A limit in seconds, or `auto` for the end of the Slurm job, as a time on the clock."""
+    if not isinstance(time_limit, str):
+        return began + time_limit
+    end = _slurm_job_end()
+    if end <= began:
+        return math.inf
+    return end - min(_SLURM_MARGIN_SHARE * (end - began), _SLURM_MARGIN_SECONDS)
+
+
+def _slurm_job_end() -> float:
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():
+        return int(end)
+    # One task of an array has the whole array's id, under which squeue would list them all.
+    array_task = [os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")]
+    job = "_".join(array_task) if all(array_task) else os.environ.get("SLURM_JOB_ID")
+    return _ask_squeue(job) if job else math.inf
+
+
+@cache
+def _ask_squeue(job: str) -> float:
+    """When the job ends, which Slurm before 23.02 does not put in the environment."""
+    answer = ""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_SQUEUE_SECONDS).stdout.strip()
+    if left := re.match(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer):
+        days, hours, minutes, seconds = map(int, left.groups("0"))
+        return time.time() + ((24 * days + hours) * 60 + minutes) * 60 + seconds
+    if answer != "UNLIMITED":
+        print(
+            f"hpctensor: time_limit: auto cannot tell when Slurm job {job} ends, since squeue does not say. "
+            "Set time_limit, or have Slurm warn the run with --signal=USR1@180.",
+            file=sys.stderr,
+            flush=True,
+        )
+    return math.inf

@@ -7,8 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpctensor.io.atomic import ShieldedFile
-from hpctensor.io.root_writer import root_writer
+from hpctensor.io.outputs import ShieldedFile, root_writer
 from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
 

@@ -1,33 +1,70 @@
-"""Refuses, before any work, outputs that would replace an input or could not be written."""
+"""Writing files: which job may write one, and how it appears whole or not at all.
 
-from collections.abc import Iterable
-from contextlib import suppress
+A job claims an output with a lease: a hidden file beside it, which a thread keeps touching. That needs no `flock`,
+which Lustre and NFS may lack or honour on one node only, and it lapses when the job is killed.
+"""
+
+import glob
+import io
+import os
+import secrets
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any, ParamSpec
+from weakref import WeakKeyDictionary
+
+from filelock import SoftFileLease, Timeout
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import check_writable
 from hpctensor.io.files import find_files
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.words import escaped
+
+P = ParamSpec("P")
+
+# Every release has to use the same length of lease, or filelock refuses to compare them.
+_LEASE_SECONDS = 60
+_HEARTBEAT_SECONDS = 1
+
+_claiming_threads: WeakKeyDictionary[SoftFileLease, int] = WeakKeyDictionary()
 
 
-def claim_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool, comm: Communicator) -> None:
-    """`check_outputs`, by the process that will write. Collective."""
-    with comm.agreement():
-        if comm.is_root:
-            check_outputs(outputs, inputs, overwrite)
+@contextmanager
+def claimed_outputs(
+    outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool, comm: Communicator
+) -> Iterator[None]:
+    """Keeps other jobs from the outputs until the block ends, and first refuses those that `check_outputs` does.
+
+    Entering is collective, and leaving is not. `inputs` may be patterns. A thread may claim its own outputs again.
+    """
+    with ExitStack() as leases:
+        with comm.agreement():
+            if comm.is_root:
+                paths = list(outputs)
+                # In one order, so that of two jobs that start together, one gets them all.
+                for path in sorted(paths):
+                    lease = leases.enter_context(_leased(path))
+                    if lease.lock_counter == 1:
+                        _claiming_threads[lease] = threading.get_ident()
+                        remove_leftovers(path)
+                    elif _claiming_threads.get(lease) != threading.get_ident():
+                        raise _taken(path, lease)
+                check_outputs(paths, with_matches(inputs), overwrite)
+        yield
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool) -> None:
-    """`inputs` may be patterns."""
-    files = with_matches(inputs)
-    for output in outputs:
-        check_not_an_input(output, files)
-        check_writable(output, overwrite)
-
-
-def check_not_an_input(output: Path, files: Iterable[Path]) -> None:
-    if output.resolve() in (file.resolve() for file in files):
-        raise InputError(f"{output} is an input. Choose another name to write to.")
+    """Refuses an output that is one of the input files, or that exists and may not be replaced."""
+    protected = {file.resolve() for file in inputs}
+    for path in outputs:
+        with writing(path):
+            if path.resolve() in protected:
+                raise InputError(f"{path} is an input. Choose another name to write to.")
+            if path.exists() and not overwrite:
+                raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
 
 
 def with_matches(patterns: Iterable[Path]) -> list[Path]:
@@ -39,3 +76,165 @@ def with_matches(patterns: Iterable[Path]) -> list[Path]:
         with suppress(InputError):
             paths += find_files([pattern])
     return paths
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yields an empty temporary file, which takes the place of `path` if the block succeeds. It is not collective."""
+    with _leased(path) as lease, writing(path):
+        # The tempfile module would make it unreadable to the user's group.
+        temporary = _sibling(path, f"{secrets.token_hex(4)}.partial")
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+            # A job that was suspended for longer than its lease must not replace its successor's work.
+            if not lease.is_lock_held_by_us and (lease.owner or path.exists()):
+                raise InputError(f"{path} was not saved: another job took it over, or {lease.lock_file} was removed.")
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+@contextmanager
+def root_writer(
+    path: Path, opener: Callable[[Path], AbstractContextManager[Callable[P, None]]], comm: Communicator
+) -> Iterator[Callable[P, None]]:
+    """Yields a collective form of the function that `opener` yields, which is run on the root alone.
+
+    `opener` gets a temporary file, which takes the place of `path` if all goes well.
+    """
+
+    @contextmanager
+    def step() -> Iterator[None]:
+        with comm.agreement():
+            try:
+                yield
+            except (OSError, InputError):
+                # The root removes its file before the others hear of it, since they may end the job.
+                with stack:
+                    raise
+
+    def write_together(*arguments: P.args, **keywords: P.kwargs) -> None:
+        with step():
+            if comm.is_root:
+                write(*arguments, **keywords)
+
+    with ExitStack() as stack:
+        with step():
+            if comm.is_root:
+                write = stack.enter_context(opener(stack.enter_context(whole_file(path))))
+        yield write_together
+        with step():
+            stack.close()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise InputError(f"{path} cannot be written: {reason}. Check the folder's rights and space.") from error
+
+
+class ShieldedFile(io.FileIO):
+    """A file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
+
+    The failure is raised by `check`, and on closing.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._failure: OSError | None = None
+        super().__init__(path, "w+")
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        length = len(rest)
+        with self._shield():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return length
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._shield():
+            return super().truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self.check()
+
+    @contextmanager
+    def _shield(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = self._failure or error
+
+
+def remove_leftovers(path: Path) -> None:
+    """Removes what a process that was killed while writing `path` left behind."""
+    for leftover in path.parent.glob(glob.escape(_sibling(path, "").name) + "*.partial"):
+        with suppress(OSError):
+            leftover.unlink()
+
+
+@contextmanager
+def _leased(path: Path) -> Iterator[SoftFileLease]:
+    """Holds this process's lease on `path`.
+
+    A holder that died on this node is replaced at once. Any other is watched until it shows life or its lease lapses.
+    """
+    with writing(path):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file to write.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not an ordinary file. Name a file to write.")
+        if not path.parent.is_dir():
+            raise InputError(f"{path} cannot be written: there is no folder {path.parent}. Create it first.")
+        marker = _sibling(path.parent.resolve() / path.name, "lock")
+        lease = SoftFileLease(
+            marker,
+            lease_duration=_LEASE_SECONDS,
+            heartbeat_interval=_HEARTBEAT_SECONDS,
+            is_singleton=True,
+            thread_local=False,
+        )
+        heartbeats = set()
+
+        def shows_life() -> bool:
+            # Opening the file makes NFS ask its server, where `stat` would answer from a cache.
+            with suppress(OSError), marker.open("rb") as file:
+                heartbeats.add(os.fstat(file.fileno()).st_mtime_ns)
+            return len(heartbeats) > 1
+
+        try:
+            lease.acquire(timeout=1.5 * _LEASE_SECONDS, cancel_check=shows_life)
+        except Timeout:
+            raise _taken(path, lease) from None
+    try:
+        yield lease
+    finally:
+        with suppress(OSError):
+            lease.release()
+
+
+def _taken(path: Path, lease: SoftFileLease) -> InputError:
+    holder = f"see {lease.lock_file}"
+    if owner := lease.owner:
+        # filelock adds a container's number to the host's name, after a question mark.
+        holder = f"process {owner.pid} on {escaped(owner.hostname.partition('?')[0])}"
+    return InputError(f"{path} is being written by another job ({holder}). Choose another name, or let that job end.")
+
+
+def _sibling(path: Path, ending: str) -> Path:
+    """A hidden name beside `path`, which is short enough however long that one is."""
+    return path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.{ending}")

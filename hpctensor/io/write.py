@@ -10,7 +10,7 @@ import numpy as np
 from hpctensor.errors import InputError
 from hpctensor.io.cells import distinct_cells
 from hpctensor.io.files import check_compression, compression_of, create_bytes, format_of
-from hpctensor.io.root_writer import root_writer
+from hpctensor.io.outputs import root_writer
 from hpctensor.io.tensors.spool import spooled
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, SparseTensor

@@ -11,12 +11,9 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.destinations import claim_destinations, discard_checkpoint
 from hpctensor.fitting.driver import Observer, Progress
-from hpctensor.fitting.interruptions import StopRequests
-from hpctensor.fitting.resources import choose_backend
-from hpctensor.fitting.supervision import Supervision
+from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint
+from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
@@ -59,29 +56,28 @@ def run_stream(
 ) -> Ktensors:
     """With `idle`, follows files until none has come for so many seconds. Collective."""
     tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
-    record = None if restart else open_checkpoint(config, comm, streaming=True)
-    is_replay = idle is None and not (record and "inbox" in record["stream"])
-    claim_destinations(config, overwrite or record is not None, restart, comm, reads_every_match=is_replay)
-    if record is None:
-        if restart:
-            discard_checkpoint(warmup_config(config), comm)
-        tracker.open_saved()
-        state = {}
-    else:
-        assert config.checkpoint_path is not None
-        listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
-        state = load_state(config.checkpoint_path, record, comm)
-        tracker.thaw(state["tracker"])
-    checkpointer = Checkpointer(tracker, state, Supervision(config, stops, comm))
-    with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
-        if is_replay:
-            model = _replay(tracker, checkpointer, listener)
+    with claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None) as record:
+        is_replay = idle is None and not (record and "inbox" in record["stream"])
+        if record is None:
+            if restart:
+                discard_checkpoint(warmup_config(config), comm)
+            tracker.open_saved()
+            state = {}
         else:
-            model = Follower(tracker, checkpointer, listener).follow(idle or 0.0)
-    if config.output:
-        write_model(config.output, model, comm, overwrite=True)
-    if is_replay:
-        discard_checkpoint(config, comm)
+            assert config.checkpoint_path is not None
+            listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
+            state = load_state(config.checkpoint_path, record, comm)
+            tracker.thaw(state["tracker"])
+        checkpointer = Checkpointer(tracker, state, Supervision(config, stops, comm))
+        with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
+            if is_replay:
+                model = _replay(tracker, checkpointer, listener)
+            else:
+                model = Follower(tracker, checkpointer, listener).follow(idle or 0.0)
+        if config.output:
+            write_model(config.output, model, comm, overwrite=True)
+        if is_replay:
+            discard_checkpoint(config, comm)
     return model
 
 

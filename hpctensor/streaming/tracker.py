@@ -11,8 +11,8 @@ from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config, StreamConfig, read_yaml
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.interruptions import StopRequests
 from hpctensor.fitting.saved import read_start
+from hpctensor.fitting.supervision import StopRequests
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.anomaly import Detector

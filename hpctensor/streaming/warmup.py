@@ -14,11 +14,11 @@ from hpctensor.config import Config
 from hpctensor.config.keys import CheckpointConfig
 from hpctensor.errors import InputError
 from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.destinations import discard_checkpoint
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.interruptions import StopRequests
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.placement import WEIGHTS_PREFIX, for_each_mode
+from hpctensor.fitting.resources import discard_checkpoint
+from hpctensor.fitting.supervision import StopRequests
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.basis import Basis, Member, Outline, slice_modes

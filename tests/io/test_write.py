@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import check_writable, whole_file
 from hpctensor.io.tensors.hdf5 import hdf5_writer
 from hpctensor.io.write import write_tensor
 from hpctensor.parallel.communicator import world
@@ -118,23 +117,6 @@ def test_a_full_disk_fails_every_process_and_keeps_the_old_file(save, read, conv
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (folder / name).read_bytes() == old
     assert [path.name for path in folder.iterdir()] == [name]
-
-
-def test_an_output_is_checked_before_the_work(tmp_path):
-    with whole_file(path := tmp_path / "m.h5") as temporary:
-        temporary.write_text("whole")
-        assert not path.exists()
-    (plain := tmp_path / "plain").touch()
-    assert path.stat().st_mode == plain.stat().st_mode
-    check_writable(path, overwrite=True)
-    for bad, words in {
-        path: "--overwrite",
-        tmp_path: "is a folder",
-        tmp_path / "no/m.h5": "no folder",
-    }.items():
-        with pytest.raises(InputError, match=words):
-            check_writable(bad, overwrite=False)
-    assert set(tmp_path.iterdir()) == {path, plain}
 
 
 @settings(max_examples=40 if world().size == 1 else 5)

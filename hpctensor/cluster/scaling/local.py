@@ -13,7 +13,7 @@ import psutil
 
 from hpctensor.cluster.scaling.study import Run, Study
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import whole_file, writing
+from hpctensor.io.outputs import whole_file, writing
 
 _SECONDS_TO_END = 3
 

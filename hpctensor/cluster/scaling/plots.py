@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from hpctensor.cluster.scaling.table import PHASES, Row
-from hpctensor.io.atomic import whole_file
+from hpctensor.io.outputs import whole_file
 
 _TITLES = {
     "strong": "Strong scaling",

@@ -6,7 +6,8 @@ from hpctensor.cluster.scaling.plots import plot_series
 from hpctensor.cluster.scaling.study import Study
 from hpctensor.cluster.scaling.table import collect_rows, write_csv
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import check_writable
+from hpctensor.io.outputs import claimed_outputs
+from hpctensor.parallel.communicator import Communicator
 
 
 def collect_study(study: Study, overwrite: bool) -> dict[str, Any]:
@@ -15,11 +16,10 @@ def collect_study(study: Study, overwrite: bool) -> dict[str, Any]:
         raise InputError(f"No run in {study.folder} has finished. Wait for its jobs, or look at their logs there.")
     table = study.folder / "scaling.csv"
     plots = {row["series"]: study.folder / f"{row['series']}.png" for row in rows}
-    for path in (table, *plots.values()):
-        check_writable(path, overwrite)
-    write_csv(table, rows)
-    for series, path in plots.items():
-        plot_series(path, [row for row in rows if row["series"] == series])
+    with claimed_outputs([table, *plots.values()], [], overwrite, Communicator()):
+        write_csv(table, rows)
+        for series, path in plots.items():
+            plot_series(path, [row for row in rows if row["series"] == series])
     finished = {row["run"] for row in rows if row["repeats"] == study.repeats}
     return {
         "rows": rows,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hpctensor.config import Config
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import whole_file, writing
 from hpctensor.io.files import reading
+from hpctensor.io.outputs import whole_file, writing
 
 SERIES = ("strong", "weak", "nonzeros", "tensors")
 FIXED_SETTINGS = {"starts": 1, "init": "random", "solver.tolerance": 0}

@@ -8,13 +8,12 @@ from typing import Any
 import h5py
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import check_writable
 from hpctensor.io.files import check_compression, compression_of, create_bytes, reading, tensor_paths
 from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
 from hpctensor.io.models.result import read_result, write_result
-from hpctensor.io.root_writer import root_writer
+from hpctensor.io.outputs import claimed_outputs, root_writer
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 
@@ -68,16 +67,14 @@ def model_paths(output: Path, tensors: Collection[str]) -> list[Path]:
 def write_model(output: Path, model: Ktensors, comm: Communicator, overwrite: bool) -> list[Path]:
     """Writes CSV or `ktensor` text if the name's ending says so, and else a result file. Collective."""
     paths, form = model_paths(output, model.modes), _format_of(output)
-    with comm.agreement():
-        for path in paths if comm.is_root else []:
-            check_writable(path, overwrite)
-    if form == "ktensor":
-        for path, tensor in zip(paths, model.modes, strict=True):
-            write_text(path, ktensor_text(model, tensor), comm)
-    elif form == "csv":
-        write_text(output, labelled_csv(model), comm)
-    else:
-        write_result(output, model, comm)
+    with claimed_outputs(paths, [], overwrite, comm):
+        if form == "ktensor":
+            for path, tensor in zip(paths, model.modes, strict=True):
+                write_text(path, ktensor_text(model, tensor), comm)
+        elif form == "csv":
+            write_text(output, labelled_csv(model), comm)
+        else:
+            write_result(output, model, comm)
     return paths
 
 

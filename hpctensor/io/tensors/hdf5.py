@@ -8,9 +8,9 @@ import h5py
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.atomic import ShieldedFile
 from hpctensor.io.files import check_format_version, own_ranges, reading
 from hpctensor.io.hdf5 import open_hdf5
+from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
