@@ -14,8 +14,7 @@ from hpctensor.fitting.problem import build_problem
 from hpctensor.fitting.request import load_config
 from hpctensor.io.cells import combined
 from hpctensor.io.dataset import read_dataset
-from hpctensor.parallel.communicator import world
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import threads_per_process, world
 from hpctensor.tensor import Entries
 
 CASES = [("milan", 10), ("milan", 50), ("taxi", 16), ("taxi", 50), ("web", 16)]

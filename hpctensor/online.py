@@ -18,8 +18,7 @@ from hpctensor.fitting.request import load_config
 from hpctensor.fitting.resources import choose_backend, claimed_files
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.model import Model
-from hpctensor.parallel.communicator import job_of
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import job_of, threads_per_process
 from hpctensor.streaming.checkpoint import load_state, save_state
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.run import Listener, run_stream

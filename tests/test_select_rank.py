@@ -17,7 +17,7 @@ from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
 from hpctensor.objective.losses import Gaussian
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.rows import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Entries
 
 QUICK = {"backend": "numpy", "starts": 1}

@@ -12,8 +12,7 @@ from hpctensor.io.dataset import read_dataset, shown
 from hpctensor.io.numbering import are_indices, find_rows
 from hpctensor.io.sources import Source
 from hpctensor.ktensor import Ktensors
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 

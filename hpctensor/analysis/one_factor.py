@@ -13,7 +13,7 @@ from hpctensor.fitting.problem import Problem
 from hpctensor.objective.coupled import Objective, Point
 from hpctensor.objective.layout import Factor, Layout
 from hpctensor.objective.penalties import penalty
-from hpctensor.parallel.rows import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Array
 
 

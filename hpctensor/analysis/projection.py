@@ -21,8 +21,7 @@ from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.losses import LOSSES
 from hpctensor.parallel.blocks import count_rows
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 _SOLVER = {"method": "lbfgs", "tolerance": 1e-12, "max_iterations": 2000}

@@ -21,8 +21,7 @@ from hpctensor.fitting.problem import Problem, build_problem
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.starts import solve
 from hpctensor.io.dataset import read_dataset
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 
 _MOST_FITS = 4
 _STARTS_IN_A_FIT = 2

@@ -22,7 +22,7 @@ from hpctensor.cli.scale import scale
 from hpctensor.cli.schema import schema
 from hpctensor.cli.select_rank import select_rank
 from hpctensor.cli.stream import stream
-from hpctensor.parallel.launcher import launcher_position
+from hpctensor.parallel.launcher import this_launch
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -76,7 +76,7 @@ def main() -> None:
     with ExitStack() as stack:
         stack.callback(gc.freeze)
         # Help and usage errors come before MPI starts, and should be printed once all the same.
-        if launcher_position()[1] > 0:
+        if this_launch().index > 0:
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(redirect_stderr(io.StringIO()))
         app(prog_name="hpctensor")

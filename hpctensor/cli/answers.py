@@ -33,7 +33,7 @@ def open_model(
     from hpctensor.io.files import check_compression, format_of
     from hpctensor.io.models import read_model
     from hpctensor.io.outputs import claimed_outputs
-    from hpctensor.parallel.cores import threads_per_process
+    from hpctensor.parallel.communicator import threads_per_process
 
     # Polars looks at this once, when it is imported.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads_per_process(comm)))

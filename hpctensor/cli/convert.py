@@ -62,7 +62,7 @@ def _convert_tensors(
     from hpctensor.io.files import tensor_paths
     from hpctensor.io.outputs import claimed_outputs
     from hpctensor.io.write import check_fits_format, output_format, write_tensor
-    from hpctensor.parallel.cores import threads_per_process
+    from hpctensor.parallel.communicator import threads_per_process
 
     form = output_format(output, form)
     sources = sources_of(source, assignments, comm)

@@ -20,7 +20,7 @@ def info(
         from hpctensor.io.dataset import read_dataset
         from hpctensor.io.describe import describe, describe_model
         from hpctensor.io.models import IMPORTED, is_model
-        from hpctensor.parallel.cores import threads_per_process
+        from hpctensor.parallel.communicator import threads_per_process
 
         with comm.agreement():
             summary = describe_model(source) if comm.is_root and is_model(source) else None

@@ -62,13 +62,15 @@ def stoppable_job() -> Iterator[tuple["Communicator", StopRequests]]:
 
 def parse_assignments(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The keys that `--set` gives, over those of the flags that were given."""
-    from hpctensor.config import read_yaml
+    from hpctensor.config.yaml_text import DEEPEST_NESTING, read_yaml
 
     settings = {key: value for key, value in flags.items() if value is not None}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment}: write a key, an equals sign and a value, as in --set rank=10.")
+        if key.count(".") >= DEEPEST_NESTING:
+            raise InputError(f"--set {key[:40]}...: keys nest more than {DEEPEST_NESTING} deep. Correct the key.")
         settings[key.strip()] = read_yaml(value, f"--set {key}")
     return settings
 

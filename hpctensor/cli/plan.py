@@ -22,7 +22,7 @@ def plan(
         from hpctensor.fitting.estimate import Network, estimate_job
         from hpctensor.fitting.request import load_config
         from hpctensor.io.dataset import read_dataset
-        from hpctensor.parallel.cores import threads_per_process
+        from hpctensor.parallel.communicator import threads_per_process
 
         config = load_config(source, parse_assignments(assignments, rank=rank), comm)
         dataset = read_dataset(config.tensors, comm, threads_per_process(comm))

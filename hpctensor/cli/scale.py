@@ -13,7 +13,7 @@ import typer
 
 from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, show
 from hpctensor.errors import InputError
-from hpctensor.parallel.launcher import launcher_position
+from hpctensor.parallel.launcher import this_launch
 
 if TYPE_CHECKING:
     from hpctensor.cluster.scaling.study import Study
@@ -83,7 +83,7 @@ def _alone() -> Iterator["Communicator"]:
     """Like `job`, but MPI is not started: a login node may not allow it, and a launcher may not run under it."""
     from hpctensor.parallel.communicator import Communicator
 
-    if launcher_position()[0] > 1:
+    if this_launch().processes > 1:
         with job():
             raise InputError("`scale` launches the fits itself. Run it without mpiexec or srun.")
     try:

@@ -6,8 +6,7 @@ from hpctensor.cluster.recipe import Recipe, TensorRecipe
 from hpctensor.config import Config
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.describe import describe
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 
 _MODEL_KEYS = {"backend", "dtype", "nonnegative", "ridge", "l1", "starts", "exchange", "solver"}
 

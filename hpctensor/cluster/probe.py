@@ -14,19 +14,21 @@ from dataclasses import asdict
 from hpctensor.cluster.survey import Process, survey_process
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator, library_facts, world
+from hpctensor.parallel.launcher import this_launch
 
 _SECONDS_TO_START = 180
-_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "PALS_", "SLURM_")
+_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "MPI_LOCAL", "PALS_", "SLURM_STEP", "SLURM_PROCID")
 _MARK = "hpctensor survey: "
 _MOST_CHARACTERS = 400
 
 
 def probe_job() -> tuple[list[Process], str | None]:
     """The job's processes, on the first of them. If MPI failed to start: this process alone, and the cause."""
-    outcome = _probe(os.environ)
+    unlaunched = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
+    # A lone process must not use up the one start of MPI that a surrounding Slurm step allows.
+    outcome = _probe(unlaunched if this_launch().is_alone else os.environ)
     if not isinstance(outcome, str):
         return outcome, None
-    unlaunched = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
     alone = _probe(unlaunched)
     return [survey_process(Communicator(), None)] if isinstance(alone, str) else alone, outcome
 

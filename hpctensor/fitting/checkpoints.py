@@ -15,7 +15,7 @@ from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.rows import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers.base import Frozen
 from hpctensor.tensor import Array
 

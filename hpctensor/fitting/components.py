@@ -7,7 +7,7 @@ import numpy as np
 from hpctensor.backends.dense import moments
 from hpctensor.fitting.placement import WEIGHTS_PREFIX
 from hpctensor.objective.coupled import Objective
-from hpctensor.parallel.rows import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Array
 
 

@@ -21,8 +21,7 @@ from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.dataset import read_dataset
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset
 
 

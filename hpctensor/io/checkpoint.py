@@ -14,7 +14,7 @@ from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.rows import NUMBERS_IN_A_PIECE
+from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 
 FORMAT_VERSION = 1
 

@@ -8,9 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from hpctensor.backends.tiling import effective_length
-from hpctensor.parallel.balance import even_out
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.grid import Grid, plan_grid
+from hpctensor.parallel.grid import Grid, even_out, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
 from hpctensor.tensor import Entries, SparseTensor, index_type
 

@@ -1,21 +1,30 @@
-"""The collective operations of a job. No other module imports mpi4py."""
+"""The processes of a job, and their collective operations. No other module imports mpi4py."""
 
+import ctypes
 import os
 import re
+import socket
 import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.parallel.launcher import launcher_position, may_be_launched
+from hpctensor.parallel.launcher import this_launch, thread_limits, usable_cores
 from hpctensor.tensor import Array
 
 T = TypeVar("T")
+
+# How long a process waits for the others to raise the error that it has raised.
+_SECONDS_TO_AGREE = 30
+_MPIX_GPU_SUPPORT_CUDA = 0
+# These libraries need their own switch on as well, whatever they answer.
+_CUDA_SWITCHES = {"CRAY MPICH": ["MPICH_GPU_SUPPORT_ENABLED"], "MVAPICH": ["MV2_USE_CUDA", "MVP_USE_CUDA"]}
 
 
 class Communicator:
@@ -30,7 +39,6 @@ class Communicator:
         self.calls = 0
         self.row_bytes_sent = 0
         """Of factor rows, to other processes."""
-        self.takes_device_arrays = False
         self._mpi = mpi
         if self.size > 1:
             from mpi4py import MPI
@@ -39,11 +47,17 @@ class Communicator:
             node = mpi.Split_type(MPI.COMM_TYPE_SHARED)
             self.index_on_node, self.size_on_node = node.Get_rank(), node.Get_size()
             node.Free()
-            self.takes_device_arrays = all(self.allgather(_is_cuda_aware()))
+            self._roll_call = _private_copy(mpi)
+            _abort_on_uncaught_exception()
 
     @property
     def is_root(self) -> bool:
         return self.index == 0
+
+    @cached_property
+    def takes_device_arrays(self) -> bool:
+        """Whether the collectives may be given arrays that lie on a GPU. Asking is not collective."""
+        return self.size > 1 and _is_cuda_aware(self._library)
 
     def sum(self, array: Any) -> np.ndarray:
         return self._reduce(array, "SUM")
@@ -114,20 +128,41 @@ class Communicator:
 
     @contextmanager
     def abort_on_fault(self) -> Iterator[None]:
-        """Ends the whole job on an unexpected exception, which would leave the others waiting for ever."""
+        """Ends the whole job on an exception that would leave the other processes waiting for ever.
+
+        An `InputError` or `Interrupted` passes, once every process is seen to have raised one.
+        """
         try:
             yield
-        except (InputError, Interrupted):
+        except BaseException as error:
+            is_expected = isinstance(error, InputError | Interrupted)
+            if self.size > 1 and not (is_expected and self._all_arrive()):
+                self._abort(error)
             raise
-        except KeyboardInterrupt:
-            if self.size > 1:
-                self._mpi.Abort(130)
-            raise
-        except Exception:
-            if self.size > 1:
-                print(f"Process {self.index} failed.\n{traceback.format_exc()}", file=sys.__stderr__, flush=True)
-                self._mpi.Abort(1)
-            raise
+
+    def _all_arrive(self) -> bool:
+        arrival = self._roll_call.Ibarrier()
+        deadline = time.monotonic() + _SECONDS_TO_AGREE
+        while not arrival.Test():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(1e-4)
+        return True
+
+    def _abort(self, error: BaseException) -> None:
+        status = 1
+        try:
+            report = "".join(traceback.format_exception(error))
+            if isinstance(error, KeyboardInterrupt):
+                status, report = 130, ""
+            elif isinstance(error, InputError):
+                status, report = 2, f"hpctensor: {error}"
+            elif isinstance(error, SystemExit) and isinstance(error.code, int) and error.code % 256:
+                status, report = error.code, f"It exited with status {error.code}."
+            if report:
+                print(f"Process {self.index} failed.\n{report}", file=sys.__stderr__, flush=True)
+        finally:
+            self._mpi.Abort(status)
 
     def _count(self, matrix: Array, rows: int) -> None:
         self.row_bytes_sent += int(rows) * matrix.shape[1] * matrix.dtype.itemsize
@@ -161,44 +196,108 @@ def job_of(comm: Any) -> Communicator:
 
 def world() -> Communicator:
     """Every process that the launcher started."""
-    # Starting MPI takes a tenth of a second, which a lone process can save.
-    if not may_be_launched():
+    launch = this_launch()
+    # A lone process leaves MPI alone: inside another program's Slurm step, starting it can end the interpreter.
+    if launch.is_alone and "mpi4py.MPI" not in sys.modules:
         return Communicator()
-    launched, _ = launcher_position()
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        if launched > 1:
-            raise InputError(
-                f"{launched} processes were launched, but no MPI library could be loaded. "
-                "Load your cluster's MPI module, or install the extra hpctensor[mpich]."
-            ) from error
-        return Communicator()
-    if launched > 1 and MPI.COMM_WORLD.Get_size() == 1:
+    mpi = _start_mpi()
+    if mpi is None:
         raise InputError(
-            f"{launched} processes were launched, but each is alone in its job: the launcher does not belong "
-            f"to the MPI library in use ({MPI.get_vendor()[0]}). Use that library's mpiexec, give srun the "
+            f"{launch.launcher} launched this job, but no MPI library could be loaded. Load your cluster's MPI module "
+            "(on a Cray, cray-mpich-abi), or install the extra hpctensor[mpich]."
+        )
+    if launch.is_alone and (not mpi.Is_initialized() or mpi.Is_finalized()):
+        return Communicator()
+    if launch.processes > 1 and mpi.COMM_WORLD.Get_size() == 1:
+        raise InputError(
+            f"{launch.launcher} launched several processes, but each is alone in its job: the launcher does not belong "
+            f"to the MPI library in use ({mpi.get_vendor()[0]}). Use that library's mpiexec, give srun the "
             "matching --mpi option, or set MPI4PY_LIBMPI to the launcher's library."
         )
-    return Communicator(MPI.COMM_WORLD)
+    return Communicator(mpi.COMM_WORLD)
+
+
+def threads_per_process(comm: Communicator) -> int:
+    """The cores that this process may run on, shared among the processes that may run there too. It is collective."""
+    cores = usable_cores()
+    host = socket.gethostname()
+    rivals = sum(where == host and not cores.isdisjoint(theirs) for where, theirs in comm.allgather((host, cores)))
+    return max(min([len(cores) // rivals, *thread_limits(comm.size_on_node)]), 1)
 
 
 def library_facts() -> dict[str, Any] | None:
     """The MPI library in use, if one can be loaded, however the job was launched."""
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError):
+    if (mpi := _start_mpi()) is None:
         return None
     import psutil
 
-    vendor, version = MPI.get_vendor()
+    vendor, version = mpi.get_vendor()
     loaded = [area.path for area in getattr(psutil.Process(), "memory_maps", list)()]
-    path = next((path for path in loaded if re.search(r"/libmpi(ch|_cray|_abi)?\.so", path)), None)
-    size = MPI.COMM_WORLD.Get_size()
-    return {"vendor": vendor, "version": ".".join(map(str, version)), "path": path, "world_size": size}
+    return {
+        "vendor": vendor,
+        "version": ".".join(map(str, version)),
+        "path": next((path for path in loaded if re.search(r"/libmpi(ch|_cray|_abi)?\.so", path)), None),
+        "world_size": mpi.COMM_WORLD.Get_size(),
+        "cuda_aware": _is_cuda_aware(mpi),
+    }
 
 
-def _is_cuda_aware() -> bool:
-    """True only where the user has switched on the library's own support: a wrong guess is a crash."""
-    switches = {"MPICH_GPU_SUPPORT_ENABLED", "MV2_USE_CUDA", "HPCTENSOR_CUDA_AWARE_MPI"}
-    return any(os.environ.get(switch) == "1" for switch in switches)
+def _start_mpi() -> Any:
+    """The module `mpi4py.MPI`, or None if no library can be loaded."""
+    try:
+        import mpi4py
+
+        # Worker threads never call MPI, and Open MPI gives up UCX where that lacks mpi4py's default, MULTIPLE.
+        mpi4py.rc.thread_level = "funneled"
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        return None
+    return MPI
+
+
+def _private_copy(mpi: Any) -> Any:
+    """A duplicate on which no other operation can be pending. It is made once, and freed with the original."""
+    if mpi.Get_attr(_copy_key()) is None:
+        mpi.Set_attr(_copy_key(), mpi.Dup())
+    return mpi.Get_attr(_copy_key())
+
+
+@cache
+def _copy_key() -> int:
+    from mpi4py import MPI
+
+    return MPI.Comm.Create_keyval(delete_fn=lambda _comm, _key, copy: copy.Free())
+
+
+@cache
+def _abort_on_uncaught_exception() -> None:
+    """Between two of our calls, a script's own exception would leave the other processes waiting in the second."""
+    from mpi4py.run import set_abort_status
+
+    show = sys.excepthook
+
+    def show_and_abort(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        set_abort_status(error)
+        show(kind, error, trace)
+
+    sys.excepthook = show_and_abort
+
+
+def _is_cuda_aware(mpi: Any) -> bool:
+    """Asks the library. Where its answer settles nothing the result is False, since a wrong True is a crash."""
+    if (setting := os.environ.get("HPCTENSOR_CUDA_AWARE_MPI")) in ("0", "1"):
+        return setting == "1"
+    vendor, version = mpi.get_vendor()
+    # Before version 5, Open MPI says how it was built, and not whether that support is working.
+    if vendor == "Open MPI" and version[0] < 5:
+        return False
+    for name, switches in _CUDA_SWITCHES.items():
+        if name in mpi.Get_library_version() and "1" not in map(os.environ.get, switches):
+            return False
+    # mpi4py wraps neither query. Its extension module leads to the symbols of the library that it was linked with.
+    library = ctypes.CDLL(mpi.__file__)
+    # In MPICH 3.4, the base of Cray's, MPIX_Query_cuda_support fails an assertion where this one returns an error.
+    if hasattr(library, "MPIX_GPU_query_support"):
+        answer = ctypes.c_int()
+        return library.MPIX_GPU_query_support(_MPIX_GPU_SUPPORT_CUDA, ctypes.pointer(answer)) == 0 and answer.value == 1
+    return hasattr(library, "MPIX_Query_cuda_support") and library.MPIX_Query_cuda_support() == 1

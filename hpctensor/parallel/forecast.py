@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctensor.parallel.balance import block_loads
 from hpctensor.parallel.blocks import Placement, count_rows, fit_grid
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.grid import Grid
+from hpctensor.parallel.grid import Grid, block_loads
 from hpctensor.parallel.ownership import Route, bids, cheaper_route, even_owners
 from hpctensor.tensor import SparseTensor
 

@@ -1,5 +1,6 @@
-"""Gives each row of a factor one owner, and picks how its rows travel."""
+"""Gives each row of a factor one owner, picks how its rows travel, and gathers them when they are asked for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -14,6 +15,8 @@ Route: TypeAlias = Literal["allreduce", "alltoallv"]
 # A collective moves a row more cheaply than point-to-point messages do, up to about this many times.
 _ALLREDUCE_ADVANTAGE = 2
 _ROWS_TOO_FEW_TO_MATTER = 512
+
+NUMBERS_IN_A_PIECE = 2**21
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,46 @@ def bids(rows: np.ndarray, process: Array, needed: Array, processes: int) -> np.
 def cheaper_route(rows: int, copies: int, processes: int) -> Route:
     dense, sparse = rows * (processes - 1), max(copies - rows, 0)
     return "allreduce" if rows <= _ROWS_TOO_FEW_TO_MATTER or dense < _ALLREDUCE_ADVANTAGE * sparse else "alltoallv"
+
+
+@dataclass(frozen=True)
+class SpreadRows:
+    """`rows` are those with the ascending global `ids`. Rows that no process has are zero."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    length: int
+    comm: Communicator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.length, self.rows.shape[1]
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        step = max(NUMBERS_IN_A_PIECE // self.shape[1], 1)
+        for start in range(0, self.length, step):
+            mine = slice(*np.searchsorted(self.ids, [start, start + step]))
+            piece = np.zeros((min(step, self.length - start) * self.comm.is_root, self.shape[1]), self.rows.dtype)
+            for ids, rows in self.comm.gather((self.ids[mine], self.rows[mine])):
+                piece[ids - start] = rows
+            yield piece
+
+    def whole(self) -> np.ndarray:
+        with self.comm.abort_on_fault():
+            return np.concatenate([self.comm.broadcast(piece) for piece in self.pieces()])
+
+    def largest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and values of each column's largest entries by size, as `count` x rank arrays."""
+
+        def select(ids: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            if len(rows) > count:
+                best = np.argpartition(-abs(rows), count, axis=0)[:count]
+                ids, rows = np.take_along_axis(ids, best, 0), np.take_along_axis(rows, best, 0)
+            order = np.lexsort((ids, -abs(rows)), axis=0)
+            return np.take_along_axis(ids, order, 0), np.take_along_axis(rows, order, 0)
+
+        ids, rows = zip(
+            *self.comm.allgather(select(np.broadcast_to(self.ids[:, None], self.rows.shape), self.rows)),
+            strict=True,
+        )
+        return select(np.concatenate(ids), np.concatenate(rows))

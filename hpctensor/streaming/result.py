@@ -9,7 +9,7 @@ from hpctensor.fitting.components import Components
 from hpctensor.fitting.summary import describe_components
 from hpctensor.io.numbering import sort_order
 from hpctensor.ktensor import Ktensors
-from hpctensor.parallel.rows import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.streaming.tracker import Tracker
 
 

@@ -16,8 +16,7 @@ from hpctensor.fitting.resources import choose_backend, claimed_files, discard_c
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.ktensor import Ktensors
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.cores import threads_per_process
+from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.streaming.checkpoint import Checkpointer, load_state
 from hpctensor.streaming.ledger import normalised
 from hpctensor.streaming.result import stream_result

@@ -15,7 +15,7 @@ from rigs import launch
 import hpctensor as ht
 from hpctensor.io.models import goes_by_position, is_model, read_model
 from hpctensor.ktensor import Ktensors, LocalRows
-from hpctensor.parallel import rows
+from hpctensor.parallel import ownership
 
 TEXT = "ktensor\n2\n2 1\n2\n1 2\nmatrix\n2\n2 2\n1 2\n3 4\nmatrix\n2\n1 2\n5 6\n"
 
@@ -132,7 +132,7 @@ def test_labels_in_csv_stay_text(tmp_path, labels):
 
 
 def test_a_coupled_model_is_one_csv_or_a_ktensor_for_each_tensor(in_any_job, folder, monkeypatch):
-    monkeypatch.setattr(rows, "NUMBERS_IN_A_PIECE", 6)
+    monkeypatch.setattr(ownership, "NUMBERS_IN_A_PIECE", 6)
     rng = np.random.default_rng(0)
     tensors = {"a": {"data": rng.random((7, 4, 3)), "modes": ["i", "j", "k"]}}
     tensors["b"] = {"data": -rng.random((7, 4)), "modes": ["i", "j"]}

@@ -4,7 +4,7 @@ import pytest
 from oracles import dense, planted
 
 import hpctensor as ht
-from hpctensor.parallel import rows
+from hpctensor.parallel import ownership
 
 pytestmark = pytest.mark.usefixtures("in_any_job")
 
@@ -17,7 +17,7 @@ def x():
 
 
 def test_h5py_alone_rebuilds_the_model_and_load_returns_it_whole(x, folder, monkeypatch):
-    monkeypatch.setattr(rows, "NUMBERS_IN_A_PIECE", 6)
+    monkeypatch.setattr(ownership, "NUMBERS_IN_A_PIECE", 6)
     model = ht.fit(x, 2, modes=["zone", "día", "hour"], starts=1, tolerance=1e-12)
     model.save(folder / "m.h5")
     with h5py.File(folder / "m.h5", "r", locking=False) as file:

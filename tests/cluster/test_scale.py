@@ -22,7 +22,7 @@ tensors:
   =SUM(A1): {path: x.tns, modes: [a, b, c]}
   second: {path: x.tns, modes: [a, d, e]}
 """
-JOBS = Path(__file__).parents[1] / "jobs"
+JOBS = Path(__file__).parents[2] / "jobs"
 
 
 @pytest.fixture

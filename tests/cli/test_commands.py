@@ -144,7 +144,7 @@ def test_the_flights_example(run, tmp_path):
 
 
 def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
-    config = Path(__file__).parents[1] / "configs" / "gudibanda.yaml"
+    config = Path(__file__).parents[2] / "configs" / "gudibanda.yaml"
     summary = json.loads(run(f"fit {config} --json --set path={shared}/data/taxi/green_tripdata_2023-01.csv.gz").stdout)
     assert summary["solver"] == {"method": "lbfgs", "max_iterations": 500, "tolerance": 1e-4, "memory": 3}
     assert summary["status"] == "converged" and all(tensor["fit"] > 0.15 for tensor in summary["tensors"].values())
