@@ -25,7 +25,7 @@ def settings_of(config: Config, streaming: bool = False) -> dict[str, Any]:
         own = tensor.model_dump(mode="json", include={"loss", "weight"})
         custom = {} if type(tensor.loss) in LOSSES.values() else {"loss": spell(tensor.loss.value)}
         settings[f"tensors.{name}"] = own | custom
-    return dict(_flattened(settings))
+    return dict(flattened(settings))
 
 
 def fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], rank: int) -> dict[str, dict[str, Any]]:
@@ -68,9 +68,9 @@ def data_difference(stored: Mapping[str, Any], present: Mapping[str, Any], dtype
     return None
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _digest(labels: np.ndarray) -> str:

@@ -47,13 +47,18 @@ def claimed_files(
                 if checkpoints and checkpoints[0].resolve() in (output.resolve() for output in outputs):
                     raise InputError(f"{checkpoints[0]} is named twice, as the output and the checkpoint. Rename one.")
                 # A stream that follows files passes over those that it wrote, though its patterns may match them.
-                follows = following or (record is not None and "inbox" in record.get("stream", {}))
+                follows = following or is_followed(record)
                 inputs = config.inputs if follows and _has_run_before(config) else with_matches(config.inputs)
                 check_outputs(outputs, inputs, overwrite or record is not None)
                 check_outputs(checkpoints, inputs, overwrite=True)
         if restart:
             discard_checkpoint(config, comm)
         yield record
+
+
+def is_followed(record: dict[str, Any] | None) -> bool:
+    """Whether a checkpoint is that of a stream that follows files, in today's layout or the first."""
+    return record is not None and any(part in record.get("stream", {}) for part in ("followed", "inbox"))
 
 
 def discard_checkpoint(config: Config, comm: Communicator) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 
 from hpctensor.config import Config
 from hpctensor.fitting.checkpoints import refuse_checkpoint
-from hpctensor.fitting.identity import settings_difference, settings_of
+from hpctensor.fitting.identity import flattened, settings_difference, settings_of
 from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
+from hpctensor.io.sources import Source
 from hpctensor.ktensor import LocalRows, Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import homes
@@ -19,6 +20,12 @@ from hpctensor.tensor import Entries
 
 # No name of a mode or a tensor has a slash, so these cannot be mistaken for one.
 _ARRAY, _TEXT, _ENTRIES = "/array", "/text", "/entries"
+
+FOLLOWED = "followed"
+"""The part of the state that holds the files that were taken, and the open slices."""
+
+# These may be added to a running stream, since a file that could not be read may need them.
+_SPELLING_KEYS = (".format", ".unit", ".origin", ".decimal", ".encoding")
 
 
 class Checkpointer:
@@ -32,13 +39,29 @@ class Checkpointer:
         self.parts: dict[str, Callable[[], Any]] = {"tracker": tracker.freeze}
         """The parts of the state that change as the stream runs, and how to get each."""
 
-    def require_same(self, kind: str, facts: dict[str, Any]) -> None:
-        """Refuses to resume a checkpoint that holds other facts of this kind, and keeps them for the next one."""
-        if "tracker" in self.state and (path := self._tracker.config.checkpoint_path):
-            stored = self.state.get(kind)
-            difference = settings_difference(stored, facts) if stored else "it is that of a replay"
-            refuse_checkpoint(path, f"other {kind}", difference)
-        self.state[kind] = facts
+    def resume_replay(self, fingerprint: dict[str, Any]) -> None:
+        """Refuses a checkpoint of other data."""
+        if "tracker" in self.state:
+            stored = self.state.get("data")
+            self._refuse("other data", settings_difference(stored, fingerprint) if stored else "it is that of a Stream")
+        self.state["data"] = fingerprint
+
+    def resume_following(self) -> dict[str, Any]:
+        """The state of the followed files. It refuses keys under which new files would not mean what old ones did."""
+        keys = {name: _reading_keys(name, source) for name, source in self._tracker.config.tensors.items()}
+        if "inbox" in self.state:
+            _upgrade_followed(self.state, keys)
+        if "tracker" in self.state and FOLLOWED not in self.state:
+            self._refuse("other reading", "it is that of a replay")
+        followed = self.state.pop(FOLLOWED, {})
+        for name, tensor in followed.get("tensors", {}).items():
+            if tensor["log"]["taken"]:
+                stored = self.state["keys"][name]
+                added = {key for key in keys[name] if key not in stored and key.endswith(_SPELLING_KEYS)}
+                present = {key: value for key, value in keys[name].items() if key not in added}
+                self._refuse("other reading", settings_difference(stored, present))
+        self.state["keys"] = keys
+        return followed
 
     def check(self, is_due: bool = False, may_save: bool = True) -> bool:
         """Raises `Interrupted` after saving, if asked to stop. With nowhere to save, returns whether to wind up."""
@@ -47,6 +70,10 @@ class Checkpointer:
     def _save(self, path: Path) -> None:
         state = self.state | {name: freeze() for name, freeze in self.parts.items()}
         save_state(path, self._tracker.config, state, self._tracker.comm)
+
+    def _refuse(self, kind: str, difference: str | None) -> None:
+        assert self._tracker.config.checkpoint_path is not None
+        refuse_checkpoint(self._tracker.config.checkpoint_path, kind, difference)
 
 
 def save_state(path: Path, config: Config, state: Any, comm: Communicator) -> None:
@@ -99,3 +126,49 @@ def load_state(path: Path, record: dict[str, Any], comm: Communicator) -> Any:
 
     with comm.agreement(), read_matrices(path) as read:
         return restore(record["stream"])
+
+
+def _reading_keys(name: str, source: Source) -> dict[str, Any]:
+    """The keys that say what a tensor's files mean. They leave out where the files are, since a folder may move."""
+    keys = source.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, include=Source.model_fields.keys() - {"path"}
+    )
+    modes = keys.pop("modes", [])
+    if isinstance(modes, list):
+        modes = dict((mode, {}) if isinstance(mode, str) else (mode.pop("name"), mode) for mode in modes)
+    facts = {f"tensors.{name}.modes": list(modes)} | dict(flattened({f"tensors.{name}": keys | {"modes": modes}}))
+    files = set(map(str, source.label_files))
+    return {
+        key: Path(value).name if isinstance(value, str) and value in files else value for key, value in facts.items()
+    }
+
+
+def _upgrade_followed(state: dict[str, Any], keys: dict[str, dict[str, Any]]) -> None:
+    """Rewrites the state of the first layout, which knew a file by its name, its size and its CRC-32."""
+    inbox, reading = state.pop("inbox"), state.pop("reading")
+    tensors, buffers = {}, {}
+    for name, feed in inbox["feeds"].items():
+        files = {file: facts for file, facts in feed["files"].items() if "checksum" in facts}
+        numbers = {file: number for number, file in enumerate(files)}
+        taken = [
+            {"name": file, "content": (facts["checksum"][0], f"{facts['checksum'][1]:x}", "")}
+            | {"last": max([feed["frontier"] or -np.inf, *(position for position, _ in feed["pieces"])])}
+            | {key: facts[key] for key in ("rows", "late", "stray", "left_out") if key in facts}
+            for file, facts in files.items()
+        ]
+        # With no stamps, every file is examined again, and gets its digest.
+        tensors[name] = {"log": {"taken": taken, "numbers": numbers, "rejected": feed["rejected"]}}
+        for piece in (piece for _, pieces in feed["pieces"] for piece in pieces):
+            piece["file"] = numbers[piece["file"]]
+        buffers[name] = {key: feed[key] for key in ("pieces", "first", "claimed", "sizes")}
+        buffers[name]["watermark"] = feed["frontier"]
+    buffer = {"tensors": buffers, "closed": inbox["closed"], "lengths": inbox["lengths"]}
+    state[FOLLOWED] = {"tensors": tensors, "buffer": buffer}
+    # It kept only some of the keys. The others are taken to be as they are now.
+    kept = tuple(f"{key}." for key in reading)
+    stored = {key: value for key, value in flattened(reading) if value is not None}
+    state["keys"] = {
+        name: {key: value for key, value in own.items() if not f"{key}.".startswith(kept)}
+        | {key: value for key, value in stored.items() if key.startswith(f"tensors.{name}.")}
+        for name, own in keys.items()
+    }

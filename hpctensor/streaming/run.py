@@ -12,21 +12,22 @@ from threadpoolctl import threadpool_limits
 from hpctensor.config import Config
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.driver import Observer, Progress
-from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint
+from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.streaming.checkpoint import Checkpointer, load_state
+from hpctensor.streaming.checkpoint import FOLLOWED, Checkpointer, load_state
 from hpctensor.streaming.ledger import normalised
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
-from hpctensor.streaming.sources.follow import FollowedFiles, how_files_are_read
+from hpctensor.streaming.sources.follow import FollowedFiles
 from hpctensor.streaming.sources.replay import Replay
 from hpctensor.streaming.tracker import Report, Tracker
 from hpctensor.streaming.warmup import warmup_config
 
 _POLL_SECONDS = 0.25
+_LONGEST_POLL_SECONDS = 2.0
 _wait = time.sleep
 
 
@@ -56,7 +57,7 @@ def run_stream(
     """With `idle`, follows files until none has come for so many seconds. Collective."""
     tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
     with claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None) as record:
-        is_replay = idle is None and not (record and "inbox" in record["stream"])
+        is_replay = idle is None and not is_followed(record)
         if record is None:
             if restart:
                 discard_checkpoint(warmup_config(config), comm)
@@ -84,7 +85,7 @@ def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) ->
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)
-    checkpointer.require_same("data", replay.fingerprint())
+    checkpointer.resume_replay(replay.fingerprint())
     for piece in replay.slices():
         tracker.screen(piece)
     seconds_reading = time.perf_counter() - began
@@ -105,47 +106,56 @@ class Follower:
     """Feeds the tracker from files as they arrive, and keeps the result current. Every process makes each call."""
 
     def __init__(self, tracker: Tracker, checkpointer: Checkpointer, listener: Listener) -> None:
-        self._tracker, self._checkpointer, self._listener = tracker, checkpointer, listener
-        checkpointer.require_same("reading", how_files_are_read(tracker))
-        self._files = FollowedFiles(tracker, listener.notify)
-        if "inbox" in checkpointer.state:
-            self._files.thaw(checkpointer.state["inbox"])
-        checkpointer.parts["inbox"] = self._files.freeze
-        self._published, self._seconds_reading = len(tracker.ledger), 0.0
+        self._tracker = tracker
+        self._checkpointer = checkpointer
+        self._listener = listener
+        self._files = FollowedFiles(tracker, checkpointer.resume_following(), listener.notify)
+        checkpointer.parts[FOLLOWED] = self._files.freeze
+        self._published = len(tracker.ledger)
+        self._seconds_reading = 0.0
 
     def follow(self, idle: float) -> Ktensors:
-        """Until no file has come for so many seconds."""
+        """Goes on until no file has come for so many seconds, and returns the model."""
         config = self._tracker.config
         patterns = ", ".join(str(path) for source in config.tensors.values() for path in source.path or [])
         self._listener.progress(Progress(f"following {patterns}"))
         try:
-            self._take_files(idle)
+            self._run(idle)
         except Interrupted:
             if config.checkpoint_path and config.checkpoint_path.exists():
                 self._publish()
             raise
-        self._files.drop_strays(np.inf)
         self._listener.report_all(self._tracker.warm_up())
         return self._result()
 
-    def _take_files(self, idle: float) -> None:
+    def _run(self, idle: float) -> None:
         last_busy = time.monotonic()
         while True:
-            began = time.monotonic()
-            taken, are_coming = self._files.collect()
-            self._seconds_reading += (time.monotonic() - began) * bool(taken)
-            last_busy = time.monotonic() if taken or are_coming else last_busy
-            is_idle = self._tracker.comm.broadcast(not (taken or are_coming) and time.monotonic() - last_busy >= idle)
-            if self._close_slices() or self._checkpointer.check(is_due=bool(taken) or is_idle):
+            began, has_taken = time.monotonic(), False
+            for _ in self._files.take_ready():
+                has_taken = True
+                if self._checkpointer.check():
+                    # With nowhere to save, the run winds up with the model that it has, which needs a slice.
+                    if not (len(self._tracker.ledger) or self._tracker.waiting):
+                        self._close_slices(is_over=True)
+                    return
+            seconds = time.monotonic() - began
+            self._seconds_reading += seconds * has_taken
+            is_busy = has_taken or self._files.are_coming
+            last_busy = time.monotonic() if is_busy else last_busy
+            is_idle = self._tracker.comm.broadcast(not is_busy and time.monotonic() - last_busy >= idle)
+            if self._close_slices() or self._checkpointer.check(is_due=has_taken or is_idle):
                 return
             if is_idle:
-                self._close_slices(is_over=True)
+                if not self._close_slices(is_over=True):
+                    self._files.finish()
                 return
             self._publish()
-            _wait(0 if taken else _POLL_SECONDS)
+            # Listing many thousands of files should not keep a core and the file server busy.
+            _wait(0 if has_taken else min(max(_POLL_SECONDS, 10 * seconds), _LONGEST_POLL_SECONDS))
 
     def _close_slices(self, is_over: bool = False) -> bool:
-        """Returns whether to wind up."""
+        """Gives the tracker every slice that can close, and returns whether to wind up."""
         state = self._checkpointer.state
         while piece := self._files.next_slice(is_over):
             try:
@@ -163,7 +173,7 @@ class Follower:
         return False
 
     def _publish(self) -> None:
-        """Only after a checkpoint, or a run that is killed would leave an output that blocks the same command."""
+        """Writes the result. Call it after a checkpoint, or a kill would leave an output that blocks a rerun."""
         tracker = self._tracker
         if tracker.config.output and len(tracker.ledger) > self._published:
             self._published = len(tracker.ledger)
@@ -173,13 +183,5 @@ class Follower:
                 self._listener.notify(f"{error} The stream goes on.")
 
     def _result(self) -> Ktensors:
-        feeds = self._files.feeds.values()
-        facts = {
-            "files": len({file for feed in feeds for file, facts in feed.files.items() if "rows" in facts}),
-            "rejected_files": {file: reason for feed in feeds for file, reason in feed.rejected.items()},
-            "rejected_slices": self._checkpointer.state.get("rejected_slices", []),
-            "late_rows": {
-                file: facts["late"] for feed in feeds for file, facts in feed.files.items() if "late" in facts
-            },
-        }
-        return stream_result(self._tracker, self._files.left_out, facts, None, self._seconds_reading)
+        facts = self._files.summary() | {"rejected_slices": self._checkpointer.state.get("rejected_slices", [])}
+        return stream_result(self._tracker, self._files.left_out(), facts, None, self._seconds_reading)

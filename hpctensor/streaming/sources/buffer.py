@@ -1,13 +1,16 @@
-"""Holds the rows of followed files until their slices close."""
+"""Holds the rows of followed files until later ones close their slices."""
 
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from hpctensor.io.cells import combined
-from hpctensor.streaming.slices import no_entries
+from hpctensor.streaming.slices import Slice, no_entries
 from hpctensor.streaming.sources.slicing import LONG_GAP, SlicedTensor, Timeline, typical_rows, without_strays
+from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Entries
 
 _RECENT_FILES = 5
@@ -15,77 +18,130 @@ _RECENT_FILES = 5
 
 @dataclass
 class TensorBuffer:
-    """All but the entries is the same on every process."""
+    """One tensor's open slices. All but the entries is the same on every process."""
 
     pieces: dict[float, list[dict[str, Any]]] = field(default_factory=dict)
-    """For each open slice, what each file brought to it."""
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each file taken, its `stamp`, `checksum`, `rows` and `left_out`, and how many rows came `late`."""
-    rejected: dict[str, str] = field(default_factory=dict)
+    """For each open slice's position, what each file brought to it."""
     first: float | None = None
-    frontier: float | None = None
+    watermark: float | None = None
     """The latest slice that has arrived, strays apart."""
     claimed: float | None = None
-    """The same by the latest file's word alone."""
+    """The watermark by the latest file's word alone."""
     sizes: list[float] = field(default_factory=list)
+    """The typical slice's rows in each of the latest files."""
 
-    def withdraw(self, name: str) -> int:
-        """Takes back what a file brought to the open slices, and returns the rest of its rows."""
-        rows = self.files.get(name, {}).get("rows", 0)
-        for position, pieces in list(self.pieces.items()) if rows else []:
-            rows -= sum(piece["rows"] for piece in pieces if piece["file"] == name)
-            self.pieces[position] = [piece for piece in pieces if piece["file"] != name]
+    def withdraw(self, file: int) -> int:
+        """Takes back what a file brought to the open slices, and returns how many rows that was."""
+        rows = 0
+        for position, pieces in list(self.pieces.items()):
+            rows += sum(piece["rows"] for piece in pieces if piece["file"] == file)
+            self.pieces[position] = [piece for piece in pieces if piece["file"] != file]
         return rows
 
-    def add(
-        self,
-        name: str,
-        cuts: list[SlicedTensor],
-        labels: np.ndarray,
-        lengths: dict[str, int],
-        order: int,
-        closed: float,
-        timeline: Timeline,
-    ) -> int:
-        """Returns the rows for slices up to `closed`, which come too late."""
-        filled = np.flatnonzero(cuts[0].rows)
-        positions, rows = timeline.positions(labels[filled]), cuts[0].rows[filled]
-        for row, position, count in zip(filled.tolist(), positions.tolist(), rows.tolist(), strict=True):
-            if position > closed:
-                entries = [own.cells.get(row) or no_entries(order) for own in cuts]
-                piece = {"file": name, "rows": count, "label": labels.item(row), "lengths": lengths, "entries": entries}
-                self.pieces.setdefault(position, []).append(piece)
-        ascending = np.argsort(positions)
-        self._advance(positions[ascending], rows[ascending], timeline)
-        return int(rows[positions <= closed].sum())
-
-    def _advance(self, positions: np.ndarray, rows: np.ndarray, timeline: Timeline) -> None:
+    def advance(self, positions: np.ndarray, rows: np.ndarray, timeline: Timeline) -> None:
+        """Moves the watermark for a file with so many rows at ascending positions."""
         self.sizes = [*self.sizes[1 - _RECENT_FILES :], typical_rows(rows)]
         step, typical = timeline.step(positions), sorted(self.sizes)[len(self.sizes) // 2]
         if not len(kept := positions[without_strays(positions, rows, step, typical)].tolist()):
             return
         reached = kept[-1]
         # A leap far ahead counts only once a second file has made it too.
-        if self.frontier is not None and self.claimed is not None:
-            is_leap = min(kept[0] - self.frontier, abs(kept[0] - self.claimed)) > LONG_GAP * step
+        if self.watermark is not None and self.claimed is not None:
+            is_leap = min(kept[0] - self.watermark, abs(kept[0] - self.claimed)) > LONG_GAP * step
             reached = min(reached, self.claimed) if is_leap else reached
         self.first = kept[0] if self.first is None else min(self.first, kept[0])
-        self.frontier, self.claimed = reached if self.frontier is None else max(self.frontier, reached), kept[-1]
+        self.watermark = reached if self.watermark is None else max(self.watermark, reached)
+        self.claimed = kept[-1]
+
+
+class SliceBuffer:
+    """The open slices of all the tensors, which close in order."""
+
+    def __init__(self, tracker: Tracker, timelines: dict[str, Timeline], frozen: Mapping[str, Any]) -> None:
+        self._tracker = tracker
+        self._timelines = timelines
+        self._closed = frozen.get("closed", -np.inf)
+        self._lengths = frozen.get("lengths", tracker.book.lengths)
+        self.tensors = {name: TensorBuffer() for name in timelines}
+        for name, own in frozen.get("tensors", {}).items():
+            self.tensors[name] = TensorBuffer(**own | {"pieces": dict(own["pieces"])})
 
     def freeze(self) -> dict[str, Any]:
-        return vars(self) | {"pieces": list(self.pieces.items())}
+        tensors = {name: vars(own) | {"pieces": list(own.pieces.items())} for name, own in self.tensors.items()}
+        return {"tensors": tensors, "closed": self._closed, "lengths": self._lengths}
 
-    @staticmethod
-    def thaw(frozen: dict[str, Any]) -> "TensorBuffer":
-        return replace(TensorBuffer(**frozen), pieces=dict(frozen["pieces"]))
+    def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray) -> int:
+        """Adds a file's values, or for a mean its sums and counts. Returns how many rows are for closed slices."""
+        buffer, modes = self.tensors[name], self._tracker.outlines[name].modes
+        lengths = {mode: rows for mode, rows in self._tracker.book.lengths.items() if mode in modes}
+        filled = np.flatnonzero(parts[0].rows)
+        positions, rows = self._timelines[name].positions(labels[filled]), parts[0].rows[filled]
+        for row, position, count in zip(filled.tolist(), positions.tolist(), rows.tolist(), strict=True):
+            if position > self._closed:
+                entries = [part.cells.get(row) or no_entries(len(modes) - 1) for part in parts]
+                piece = {"file": file, "rows": count, "label": labels.item(row), "lengths": lengths, "entries": entries}
+                buffer.pieces.setdefault(position, []).append(piece)
+        ascending = np.argsort(positions)
+        buffer.advance(positions[ascending], rows[ascending], self._timelines[name])
+        return int(rows[positions <= self._closed].sum())
 
+    def next_slice(self, is_over: bool) -> Slice | None:
+        """The next slice that can close. It stays until `close` is called, so that a checkpoint holds it."""
+        watermarks = [own.watermark for own in self.tensors.values() if own.watermark is not None]
+        if not watermarks or (len(watermarks) < len(self.tensors) and not is_over):
+            return None
+        timeline = next(iter(self._timelines.values()))
+        if self._closed == -np.inf:
+            position = min(self._starts().values())
+        elif timeline.has_bins:
+            position = timeline.following(self._closed)
+        else:
+            position = min((at for own in self.tensors.values() for at in own.pieces), default=np.inf)
+        if position > max(watermarks):
+            return None
+        end = timeline.following(position) if timeline.has_bins else position
+        if not is_over and (min(watermarks) <= position or min(watermarks) - end < self._tracker.settings.lateness):
+            return None
+        self._next = position
+        label = timeline.label(position) if timeline.has_bins else None
+        for piece in (piece for own in self.tensors.values() for piece in own.pieces.get(position, [])):
+            label = label if timeline.has_bins else piece["label"]
+            self._lengths |= {mode: max(rows, self._lengths.get(mode, 0)) for mode, rows in piece["lengths"].items()}
+        entries = {name: self._merged(name, position) for name in self._covering(position)}
+        return Slice(label, entries, self._tracker.book.lengths | self._lengths)
 
-def merged(pieces: list[dict[str, Any]], statistic: str, order: int) -> Entries:
-    """Each cell once. A mean comes as sums and counts."""
-    parts = [
-        Entries.join([no_entries(order), *own]) for own in zip(*(piece["entries"] for piece in pieces), strict=True)
-    ]
-    if not parts or not len(parts[0]):
-        return no_entries(order)
-    cells, *counts = (combined(part, np.maximum if statistic in ("any", "max") else np.add) for part in parts)
-    return Entries(cells.coords, cells.values / counts[0].values) if counts else cells
+    def close(self) -> Counter[tuple[str, int]]:
+        """Closes the slice that `next_slice` gave, and returns the strays that it leaves behind."""
+        self._closed = self._next
+        for name in self._covering(self._closed):
+            self.tensors[name].pieces.pop(self._closed, None)
+        return self.drop_strays(self._closed)
+
+    def drop_strays(self, last: float) -> Counter[tuple[str, int]]:
+        """Drops the rows up to a position that no slice has taken, and counts them by tensor and file."""
+        strays: Counter[tuple[str, int]] = Counter()
+        for name, own in self.tensors.items():
+            for position in [at for at in own.pieces if at <= last]:
+                for piece in own.pieces.pop(position):
+                    strays[name, piece["file"]] += piece["rows"]
+        return strays
+
+    def _starts(self) -> dict[str, Any]:
+        starts = {name: self._timelines[name].start for name, own in self.tensors.items() if own.first is not None}
+        return {name: self.tensors[name].first if start is None else start for name, start in starts.items()}
+
+    def _covering(self, position: float) -> list[str]:
+        """The tensors that have begun by a position, and have reached it."""
+        ends = {name: own.watermark for name, own in self.tensors.items() if own.watermark is not None}
+        return [name for name, start in self._starts().items() if start <= position <= ends[name]]
+
+    def _merged(self, name: str, position: float) -> Entries:
+        """A tensor's cells in a slice, each once."""
+        nothing = no_entries(len(self._tracker.outlines[name].modes) - 1)
+        pieces = self.tensors[name].pieces.get(position, [])
+        parts = [Entries.join([nothing, *own]) for own in zip(*(piece["entries"] for piece in pieces), strict=True)]
+        if not parts or not len(parts[0]):
+            return nothing
+        is_largest = self._tracker.config.tensors[name].statistic[0] in ("any", "max")
+        cells, *counts = (combined(part, np.maximum if is_largest else np.add) for part in parts)
+        return Entries(cells.coords, cells.values / counts[0].values) if counts else cells

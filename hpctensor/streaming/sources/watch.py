@@ -1,18 +1,24 @@
-"""Finds the files under a pattern that are new, or have changed, and whose writers have finished. Local."""
+"""Finds the files whose writers have finished, and tells by their content whether they were taken before.
 
+Only the first process looks at the files. Every process keeps the `FileLog`.
+"""
+
+import hashlib
 import math
+import os
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
-import numpy as np
 import psutil
 
 from hpctensor.errors import InputError
-from hpctensor.io.files import compression_of, find_files, format_of, reading
+from hpctensor.io.files import compression_of, find_files, format_of, open_bytes, packing_of, reading
 from hpctensor.io.labels import natural_order
 
 QUIET_SECONDS = 1.0
@@ -21,38 +27,61 @@ QUIET_SECONDS_IN_MID_LINE = 10.0
 PATIENCE_SECONDS = 60.0
 
 _DRAFT_ENDINGS = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".swp", "~")
+_HEAD_LINES = 4
+_HEAD_BYTES = 2**16
+_LONGER_FILES_COMPARED = 8
 
 
 class Stamp(NamedTuple):
+    """What shows, without opening a file, that it may have changed."""
+
     size: int
     modified: int
+    inode: int
+
+    @staticmethod
+    def of(path: Path) -> "Stamp | None":
+        with suppress(OSError):
+            status = path.stat()
+            return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+        return None
 
 
 class Watcher:
+    """Polls the files under some patterns."""
+
     def __init__(self, patterns: list[Path], own_files: list[Path], notify: Callable[[str], None]) -> None:
-        self._patterns, self._own_files, self._notify = patterns, own_files, notify
-        self._blocker, self._blocked_since = "", 0.0
-        self._seen: dict[str, tuple[Stamp, float]] = {}
+        self._patterns = patterns
+        self._own_files = own_files
+        self._notify = notify
+        self._blocker = ""
+        self._blocked_since = 0.0
+        self._changed: dict[str, tuple[Stamp, float]] = {}
         """Each file that waits, and since when it has been as it is."""
+        self.present: dict[str, Stamp] = {}
+        """Every file that the last poll found."""
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._seen)
+        return bool(self._changed)
 
-    def ready(self, taken: dict[str, Stamp]) -> list[tuple[str, Stamp]]:
-        """In natural order. A file that is not ready holds back those after it, which could close its slices."""
-        now, found = time.monotonic(), self._stamps()
-        self._seen = {
-            name: self._seen[name] if name in self._seen and self._seen[name][0] == stamp else (stamp, now)
-            for name, stamp in found.items()
-            if taken.get(name) != stamp
+    def ready(self, known: Mapping[str, Stamp | None]) -> list[tuple[str, Stamp]]:
+        """The new or changed files in natural order. An unfinished one holds back those that could close its slices."""
+        now = time.monotonic()
+        self.present = self._stamps()
+        self._changed = {
+            name: self._changed[name] if name in self._changed and self._changed[name][0] == stamp else (stamp, now)
+            for name, stamp in self.present.items()
+            if known.get(name) != stamp
         }
-        quiet = {name for name, (_, since) in self._seen.items() if now - since >= _seconds_to_wait(Path(name))}
-        finished = quiet - _open_for_writing() if quiet else quiet
-        names = natural_order(self._seen)
-        waits = np.array([name not in finished and name not in taken for name in names] + [True])
-        self._watch_blocker(names[waits.argmax()] if waits[:-1].any() else "", now)
-        return [(name, self._seen[name][0]) for name in names[: waits.argmax()] if name in finished]
+        quiet = {name for name, (_, since) in self._changed.items() if _is_quiet(Path(name), now - since)}
+        busy = _open_for_writing() if quiet else set()
+        finished = {name for name in quiet if os.path.realpath(name) not in busy}
+        names = list(natural_order(self._changed))
+        blocker = next((name for name in names if name not in finished and name not in known), "")
+        self._watch_blocker(blocker, now)
+        names = names[: names.index(blocker)] if blocker else names
+        return [(name, self.present[name]) for name in names if name in finished]
 
     def _watch_blocker(self, name: str, now: float) -> None:
         if name != self._blocker:
@@ -62,38 +91,237 @@ class Watcher:
             self._notify(f"{name} is still being written. It and the files after it wait until it is closed.")
 
     def _stamps(self) -> dict[str, Stamp]:
-        stamps = {}
+        paths = []
         for pattern in self._patterns:
             with suppress(InputError):
-                for path in find_files([pattern]):
-                    if not path.name.lower().endswith(_DRAFT_ENDINGS) and path not in self._own_files:
-                        with suppress(OSError):
-                            status = path.stat()
-                            stamps[str(path)] = Stamp(status.st_size, status.st_mtime_ns)
-        return stamps
+                paths += find_files([pattern])
+        return {
+            str(path): stamp
+            for path in paths
+            if not path.name.lower().endswith(_DRAFT_ENDINGS)
+            and path not in self._own_files
+            and (stamp := Stamp.of(path))
+        }
 
 
-def checksum(path: Path, size: int) -> int:
-    """Of the first `size` bytes."""
+class Content(NamedTuple):
+    """What a file holds once it is unpacked."""
+
+    size: int
+    digest: str
+    head: str
+    """The digest of its first lines. It is empty if `digest` is a CRC-32, from a checkpoint of the first layout."""
+
+
+@dataclass
+class TakenFile:
+    """A file that the stream has taken, and what became of its rows."""
+
+    name: str
+    """Where it was last seen."""
+    content: Content
+    parts: list[str] = field(default_factory=list)
+    """The digests of shorter copies."""
+    last: float = -math.inf
+    """The position of its latest slice."""
+    rows: int = 0
+    late: int = 0
+    stray: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+
+
+class Match(NamedTuple):
+    """How a file stands to the taken file `number`: the `same`, a `part` from its start, `grown`, or in its place."""
+
+    content: Content
+    relation: Literal["new", "same", "part", "grown", "replaces"]
+    number: int = -1
+    is_copy: bool = False
+    """Whether the taken file is still there too."""
+    is_doubtful: bool = False
+    """Whether finding a taken file under another name could change the answer."""
+
+
+class FileLog:
+    """The files that one tensor has taken, known by their content, and the names under which they were seen."""
+
+    def __init__(self, frozen: Mapping[str, Any]) -> None:
+        self.taken = [TakenFile(**own | {"content": Content(*own["content"])}) for own in frozen.get("taken", [])]
+        self.numbers: dict[str, int] = frozen.get("numbers", {})
+        """For each name, the taken file that it last held."""
+        self.rejected: dict[str, str] = frozen.get("rejected", {})
+        self.duplicates: dict[str, str] = frozen.get("duplicates", {})
+        self.stamps = {name: stamp and Stamp(*stamp) for name, stamp in frozen.get("stamps", {}).items()}
+        """For each name, the file as it was last examined, or None if it is to be examined again."""
+        # A key such as `format` may have been put right since.
+        self.stamps |= dict.fromkeys(self.rejected)
+        self._by_digest: dict[str, int] = {}
+        self._by_head: dict[str, set[int]] = defaultdict(set)
+        for number in range(len(self.taken)):
+            self._index(number)
+
+    def freeze(self) -> dict[str, Any]:
+        names = {key: getattr(self, key) for key in ("numbers", "rejected", "duplicates", "stamps")}
+        return names | {"taken": list(map(vars, self.taken))}
+
+    def recognize(self, name: str, place: str, present: Mapping[str, Stamp]) -> Match:
+        """Reads a file through, and compares it with those taken. `place` is what its path adds to its meaning."""
+
+        def holds(other: str, number: int) -> bool:
+            is_unchanged = other in present and present[other] == self.stamps.get(other)
+            return other != name and self.numbers.get(other) == number and is_unchanged
+
+        def match(relation: Any, number: int) -> Match:
+            return Match(content, relation, number, holds(self.taken[number].name, number))
+
+        path = Path(name)
+        heads = _heads(path, place)
+        alike = {number for head in heads for number in self._by_head.get(head, ())}
+        own = [self.numbers[name]] if name in self.numbers else []
+        digests = _digests(path, place, {self.taken[number].content.size for number in [*alike, *own]})
+        content = Content(*max(digests.items()), heads[-1])
+        if (number := self._by_digest.get(content.digest)) is not None:
+            return match("same" if self.taken[number].content == content else "part", number)
+        for size, digest in sorted(digests.items(), reverse=True):
+            if digest in self._by_digest and self.taken[self._by_digest[digest]].content.size == size:
+                return match("grown", self._by_digest[digest])
+        if found := self._recognize_by_crc(name):
+            return match(*found)
+        longer = sorted(number for number in alike if self.taken[number].content.size > content.size)
+        for number in longer[-_LONGER_FILES_COMPARED:]:
+            with suppress(InputError):
+                other = Path(self.taken[number].name)
+                if other != path and content.digest in _digests(other, place, [content.size], to_end=False).values():
+                    return match("part", number)
+        number = self.numbers.get(name, self._packed_by_crc(name))
+        if number is not None:
+            former = self.taken[number]
+            has_moved = name in self.numbers and former.name != name
+            # A copy may be a backup, made before an edit. Then the two begin alike.
+            if former.content.head == content.head or not (has_moved or any(holds(n, number) for n in self.numbers)):
+                return Match(content, "replaces", number, is_doubtful=True)
+        return Match(content, "new", is_doubtful=bool(longer))
+
+    def note(self, name: str, stamp: Stamp, match: Match) -> int:
+        """Records that `name` holds a file whose rows are in the stream, and returns the file's number."""
+        number = match.number
+        if match.relation in ("new", "replaces"):
+            number = len(self.taken)
+            self.taken.append(TakenFile(name, match.content))
+        taken = self.taken[number]
+        self.pass_over(name, stamp)
+        self.numbers[name] = number
+        if taken.name != name and taken.name in self.rejected:
+            # What stands in the file's old place may have been refused only because the file had not been found.
+            self.stamps[taken.name] = None
+        if match.relation == "part":
+            taken.parts = list({*taken.parts, match.content.digest})
+        else:
+            if match.relation == "grown" and match.is_copy:
+                taken.parts.append(taken.content.digest)
+            elif match.relation == "grown":
+                self._by_digest.pop(taken.content.digest, None)
+            self._by_head[taken.content.head].discard(number)
+            taken.content = match.content
+        if match.relation == "part" or (match.relation == "same" and match.is_copy):
+            self.duplicates[name] = taken.name
+        else:
+            taken.name = name
+        self._index(number)
+        return number
+
+    def pass_over(self, name: str, stamp: Stamp, reason: str | None = None) -> None:
+        """Leaves a file alone until it changes."""
+        self.stamps[name] = stamp
+        self.duplicates.pop(name, None)
+        self.rejected.pop(name, None)
+        if reason:
+            self.rejected[name] = reason
+
+    def _index(self, number: int) -> None:
+        taken = self.taken[number]
+        self._by_head[taken.content.head].add(number)
+        self._by_digest |= dict.fromkeys([taken.content.digest, *taken.parts], number)
+
+    def _recognize_by_crc(self, name: str) -> tuple[str, int] | None:
+        """Looks among the files of a checkpoint of the first layout, which has the CRC-32 of each as it was stored."""
+        path, unseen = Path(name), self._by_head[""]
+        for numbers in (unseen & {self.numbers.get(name)}, unseen) if unseen else ():
+            known = {self.taken[number].content[:2]: number for number in numbers}
+            for opener in (_open_content, _open_stored) if known else ():
+                with reading(path), opener(path) as file:
+                    sums = _running(_Crc32(), file, {size for size, _ in known})
+                for size, crc in sorted(sums.items(), reverse=True):
+                    if (size, crc) in known:
+                        return "same" if size == max(sums) else "grown", known[size, crc]
+        return None
+
+    def _packed_by_crc(self, name: str) -> int | None:
+        """A compressed file that is known only by its CRC-32, and may have been unpacked to `name`."""
+        names = ((Path(self.taken[number].name), number) for number in self._by_head[""])
+        return next((number for path, number in names if compression_of(path) and path.stem == Path(name).name), None)
+
+
+class _Crc32:
+    """CRC-32 with the interface of hashlib's hashes."""
+
     total = 0
-    with reading(path), path.open("rb") as file:
-        while data := file.read(min(size - file.tell(), 2**22)):
-            total = zlib.crc32(data, total)
-    return total
+
+    def update(self, data: bytes) -> None:
+        self.total = zlib.crc32(data, self.total)
+
+    def hexdigest(self) -> str:
+        return f"{self.total:x}"
 
 
-def _seconds_to_wait(path: Path) -> float:
-    if compression_of(path) or format_of(path) not in (None, "csv", "tns"):
-        return QUIET_SECONDS
+def _open_stored(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _open_content(path: Path) -> AbstractContextManager[IO[bytes]]:
+    # A workbook is a zip archive too, but no compressed file.
+    return _open_stored(path) if packing_of(path) == "zip" and not compression_of(path) else open_bytes(path)
+
+
+def _heads(path: Path, place: str) -> list[str]:
+    """The digests of a file's first line, first two lines and so on. One is the head of any file that it grew from."""
+    with reading(path), _open_content(path) as file:
+        lines = [line for line in file.read(_HEAD_BYTES).splitlines() if not line.startswith((b"#", b"%"))]
+    heads = (b"\n".join([place.encode(), *lines[:count]]) for count in range(1, _HEAD_LINES + 1))
+    return [hashlib.sha256(head).hexdigest()[:16] for head in heads]
+
+
+def _digests(path: Path, place: str, sizes: Iterable[int], to_end: bool = True) -> dict[int, str]:
+    with reading(path), _open_content(path) as file:
+        return _running(hashlib.sha256(place.encode()), file, sizes, to_end)
+
+
+def _running(digest: Any, file: IO[bytes], sizes: Iterable[int], to_end: bool = True) -> dict[int, str]:
+    """In one pass, the digest of so many first bytes for each size that the file reaches, and that of all of them."""
+    digests, position = {}, 0
+    for size in [*sorted(sizes), *[2**63] * to_end]:
+        while data := file.read(min(size - position, 2**20)):
+            digest.update(data)
+            position += len(data)
+        digests[position] = digest.hexdigest()[:32]
+        if position < size:
+            break
+    return digests
+
+
+def _is_quiet(path: Path, seconds_unchanged: float) -> bool:
+    if seconds_unchanged < QUIET_SECONDS:
+        return False
+    if seconds_unchanged >= QUIET_SECONDS_IN_MID_LINE or format_of(path) not in (None, "csv", "tns"):
+        return True
     with suppress(OSError), path.open("rb") as file:
-        file.seek(-1, 2)
-        if file.read(1) == b"\n":
-            return QUIET_SECONDS
-    return QUIET_SECONDS_IN_MID_LINE
+        file.seek(max(file.seek(0, 2) - 1, 0))
+        return file.read(1) in (b"\n", b"") or bool(packing_of(path))
+    return False
 
 
 def _open_for_writing() -> set[str]:
-    """By any process on this machine that the user may look at."""
+    """The files that any process on this machine is writing, of the processes that the user may look at."""
     names = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):

@@ -41,7 +41,6 @@ def config_for(folder, day=None, stream=None, **keys):
 @pytest.fixture
 def follow(folder, comm, monkeypatch):
     """Follows a folder. Whenever the stream has nothing to do, the next event happens: a file's text is appended."""
-    monkeypatch.setattr(watch, "QUIET_SECONDS", 0.0)
     monkeypatch.setattr(watch, "_open_for_writing", set)
     (folder / "in").mkdir(exist_ok=True)
 
@@ -152,7 +151,6 @@ def test_a_file_is_not_taken_half_written_and_may_grow(folder, follow):
 
 
 def test_a_file_that_is_open_or_in_mid_line_waits_and_holds_later_ones_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "QUIET_SECONDS", 0.0)
     monkeypatch.setattr(watch, "PATIENCE_SECONDS", 0.0)
     notices = []
     watcher = watch.Watcher([tmp_path / "*"], [], notices.append)
