@@ -91,7 +91,7 @@ class Model:
 
     def plot(self, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> "Figure":
         """The report's plots, for the components numbered from 1, or else for the 50 largest. Collective."""
-        from hpctensor.report.figures import plot
+        from hpctensor.report.formats import plot
 
         with self._job():
             return plot(self._content, components, modes)

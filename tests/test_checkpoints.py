@@ -127,7 +127,7 @@ def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_fit(stopped, fold
 
 # The last process sends itself the signal: in the third iteration, or for SIGKILL while it writes.
 SIGNALLED = """
-import os, sys, hpctensor.cli, hpctensor.cli.progress as p, hpctensor.io.outputs as a
+import os, sys, hpctensor.cli, hpctensor.cli.fitting as p, hpctensor.io.outputs as a
 from mpi4py import MPI
 number, last = int(sys.argv.pop()), MPI.COMM_WORLD.rank == MPI.COMM_WORLD.size - 1
 def observe(now):

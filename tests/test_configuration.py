@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from hpctensor.cli.schema import schema
+from hpctensor.cli.files import schema
 from hpctensor.config import read_yaml, validate
 from hpctensor.config.schema import json_schema
 from hpctensor.errors import InputError

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import hpctensor as ht
 from hpctensor.analysis.peaks import peaks
-from hpctensor.cli.predict import predict
+from hpctensor.cli.analysis import predict
 
 QUICK = {"backend": "numpy", "starts": 1, "max_iterations": 5}
 TRIPS = """

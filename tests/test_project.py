@@ -12,7 +12,7 @@ from scipy.optimize import nnls
 from typer.testing import CliRunner
 
 import hpctensor as ht
-from hpctensor.cli.project import project
+from hpctensor.cli.analysis import project
 
 TIGHT = {"backend": "numpy", "starts": 1, "tolerance": 1e-13, "max_iterations": 400}
 RUN = """

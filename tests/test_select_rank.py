@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import hpctensor as ht
 from hpctensor.analysis import holdout
 from hpctensor.analysis.congruence import flaws
-from hpctensor.cli.select_rank import select_rank
+from hpctensor.cli.analysis import select_rank
 from hpctensor.fitting.components import Components
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -58,6 +58,23 @@ def stoppable_job() -> Iterator[tuple["Communicator", StopRequests]]:
     # Before MPI starts, since a signal may come that early; and after, since MPI may set its own handlers.
     with stops.listening(*BATCH_SIGNALS), job() as comm, stops.listening(*BATCH_SIGNALS):
         yield comm, stops
+
+
+@contextmanager
+def lone_job(command: str) -> Iterator["Communicator"]:
+    """The job of a command that launches others, which it cannot do from under a launcher."""
+    with job() as comm:
+        if comm.size > 1:
+            raise InputError(f"`{command}` launches its processes itself. Run it without mpiexec or srun.")
+        yield comm
+
+
+def refuse_options(context: typer.Context, names: Collection[str], when: str) -> None:
+    """Refuses those of the named parameters that were given on the command line."""
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in names and source and source.name == "COMMANDLINE":
+            raise InputError(f"{option.opts[0]} has no effect {when}. Remove it.")
 
 
 def parse_assignments(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:

@@ -1,23 +1,20 @@
-"""hpctensor scale"""
+"""The command that makes a scaling study: scale."""
 
 import math
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, show
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, lone_job, parse_assignments, refuse_options, show
 from hpctensor.errors import InputError
-from hpctensor.parallel.launcher import this_launch
 
 if TYPE_CHECKING:
-    from hpctensor.cluster.scaling.study import Study
-    from hpctensor.parallel.communicator import Communicator
+    from hpctensor.cluster.scaling_study import Study
 
 Number = TypeVar("Number", int, float)
 
@@ -41,27 +38,30 @@ def scale(
     as_json: AsJson = False,
 ) -> None:
     """Measure how an iteration's time scales, and write a table and plots. Run it alone: it launches the fits."""
-    given = {
-        option.name: option.opts[0]
-        for option in context.command.params
-        if option.name and getattr(context.get_parameter_source(option.name), "name", None) == "COMMANDLINE"
-    }
-    with _alone() as comm:
-        from hpctensor.cluster.scaling.local import find_launcher
-        from hpctensor.cluster.scaling.results import collect_study
-        from hpctensor.cluster.scaling.slurm import write_jobs
-        from hpctensor.cluster.scaling.study import FIXED_SETTINGS, Study, create_study, plan_runs, read_study
+    with lone_job("scale") as comm:
+        from hpctensor.cluster.scaling_results import collect_study
+        from hpctensor.cluster.scaling_study import (
+            FIXED_SETTINGS,
+            Study,
+            claimed_study,
+            find_launcher,
+            plan_runs,
+            read_study,
+            write_jobs,
+        )
         from hpctensor.fitting.request import load_config
         from hpctensor.io.files import find_files
 
         if source.is_dir():
-            _refuse(given, set(given) - {"source", "overwrite", "as_json"}, "when a study is collected")
+            refuse_options(
+                context, set(context.params) - {"source", "overwrite", "as_json"}, "when a study is collected"
+            )
             return show(collect_study(read_study(source), overwrite), _results_text, as_json, comm)
         if processes is None:
             raise InputError("Say how many processes to try, as in --processes 1,2,4.")
         names = [name.strip() for name in series.split(",")]
-        _refuse(given, set() if "nonzeros" in names else {"sizes"}, "without --series nonzeros")
-        _refuse(given, {"launcher"} if slurm else set(), "with --slurm")
+        refuse_options(context, set() if "nonzeros" in names else {"sizes"}, "without --series nonzeros")
+        refuse_options(context, {"launcher"} if slurm else set(), "with --slurm")
         settings = FIXED_SETTINGS | {"solver.max_iterations": iterations}
         config = load_config(source, settings | parse_assignments(assignments, rank=rank), comm)
         find_files([path for tensor in config.tensors.values() for path in tensor.path or []])
@@ -69,34 +69,13 @@ def scale(
         folder = (output or Path(f"{source.stem}.scaling")).absolute()
         study = Study(folder, plan_runs(names, counts, multiples, len(config.tensors)), threads, repeats)
         command = None if slurm else find_launcher(launcher)
-        create_study(study, config, overwrite)
-        if command:
-            _make_runs(study, command, timeout)
-            show(collect_study(study, overwrite), _results_text, as_json, comm)
-        else:
-            facts = {"folder": str(folder), "submit": str(write_jobs(study, timeout)), "jobs": len(study.runs)}
-            show(facts, _jobs_text, as_json, comm)
-
-
-@contextmanager
-def _alone() -> Iterator["Communicator"]:
-    """Like `job`, but MPI is not started: a login node may not allow it, and a launcher may not run under it."""
-    from hpctensor.parallel.communicator import Communicator
-
-    if this_launch().processes > 1:
-        with job():
-            raise InputError("`scale` launches the fits itself. Run it without mpiexec or srun.")
-    try:
-        yield Communicator()
-    except InputError as error:
-        print(f"hpctensor: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
-
-
-def _refuse(given: dict[str, str], ignored: set[str], when: str) -> None:
-    for name, flag in given.items():
-        if name in ignored:
-            raise InputError(f"{flag} has no effect {when}. Remove it.")
+        with claimed_study(study, config, overwrite):
+            if command:
+                _make_runs(study, command, timeout)
+                show(collect_study(study, overwrite), _results_text, as_json, comm)
+            else:
+                facts = {"folder": str(folder), "submit": str(write_jobs(study, timeout)), "jobs": len(study.runs)}
+                show(facts, _jobs_text, as_json, comm)
 
 
 def _numbers(text: str, kind: Callable[[str], Number], flag: str) -> list[Number]:
@@ -110,7 +89,7 @@ def _numbers(text: str, kind: Callable[[str], Number], flag: str) -> list[Number
 
 
 def _make_runs(study: "Study", launcher: list[str], timeout: int) -> None:
-    from hpctensor.cluster.scaling.local import make_run
+    from hpctensor.cluster.scaling_study import make_run
 
     cores = os.cpu_count() or 1
     for number, run in enumerate(study.runs, 1):

@@ -1,6 +1,8 @@
-"""Writes planted tensors, the model that they were drawn from, and a configuration that fits them."""
+"""Settles which planted tensors to draw, and writes them with their model and a configuration that fits them."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,18 +10,122 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hpctensor.cluster.boxes import cut_boxes, draw_box
-from hpctensor.cluster.planted import PlantedFactor, PlantedTensor, generator, plant_factors, plant_tensor
-from hpctensor.cluster.recipe import Recipe
-from hpctensor.config import as_yaml
+from hpctensor.backends.memory import free_host_bytes
+from hpctensor.cluster.planted import (
+    PlantedFactor,
+    PlantedTensor,
+    cut_boxes,
+    draw_box,
+    generator,
+    plant_factors,
+    plant_tensor,
+)
+from hpctensor.config import Config, as_yaml
+from hpctensor.errors import InputError
+from hpctensor.io.dataset import read_dataset
+from hpctensor.io.describe import describe
 from hpctensor.io.files import format_of, stem_of, tensor_paths
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.io.write import check_tensor_name, write_rounds
-from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor
+from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.tensor import CHUNK_ENTRIES, MAX_ORDER, MAX_ROWS, Absent, Entries, SparseTensor
+
+_MODEL_KEYS = {"backend", "dtype", "nonnegative", "ridge", "l1", "starts", "exchange", "solver"}
 
 # Half of what float32 counts to exactly, which leaves room for any Poisson noise.
 _LARGEST_SINGLE_MEAN = 2**23
+
+
+@dataclass(frozen=True)
+class TensorRecipe:
+    modes: tuple[str, ...]
+    nonzeros: int
+    absent: Absent = "zero"
+    binary: bool = False
+    """Whether to write 1 in place of each count."""
+    settings: dict[str, Any] = field(default_factory=lambda: {"loss": "poisson"})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    lengths: dict[str, int]
+    tensors: dict[str, TensorRecipe]
+    rank: int
+    seed: int
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def shape(self, name: str) -> list[int]:
+        return [self.lengths[mode] for mode in self.tensors[name].modes]
+
+    def check(self, comm: Communicator) -> None:
+        """Local: nodes may differ in memory."""
+        for mode, rows in self.lengths.items():
+            if not 1 <= rows <= MAX_ROWS:
+                raise InputError(f"{mode} would have {rows:,} rows. Give a mode 1 to {MAX_ROWS:,}.")
+        for name, tensor in self.tensors.items():
+            if not 2 <= len(tensor.modes) <= MAX_ORDER:
+                raise InputError(f"A tensor has 2 to {MAX_ORDER} modes, not {len(tensor.modes)}. Correct --shape.")
+            if not 1 <= tensor.nonzeros <= (cells := math.prod(self.shape(name))):
+                raise InputError(
+                    f"Tensor {name} cannot have {tensor.nonzeros:,} nonzeros. Ask for 1 to {cells:,}, "
+                    "the number of its cells, or change its shape."
+                )
+        # The factors, the labels, and a few working vectors as long as a mode.
+        needed = 8 * (sum(self.lengths.values()) * (self.rank + 1) + 3 * max(self.lengths.values()))
+        if needed > (share := free_host_bytes(comm.size_on_node)):
+            raise InputError(
+                f"The planted factors need {needed / 1e9:,.1f} GB on each process, which has {share / 1e9:,.1f} GB. "
+                "Lower the rank, shorten the modes, or use fewer processes on a node."
+            )
+
+
+def recipe_of_shape(shape: Sequence[int], nonzeros: int, tensors: int, rank: int, seed: int) -> Recipe:
+    """Tensors of one shape, which share their first mode."""
+    lengths: dict[str, int] = {}
+    recipes = {}
+    for name in ["x"] if tensors == 1 else [f"x{number}" for number in range(tensors)]:
+        modes = tuple(f"{name}_mode{n}" if n and tensors > 1 else f"mode{n}" for n in range(len(shape)))
+        lengths |= dict(zip(modes, shape, strict=True))
+        recipes[name] = TensorRecipe(modes, nonzeros)
+    return Recipe(lengths, recipes, rank, seed)
+
+
+def recipe_like(config: Config, longer: float, denser: float, seed: int, comm: Communicator) -> Recipe:
+    """The same modes, coupling, losses and solver. Reads the tensors to learn their sizes. Collective.
+
+    Each tensor gets `longer * denser` times its nonzeros, and one of its modes `longer` times the rows.
+    """
+    facts = describe(read_dataset(config.tensors, comm, threads_per_process(comm)), comm)["tensors"]
+    lengths = {mode: rows for each in facts.values() for mode, rows in zip(each["modes"], each["shape"], strict=True)}
+    for mode in _modes_to_lengthen([each["modes"] for each in facts.values()], lengths):
+        lengths[mode] = round(lengths[mode] * longer)
+    tensors = {
+        name: TensorRecipe(
+            tuple(each["modes"]),
+            round((each["nonzeros"] + each["listed_zeros"]) * longer * denser),
+            # Even the fullest planted tensor has a few empty cells.
+            each["absent"] if _admits(config, name, 0) else "missing",
+            binary=not _admits(config, name, 2),
+            settings=config.tensors[name].model_dump(mode="json", include={"loss", "weight"}),
+        )
+        for name, each in facts.items()
+    }
+    settings = config.model_dump(mode="json", include=_MODEL_KEYS, exclude_none=True)
+    return Recipe(lengths, tensors, config.rank, seed, settings)
+
+
+def _admits(config: Config, tensor: str, value: float) -> bool:
+    return bool(np.all(config.tensors[tensor].loss.admits(np.array([value], float))))
+
+
+def _modes_to_lengthen(tensors: list[list[str]], lengths: dict[str, int]) -> list[str]:
+    """The longest modes that give each tensor one. Where the coupling forbids that, some get more."""
+    chosen: list[str] = []
+    for modes in sorted(tensors, key=lambda modes: -max(lengths[mode] for mode in modes)):
+        if not set(modes) & set(chosen):
+            taken = {mode for other in tensors if set(other) & set(chosen) for mode in other}
+            chosen.append(max(modes, key=lambda mode: (mode not in taken, lengths[mode])))
+    return chosen
 
 
 def generate_files(

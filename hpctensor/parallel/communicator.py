@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # How long a process waits for the others to raise the error that it has raised.
 _SECONDS_TO_AGREE = 30
+_SECONDS_TO_PASS_ON = 0.5
 _MPIX_GPU_SUPPORT_CUDA = 0
 # These libraries need their own switch on as well, whatever they answer.
 _CUDA_SWITCHES = {"CRAY MPICH": ["MPICH_GPU_SUPPORT_ENABLED"], "MVAPICH": ["MV2_USE_CUDA", "MVP_USE_CUDA"]}
@@ -161,6 +162,8 @@ class Communicator:
                 status, report = error.code, f"It exited with status {error.code}."
             if report:
                 print(f"Process {self.index} failed.\n{report}", file=sys.__stderr__, flush=True)
+                # Hydra drops the output that it has not passed on when an abort reaches it.
+                time.sleep(_SECONDS_TO_PASS_ON)
         finally:
             self._mpi.Abort(status)
 

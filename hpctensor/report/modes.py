@@ -1,17 +1,31 @@
-"""Chooses the plot that suits each mode."""
+"""Chooses the plot that suits each mode: bars, a line, or a map of a grid's cells."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from hpctensor.config import read_yaml
-from hpctensor.report.charts import MOST_NAMED, area, named_bars, upright_bars
-from hpctensor.report.maps import map_of
-from hpctensor.report.panels import Panel
-from hpctensor.report.scales import MOST_BARS, is_rising, scale_of, times_of
-from hpctensor.report.text import printable, width_of
+from hpctensor.report.charts import (
+    MOST_BARS,
+    MOST_NAMED,
+    area,
+    is_rising,
+    mark_across,
+    named_bars,
+    round_numbers,
+    scale_of,
+    times_of,
+    upright_bars,
+)
+from hpctensor.report.panels import BLUE, ORANGE, Panel, indent_for, printable, size_of, width_of
+
+_UPWARDS = re.compile(r"(?<![a-z])lat|latitude|north|(?<![a-z])y$|^first$", re.IGNORECASE)
+_PLACE = re.compile(r"-?\d+(\.\d+)?, -?\d+\.\d+|-?\d+\.\d+, -?\d+")
+_MOST_CELLS_ACROSS = 80
 
 
 def mode_settings(config: str) -> dict[str, dict[str, Any]]:
@@ -91,3 +105,67 @@ def _leading(values: np.ndarray) -> np.ndarray:
 
 def _in_words(labels: np.ndarray, values: np.ndarray) -> str:
     return "\n".join(f"{printable(labels[row])}: {values[row]:.3g}" for row in _leading(values))
+
+
+def map_of(labels: np.ndarray, keys: dict[str, Any]) -> "Map | None":
+    """A tensor file keeps a grid's labels, such as "36.048, 24.88", but not the keys that made them."""
+    if "columns" in keys:
+        is_grid = len(keys["columns"]) == 2 and (keys.get("every") or keys.get("edges"))
+    else:
+        is_grid = "column" not in keys and _PLACE.fullmatch(str(labels[0]))
+    if not is_grid:
+        return None
+    try:
+        points = np.loadtxt(labels.tolist(), delimiter=",", comments=None, ndmin=2)
+    except ValueError:
+        return None
+    if points.shape != (len(labels), 2) or not np.isfinite(points).all():
+        return None
+    return Map(points, keys.get("columns", ("first", "second")))
+
+
+class Map:
+    def __init__(self, points: np.ndarray, columns: Sequence[str]) -> None:
+        order = [1, 0] if _UPWARDS.search(columns[0]) else [0, 1]
+        points, (across, up) = points[:, order], (columns[n] for n in order)
+        self.note = f"{up} against {across}"
+        self._low, self._high = points.min(axis=0), points.max(axis=0)
+        # A degree of longitude is shorter than one of latitude.
+        on_earth = "lat" in up.lower() and abs(points[:, 1]).max() < 90
+        self._shrink = np.cos(np.radians(points[:, 1].mean())) if on_earth else None
+        steps = np.array([np.diff(np.unique(column)).min(initial=np.inf) for column in points.T])
+        steps = np.where(np.isfinite(steps), steps, 1)
+        merged = np.maximum(np.ceil((self._high - self._low) / steps / _MOST_CELLS_ACROSS), 1)
+        self._cell = steps * merged
+        cells = (np.rint((points - self._low) / steps) // merged).astype(int)
+        used, self._cell_of = np.unique(cells @ [_MOST_CELLS_ACROSS + 2, 1], return_inverse=True)
+        self._places = self._low + np.column_stack(np.divmod(used, _MOST_CELLS_ACROSS + 2)) * self._cell
+
+    def draw(self, axes: Axes, values: np.ndarray) -> None:
+        """Every cell in grey, and over it a dot whose area is its value: the largest, where cells were merged."""
+        highs, lows = np.zeros((2, len(self._places)))
+        np.maximum.at(highs, self._cell_of, values)
+        np.minimum.at(lows, self._cell_of, values)
+        peaks = np.where(highs >= -lows, highs, lows)
+        sizes = abs(peaks) / (abs(peaks).max() or 1)
+        shown = np.flatnonzero(sizes > 0.01)
+        side = self._frame(axes)
+        # The more dots, the smaller, so that they do not hide each other.
+        largest = np.clip(900 / max(sizes.sum(), 1), 1.5 * side**2, max(45, 1.5 * side**2))
+        across, up = self._places.T
+        axes.scatter(across, up, side**2, "#dfe3e8", marker="s", linewidths=0, rasterized=True)
+        colours = np.where(peaks[shown] < 0, ORANGE, BLUE).tolist()
+        axes.scatter(across[shown], up[shown], largest * sizes[shown], colours, linewidths=0, rasterized=True)
+
+    def _frame(self, axes: Axes) -> float:
+        """Sets the limits and ticks, and returns the side of a cell in points."""
+        indent_for(axes, round_numbers(self._low[1] - self._cell[1], self._high[1] + self._cell[1], 8)[1])
+        room = np.array(size_of(axes))
+        per_point = (self._high - self._low + self._cell) / (room - 6)
+        if self._shrink:
+            per_point = max(per_point[0] * self._shrink, per_point[1]) / np.array([self._shrink, 1])
+        low, high = (self._low + self._high + np.outer([-1, 1], per_point * room)) / 2
+        axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+        mark_across(axes, *round_numbers(low[0], high[0], 4))
+        axes.set_yticks(*round_numbers(low[1], high[1], 4))
+        return min(float((self._cell / per_point).min()), 12)

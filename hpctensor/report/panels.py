@@ -1,21 +1,50 @@
-"""A panel is one titled plot. Pages and pictures are rows of the same panels. Lengths are in points."""
+"""A panel is one titled plot, with its words cut to fit. Pages are rows of panels. Lengths are in points."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 
-from hpctensor.report.text import SIZE, fitted, width_of
+from hpctensor.words import escaped
+
+SIZE = 8.5
+_MOST_CHARACTERS = 200
 
 ROW_WIDTH, PANEL_HEIGHT, GUTTER = 840, 126, 16
 INK, MUTED, RULE = "#1c2733", "#5f6b78", "#d5dae0"
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE = "#0072b2", "#d55e00"
 _TITLE_HEIGHT, _INDENT = 20, 24
+
+
+def printable(label: Any) -> str:
+    """On one line, with no control characters, and of a bounded length."""
+    return escaped(_shortened(str(label), _MOST_CHARACTERS))
+
+
+def width_of(text: str, size: float = SIZE, weight: str = "normal") -> float:
+    font = FontProperties(size=size, weight=weight)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
+
+
+def fitted(label: Any, room: float, size: float = SIZE, weight: str = "normal") -> str:
+    """Cut in the middle if it is too wide, since labels often differ only at one end."""
+    shown = text = printable(label)
+    while len(shown) > 1 and (width := width_of(shown, size, weight)) > room:
+        shown = _shortened(text, max(1, min(len(shown) - 1, int(len(shown) * room / width))))
+    return shown
+
+
+def _shortened(text: str, length: int) -> str:
+    tail = length // 3
+    return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[len(text) - tail :]}"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from typer.testing import CliRunner
 
 import hpctensor as ht
 from hpctensor.cli import app
-from hpctensor.cluster import boxes
-from hpctensor.cluster.generation import generate_files
-from hpctensor.cluster.recipe import recipe_of_shape
+from hpctensor.cluster.generation import generate_files, recipe_of_shape
 from hpctensor.parallel.communicator import Communicator
 
 
@@ -26,7 +24,7 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def small_boxes(monkeypatch):
-    monkeypatch.setattr(boxes, "BOX_ENTRIES", 1500)
+    monkeypatch.setattr("hpctensor.cluster.planted.BOX_ENTRIES", 1500)
 
 
 def entries(path):

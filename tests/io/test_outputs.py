@@ -64,7 +64,8 @@ def busy_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("busy")
     np.savetxt(folder / "x.tns", np.column_stack([np.argwhere(X) + 1, X.ravel()]), "%d")
     ht.fit(folder / "x.tns", 1, output=folder / "m.h5", **QUICK)
-    with rival(*(folder / f"taken.{ending}" for ending in ("h5", "csv", "png", "html"))):
+    (folder / "taken").mkdir()
+    with rival(*(folder / f"taken{ending}" for ending in (".h5", ".csv", ".png", ".html", "/study.json"))):
         yield folder
 
 
@@ -78,6 +79,7 @@ def busy_folder(tmp_path_factory):
         "convert m.h5 taken.csv",
         "generate taken.h5 --shape 5,5 --nonzeros 9 --rank 1",
         "select-rank x.tns --ranks 1:2 --output taken.png",
+        "scale x.tns --rank 1 --processes 1 --slurm --output taken",
         "report m.h5 --output taken.html",
         "predict m.h5 x.tns --output taken.csv",
         "project m.h5 x.tns --mode mode2 --output taken.csv",

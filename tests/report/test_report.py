@@ -14,15 +14,13 @@ from hypothesis import strategies as st
 from matplotlib import dates
 
 import hpctensor as ht
-from hpctensor.cli.report import report
+from hpctensor.cli.files import report
 from hpctensor.io.labels import WEEKDAYS
 from hpctensor.io.models.result import write_result
 from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.report.charts import extremes
-from hpctensor.report.figures import plot
-from hpctensor.report.page import write_html
-from hpctensor.report.panels import GUTTER, ROW_WIDTH, Panel, in_rows
-from hpctensor.report.text import fitted, width_of
+from hpctensor.report.formats import plot, write_html
+from hpctensor.report.panels import GUTTER, ROW_WIDTH, Panel, fitted, in_rows, width_of
 
 MARKUP = '<img src=x.png><b>"&amp;'
 MATHS = r"$5 or $\oops"

@@ -1,21 +1,82 @@
-"""A report as Matplotlib figures: for a notebook, a PNG or a PDF."""
+"""A report as one HTML page with no scripts and nothing to fetch, or as figures for a notebook, a PNG or a PDF."""
 
 import io
+import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+import matplotlib
+from jinja2 import Environment, PackageLoader
+from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from hpctensor.errors import InputError
 from hpctensor.ktensor import Ktensors
-from hpctensor.report.cards import Card, component_cards, run_card, stream_card
-from hpctensor.report.panels import GUTTER, MUTED, PANEL_HEIGHT, ROW_WIDTH, RULE, house_style, place, write
-from hpctensor.report.text import fitted, width_of
+from hpctensor.report.cards import Card, component_cards, run_card, stream_card, tensor_shares
+from hpctensor.report.panels import (
+    GUTTER,
+    MUTED,
+    PANEL_HEIGHT,
+    ROW_WIDTH,
+    RULE,
+    Panel,
+    fitted,
+    house_style,
+    place,
+    printable,
+    width_of,
+    write,
+)
+
+# Text stays text, to be searched and copied, and the browser sets it in a font that is no wider than this one.
+_SVG: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hpctensor",
+    "svg.image_inline": True,
+    "font.family": "DejaVu Sans",
+}
+_BLEED = 5
 
 _MARGIN, _HEADING, _DPI = 18, 30, 108
 _PAGE_HEIGHT = 1240
 _MOST_PIXELS_DOWN = 2**16 - 1
+
+
+def write_html(
+    path: Path, content: Ktensors, components: Iterable[int] | None, modes: Sequence[str] | None, title: str
+) -> None:
+    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    templates.filters.update(svg=_svg, printable=printable, formatted=format)
+    with house_style(), matplotlib.rc_context(_SVG), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        page = templates.get_template("page.html").render(
+            title=title,
+            model=content,
+            shares=tensor_shares(content).mean(axis=0).tolist(),
+            components=component_cards(content, components, modes),
+            stream=stream_card(content),
+            run=run_card(content),
+        )
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _svg(panel: Panel) -> Markup:
+    figure, text = Figure(((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)), io.StringIO()
+    place(panel, figure, _BLEED, 0)
+    blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(text, format="svg", dpi=144, transparent=True, metadata=blank)
+    drawing = text.getvalue()
+    # Matplotlib has escaped the labels, so each < starts a tag. Its groups' names would repeat from plot to plot.
+    drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])
+    return Markup(re.sub(r"<[^>]*>\s*", lambda tag: _compact(tag[0]), drawing))
+
+
+def _compact(tag: str) -> str:
+    """Positions to a hundredth of a point, which halves the page."""
+    return re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))
 
 
 class _Sheet(Figure):

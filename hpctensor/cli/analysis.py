@@ -1,0 +1,211 @@
+"""The commands that ask questions of data or a model: select-rank, predict and project."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpctensor.cli.console import progress_display
+from hpctensor.cli.job import (
+    AsJson,
+    Assignments,
+    Backend,
+    LossName,
+    Overwrite,
+    Seed,
+    job,
+    parse_assignments,
+    parse_ranges,
+    show,
+)
+from hpctensor.cli.text import printable
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from hpctensor.ktensor import Ktensors
+    from hpctensor.parallel.communicator import Communicator
+
+_WORST_BY_DEFAULT = 20
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A result file, or ktensor text.")]
+Tensor = Annotated[str | None, typer.Option(help="The tensor that is meant, in a coupled model.")]
+CsvOutput = Annotated[Path | None, typer.Option(help="A CSV file to write, in place of standard output.")]
+
+
+def select_rank(
+    source: Annotated[Path, typer.Argument(help="A YAML configuration, or a tensor file.")],
+    ranks: Annotated[str, typer.Option(help="As in 2:20, with both ends; 5:50:5, with a step; or 2,4,8.")] = "1:10",
+    loss: LossName = None,
+    seed: Seed = None,
+    backend: Backend = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The plot, as .png or .pdf. By default, NAME.ranks.png here.")
+    ] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit several ranks, judge each on held-out cells and by agreement between starts, and recommend one."""
+    with job() as comm:
+        from dataclasses import asdict
+
+        from hpctensor.analysis.selection import checked_ranks, try_ranks
+        from hpctensor.fitting.request import load_config
+        from hpctensor.io.files import stem_of
+        from hpctensor.io.outputs import claimed_outputs, whole_file
+
+        tried, output = checked_ranks(parse_ranges(ranks, "--ranks")), output or Path(f"{stem_of(source)}.ranks.png")
+        settings = parse_assignments(assignments, loss=loss, seed=seed, backend=backend)
+        if "rank" in settings:
+            raise InputError("--set rank would be ignored. Give --ranks.")
+        config = load_config(source, settings | {"rank": tried[-1]}, comm)
+        if output.suffix.lower() not in (".png", ".pdf"):
+            raise InputError(f"{output}: end the plot's name in .png or .pdf.")
+        with claimed_outputs([output], [source, *config.inputs], overwrite, comm):
+            with progress_display(comm.is_root) as observer:
+                selection = try_ranks(config, tried, comm, observer)
+            with comm.agreement():
+                if comm.is_root:
+                    with whole_file(output) as temporary:
+                        selection.plot().savefig(temporary, format=output.suffix.lower()[1:])
+        show({**asdict(selection), "output": str(output)}, _trials_text, as_json, comm)
+
+
+def _trials_text(facts: dict[str, Any]) -> str:
+    lines = ["rank  held-out loss  fitted loss  match score"]
+    for trial in facts["trials"]:
+        notes = [f"{flaw} {_some(trial[flaw])}" for flaw in ("degenerate", "duplicated", "empty") if trial[flaw]]
+        notes += ["recommended"] * (trial["rank"] == facts["recommended"])
+        figures = "{rank:4}  {held_out_loss:#13.4g}  {training_loss:#11.4g}  {match_score:11.3f}".format(**trial)
+        lines.append(f"{figures}  {'; '.join(notes)}".rstrip())
+    held_out = f"{sum(facts['held_out_cells'].values()):,} cells were held out"
+    return "\n".join(
+        [
+            *lines,
+            f"A loss is the share that is left unexplained; {held_out}.",
+            "",
+            f"Recommended rank: {facts['recommended']}. {facts['reason']}",
+            f"Saved {facts['output']}",
+        ]
+    )
+
+
+def _some(components: list[Any]) -> str:
+    shown = [" and ".join(map(str, each)) if isinstance(each, list) else str(each) for each in components[:3]]
+    return ", ".join(shown + ["..."] * (len(components) > 3))
+
+
+def predict(
+    source: ModelFile,
+    cells: Annotated[
+        Path | None, typer.Argument(help="A table of labels, or a .tns file of indices. With --worst, other data.")
+    ] = None,
+    worst: Annotated[
+        int | None, typer.Option(help="List so many observed cells that the model explains worst. With no CELLS, 20.")
+    ] = None,
+    tensor: Tensor = None,
+    output: CsvOutput = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give a model's values at some cells, or the observed cells that it explains worst."""
+    with job() as comm, _opened_model(source, cells, output, overwrite, comm) as model:
+        settings = parse_assignments(assignments)
+        if cells is None or worst is not None:
+            from hpctensor.analysis.misfits import worst_cells
+
+            table = worst_cells(model, cells, _WORST_BY_DEFAULT if worst is None else worst, tensor, settings, comm)
+        else:
+            from hpctensor.analysis.prediction import predictions
+
+            table = predictions(model, cells, tensor, settings, comm)
+        _give(table, output, as_json, comm)
+
+
+def project(
+    source: ModelFile,
+    data: Annotated[
+        Path | None,
+        typer.Argument(help="A file like the one that was fitted, or a configuration. By default, that one."),
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="The mode that has the new rows. After a stream, its mode.")] = None,
+    tensor: Tensor = None,
+    output: CsvOutput = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find factor rows for new data, with a model's other modes held fixed."""
+    with job() as comm, _opened_model(source, data, output, overwrite, comm) as model:
+        from hpctensor.analysis import projection
+        from hpctensor.io.models.labelled_csv import labelled_frame
+
+        settings = parse_assignments(assignments)
+        with progress_display(comm.is_root) as observer:
+            found = projection.project(model, data, mode, tensor, settings, comm, observer)
+        notes = [
+            f"{name}: left out " + ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
+            for name, causes in found.left_out.items()
+        ]
+        notes += [f"The rows are approximate: the status is {found.status}."] * (found.status != "converged")
+        if notes and comm.is_root:
+            print(printable(notes), file=sys.stderr, flush=True)
+        _give(labelled_frame(found.mode, found.labels, found.rows), output, as_json, comm)
+
+
+@contextmanager
+def _opened_model(
+    path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator"
+) -> Iterator["Ktensors"]:
+    """Yields the model, with the output claimed for the block. Entering is collective."""
+    from hpctensor.analysis.recorded import recorded_sources
+    from hpctensor.cli.job import sources_of
+    from hpctensor.fitting.request import is_configuration
+    from hpctensor.io.files import check_compression, format_of
+    from hpctensor.io.models import read_model
+    from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.parallel.communicator import threads_per_process
+
+    # Polars looks at this once, when it is imported.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(threads_per_process(comm)))
+    with comm.agreement():
+        model = read_model(path)
+    inputs = [path, data] if data else [path]
+    if output:
+        others = sources_of(data, None, comm) if data and is_configuration(data) else {}
+        sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
+        inputs += [file for source in sources for file in source.inputs]
+        check_compression(output)
+        if format_of(output) != "csv" or ".tsv" in output.name.lower():
+            raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
+    with claimed_outputs([output] if output else [], inputs, overwrite, comm):
+        yield model
+
+
+def _give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:
+    """With --json, the table is an object with a list for each column. Collective; process 0 has the table."""
+    import polars.selectors as columns
+
+    from hpctensor.io.models import write_text
+    from hpctensor.io.models.labelled_csv import csv_text
+
+    if output:
+        write_text(output, [csv_text(table) if comm.is_root else ""], comm)
+    if not comm.is_root:
+        return
+    if as_json:
+        print(json.dumps(table.cast({columns.temporal(): str}).to_dict(as_series=False)), flush=True)
+    elif output:
+        print(f"Saved {output}", flush=True)
+    else:
+        # Labels must not be able to steer a terminal.
+        safe = table.with_columns(columns.string().str.replace_all(r"[\p{Cc}&&[^\t\n]]", "\ufffd"))
+        print(csv_text(safe), end="", flush=True)

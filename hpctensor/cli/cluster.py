@@ -1,0 +1,168 @@
+"""The commands that prepare a job on a cluster: generate, plan, doctor and check-gpu."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hpctensor.cli.console import Lines
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, refuse_options, show
+from hpctensor.errors import InputError
+from hpctensor.words import counted
+
+_SECONDS_OF_SILENCE = 5.0
+
+_MOST_NAMED = 8
+
+
+def generate(
+    context: typer.Context,
+    output: Annotated[Path, typer.Argument(help="A name ending in .h5 or .tns. Several tensors get one file each.")],
+    shape: Annotated[str | None, typer.Option(help="The modes' lengths, as in 87,10000,9998.")] = None,
+    nonzeros: Annotated[float | None, typer.Option(help="Distinct cells in each tensor, as in 1e9.")] = None,
+    rank: Annotated[int | None, typer.Option(min=1, max=1024, help="The number of planted components.")] = None,
+    tensors: Annotated[int | None, typer.Option(min=1, help="How many tensors share the first mode.")] = None,
+    seed: Annotated[int, typer.Option(help="One seed gives the same tensors on any number of processes.")] = 0,
+    like: Annotated[Path | None, typer.Option(help="Take the sizes from this configuration or tensor file.")] = None,
+    longer: Annotated[float | None, typer.Option(help="With --like: multiply one mode and the nonzeros.")] = None,
+    denser: Annotated[float | None, typer.Option(help="With --like: multiply the nonzeros alone.")] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Draw tensors of counts from a planted model, and save them with that model."""
+    with job() as comm:
+        from hpctensor.cluster.generation import generate_files, recipe_like, recipe_of_shape
+        from hpctensor.fitting.request import load_config
+
+        for flag, number in {"--nonzeros": nonzeros, "--longer": longer, "--denser": denser}.items():
+            if number is not None and not 0 < number < math.inf:
+                raise InputError(f"{flag} {number:g}: give a finite number above 0.")
+        if like:
+            refuse_options(context, {"shape", "nonzeros", "tensors"}, "with --like")
+            config = load_config(like, parse_assignments(assignments, rank=rank), comm)
+            recipe = recipe_like(config, longer or 1, denser or 1, seed, comm)
+            inputs = [like, *config.inputs]
+        elif shape and nonzeros and rank:
+            refuse_options(context, {"longer", "denser", "assignments"}, "without --like")
+            recipe, inputs = recipe_of_shape(_parse_shape(shape), round(nonzeros), tensors or 1, rank, seed), []
+        else:
+            raise InputError("Say what to generate, as in --shape 100,200,300 --nonzeros 1e5 --rank 5, or --like FILE.")
+        lines = Lines(comm.is_root, first_after=_SECONDS_OF_SILENCE)
+        facts = generate_files(
+            recipe, output, inputs, overwrite, comm, lambda name, count: lines.offer(f"{name}: {count:,} nonzeros")
+        )
+        show(facts, _generated_text, as_json, comm)
+
+
+def _parse_shape(text: str) -> list[int]:
+    lengths = [length.strip() for length in text.split(",")]
+    if not all(length.isdecimal() for length in lengths):
+        raise InputError(f"--shape {text}: give whole numbers parted by commas, as in 87,10000,9998.")
+    return list(map(int, lengths))
+
+
+def _generated_text(facts: dict[str, Any]) -> str:
+    lines = [
+        f"Saved {each['path']}: {' x '.join(f'{rows:,}' for rows in each['shape'])}, {each['nonzeros']:,} nonzeros"
+        for each in facts["tensors"].values()
+    ]
+    lines += [f"Saved {facts['planted']}: the planted model"]
+    if facts["configuration"]:
+        lines += [f"Saved {facts['configuration']}: a configuration for `hpctensor fit`"]
+    return "\n".join(lines)
+
+
+def plan(
+    source: Annotated[Path, typer.Argument(help="A YAML configuration, or a tensor file.")],
+    processes: Annotated[int, typer.Option(min=1, max=2**20, help="The size of the job to plan.")],
+    rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
+    latency: Annotated[float, typer.Option(min=0, max=1e6, help="Microseconds for each message.")] = 2.0,
+    bandwidth: Annotated[float, typer.Option(min=1e-6, max=1e6, help="Gigabytes a second, for each process.")] = 1.0,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a job would hold, send and take, without running it."""
+    with job() as comm:
+        from hpctensor.fitting.estimate import Network, estimate_job
+        from hpctensor.fitting.request import load_config
+        from hpctensor.io.dataset import read_dataset
+        from hpctensor.parallel.communicator import threads_per_process
+
+        config = load_config(source, parse_assignments(assignments, rank=rank), comm)
+        dataset = read_dataset(config.tensors, comm, threads_per_process(comm))
+        network = Network(latency * 1e-6, bandwidth * 1e9)
+        show(estimate_job(config, dataset, processes, network, comm), _plan_text, as_json, comm)
+
+
+def _plan_text(facts: dict[str, Any]) -> str:
+    seconds, network = facts["seconds_per_iteration"], facts["network"]
+    lines = [
+        f"{name}: grid {' x '.join(map(str, tensor['grid']))}, largest block {tensor['imbalance']:.2f} of the mean"
+        for name, tensor in facts["tensors"].items()
+    ]
+    lines += [
+        "Exchange: " + ", ".join(f"{mode} by {route}" for mode, route in facts["exchange"].items()) + ".",
+        f"Memory: about {facts['memory_per_process'] / 1e9:.2f} GB on the fullest of {facts['processes']:,} processes.",
+        f"An iteration sends {facts['rows_per_gradient']:,} rows ({facts['bytes_per_gradient']:,} bytes) in all, "
+        f"in about {facts['messages_per_iteration']:,} messages.",
+        f"It should take about {1e3 * seconds['computing']:.3g} ms to compute, on one core a process, and "
+        f"{1e3 * seconds['communicating']:.3g} ms to communicate, at {1e6 * network['latency']:g} microseconds "
+        f"a message and {network['bandwidth'] / 1e9:g} GB/s a process.",
+    ]
+    return "\n".join(lines)
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Say which MPI, launcher, cores and GPUs a fit would use, and what is wrong. Launch it as you would the fit."""
+    from hpctensor.cluster.diagnosis import diagnose
+    from hpctensor.cluster.survey import probe_job, survey_launcher
+    from hpctensor.parallel.communicator import Communicator
+
+    processes, start_failure = probe_job()
+    if processes:
+        show(diagnose(survey_launcher(), processes, start_failure), _diagnosis_text, as_json, Communicator())
+
+
+def _diagnosis_text(facts: dict[str, Any]) -> str:
+    launcher = facts["launcher"]
+    started = f"{launcher['name']}, {counted(launcher['processes'], 'process', 'es')}"
+    lines = [
+        f"Launcher: {started}"
+        if launcher["name"]
+        else f"Launcher: none; mpiexec is {launcher['mpiexec'] or 'not on the PATH'}"
+    ]
+    alike: dict[str, list[str]] = {}
+    for host, node in facts["nodes"].items():
+        alike.setdefault(_node_text(node), []).append(host)
+    for description, hosts in alike.items():
+        lines += ["", f"{_first_few(hosts)}:", description]
+    for problem in facts["problems"]:
+        where = f" on {_first_few(problem['nodes'])}" if problem["nodes"] else ""
+        lines += ["", f"{problem['severity'].capitalize()}{where}: {problem['finding']}", f"  {problem['cure']}"]
+    return "\n".join(lines if facts["problems"] else [*lines, "", "Nothing is wrong."])
+
+
+def _node_text(node: dict[str, Any]) -> str:
+    mpi, processes = node["mpi"], node["processes"]
+    rows = {
+        "MPI": f"{mpi['vendor']} {mpi['version']}, {mpi['path'] or 'path unknown'}" if mpi else "none",
+        "processes": f"{len(processes)} on {counted(node['cores'], 'core')}",
+        "threads": _first_few([str(process["threads"]) for process in processes]),
+        "binding": _first_few([f"[{_runs(process['cores'])}]" for process in processes]),
+        "GPUs": _first_few(list(node["gpus"].values())) or "none",
+    }
+    return "\n".join(f"  {name:13} {text}" for name, text in rows.items())
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED))
+
+
+def _runs(cores: list[int]) -> str:
+    """As in 0-3,8."""
+    runs = ([core for _, core in run] for _, run in groupby(enumerate(cores), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)

@@ -1,0 +1,167 @@
+"""The commands that describe, convert or draw a file: info, convert, report and schema."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_ranges, show, sources_of
+from hpctensor.cli.text import dataset_text, summary_text
+from hpctensor.errors import InputError
+
+if TYPE_CHECKING:
+    from hpctensor.parallel.communicator import Communicator
+
+
+def info(
+    source: Annotated[Path, typer.Argument(help="A tensor file, a model or a configuration.")],
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a tensor, a model, or the tensors of a configuration."""
+    with job() as comm:
+        from hpctensor.io.dataset import read_dataset
+        from hpctensor.io.describe import describe, describe_model
+        from hpctensor.io.models import IMPORTED, is_model
+        from hpctensor.parallel.communicator import threads_per_process
+
+        with comm.agreement():
+            summary = describe_model(source) if comm.is_root and is_model(source) else None
+        summary = comm.broadcast(summary)
+        if summary is None:
+            dataset = read_dataset(sources_of(source, assignments, comm), comm, threads_per_process(comm))
+            show(describe(dataset, comm), dataset_text, as_json, comm)
+        elif assignments:
+            raise InputError(f"{source} is a model, so --set would be ignored. Remove it.")
+        else:
+            show(summary, _imported_text if summary["status"] == IMPORTED else summary_text, as_json, comm)
+
+
+def _imported_text(summary: dict[str, Any]) -> str:
+    [tensor] = summary["tensors"].values()
+    shape = " x ".join(f"{rows:,}" for rows in tensor["shape"])
+    weights = ", ".join(f"{weight:.6g}" for weight in tensor["weights"])
+    return f"A model of rank {summary['rank']} for a tensor of {shape}, from ktensor text\n  weights {weights}"
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(help="A tensor file, a configuration or a model.")],
+    output: Annotated[
+        Path,
+        typer.Argument(
+            help="A name ending in .h5, .tns, .sptensor, .mtx or .npz; for a model, in .csv, .ktensor or .h5. "
+            "Several tensors get one file each."
+        ),
+    ],
+    form: Annotated[
+        str | None,
+        typer.Option("--format", help="Whatever the ending: hdf5, tns, sptensor, mtx, npz, splatt or genten."),
+    ] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write tensors or a model for another program, or as HDF5, which loads fastest and keeps the labels."""
+    with job() as comm:
+        from hpctensor.io.models import is_model
+
+        if not comm.broadcast(comm.is_root and is_model(source)):
+            _convert_tensors(source, output, form and form.lower(), assignments, overwrite, comm)
+        elif form or assignments:
+            raise InputError(f"{source} is a model, so {'--format' if form else '--set'} would be ignored. Remove it.")
+        else:
+            _convert_model(source, output, overwrite, comm)
+
+
+def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communicator") -> None:
+    from hpctensor.io.models import check_model_name, model_paths, read_model, write_model
+    from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.parallel.communicator import Communicator
+
+    check_model_name(output)
+    # One process writes, so only one needs to hold the model.
+    with comm.agreement():
+        if comm.is_root:
+            model = read_model(source)
+            with claimed_outputs(model_paths(output, model.modes), [source], overwrite, Communicator()):
+                for path in write_model(output, model, Communicator(), overwrite):
+                    print(f"Saved {path}", flush=True)
+
+
+def _convert_tensors(
+    source: Path, output: Path, form: str | None, assignments: list[str] | None, overwrite: bool, comm: "Communicator"
+) -> None:
+    from hpctensor.io.dataset import read_dataset
+    from hpctensor.io.files import tensor_paths
+    from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.io.write import check_fits_format, output_format, write_tensor
+    from hpctensor.parallel.communicator import threads_per_process
+
+    form = output_format(output, form)
+    sources = sources_of(source, assignments, comm)
+    paths = list(tensor_paths(output, sources).values())
+    inputs = [source, *(path for each in sources.values() for path in each.inputs)]
+    with claimed_outputs(paths, inputs, overwrite, comm):
+        dataset = read_dataset(sources, comm, threads_per_process(comm))
+        for path, tensor in zip(paths, dataset.tensors, strict=True):
+            check_fits_format(path, tensor, form)
+        base = 1 if form in ("tns", "sptensor", "mtx") else 0
+        lost = "labels" if form == "npz" else "labels and `absent`"
+        caveat = "" if form == "hdf5" else f" (rows numbered from {base}; use .h5 to keep {lost})"
+        for path, tensor in zip(paths, dataset.tensors, strict=True):
+            write_tensor(path, tensor, dataset.labels, comm, form)
+            if comm.is_root:
+                print(f"Saved {path}{caveat}", flush=True)
+
+
+def report(
+    source: Annotated[Path, typer.Argument(help="A result file, or ktensor text.")],
+    output: Annotated[
+        Path | None, typer.Option(help="A name ending in .html, .png or .pdf. By default, NAME.html here.")
+    ] = None,
+    components: Annotated[
+        str | None, typer.Option(help="Their numbers, as in 1:5,9. By default, the 50 largest.")
+    ] = None,
+    modes: Annotated[str | None, typer.Option(help="Those to show, as in hour,origin. By default, all.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw a model's components, and how its fit went, as one page that works offline."""
+    with job() as comm, comm.agreement():
+        if comm.is_root:
+            from hpctensor.io.files import stem_of
+
+            name = stem_of(source).removesuffix(".model")
+            numbers = None if components is None else parse_ranges(components, "--components")
+            names = None if modes is None else [mode.strip() for mode in modes.split(",")]
+            _write_report(source, output or Path(f"{name}.html"), name, numbers, names, overwrite)
+
+
+def _write_report(
+    source: Path, output: Path, title: str, components: Iterator[int] | None, modes: list[str] | None, overwrite: bool
+) -> None:
+    from hpctensor.io.models import read_model
+    from hpctensor.io.outputs import claimed_outputs, whole_file
+    from hpctensor.parallel.communicator import Communicator
+
+    ending = output.suffix.lower()
+    if ending not in (".html", ".htm", ".png", ".pdf"):
+        raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
+    with claimed_outputs([output], [source], overwrite, Communicator()):
+        content = read_model(source)
+
+        from hpctensor.report.formats import write_html, write_pdf, write_png
+
+        with whole_file(output) as temporary:
+            if ending in (".png", ".pdf"):
+                (write_png if ending == ".png" else write_pdf)(temporary, content, components, modes)
+            else:
+                write_html(temporary, content, components, modes, title)
+    print(f"Saved {output}", flush=True)
+
+
+def schema() -> None:
+    """Print the JSON Schema of a configuration, for an editor."""
+    from hpctensor.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,1 +1,0 @@
-"""Scaling studies: planning the runs, making them here or under Slurm, and collecting their times."""

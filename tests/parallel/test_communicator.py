@@ -1,0 +1,105 @@
+"""How MPI is started and asked, and how a job ends."""
+
+import ctypes
+import os
+from types import SimpleNamespace
+
+import pytest
+from rigs import launch
+
+from hpctensor.parallel.communicator import _is_cuda_aware
+
+FAILING = """
+import sys, numpy, polars, hpctensor as ht
+from hpctensor.parallel import communicator
+communicator._SECONDS_TO_AGREE = 0.2
+def fail(*_):
+    if communicator.this_launch().index == 1:
+        raise {error}
+x, quick = numpy.ones((3, 3, 3)), dict(backend="numpy", starts=1, max_iterations=2)
+{call}
+"""
+IN_FIT = "ht.fit(x, 1, progress=fail, **quick)"
+PANIC = "polars.exceptions.PanicException('lost')"
+
+
+@pytest.mark.parametrize(
+    ("error", "call", "status", "message"),
+    [
+        (PANIC, IN_FIT, 1, "PanicException: lost"),
+        ("SystemExit(7)", IN_FIT, 7, "status 7"),
+        ("SystemExit(0)", "ht.stream(x, 1, mode='mode0', progress=fail, **quick)", 1, "SystemExit"),
+        ("ht.InputError('only here')", IN_FIT, 2, "only here"),
+        ("KeyError('between calls')", "m = ht.fit(x, 1, **quick); fail(); m.save('m.h5')", 1, "between calls"),
+        (
+            PANIC,
+            "m = ht.fit(x, 1, **quick); communicator.Communicator.gather = lambda *_: fail() or []\n"
+            "try: m.factors['mode0']\nexcept BaseException: pass",
+            1,
+            "PanicException: lost",
+        ),
+        (
+            PANIC,
+            "import hpctensor.cli as c, hpctensor.io.dataset as d; d.read_dataset = lambda _, comm, __: fail() or "
+            "comm.sum([1]); sys.argv[1:] = ['info', 'x.tns']; c.main()",
+            1,
+            "PanicException: lost",
+        ),
+    ],
+    ids=["panic", "exit", "clean exit", "unshared refusal", "in the script", "gathering a factor", "command"],
+)
+def test_any_exception_on_one_process_ends_the_job(tmp_path, error, call, status, message):
+    done = launch("-c", FAILING.format(error=error, call=call), processes=2, folder=tmp_path, seconds=60)
+    assert done.returncode == status and message in done.stderr, done.stderr
+
+
+def test_mpi_is_asked_for_no_more_than_is_used_and_believed_over_a_sites_variable():
+    script = (
+        "from hpctensor.parallel.communicator import world\n"
+        "comm = world()\n"
+        "from mpi4py import MPI\n"
+        "assert MPI.Query_thread() == MPI.THREAD_FUNNELED\n"
+        "assert not comm.takes_device_arrays"
+    )
+    variables = {"MPICH_GPU_SUPPORT_ENABLED": "1", "HPCTENSOR_CUDA_AWARE_MPI": "", "CUDA_VISIBLE_DEVICES": ""}
+    done = launch("-c", script, processes=2, environment=variables, seconds=60)
+    assert done.returncode == 0, done.stderr
+
+
+def mpich(status, answer):
+    def query(kind, pointer):
+        pointer[0] = answer if kind == 0 else 0
+        return status
+
+    return {"MPIX_GPU_query_support": query, "MPIX_Query_cuda_support": pytest.fail}
+
+
+SAYS_YES = {"MPIX_Query_cuda_support": lambda: 1}
+SITE = {"MPICH_GPU_SUPPORT_ENABLED": "1"}
+CRAY = "MPI VERSION    : CRAY MPICH version 8"
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "symbols", "variables", "expected"),
+    [
+        ("MPICH", 4, mpich(0, 1), {}, True),
+        ("MPICH", 4, mpich(0, 1), {"HPCTENSOR_CUDA_AWARE_MPI": "0"} | SITE, False),
+        ("MPICH", 4, mpich(0, 0), SITE, False),
+        ("MPICH", 3, mpich(12, 1), SITE, False),
+        ("MPICH", 3, {}, SITE, False),
+        ("MPICH", 3, {}, {"HPCTENSOR_CUDA_AWARE_MPI": "1"}, True),
+        (CRAY, 8, mpich(0, 1), SITE, True),
+        (CRAY, 8, mpich(0, 1), {}, False),
+        (CRAY, 8, mpich(0, 0), SITE, False),
+        ("MVAPICH2", 2, SAYS_YES, {}, False),
+        ("MVAPICH2", 2, SAYS_YES, {"MV2_USE_CUDA": "1"}, True),
+        ("Open MPI", 4, SAYS_YES, {}, False),
+        ("Open MPI", 5, SAYS_YES, {}, True),
+        ("Open MPI", 5, {"MPIX_Query_cuda_support": lambda: 0}, SITE, False),
+    ],
+)
+def test_each_librarys_answer_on_cuda_is_read_as_it_is_meant(monkeypatch, name, major, symbols, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(**symbols))
+    mpi = SimpleNamespace(get_vendor=lambda: (name, (major, 0, 0)), Get_library_version=lambda: name, __file__="")
+    assert _is_cuda_aware(mpi) is expected
