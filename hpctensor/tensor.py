@@ -79,6 +79,17 @@ class SparseTensor:
     """Table rows that were not used, by cause, over all processes."""
 
 
+@dataclass(frozen=True)
+class Standardization:
+    """How a tensor's values were changed, for each row of one mode: to (value - mean) / deviation."""
+
+    mode: str
+    labels: np.ndarray
+    means: np.ndarray
+    deviations: np.ndarray
+    """Infinite for a row whose values were all the same, or that had none."""
+
+
 @dataclass
 class Dataset:
     """Tensors whose indices point into one list of labels for each mode."""
@@ -88,3 +99,5 @@ class Dataset:
     """Numbers, or an object array of `str`. The same on every process."""
     overlaps: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
+    standardizations: dict[str, Standardization] = field(default_factory=dict)
+    """For each tensor that was standardized, what was applied, with a row for each of the mode's labels."""

@@ -1,16 +1,18 @@
 """Reads data, and numbers their rows as a model does."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hpctensor.analysis.recorded import recorded_sources
-from hpctensor.analysis.units import in_recorded_units, unstandardized
+from hpctensor.analysis.units import recorded_standardization
 from hpctensor.errors import InputError
-from hpctensor.io.dataset import read_dataset, shown
-from hpctensor.io.numbering import are_indices, find_rows
+from hpctensor.io.dataset import read_dataset
+from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, match_rows
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor
@@ -30,11 +32,19 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
     There its cells say nothing of the new rows, so they are left out and counted.
     """
     recorded, threads = recorded_sources(model, {}, comm), threads_per_process(comm)
-    dataset = read_dataset({name: unstandardized(source) for name, source in sources.items()}, comm, threads)
-    for mode, labels in dataset.labels.items():
-        if not any(source.table_modes[mode].names for source in sources.values() if mode in source.table_modes):
-            is_raw = any(mode in source.table_modes for source in sources.values())
-            dataset.labels[mode] = shown(mode, labels, recorded, comm) if is_raw else labels
+    # An array is taken as it stands.
+    tables = {name: source for name, source in sources.items() if source.table_modes}
+    standardizations = {
+        name: found for name in tables if (found := recorded_standardization(name, recorded[name], model, comm))
+    }
+    dataset = read_dataset(
+        {name: _unstandardized(source) for name, source in sources.items()},
+        comm,
+        threads,
+        spelling=_spelling_of(model, tables),
+        standardizations=standardizations,
+        named_as=recorded,
+    )
     tensors, covered = [], {}
     for tensor in dataset.tensors:
         name, source = tensor.name, sources[tensor.name]
@@ -43,7 +53,6 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
                 f"Tensor {name} has the modes {', '.join(tensor.modes)}, but the model's has "
                 f"{', '.join(model.modes[name])}. Make them agree."
             )
-        in_recorded_units(tensor, dataset.labels, source, recorded[name], model, comm)
         moves = [
             np.arange(len(dataset.labels[mode]))
             if mode == free
@@ -58,6 +67,31 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
     return Aligned(Dataset(tensors, joined), covered)
 
 
+def _unstandardized(source: Source) -> Source:
+    """New data are never standardized by their own means."""
+    modes = {name: mode.model_copy(update={"standardize": None}) for name, mode in source.table_modes.items()}
+    return source.model_copy(update={"modes": modes}) if source.wide_mode else source
+
+
+def _spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:
+    """Where the model has a code such as 250.0, new data that hold only such codes are no numbers either."""
+    codes = {
+        mode
+        for mode, labels in model.labels.items()
+        if labels.dtype == object and any(re.match(WHOLE_WITH_ZEROS, label) for label in labels)
+    }
+    return Spelling(
+        tensors={
+            name: {
+                mode.column: ColumnSpelling(labels="text")
+                for key, mode in source.table_modes.items()
+                if key in codes and mode.column
+            }
+            for name, source in tables.items()
+        }
+    )
+
+
 def _model_rows(labels: np.ndarray, known: np.ndarray, mode: str, source: Source, recorded: Source) -> np.ndarray:
     """Rows go by position where one side merely counts them: an array from 0, and most files from 1."""
     if not source.table_modes and are_indices(labels):
@@ -67,7 +101,13 @@ def _model_rows(labels: np.ndarray, known: np.ndarray, mode: str, source: Source
             return np.arange(len(labels))
         if not source.path or was_an_array:
             raise InputError(f"The data have {len(labels):,} rows of {mode}, but the model has {len(known):,}.")
-    return find_rows(labels, known)
+    is_written = source.table_modes and source.path and known.dtype == object
+    rows = match_rows(as_text(labels) if is_written else labels, known)
+    shared = np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)
+    if len(shared) and source.statistic[0] not in ("count", "sum"):
+        first, second, *_ = labels[rows == shared[0]]
+        raise InputError(f'The model has one row of {mode} for "{first}" and "{second}". Write them in one way.')
+    return rows
 
 
 def _moved(

@@ -14,8 +14,8 @@ from hpctensor.analysis.recorded import one_tensor, recorded_sources
 from hpctensor.analysis.values import values_at
 from hpctensor.errors import InputError
 from hpctensor.io.files import format_of, open_bytes, reading
+from hpctensor.io.labels import are_indices
 from hpctensor.io.models.labelled_csv import label_series
-from hpctensor.io.numbering import are_indices
 from hpctensor.io.sources import Source
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator

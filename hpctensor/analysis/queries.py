@@ -11,29 +11,28 @@ import polars as pl
 
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
+from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.modes import Mode
-from hpctensor.io.numbering import find_rows
 from hpctensor.io.reading import Axis
-from hpctensor.io.sharing import read_shared
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
-from hpctensor.io.tables.columns import Columns
-from hpctensor.io.tables.distinct import distinct_rows
-from hpctensor.io.tables.header import Chosen, Wanted, plain
-from hpctensor.io.tables.placement import Placement
+from hpctensor.io.tables.columns import ColumnParser
+from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import Table
+from hpctensor.io.text import read_shared
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 
 
 @dataclass(frozen=True)
-class _AnyOf(Wanted):
+class _AnyOf(Selection):
     """Forgets the columns that a table does not have."""
 
     columns: dict[str, str]
 
-    def find(self, names: Sequence[str], place: Path | str) -> Chosen:
+    def find(self, names: Sequence[str], place: Path | str) -> Positions:
         present = set(map(plain, names))
         for column in [column for column in self.columns if plain(column) not in present]:
             del self.columns[column]
@@ -47,23 +46,25 @@ def rows_in_table(
     source, key, alone = sources[tensor], f"tensors.{tensor}", Communicator()
     raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
     wanted, paths = _AnyOf(dict.fromkeys([*model.modes[tensor], *raw_columns], key)), [cells] * isinstance(cells, Path)
-    reader = TableReader(key, paths, source.encoding, wanted, alone, None if paths else cells)
+    # The questions are a file of their own, which need not have the form of the one that was fitted.
+    questions = source.model_copy(update={"data": None if paths else cells, "quotes": None, "sheet": None})
+    reader = TableReader(key, paths, questions, wanted, alone)
     read_shared(reader.tasks, alone)
-    columns = Columns(reader.table if paths else replace(reader.table, name="The table of cells"), source, key)
+    parser = ColumnParser(reader.table if paths else replace(reader.table, name="The table of cells"), source, key)
     rows: list[np.ndarray] = []
     used: dict[str, pl.Series] = {}
     for mode in model.modes[tensor]:
-        own, names = _rows_of(mode, columns, model.labels[mode], sources)
+        own, names = _rows_of(mode, parser, model.labels[mode], sources)
         rows.append(own)
-        used |= {name: columns.table.columns[name].alias(name) for name in names}
+        used |= {name: parser.table.columns[name].alias(name) for name in names}
     return rows, list(used.values())
 
 
 def _rows_of(
-    name: str, columns: Columns, labels: np.ndarray, sources: Mapping[str, Source]
+    name: str, parser: ColumnParser, labels: np.ndarray, sources: Mapping[str, Source]
 ) -> tuple[np.ndarray, list[str]]:
     """From the columns that the fit read, or else from one with the mode's own name, which holds labels."""
-    table, mode = columns.table, columns.source.table_modes.get(name)
+    table, mode = parser.table, parser.source.table_modes.get(name)
     raw = mode.own_columns if mode else []
     has_raw = bool(raw) and all(column in table.columns for column in raw)
     if not has_raw and name not in table.columns:
@@ -77,31 +78,37 @@ def _rows_of(
         return np.zeros(0, np.int64), used
     rows = np.full(1, -1)
     if list(map(plain, used)) == [plain(name)]:
-        axis, places = distinct_rows(table.columns[used[0]], columns.source.decimal, table.comm)
-        rows = find_rows(axis.labels, labels)[places]
+        # As they are written, since these rows may be too few to show that 250.0 is a code.
+        label_type = None if table.kinds(used[0]) == {"value"} else "text"
+        axis, places = distinct_rows(parser, used[0], np.ones(len(table.columns[used[0]]), bool), label_type)
+        rows = match_rows(axis.labels, labels)[places]
     # A number in a column called hour is an hour, and never a time to take the hour of.
     if (rows < 0).any() and mode and (has_raw or (len(raw) < 2 and not mode.part)):
-        axis, places = _placed(name, mode.model_copy(update={"columns": used}), columns)
+        axis, places = _placed(name, mode.model_copy(update={"columns": used}), parser)
         # Names that are mistyped are not to be blamed on the table of names.
         with nullcontext() if has_raw and (rows < 0).all() else suppress(InputError):
-            rows = find_rows(shown(name, axis.labels, sources, table.comm), labels)[places]
+            placed = shown(name, axis.labels, sources, table.comm)
+            as_written = labels.dtype == object and table.kinds(used[0]) != {"value"}
+            rows = match_rows(as_text(placed) if as_written else placed, labels)[places]
     _refuse_unknown(table, used[0], rows < 0, name, labels)
     return rows, used
 
 
-def _placed(name: str, mode: Mode, columns: Columns) -> tuple[Axis, np.ndarray]:
-    table, column = columns.table, mode.own_columns[0]
+def _placed(name: str, mode: Mode, parser: ColumnParser) -> tuple[Axis, np.ndarray]:
+    table, column = parser.table, mode.own_columns[0]
     if table.columns[column].dtype.is_temporal():
         mode = mode.model_copy(update={"format": None, "unit": None, "origin": None})
-        columns = replace(columns, source=columns.source.model_copy(update={"modes": {name: mode}, "where": None}))
+        parser = replace(parser, source=parser.source.model_copy(update={"modes": {name: mode}, "where": None}))
+    if not mode.is_binned and not mode.type and len(mode.own_columns) == 1 and table.kinds(column) != {"value"}:
+        mode = mode.model_copy(update={"type": "text"})
     if mode.part and table.columns[column].cast(pl.String).str.contains(":").any():
         # A fit refuses hours of times that are all midnight, but a question may well be about midnight.
-        return part_rows(columns.times(column, mode, f"{columns.key}.modes.{name}"), mode)
+        return part_rows(parser.times(column, mode, f"{parser.key}.modes.{name}"), mode)
     limits = {"start": None, "until": None} if mode.part else {"empty_bins": "drop"}
-    placement = Placement(columns, name, mode.model_copy(update=limits))
-    for _, is_outside in placement.out_of_range():
+    indexer = ModeIndexer(parser, name, mode.model_copy(update=limits))
+    for _, is_outside in indexer.out_of_range():
         table.refuse(column, is_outside, f"lies outside the model's {name}. Correct it, or remove the row.")
-    return placement.rows(np.ones(len(table.columns[column]), bool))
+    return indexer.rows(np.ones(len(table.columns[column]), bool))
 
 
 def _refuse_unknown(table: Table, column: str, is_unknown: np.ndarray, mode: str, labels: np.ndarray) -> None:

@@ -22,9 +22,9 @@ def info(
 ) -> None:
     """Describe a tensor, a model, or the tensors of a configuration."""
     with job() as comm:
+        from hpctensor.io.cells import describe
         from hpctensor.io.dataset import read_dataset
-        from hpctensor.io.describe import describe, describe_model
-        from hpctensor.io.models import IMPORTED, is_model
+        from hpctensor.io.models import IMPORTED, describe_model, is_model
         from hpctensor.parallel.communicator import threads_per_process
 
         with comm.agreement():

@@ -22,8 +22,8 @@ from hpctensor.cluster.planted import (
 )
 from hpctensor.config import Config, as_yaml
 from hpctensor.errors import InputError
+from hpctensor.io.cells import describe
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.describe import describe
 from hpctensor.io.files import format_of, stem_of, tensor_paths
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.io.write import check_tensor_name, write_rounds

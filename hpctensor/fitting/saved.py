@@ -9,8 +9,8 @@ import numpy as np
 from hpctensor.errors import InputError
 from hpctensor.fitting.initial import balanced, marginal_factors
 from hpctensor.fitting.placement import WEIGHTS_PREFIX
+from hpctensor.io.labels import are_indices, match_rows
 from hpctensor.io.models import goes_by_position, read_model
-from hpctensor.io.numbering import are_indices, find_rows
 from hpctensor.ktensor import Ktensors
 from hpctensor.objective.coupled import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -76,7 +76,7 @@ def _saved_rows(path: Path, model: Ktensors, saved: str, mode: str, labels: Mapp
         return np.arange(len(ours))
     if goes_by_position(model):
         raise InputError(f"init: {path} has {len(theirs):,} rows for mode {mode}, and the data have {len(ours):,}.")
-    rows = find_rows(ours, theirs)
+    rows = match_rows(ours, theirs)
     if (rows < 0).all():
         raise InputError(f"init: {path} has none of the labels of mode {mode}. Start from a model of such data.")
     return rows

@@ -11,7 +11,7 @@ from hpctensor.io.fields import Keys, Point, Time, Width
 Unit = Annotated[Literal["ns", "us", "ms", "s", "min", "h", "d", "w"], BeforeValidator(lambda word: unit_of(str(word)))]
 
 
-class Spelling(Keys):
+class TimeFormat(Keys):
     """How a column writes times: as text in a `format`, or as a number of `unit` since `origin`."""
 
     format: str | None = None
@@ -19,11 +19,11 @@ class Spelling(Keys):
     origin: Time | None = None
 
     @property
-    def is_spelt(self) -> bool:
+    def has_format(self) -> bool:
         return bool(self.format or self.unit)
 
     @model_validator(mode="after")
-    def _check_spelling(self) -> Self:
+    def _check_format(self) -> Self:
         if self.format and self.unit:
             raise ValueError("`format` is for text, and `unit` for numbers. Remove one of them")
         if self.origin and not self.unit:

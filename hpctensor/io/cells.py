@@ -1,13 +1,14 @@
-"""Brings together the entries that list one cell, wherever in the job they are."""
+"""Brings together the entries that list one cell, wherever in the job they are, and takes statistics of cells."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from hpctensor.backends.tiling import run_starts
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Entries
+from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 _SAMPLES_A_BUCKET = 64
 
@@ -58,3 +59,47 @@ def _by_bucket(chunk: Entries, shape: Sequence[int], splitters: np.ndarray) -> I
     order = np.argsort(buckets, kind="stable").astype(np.uint32)
     edges = np.searchsorted(buckets[order], np.arange(len(splitters) + 2))
     return (chunk[order[start:stop]] for start, stop in pairwise(edges))
+
+
+def row_statistics(
+    chunks: Sequence[Entries], mode: int, rows: int, comm: Communicator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of each row's cells, which are listed once each. Collective."""
+
+    def totals(values: Iterable[np.ndarray]) -> np.ndarray:
+        own = (np.bincount(chunk.coords[mode], each, rows) for chunk, each in zip(chunks, values, strict=True))
+        return comm.sum(sum(own, np.zeros(rows)))
+
+    counts = totals(np.ones(len(chunk)) for chunk in chunks)
+    means = totals(chunk.values for chunk in chunks) / np.maximum(counts, 1)
+    squares = totals((chunk.values - means[chunk.coords[mode]]) ** 2 for chunk in chunks)
+    deviations = np.sqrt(squares / np.maximum(counts, 1))
+    # A constant row becomes zeros, not its rounding errors enlarged.
+    return means, np.where(deviations > 1e-11 * abs(means), deviations, np.inf)
+
+
+def describe(dataset: Dataset, comm: Communicator) -> dict[str, Any]:
+    """Facts that JSON can hold, the same on every process. Collective."""
+    tensors = {
+        tensor.name: _describe_tensor(tensor, [len(dataset.labels[mode]) for mode in tensor.modes], comm)
+        for tensor in dataset.tensors
+    }
+    return {"tensors": tensors, "overlaps": dataset.overlaps}
+
+
+def _describe_tensor(tensor: SparseTensor, shape: list[int], comm: Communicator) -> dict[str, Any]:
+    counts, total = np.zeros(3, np.int64), 0.0
+    for cells in filter(None, distinct_cells(tensor.chunks, shape, comm)):
+        counts += np.array([len(cells), np.sum(cells.values == 0), np.sum(np.isnan(cells.values))])
+        total += np.nansum(cells.values)
+    listed, zeros, missing = comm.sum(counts).tolist()
+    return {
+        "modes": list(tensor.modes),
+        "shape": shape,
+        "nonzeros": listed - zeros - missing,
+        "listed_zeros": zeros if tensor.absent == "missing" else 0,
+        "listed_missing": missing,
+        "sum": float(comm.sum([total])[0]),
+        "absent": tensor.absent,
+        "left_out": tensor.left_out,
+    }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -9,38 +10,73 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.arrays import read_array
+from hpctensor.io.cells import row_statistics
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import JoinedMode, join
+from hpctensor.io.labels import match_rows
+from hpctensor.io.labels.coupling import JoinedMode, join
 from hpctensor.io.reading import Reading
-from hpctensor.io.relabelling import relabelled
-from hpctensor.io.sharing import Task, read_shared
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensor_files import check_tensor_files, tensor_reader
+from hpctensor.io.text import Task, read_shared
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, index_type
+from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, Standardization, index_type
 
 
-def read_dataset(sources: Mapping[str, Source], comm: Communicator, threads: int = 1) -> Dataset:
-    """Each process reads its part of every tensor, on at most `threads` threads. Collective."""
-    # Polars looks at this once, when it is imported, so the readers are imported no earlier.
+@dataclass
+class ReadDataset(Dataset):
+    spelling: Spelling = field(default_factory=Spelling)
+    """The spelling that the reading was given, with all that these files have settled besides."""
+
+
+def read_dataset(
+    sources: Mapping[str, Source],
+    comm: Communicator,
+    threads: int = 1,
+    *,
+    spelling: Spelling | None = None,
+    standardizations: Mapping[str, Standardization] | None = None,
+    named_as: Mapping[str, Source] | None = None,
+) -> ReadDataset:
+    """Each process reads its part of every tensor, on at most `threads` threads. Collective.
+
+    Tables are read under the `spelling` that earlier files have settled. A tensor that is in `standardizations` gets
+    those means and deviations, by label, whatever its keys say; a row that they lack gets missing values. A table's
+    mode that has no `names` of its own takes those of `named_as`.
+    """
+    # Polars looks at the first once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
+    # Without this it panics on any Parquet file that has a column in a zone such as +05:30.
+    os.environ["POLARS_IGNORE_TIMEZONE_PARSE_ERROR"] = "1"
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)
-    readings = _read(sources, files, comm)
+    readings, spelling = _read(sources, files, spelling or Spelling(), comm)
     for name, reading in readings.items():
-        _check_values(reading, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
+        _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
         for mode, keys in sources[name].labelled_modes.items():
+            from hpctensor.io.labels.assigned import relabelled
+
             reading.axes[mode] = relabelled(reading.axes[mode], keys, f"tensors.{name}.modes.{mode}", comm)
+    tables = [name for name, source in sources.items() if source.table_modes]
     modes = {
-        mode: join(mode, {name: each.axes[mode] for name, each in readings.items() if mode in each.axes})
+        mode: join(mode, {name: each.axes[mode] for name, each in readings.items() if mode in each.axes}, tables)
         for mode in dict.fromkeys(mode for reading in readings.values() for mode in reading.axes)
     }
-    return Dataset(
+    labels = {}
+    for mode, joined in modes.items():
+        uses = [source.table_modes[mode] for source in sources.values() if mode in source.table_modes]
+        borrows = uses and not any(use.names for use in uses)
+        labels[mode] = shown(mode, joined.labels, named_as if named_as and borrows else sources, comm)
+    dataset = ReadDataset(
         tensors=[_coupled(name, reading, modes) for name, reading in readings.items()],
-        labels={mode: shown(mode, joined.labels, sources, comm) for mode, joined in modes.items()},
+        labels=labels,
         overlaps={mode: joined.overlaps for mode, joined in modes.items() if joined.overlaps},
+        spelling=spelling,
     )
+    for tensor in dataset.tensors:
+        _standardize(dataset, tensor, sources[tensor.name], (standardizations or {}).get(tensor.name), comm)
+    return dataset
 
 
 def _files(name: str, source: Source) -> list[Path]:
@@ -56,7 +92,9 @@ def _files(name: str, source: Source) -> list[Path]:
     return paths
 
 
-def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Communicator) -> dict[str, Reading]:
+def _read(
+    sources: Mapping[str, Source], files: dict[str, list[Path]], spelling: Spelling, comm: Communicator
+) -> tuple[dict[str, Reading], Spelling]:
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
     tasks: list[Task] = []
     finish: dict[str, Callable[[], Reading]] = {}
@@ -65,36 +103,65 @@ def _read(sources: Mapping[str, Source], files: dict[str, list[Path]], comm: Com
         key, paths = f"tensors.{name}", files[name]
         if source.table_modes:
             can_share = paths and not source.wide_mode
-            tables.setdefault((*paths, source.encoding) if can_share else name, {})[name] = source
+            how = source.encoding, source.quotes, source.sheet, source.missing_values, source.named_cells
+            tables.setdefault((*paths, repr(how)) if can_share else name, {})[name] = source
         elif paths:
             own_tasks, finish[name] = tensor_reader(key, source, paths, comm)
             tasks += own_tasks
         else:
             finish[name] = partial(read_array, key, source, comm)
+    spellings: dict[str, dict[str, ColumnSpelling]] = {}
     for users in tables.values():
         from hpctensor.io.tables.events import columns_of, tabulate
         from hpctensor.io.tables.reader import TableReader
 
         first, source = next(iter(users.items()))
-        reader = TableReader(f"tensors.{first}", files[first], source.encoding, columns_of(users), comm, source.data)
+        known = {column: facts for name in users for column, facts in spelling.tensors.get(name, {}).items()}
+        reader = TableReader(f"tensors.{first}", files[first], source, columns_of(users), comm, known)
+        spellings |= dict.fromkeys(users, known)
         tasks += reader.tasks
         finish |= {name: partial(tabulate, f"tensors.{name}", users[name], reader, comm) for name in users}
     read_shared(tasks, comm)
-    return {name: finish[name]() for name in sources}
+    readings = {name: finish[name]() for name in sources}
+    settled = {name: columns for name, columns in spellings.items() if columns}
+    return readings, Spelling(tensors=spelling.tensors | settled)
 
 
 def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
     """The labels under the `names` that any of the tensors gives the mode. Collective."""
     uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
     if lookups := {key: use.names for key, use in uses.items() if use and use.names}:
-        from hpctensor.io.tables.names import named
+        from hpctensor.io.labels.assigned import named
 
         return named(labels, lookups, comm)
     return labels
 
 
-def _check_values(reading: Reading, subject: str, comm: Communicator) -> None:
-    if not comm.max([int(any((np.abs(chunk.values) > 0).any() for chunk in reading.chunks))])[0]:
+def _standardize(
+    dataset: Dataset, tensor: SparseTensor, source: Source, given: Standardization | None, comm: Communicator
+) -> None:
+    """Gives the cells in each row of the wide mode a mean of 0 and a variance of 1, or applies what is `given`."""
+    mode = given.mode if given else source.wide_mode
+    if mode is None or not (given or source.table_modes[mode].standardize):
+        return
+    if mode not in tensor.modes:
+        raise InputError(f"Tensor {tensor.name} has no mode {mode}, along which the model's was standardized. Add it.")
+    n, labels = tensor.modes.index(mode), dataset.labels[mode]
+    if given:
+        rows = match_rows(labels, given.labels)
+        means, deviations = np.where(rows < 0, np.nan, given.means[rows]), given.deviations[rows]
+    else:
+        means, deviations = row_statistics(tensor.chunks, n, len(labels), comm)
+    for c, chunk in enumerate(tensor.chunks):
+        rows = chunk.coords[n]
+        tensor.chunks[c] = _narrow(Entries(chunk.coords, (chunk.values - means[rows]) / deviations[rows]))
+    if not given:
+        _check_values(tensor.chunks, f"Tensor {tensor.name}, once standardized,", comm)
+    dataset.standardizations[tensor.name] = Standardization(mode, labels, means, deviations)
+
+
+def _check_values(chunks: list[Entries], subject: str, comm: Communicator) -> None:
+    if not comm.max([int(any((np.abs(chunk.values) > 0).any() for chunk in chunks))])[0]:
         raise InputError(f"{subject} is empty: it has no value other than zero. Check the input.")
 
 

@@ -2,18 +2,15 @@
 
 import math
 import os
-import re
-from contextlib import suppress
 from datetime import date, datetime, time
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from hpctensor.io.dates import read_time
 from hpctensor.io.durations import MONTHS, SECONDS, counted_in, in_largest_unit
 
-_UNAMBIGUOUS_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _WIDEST = 10**12  # seconds; more would overflow a count of microseconds
 
 
@@ -53,6 +50,12 @@ def _read_column(given: Any) -> str:
     return str(given).strip()
 
 
+def _read_cell(given: Any) -> str:
+    if not isinstance(given, str | int | float):
+        raise ValueError('give the text of a cell, such as "-"')
+    return str(given).strip()
+
+
 def _check_distinct(columns: list[str]) -> list[str]:
     if len(set(columns)) < len(columns):
         raise ValueError(f'"{max(columns, key=columns.count)}" is listed twice. Remove one')
@@ -70,12 +73,8 @@ def _check_encoding(name: str) -> str:
 def _read_time(given: Any) -> datetime:
     if isinstance(given, date):
         return given if isinstance(given, datetime) else datetime.combine(given, time())
-    text = str(given).strip()
-    with suppress(ValueError):
-        return datetime.fromisoformat(text)
-    for day, clock in product(_UNAMBIGUOUS_DAYS, ("", " %H:%M", " %H:%M:%S")):
-        with suppress(ValueError):
-            return datetime.strptime(re.sub("[-/., ]+", " ", text), day + clock)
+    if found := read_time(str(given).strip()):
+        return found
     raise ValueError(f'"{given}" is not a time such as 2023-01-31 08:00')
 
 
@@ -109,6 +108,8 @@ Columns = Annotated[
     BeforeValidator(listed, json_schema_input_type=Column | list[Column]),
     AfterValidator(_check_distinct),
 ]
+Cell = Annotated[str, BeforeValidator(_read_cell, json_schema_input_type=str | float)]
+CellList = Annotated[list[Cell], BeforeValidator(listed, json_schema_input_type=Cell | list[Cell])]
 File = Annotated[Path, BeforeValidator(absolute, json_schema_input_type=str)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Time = Annotated[datetime, BeforeValidator(_read_time, json_schema_input_type=str)]

@@ -72,14 +72,14 @@ def check_format_version(path: Path, found: int, supported: int) -> None:
 
 
 def find_files(patterns: Sequence[Path]) -> list[Path]:
-    """The files that the patterns name, each once."""
+    """The files that the patterns name, each once. A folder stands for the Parquet files under it."""
     found = []
     for pattern in patterns:
         with reading(pattern):
             # What exists is taken literally, so a folder called "run[1]" is no pattern.
             base = next(path for path in (pattern, *pattern.parents) if path.exists())
             if base == pattern:
-                matches = [pattern]
+                matches = _parquet_files(pattern) or [pattern]
             else:
                 names = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
                 matches = sorted(base / name for name in names if (base / name).is_file())
@@ -89,6 +89,12 @@ def find_files(patterns: Sequence[Path]) -> list[Path]:
                 raise InputError(f"{pattern} is not an ordinary file. Name a file, or a pattern such as *.csv.")
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    """Spark and Hive keep their own files, and unfinished ones, under names that start with _ or a full stop."""
+    paths = [path for path in folder.rglob("*") if format_of(path) == "parquet" and path.is_file()]
+    return sorted(path for path in paths if not any(part[0] in "_." for part in path.relative_to(folder).parts))
 
 
 @contextmanager

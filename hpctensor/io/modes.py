@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from hpctensor.io.bin_keys import Bins, Spelling
+from hpctensor.io.bin_keys import Bins, TimeFormat
 from hpctensor.io.durations import DAY
 from hpctensor.io.fields import Column, Columns, Encoding, File, Keys, Name, Point, Word
 
@@ -23,13 +23,14 @@ class Names(Keys):
     encoding: Encoding | None = None
 
 
-class Mode(Spelling, Bins):
+class Mode(TimeFormat, Bins):
     """A row for each distinct value, for each bin (`every`, `edges`), or for each `part` of a time."""
 
     column: Column | None = None
     columns: Columns | None = None
     across: Literal["rest"] | Columns | None = None
     excepted: Columns | None = Field(None, alias="except")
+    type: Annotated[Literal["text", "number"], Word] | None = None
     standardize: bool | None = None
     part: Annotated[Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"], Word] | None = None
     edges: Annotated[list[float], Field(min_length=2)] | None = None
@@ -67,6 +68,8 @@ class Mode(Spelling, Bins):
             raise ValueError("give one of `column`, `columns` and `across`")
         if self.standardize and not self.across:
             raise ValueError("`standardize` goes with `across`. Remove it")
+        if self.type and self.is_binned:
+            raise ValueError("`type` is for labels that are not binned. Remove it")
         if self.excepted and self.across != "rest":
             raise ValueError("`except` goes with across: rest. Remove it")
         if len(self.own_columns) > 1 and (self.is_time or self.empty_bins == "keep"):
@@ -85,7 +88,7 @@ class Mode(Spelling, Bins):
             raise ValueError("`edges` must rise, and only the last may be infinite")
         if self.empty_bins and (self.part or self.every is None):
             raise ValueError("`empty_bins` goes with `every`, and not with `part`. Remove it")
-        if self.is_spelt and not self.is_time:
+        if self.has_format and not self.is_time:
             raise ValueError("`format` and `unit` are for times. Add `part`, or an `every` such as 1d")
         if self.format and self.part not in (None, "hour", "time_of_day"):
             directives = "mbBhjFDxcs+" if self.part == "month" else "dejFDxcs+"

@@ -17,13 +17,14 @@ from pydantic import (
 )
 
 from hpctensor.io.conditions import Where
-from hpctensor.io.fields import Column, Encoding, Keys, Name, Word, absolute, listed
+from hpctensor.io.fields import Cell, CellList, Column, Encoding, Keys, Name, Word, absolute, listed
 from hpctensor.io.modes import ListedMode, ListedModes, Mode, TableModes
 from hpctensor.tensor import MAX_ORDER, Absent
 
 __all__ = ["Name", "Source"]
 
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
+_TABLE_KEYS = ("where", "value", "timezone", "decimal", "missing_values", "quotes", "sheet")
 _STATISTICS = ("count", "sum", "mean", "max")
 _Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
 
@@ -44,7 +45,10 @@ class Source(Keys):
     value: str | dict[str, str] | None = None
     timezone: str | None = None
     decimal: Literal[".", ","] | None = None
+    missing_values: CellList | None = None
     encoding: Encoding | None = None
+    quotes: bool | None = None
+    sheet: Cell | None = None
     shape: list[PositiveInt] | None = None
     index_base: Literal[0, 1] | None = None
     array: str | None = None
@@ -58,6 +62,12 @@ class Source(Keys):
     def wide_mode(self) -> str | None:
         """The mode that has `across`."""
         return next((name for name, mode in self.table_modes.items() if mode.across), None)
+
+    @property
+    def named_cells(self) -> dict[str, list[str]]:
+        """For each column, the texts that `where` asks for, which therefore do not stand for an empty cell."""
+        cells = {column: condition.cells for column, condition in (self.where or {}).items()}
+        return {column: [cell for cell in cells[column] if isinstance(cell, str)] for column in cells}
 
     @property
     def labelled_modes(self) -> dict[str, ListedMode]:
@@ -133,7 +143,7 @@ class Source(Keys):
             return given
         raise ValueError("give count, any, {count: column}, {sum: column}, {mean: column} or {max: column}")
 
-    @field_validator("where", "value", "timezone", "decimal", "encoding", "shape", "index_base", "array")
+    @field_validator(*_TABLE_KEYS, "encoding", "shape", "index_base", "array")
     @classmethod
     def _refuse_if_ignored(cls, given: Any, info: ValidationInfo) -> Any:
         if given is None or "modes" not in info.data:
@@ -147,7 +157,7 @@ class Source(Keys):
             uses = [*modes.values(), *(info.data.get("where") or {}).values()]
             if key == "timezone" and not any(use.is_time for use in uses):
                 raise ValueError("has no effect, since no mode bins a time. Remove it")
-        elif key in ("where", "value", "timezone", "decimal"):
+        elif key in _TABLE_KEYS:
             raise ValueError("is for tables, whose `modes` map names to columns. Remove it")
         elif key == "shape" and modes and len(given) != len(modes):
             raise ValueError(f"has {len(given)} lengths for {len(modes)} modes")

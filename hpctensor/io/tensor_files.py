@@ -9,8 +9,8 @@ from hpctensor.errors import InputError
 from hpctensor.io.files import format_of, open_bytes, packing_of, reading
 from hpctensor.io.numbered import read_numbered
 from hpctensor.io.reading import Reading
-from hpctensor.io.sharing import Task
 from hpctensor.io.sources import Source
+from hpctensor.io.text import Task
 from hpctensor.parallel.communicator import Communicator
 
 # Where a format's signature stands, and what it is. Whatever has none is text.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctensor.io.numbering import find_rows, joined
+from hpctensor.io.labels import find_rows, joined
 from hpctensor.tensor import Dataset, Entries, SparseTensor, index_type
 
 

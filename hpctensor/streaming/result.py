@@ -7,7 +7,7 @@ import numpy as np
 from hpctensor.config import SolverConfig
 from hpctensor.fitting.components import Components
 from hpctensor.fitting.summary import describe_components
-from hpctensor.io.numbering import sort_order
+from hpctensor.io.labels import sort_order
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.streaming.tracker import Tracker

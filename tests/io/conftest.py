@@ -4,7 +4,7 @@ import pytest
 from xopen import xopen
 
 from hpctensor.errors import InputError
-from hpctensor.io import sharing, text
+from hpctensor.io import text
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
 
@@ -17,8 +17,7 @@ def everywhere(in_any_job):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes a few lines fill many blocks."""
-    for module in (text, sharing):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 40)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_labels_that_are_numbers_meet_ids_in_any_order(save, read, cells):
     [
         ("a\n", "has 1 labels, but tensors.x.modes.i has 2 rows"),
         ("name\na\nb\n", "no header"),
-        ("7\n7.0\n", 'line 2: "7" is on line 1 too'),
+        ("7.0\n7.0\n", 'line 2: "7" is on line 1 too'),
         ("a\n\nb\n", "line 2: the label is empty"),
         (b"\xe9\nb\n", "Set tensors.x.modes.i.encoding"),
     ],

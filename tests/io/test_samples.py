@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import pyttb
 
-from hpctensor.io.describe import describe
+from hpctensor.io.cells import describe
 
 # Shapes and sums from NumPy's and SciPy's readers.
 SAMPLES = {

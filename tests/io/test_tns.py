@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hpctensor.io.describe import describe
+from hpctensor.io.cells import describe
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 

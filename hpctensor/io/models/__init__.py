@@ -12,7 +12,7 @@ from hpctensor.io.files import check_compression, compression_of, create_bytes, 
 from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
-from hpctensor.io.models.result import read_result, write_result
+from hpctensor.io.models.result import read_result, read_summary, write_result
 from hpctensor.io.outputs import claimed_outputs, root_writer
 from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
@@ -93,3 +93,14 @@ def write_text(path: Path, pieces: Iterable[str], comm: Communicator) -> None:
 
 def _format_of(path: Path) -> str | None:
     return _FORMATS.get((path.with_suffix("") if compression_of(path) else path).suffix.lower())
+
+
+def describe_model(path: Path) -> dict[str, Any]:
+    """The summary of its fit. A model from `ktensor` text has no record of one, and gives its weights. Local."""
+    if h5py.is_hdf5(path) and (summary := read_summary(path))["status"] != IMPORTED:
+        return summary
+    model = read_model(path)
+    tensors = {
+        name: {**facts, "weights": model.weights[name].tolist()} for name, facts in model.summary["tensors"].items()
+    }
+    return {**model.summary, "tensors": tensors}

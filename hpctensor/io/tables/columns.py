@@ -1,49 +1,232 @@
-"""Reads the columns of a table in the way that one tensor's keys ask."""
+"""Reads the columns of a table as numbers, times or labels, in the way that one tensor's keys ask."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from hpctensor.errors import InputError
-from hpctensor.io.bin_keys import Spelling
+from hpctensor.io.bin_keys import TimeFormat
+from hpctensor.io.labels import WHOLE_WITH_ZEROS
 from hpctensor.io.sources import Source
-from hpctensor.io.tables.grids import on_clock
-from hpctensor.io.tables.numbers import read_numbers
-from hpctensor.io.tables.table import Table
+from hpctensor.io.tables.bins import on_clock
+from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.tables.times import read_times
+
+_MARKS: dict[Literal[".", ","], str] = {".": "a decimal point", ",": "a decimal comma"}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+class Labels(NamedTuple):
+    """The labels of this process's cells."""
+
+    cells: pl.Series
+    distinct: pl.Series
+    texts: pl.Series
+    """The label of each of the distinct cells."""
+    is_text: bool
+    """Whether they are text even if they all look like numbers."""
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each of the distinct cells to one for each cell."""
+        return self.cells.replace_strict(self.distinct, pl.Series(values)).to_numpy() if len(values) else values
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Its methods are collective."""
+class ColumnParser:
+    """Parses a table's columns for one tensor. Its methods are collective."""
 
     table: Table
     source: Source
     key: str
 
     def numbers(self, column: str) -> np.ndarray:
+        """Finite floats, and NaN for empty cells."""
         if (how := ("numbers", column, self.source.decimal)) not in self.table.parsed:
-            self.table.parsed[how] = read_numbers(self.table, column, self.source.decimal, self.key)
+            cells = self.table.columns[column]
+            numbers = cells.cast(pl.Float64) if cells.dtype.is_numeric() else self._parse_numbers(column)
+            is_infinite = numbers.is_infinite().fill_null(False)
+            self.table.refuse(column, is_infinite, "is infinite. Correct it, or empty the cell.")
+            self.table.parsed[how] = numbers.to_numpy()
         return self.table.parsed[how]
 
-    def times(self, column: str, spelling: Spelling, own_key: str, implied: str | None = None) -> np.ndarray:
-        """A column is spelt one way, so a format or a unit given for one of its uses serves the others."""
+    def times(self, column: str, form: TimeFormat, own_key: str, implied: str | None = None) -> np.ndarray:
+        """A column is written one way, so a format or a unit given for one of its uses serves the others."""
         others = [mode for mode in self.source.table_modes.values() if column in mode.own_columns]
-        uses = [spelling, *others, (self.source.where or {}).get(column, spelling)]
-        spelling = next((use for use in uses if use.is_spelt), Spelling(format=implied))
-        if spelling.is_spelt and self.table.columns[column].dtype.is_temporal():
-            word = "unit" if spelling.unit else "format"
+        uses = [form, *others, (self.source.where or {}).get(column, form)]
+        form = next((use for use in uses if use.has_format), TimeFormat(format=implied))
+        if form.has_format and self.table.columns[column].dtype.is_temporal():
+            word = "unit" if form.unit else "format"
             raise InputError(
                 f"{own_key}.{word} has no effect, since {self.table.name} stores {column} as times. Remove it."
             )
         zone = self.source.timezone
-        if (how := ("times", column, spelling.format, spelling.unit, spelling.origin, zone)) not in self.table.parsed:
-            numbers = self.numbers(column) if spelling.unit else None
-            self.table.parsed[how] = read_times(self.table, column, spelling, numbers, zone, self.key, own_key)
+        if (how := ("times", column, form.format, form.unit, form.origin, zone)) not in self.table.parsed:
+            numbers = self.numbers(column) if form.unit else None
+            self.table.parsed[how] = read_times(self.table, column, form, numbers, zone, self.key, own_key)
         return self.table.parsed[how]
 
     def limit(self, limit: float | datetime | None, own_key: str) -> Any:
-        """In the type of a column, and on its clock."""
+        """A limit in the type of a column, and on its clock."""
         return on_clock(limit, self.source.timezone, own_key)
+
+    def labels(self, column: str, rows: np.ndarray, label_type: str | None, settle: bool = True) -> Labels:
+        """The labels in some rows, none of them empty. With `settle`, what they show holds for later files too."""
+        cells = (self._exact_numbers(column) if label_type == "number" else self.table.columns[column]).filter(rows)
+        distinct, kinds = cells.unique(), self.table.kinds(column)
+        texts = cell_texts(distinct)
+        if "untyped" in kinds and label_type != "number":
+            texts = tidied(texts)
+            numbers = respelled(texts, self.source.decimal)
+            if label_type is None and self.table.comm.max([int((numbers != texts).any())])[0]:
+                label_type = self._label_type(column, rows)
+                texts = numbers if label_type == "number" else texts
+                if settle:
+                    self.table.learn(column, labels=label_type)
+                return Labels(cells, distinct, texts, "string" in kinds)
+        return Labels(cells, distinct, texts, label_type == "text" or (label_type is None and "string" in kinds))
+
+    def _label_type(self, column: str, rows: np.ndarray) -> str:
+        """Whether 7.0 is a number. The first file to write one so decides, unless some file tells 7 from 7.0."""
+        if (known := self.table.known(column).labels) == "text":
+            return known
+        parts = defaultdict(list)
+        for run, part in self.table.slices(column):
+            if run.kind == "untyped":
+                parts[run.file].append(self.table.columns[column][part].filter(rows[part]).unique())
+        own = {file: tidied(pl.concat(parts[file]).unique()) for file in parts}
+        styles = self._united({file: _styles(texts, self.source.decimal) for file, texts in own.items()})
+        # Only a file that writes one number in two ways can hold two spellings of one.
+        mixed = self._united({file: set(texts) for file, texts in own.items() if _is_mixed(styles[file])})
+        if any(_has_twins(pl.Series(list(texts)), self.source.decimal) for texts in mixed.values()):
+            if known:
+                raise InputError(
+                    f"{self.table.name}: {column} writes one number in two ways, as in 7 and 7.0, which earlier files "
+                    "had as one label. Set the mode's type to text or number, and start again."
+                )
+            return "text"
+        first = next((styles[file] for file in sorted(styles) if "respelled" in styles[file]), {"text"})
+        return known or ("number" if _are_numbers(first) else "text")
+
+    def _united(self, own: dict[int, set[str]]) -> dict[int, set[str]]:
+        """Each file's set, over all the processes that have read a part of it."""
+        united: dict[int, set[str]] = defaultdict(set)
+        for each in self.table.comm.allgather(own):
+            for file, found in each.items():
+                united[file] |= found
+        return united
+
+    def _exact_numbers(self, column: str) -> pl.Series:
+        cells = self.table.columns[column]
+        integers = cell_texts(cells).str.replace(WHOLE_WITH_ZEROS, "$1").cast(pl.Int64, strict=False)
+        if not self.table.comm.max(
+            [int(((integers.is_null() & cells.is_not_null()).to_numpy() & self.table.needed).any())]
+        )[0]:
+            return integers
+        numbers = self.numbers(column)
+        self.table.refuse(column, abs(numbers) >= 2**53, "has too many digits for a number. Set the type to text.")
+        return pl.Series(numbers)
+
+    def _parse_numbers(self, column: str) -> pl.Series:
+        table, decimal = self.table, self.source.decimal
+        text, known = table.columns[column].cast(pl.String), table.known(column).decimal_marks
+        plain = text.cast(pl.Float64, strict=False).fill_nan(None)
+        are_plain = not table.comm.max([plain.null_count() - text.null_count()])[0]
+        allowed = (decimal,) if decimal else known
+        if are_plain and table.kinds(column) <= {"value"}:
+            return plain
+        # Semicolons come from lands where 1.234 may be a thousand and more.
+        if are_plain and (allowed == (".",) or not (allowed or table.has_semicolons)):
+            if not allowed and table.comm.max([int(text.str.contains(".", literal=True).any())])[0]:
+                table.learn(column, decimal_marks=(".",))
+            return plain
+        runs = table.runs[column]
+        is_typed = np.repeat(np.array([run.kind == "value" for run in runs], bool), [run.length for run in runs])
+        truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None, return_dtype=pl.Float64)
+        readings = {
+            mark: plain.zip_with(pl.Series(is_typed), with_mark(text, mark)).fill_null(truths)
+            for mark in ([decimal] if decimal else _MARKS)
+        }
+        marks = table.settle(column, readings, _MARKS, allowed, "a number", f'{self.key}.decimal to "." or ","')
+        if not decimal and len(marks) == 1:
+            table.learn(column, decimal_marks=marks)
+        return readings[marks[0]]
+
+
+def with_mark(texts: pl.Series, mark: str) -> pl.Series:
+    """The numbers that `texts` spell with this decimal mark and any thousands separator; else null."""
+    texts = _ungrouped(texts.str.replace("\u2212", "-", literal=True), mark)
+    texts = texts.str.replace("," if mark == "." else ".", "?", literal=True).str.replace(mark, ".", literal=True)
+    return texts.cast(pl.Float64, strict=False).fill_nan(None)
+
+
+def _ungrouped(texts: pl.Series, mark: str) -> pl.Series:
+    thousands = f"[{',' if mark == '.' else '.'}' \u00a0\u202f\u2019]"
+    is_grouped = texts.str.contains(rf"^[+-]?[1-9]\d{{0,2}}({thousands}\d{{3}})+({re.escape(mark)}\d*)?$")
+    return texts.str.replace_all(thousands, "").zip_with(is_grouped, texts)
+
+
+def tidied(texts: pl.Series) -> pl.Series:
+    """One spelling for each accented letter and for a space, and no padding with NUL."""
+    texts = texts.str.replace_all("[\u00a0\u202f]", " ").str.replace_all(r"\x00", "").str.strip_chars()
+    return texts.str.normalize("NFC")
+
+
+def respelled(texts: pl.Series, decimal: str | None) -> pl.Series:
+    """Each text as a column of numbers would mean it: 7 for 7.0, and 2.5 for 2,5. Any other, such as 3.10, stays."""
+    rows = texts.str.contains(r"^-?[0-9][0-9]*[.,' \u2019]" if decimal else r"^-?[0-9]+(,|\.00?$)").arg_true()
+    if not len(rows):
+        return texts
+    numbers = (_ungrouped(texts[rows], decimal) if decimal else texts[rows]).str.replace(WHOLE_WITH_ZEROS, "$1")
+    if decimal != ".":
+        is_ambiguous = numbers.str.contains(r"^-?[1-9]\d{0,2},\d{3}$") & (decimal is None)
+        numbers = numbers.zip_with(is_ambiguous, numbers.str.replace(",", ".", literal=True))
+    return texts.clone().scatter(rows, numbers.zip_with(_is_plain(numbers), texts[rows]))
+
+
+def label_array(texts: pl.Series) -> np.ndarray:
+    """Numbers if every text is just how its number is written, so that nothing is lost; else the texts."""
+    if not (integers := texts.cast(pl.Int64, strict=False)).has_nulls():
+        return (integers if (integers.cast(pl.String) == texts).all() else texts).to_numpy()
+    if (floats := texts.cast(pl.Float64, strict=False)).has_nulls() or not (floats.abs() < 2**53).all():
+        return texts.to_numpy()
+    return (floats if _is_plain(texts).all() else texts).to_numpy()
+
+
+def labels_of_file(texts: pl.Series) -> np.ndarray:
+    """The labels that the lines of one file spell."""
+    texts = tidied(texts)
+    are_numbers = _are_numbers(_styles(texts, None)) and not _has_twins(texts, None)
+    return label_array(respelled(texts, None) if are_numbers else texts)
+
+
+def _is_plain(texts: pl.Series) -> pl.Series:
+    is_integer = texts.str.contains("^(0|-?[1-9][0-9]*)$")
+    return is_integer | cell_texts(texts.cast(pl.Float64, strict=False)).eq_missing(texts)
+
+
+def _styles(texts: pl.Series, decimal: str | None) -> set[str]:
+    """The ways in which some labels are written: `text`, `respelled`, and shapes such as 1, 1.0, 1.00 and 1,5."""
+    numbers = respelled(texts, decimal)
+    is_number = _is_plain(numbers)
+    shapes = (_ungrouped(texts, decimal) if decimal else texts).filter(is_number).str.replace(r"^-?\d+", "1")
+    facts = {"text": not is_number.all(), "respelled": (numbers != texts).any()}
+    return {*shapes.str.replace(r"([.,])\d*[1-9]$", "${1}5").unique(), *(fact for fact in facts if facts[fact])}
+
+
+def _is_mixed(styles: set[str]) -> bool:
+    return len(styles & {"1", "1.0", "1.00", "1,0", "1,00"}) > 1 or {"1.5", "1,5"} <= styles
+
+
+def _has_twins(texts: pl.Series, decimal: str | None) -> bool:
+    return respelled(texts, decimal).n_unique() < texts.n_unique()
+
+
+def _are_numbers(styles: set[str]) -> bool:
+    """Beside 401.9, 250.00 is a code."""
+    has_cents = styles & {"1.00", "1,00"} and styles & {"1.5", "1,5"}
+    return not ("text" in styles or has_cents)

@@ -1,82 +1,309 @@
-"""Parses blocks of CSV and its relatives into columns of text."""
+"""CSV and its relatives. Polars parses the cells; this module finds the header and says where rows end.
 
-import csv
-import io
+A cell is quoted if it starts with a quote, and the quote that closes it comes just before a separator or the line's
+end. Any other quote is text. Polars knows only the first kind, so cells with the second are put in quotes for it.
+"""
+
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import polars as pl
 
-from hpctensor.io.tables.header import Header
-from hpctensor.io.text import Block, count
+from hpctensor.errors import InputError
+from hpctensor.io.tables.header import Positions, Selection, plain
+from hpctensor.io.text import Block, TextFile
+
+_SEPARATORS = ",\t;| "
+_MOST_TITLE_LINES = 100
+_QUOTE, _LINE_FEED, _RETURN = b'"\n\r'
+_ZEEK_FIELDS = "#fields"
+_TYPE_NAME = re.compile(
+    r"<[a-z]+>|:?-{3,}:?|(u?int|float|[ifu](?=\d))\d*|(var)?char(\(\d+\))?|str(ing)?|text|character|integer|bigint|long"
+    r"|double|real|decimal|number|numeric|bool(ean)?|logical|date(time)?|time(stamp)?|categorical|category|factor|object",
+    re.IGNORECASE,
+)
 
 
-def parse(block: Block, header: Header) -> tuple[np.ndarray, dict[int, pl.Series]]:
-    """The line number of each row, and the wanted columns by their position."""
-    block = block.after(header.last_line)
-    lines, columns = _parse_regular(block, header) or _parse_any(block, header)
-    # Files that were joined end to end repeat their header.
-    is_header = np.ones(len(lines), bool)
-    for position, cells in columns.items():
-        is_header &= cells.fill_null("").str.strip_chars("\ufeff ").eq(header.names[position].strip()).to_numpy()
-        if not is_header.any():
-            return lines, columns
-    return lines[~is_header], {position: cells.filter(~is_header) for position, cells in columns.items()}
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quotes: bool | None
+    """The tensor's key: whether quotes enclose cells. With None they do, unless they seem to swallow rows."""
+
+    def whole_records(self, data: bytes) -> int:
+        """How many bytes of some lines come before the record whose quoted cell is still open, if there is one."""
+        if self.quotes is False or b'"' not in data:
+            return len(data)
+        codes = np.frombuffer(data, np.uint8)
+        if self._is_regular(codes, quotes := np.flatnonzero(codes == _QUOTE)):
+            if len(quotes) % 2 == 0:
+                return len(data)
+            ends = np.flatnonzero((codes == _LINE_FEED) | (codes == _RETURN))
+            return int(ends[np.searchsorted(quotes, ends) % 2 == 0].max(initial=-1)) + 1
+        start = searched = 0
+        for cell in self._cell_with_quote(may_be_open=True).finditer(data):
+            start = max(start, *(data.rfind(end, searched, cell.start()) + 1 for end in (b"\n", b"\r")))
+            if cell["open"]:
+                return start
+            searched = cell.end()
+        return len(data)
+
+    def regular(self, block: Block, key: str | None) -> bytes:
+        """The block as Polars reads it, with its lines as they were. With `key`, a quote left open is refused."""
+        data = block.data
+
+        def requoted(cell: re.Match[bytes]) -> bytes:
+            if cell["quoted"]:
+                return cell["quoted"]
+            if cell["escaped"] is not None:
+                return b'"%s"' % cell["escaped"].replace(b'\\"', b'""')
+            if key and cell[0].lstrip().startswith(b'"') and cell[0].count(b'"') == 1:
+                raise block.error(
+                    block.first_line + data.count(b"\n", 0, cell.start()),
+                    'a quoted cell does not end properly. Close it, and write a quote inside it as "". '
+                    f"If quotes are plain text in this file, set {key}.quotes to false.",
+                )
+            return b'"%s"' % cell[0].replace(b'"', b'""')
+
+        if self.quotes is not False and b'"' in data:
+            codes = np.frombuffer(data, np.uint8)
+            if len(quotes := np.flatnonzero(codes == _QUOTE)) % 2 or not self._is_regular(codes, quotes):
+                data = self._cell_with_quote(may_be_open=False).sub(requoted, data)
+        if self.separator == " ":
+            quoted = b'("[^"]*")' if self.quotes is not False else b"(?!)()"
+            data = re.sub(quoted + rb"|^ +| +$| +(?= )", rb"\1", data, flags=re.MULTILINE)
+        return data
+
+    def _is_regular(self, codes: np.ndarray, quotes: np.ndarray) -> bool:
+        """Whether the quotes open and close cells in turn. Before the first byte comes the last, a line end."""
+        is_edge = np.zeros(256, bool)
+        is_edge[[ord(self.separator), _QUOTE, _LINE_FEED, _RETURN]] = True
+        return bool(is_edge[codes[quotes[::2] - 1]].all() and is_edge[codes[quotes[1::2] + 1]].all())
+
+    def _cell_with_quote(self, may_be_open: bool) -> re.Pattern[bytes]:
+        edge, pad = re.escape(self.separator) + r"\r\n", "" if self.separator == " " else " *+"
+        inside, end = '"(?:[^"]++|"")*+', f"{pad}(?=[{edge}])"
+        kinds = [
+            f'{pad}(?P<quoted>{inside}"){end}',
+            *([rf"{pad}(?P<open>{inside}\Z)"] if may_be_open else []),
+            rf'{pad}"(?P<escaped>(?:\\"|[^"\r\n])*+)"{end}',  # as R's write.table has it
+            f'[^{edge}"]*+"[^{edge}]*+',
+        ]
+        return re.compile(f"(?<![^{edge}])(?:{'|'.join(kinds)})".encode())
 
 
-def _parse_regular(block: Block, header: Header) -> tuple[np.ndarray, dict[int, pl.Series]] | None:
-    """The fast way, for blocks in which every line is one full row. Polars alone would pad a short one."""
-    data, separator, width = block.data, header.separator, len(header.names)
-    is_quoted = b'"' in data
-    if separator == " " or (is_quoted and re.search(rb'(?:^|%s) +"' % re.escape(separator.encode()), data, re.M)):
-        return None
-    with suppress(pl.exceptions.PolarsError):
-        schema = {str(position): pl.String for position in range(width)}
-        frame = pl.read_csv(data, has_header=False, separator=separator, schema=schema)
-        separators = count(data, separator.encode())
-        if is_quoted:
-            separators -= sum(int(cells.str.count_matches(separator, literal=True).sum()) for cells in frame)
-        if frame.height == count(data, b"\n") and separators == frame.height * (width - 1):
-            rows = _filled_rows(frame)
-            frame = frame if len(rows) == frame.height else frame[rows]
-            return block.first_line + rows, {at: frame.to_series(at) for at in header.chosen.positions}
-    return None
+class Records:
+    """Where the records of a block lie, and how many fields each has."""
+
+    def __init__(self, block: Block, dialect: Dialect, key: str | None) -> None:
+        self.data = dialect.regular(block, key)
+        self._dialect = dialect
+        codes = np.frombuffer(self.data, np.uint8)
+        breaks = np.flatnonzero(codes == _LINE_FEED)
+        self._separators = np.flatnonzero(codes == ord(dialect.separator))
+        last_lines = np.arange(len(breaks))
+        if dialect.quotes is not False and b'"' in self.data:
+            is_outside = ~np.logical_xor.accumulate(codes == _QUOTE)
+            last_lines = last_lines[is_outside[breaks]]
+            self._separators = self._separators[is_outside[self._separators]]
+        self.ends = breaks[last_lines]
+        self.heights = np.diff(last_lines, prepend=-1)
+        self.lines = block.first_line + last_lines - self.heights + 1
+        self._separators_so_far = np.searchsorted(self._separators, self.ends)
+        self.widths = np.diff(self._separators_so_far, prepend=0) + 1
+
+    def text(self, row: int) -> bytes:
+        return self.data[self.ends[row - 1] + 1 if row else 0 : self.ends[row] + 1]
+
+    def columns(self, width: int, positions: list[int]) -> pl.DataFrame:
+        return self._parse(self.data, width, positions)
+
+    def cells(self, rows: list[int], width: int) -> Iterator[list[str]]:
+        """Some records, each cut to `width` cells."""
+        frame = self._parse(b"".join(map(self.text, rows)), width, None) if rows else pl.DataFrame()
+        for row, cells in zip(rows, frame.iter_rows(), strict=True):
+            yield [(cell or "").strip() for cell in cells[: self.widths[row]]]
+
+    def filled_past(self, width: int) -> np.ndarray:
+        """The records that hold anything after so many fields."""
+        rows = np.flatnonzero(self.widths > width)
+        extra = self.widths[rows] - width
+        starts, ends = self._separators[self._separators_so_far[rows] - extra], self.ends[rows]
+        padding = b' "' + self._dialect.separator.encode()
+        longer = np.flatnonzero(ends - starts > extra)
+        return rows[[at for at in longer if self.data[starts[at] : ends[at]].strip(padding)]]
+
+    def _parse(self, data: bytes, width: int, positions: list[int] | None) -> pl.DataFrame:
+        separator = self._dialect.separator
+        # One more column than is wanted, so that a blank line is a row even in a file of one column.
+        names = separator.join(map(str, range(width + 1))) + "\n"
+        return pl.read_csv(
+            names.encode() + data,
+            separator=separator,
+            quote_char=None if self._dialect.quotes is False else '"',
+            columns=positions or range(width),
+            infer_schema=False,
+            truncate_ragged_lines=True,
+        )
 
 
-def _filled_rows(frame: pl.DataFrame) -> np.ndarray:
+@dataclass(frozen=True)
+class Header:
+    key: str
+    dialect: Dialect
+    last_line: int
+    names: list[str]
+    positions: Positions
+    types: list[str] | None = None
+    """The row of types under the names, if there is one."""
+    is_zeek: bool = False
+
+    def parse(self, block: Block) -> tuple[np.ndarray, dict[int, pl.Series]]:
+        """The line number of each row, and the wanted columns by their position."""
+        records = Records(block.after(self.last_line), self.dialect, self.key)
+        frame = records.columns(len(self.names), self.positions.all)
+        too_long = records.filled_past(len(self.names))
+        is_odd = (records.widths < self._named) | _are_blank(frame)
+        is_odd[too_long] = True
+        is_odd[np.searchsorted(records.ends, self._header_like(records.data))] = True
+        is_event, rows = np.ones(len(is_odd), bool), np.flatnonzero(is_odd).tolist()
+        for row, cells in zip(rows, records.cells(rows, len(self.names) + 2), strict=True):
+            line = records.lines[row]
+            is_event[row] = (any(cells) or row in too_long) and not self._is_header(cells, block, line)
+            if is_event[row] and (records.widths[row] < self._named or row in too_long):
+                raise block.error(
+                    line,
+                    f"found {records.widths[row]} fields, but the header has {self._named}. Correct the line, "
+                    f"or put double quotes round a cell that holds {self.dialect.separator!r}.",
+                )
+        if self.dialect.quotes is None:
+            self._refuse_swallowed_rows(records, block)
+        frame = frame if is_event.all() else frame.filter(is_event)
+        return records.lines[is_event], dict(zip(self.positions.all, frame, strict=True))
+
+    @cached_property
+    def _named(self) -> int:
+        """A separator at the end of the header makes a column with no name, which rows may leave off."""
+        return max(position + 1 for position, name in enumerate(self.names) if name)
+
+    @cached_property
+    def _wanted(self) -> dict[int, str]:
+        return {position: plain(self.names[position]) for position in self.positions.all}
+
+    def _header_like(self, data: bytes) -> list[int]:
+        """Offsets in the rows that may be no events: files that were joined end to end repeat their headers."""
+        edge = re.escape(self.dialect.separator)
+        words = [max(self._wanted.values(), key=len), *([max(self.types, key=len)] if self.types else [])]
+        cell = "|".join("[ _]+".join(map(re.escape, word.split())) for word in words if word) or "#q2:"
+        pattern = f'(?im)^#{"" if self.is_zeek else "q2:"}|(?:^|{edge})[ "\ufeff]*(?:{cell})[ "]*(?:{edge}|$)'
+        # Polars rules a block out many times as fast as Python can search it.
+        text = pl.Series([data]).cast(pl.String)
+        if not text.str.contains(pattern).item():
+            return []
+        lines = text.str.split("\n").explode()
+        starts = np.cumsum(lines.str.len_bytes().to_numpy().astype(np.int64) + 1) - 1
+        return starts[lines.str.contains(pattern).to_numpy()].tolist()
+
+    def _is_header(self, cells: list[str], block: Block, line: int) -> bool:
+        if cells[0].startswith("#q2:") or cells == self.types:
+            return True
+        is_comment = self.is_zeek and cells[0].startswith("#")
+        if is_comment and cells[0] != _ZEEK_FIELDS:
+            return True
+        names = [plain(cell.strip('\ufeff"')) for cell in cells[is_comment:]]
+        names = [""] * (not self.names[0] and len(names) == len(self.names) - 1) + names
+        if all(names[position : position + 1] == [name] for position, name in self._wanted.items()):
+            return True
+        if is_comment or set(self._wanted.values()) <= set(names):
+            raise block.error(
+                line, "this is a second header, with its columns in another order. Give each part a file of its own."
+            )
+        return False
+
+    def _refuse_swallowed_rows(self, records: Records, block: Block) -> None:
+        """Two stray quotes in one column make a valid cell of all the rows between them."""
+        for row in np.flatnonzero(records.heights > 1).tolist():
+            for cell in re.findall(b'"((?:[^"]++|"")*+)"', records.text(row)):
+                if _looks_like_rows(cell, self.dialect.separator.encode(), len(self.names)):
+                    raise block.error(
+                        records.lines[row],
+                        "a quoted cell runs over lines that look like rows of their own. Remove the quotes if they are "
+                        f"stray, or set {self.key}.quotes: false if quotes are text, and true if this is one cell.",
+                    )
+
+
+def find_header(top: Block, selection: Selection, quotes: bool | None, key: str) -> Header:
+    """The first record that names the wanted columns, under the separator that makes it do so."""
+    sought = selection.sought
+    candidates, last_line = [], _MOST_TITLE_LINES
+    for separator in _SEPARATORS:
+        # Spaces are the last resort, or a title that mentions the columns would pass for the header.
+        if separator != "," and (
+            separator.encode() not in top.data or (separator == " " and last_line < _MOST_TITLE_LINES)
+        ):
+            continue
+        records = Records(top, Dialect(separator, quotes), None)
+        for row in np.flatnonzero(records.lines <= last_line).tolist():
+            [names] = records.cells([row], int(records.widths[row]))
+            found, is_split = len(sought & set(map(plain, names))), sum(map(bool, names)) > 1
+            if any(names) and (separator != " " or (found == len(sought) and is_split)):
+                merit = found, separator != " ", is_split, -records.lines[row], len(names)
+                candidates.append((merit, separator, row, names, records))
+            if found == len(sought) and is_split:
+                last_line = records.lines[row]
+                break
+    if not candidates:
+        raise InputError(f"{top.path} is empty. It needs a line of column names, and a line for each event.")
+    _, separator, row, names, records = max(candidates, key=lambda candidate: candidate[:2])
+    line = int(records.lines[row] + records.heights[row] - 1)
+    if is_zeek := names[0] == _ZEEK_FIELDS:
+        names, quotes = names[1:], False
+    below = [
+        n for n in range(row + 1, len(records.ends)) if records.text(n).strip() not in (b"", records.text(row).strip())
+    ]
+    if not is_zeek and _has_row_names(records, below[:10], len(names), separator):
+        names = ["", *names]
+    header = Header(key, Dialect(separator, quotes), line, names, selection.find(names, f"{top.path}, line {line}"))
+    second = next(records.cells(below[:1], len(names) + 2), [])
+    is_types = sum(map(bool, second)) > 1 and all(map(_TYPE_NAME.fullmatch, filter(None, second)))
+    return replace(header, types=second if is_types else None, is_zeek=is_zeek)
+
+
+def top_of(file: TextFile) -> Block:
+    """The lines among which a header may be, and a few rows below."""
+    lines = (line for block in file.blocks() for line in block.data.splitlines(keepends=True))
+    return Block(file.path, 1, b"".join(islice(lines, _MOST_TITLE_LINES + 20)))
+
+
+def _has_row_names(records: Records, rows: list[int], width: int, separator: str) -> bool:
+    """R's write.table gives each row a name of its own, and no heading to the column of names."""
+    if not rows or any(records.widths[row] != width + 1 for row in rows) or not len(records.filled_past(width)):
+        return False
+    names = [cells[0] for cells in records.cells(rows, 1)]
+    # Else each row may as well hold a decimal comma, or a label with a space in it.
+    is_marked = separator == "\t" or all(records.text(row).startswith(b'"') for row in rows)
+    is_counted = separator != "," and names == [str(number + 1) for number in range(len(names))]
+    return len(set(names)) == len(names) and (is_marked or is_counted)
+
+
+def _looks_like_rows(cell: bytes, separator: bytes, width: int) -> bool:
+    """Whether each line of a quoted cell would make a full row, with something in it, if its quotes were text."""
+    if b"\n" not in cell or b'"' in cell or (separator in b",;" and separator + b" " in cell):
+        return False
+    first, *middle, last = cell.split(b"\n")
+    inner = cell.replace(b"\n", separator).split(separator)[1:-1]
+    are_full = all(line.count(separator) == width - 1 for line in (first + last, *filter(bytes.strip, middle)))
+    return are_full and width > 1 and sum(map(bool, map(bytes.strip, inner))) >= (1 if separator == b"\t" else 2)
+
+
+def _are_blank(frame: pl.DataFrame) -> np.ndarray:
     is_blank = np.ones(frame.height, bool)
     for cells in frame:
         is_blank &= cells.str.contains(r"\S").ne_missing(True).to_numpy()
         if not is_blank.any():
             break
-    return np.flatnonzero(~is_blank)
-
-
-def _parse_any(block: Block, header: Header) -> tuple[np.ndarray, dict[int, pl.Series]]:
-    """Takes blank rows, line breaks in cells and loose quoting, and can say what is wrong."""
-    text = re.sub(rf'" +(?=[{header.separator}\n])', '"', block.data.decode())
-    records = csv.reader(io.StringIO(text), delimiter=header.separator, skipinitialspace=True, strict=True)
-    # A separator at the end of the header makes a column with no name, which rows may leave off.
-    named = max(position + 1 for position, name in enumerate(header.names) if name.strip())
-    line, lines = block.first_line, []
-    columns: dict[int, list[str]] = {position: [] for position in header.chosen.positions}
-    try:
-        for cells in records:
-            if any(map(str.strip, cells)):
-                if len(cells) < named or any(map(str.strip, cells[len(header.names) :])):
-                    raise block.error(
-                        line,
-                        f"found {len(cells)} fields, but the header has {named}. Correct the line, "
-                        f"or put double quotes round a cell that holds {header.separator!r}.",
-                    )
-                lines.append(line)
-                for position, column in columns.items():
-                    column.append(cells[position])
-            line = block.first_line + records.line_num
-    except csv.Error as error:
-        raise block.error(
-            line,
-            f'a quoted cell does not end properly ({error}). Close it, and write a quote inside it as "".',
-        ) from None
-    return np.array(lines, np.int64), {at: pl.Series(cells, dtype=pl.String) for at, cells in columns.items()}
+    return is_blank

@@ -7,20 +7,20 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
-from hpctensor.io.reading import Reading
+from hpctensor.io.labels import kind_of_labels
+from hpctensor.io.reading import Axis, Reading
 from hpctensor.io.sources import Source
-from hpctensor.io.standardizing import row_statistics, standardized
-from hpctensor.io.tables.columns import Columns
-from hpctensor.io.tables.header import Wanted
-from hpctensor.io.tables.placement import Cause, Placement
+from hpctensor.io.tables.axes import Cause, ModeIndexer
+from hpctensor.io.tables.columns import ColumnParser
+from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.tables.table import HEADING, VALUE, Melted
 from hpctensor.io.tables.where import satisfies
-from hpctensor.io.tables.wide import unstack
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, index_type
 
 
-def columns_of(sources: Mapping[str, Source]) -> Wanted:
+def columns_of(sources: Mapping[str, Source]) -> Selection:
     """The columns that the tensors need. A tensor with `across` comes alone."""
     columns: dict[str, str] = {}
     across, rest = {}, None
@@ -35,49 +35,47 @@ def columns_of(sources: Mapping[str, Source]) -> Wanted:
         columns = dict.fromkeys(source.where or {}, f"tensors.{name}.where") | columns
         if column := source.statistic[1]:
             columns.setdefault(column, f"tensors.{name}.value")
-    return Wanted(columns, across, rest)
+    return Selection(columns, across, rest)
 
 
 def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) -> Reading:
     """Collective."""
     modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
-    columns, causes = Columns(reader.table, source, key), []
+    parser = ColumnParser(reader.table, source, key)
+    causes = []
     for column, condition in (source.where or {}).items():
-        holds = satisfies(columns, column, condition)
+        holds = satisfies(parser, column, condition)
         causes.append((f"{column} excluded by where", ~holds))
-        columns = replace(columns, table=columns.table.needing(holds))
-    placements = {name: Placement(columns, name, mode) for name, mode in modes.items() if name != wide}
-    causes += [cause for placement in placements.values() for cause in placement.empty()]
-    causes += [cause for placement in placements.values() for cause in placement.out_of_range()]
+        parser = replace(parser, table=parser.table.needing(holds))
+    indexers = {name: ModeIndexer(parser, name, mode) for name, mode in modes.items() if name != wide}
+    causes += [cause for indexer in indexers.values() for cause in indexer.empty()]
+    causes += [cause for indexer in indexers.values() for cause in indexer.out_of_range()]
     if value_column:
-        causes.append((f"empty {value_column}", columns.table.columns[value_column].is_null().to_numpy()))
-    numbers = columns.numbers(value_column) if value_column and statistic != "count" else None
-    kept, left_out = _leave_out(causes, columns)
+        causes.append((f"empty {value_column}", parser.table.columns[value_column].is_null().to_numpy()))
+    numbers = parser.numbers(value_column) if value_column and statistic != "count" else None
+    kept, left_out = _leave_out(causes, parser)
 
     axes, coords = {}, {}
-    for name, placement in placements.items():
-        axes[name], rows = placement.rows(kept)
+    for name, indexer in indexers.items():
+        axes[name], rows = indexer.rows(kept)
         coords[name] = rows.astype(index_type(len(axes[name].labels)))
     if wide:
-        axes[wide], rows, places, values = unstack(reader.stack, columns, wide, kept)
+        axes[wide], rows, places, values = _wide_cells(reader.melted, parser, wide, kept)
         coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
         values = np.ones_like(values) if statistic == "count" else values
     else:
         values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
     events = Entries(tuple(coords[name] for name in modes), values)
     chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
-    if wide and modes[wide].standardize:
-        n = list(modes).index(wide)
-        chunks = standardized(chunks, n, *row_statistics(chunks, n, len(axes[wide].labels), comm)[1:])
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
     return Reading({name: axes[name] for name in modes}, chunks, absent, left_out)
 
 
-def _leave_out(causes: list[Cause], columns: Columns) -> tuple[np.ndarray, dict[str, int]]:
+def _leave_out(causes: list[Cause], parser: ColumnParser) -> tuple[np.ndarray, dict[str, int]]:
     """The rows that no cause applies to, and how many of the others each cause was the first to take."""
-    kept, comm = np.ones(len(causes[0][1]), bool), columns.table.comm
+    kept, comm = np.ones(len(causes[0][1]), bool), parser.table.comm
     counts = dict.fromkeys((cause for cause, _ in causes), 0)
     for cause, applies in causes:
         counts[cause] += int(np.count_nonzero(kept & applies))
@@ -88,7 +86,7 @@ def _leave_out(causes: list[Cause], columns: Columns) -> tuple[np.ndarray, dict[
         reasons = ", ".join(f"{cause}: {rows:,}" for cause, rows in left_out.items())
         detail = f"every row was left out ({reasons})" if reasons else "there are no rows below the header"
         raise InputError(
-            f"{columns.table.name} leaves {columns.key} empty: {detail}. Check the file, `where`, `from` and `until`."
+            f"{parser.table.name} leaves {parser.key} empty: {detail}. Check the file, `where`, `from` and `until`."
         )
     return kept, left_out
 
@@ -104,3 +102,27 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     if statistic == "mean":
         chunks = [Entries(chunk.coords, chunk.values[:, 0] / chunk.values[:, 1]) for chunk in chunks]
     return chunks
+
+
+def _wide_cells(
+    melted: Melted, parser: ColumnParser, name: str, kept: np.ndarray
+) -> tuple[Axis, np.ndarray, np.ndarray, np.ndarray]:
+    """The mode `name`; and for each filled cell its row of that mode, its place among the rows kept, and its value."""
+    mode = parser.source.table_modes[name]
+    indexer = ModeIndexer(replace(parser, table=melted.headings), name, mode)
+    in_range = np.ones(len(melted.headings.columns[HEADING]), bool)
+    for _, outside in indexer.out_of_range():
+        in_range &= ~outside
+    if not in_range.any():
+        raise InputError(f"{melted.cells.name}: every heading is out of range. Check {parser.key}.modes.{name}.")
+    axis, rows = indexer.rows(in_range)
+    if not mode.is_binned and kind_of_labels(axis.labels) == "text":
+        # Jan, Feb and Mar are best left as they stand.
+        order = np.array(list(dict.fromkeys(rows.tolist())))
+        axis, rows = Axis(axis.labels[order]), np.argsort(order)[rows]
+    needed = kept[melted.row_of_cell] & in_range[melted.heading_of_cell]
+    values = replace(parser, table=melted.cells.needing(needed)).numbers(VALUE)
+    filled = needed & ~np.isnan(values)
+    row_of_heading = rows.astype(index_type(len(axis.labels)))[np.cumsum(in_range) - 1]
+    places = (np.cumsum(kept) - 1)[melted.row_of_cell[filled]]
+    return axis, row_of_heading[melted.heading_of_cell[filled]], places, values[filled]

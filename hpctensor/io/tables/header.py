@@ -1,6 +1,5 @@
-"""Finds the columns that a configuration names."""
+"""Finds the columns that a configuration names among those of a file."""
 
-import csv
 import difflib
 import unicodedata
 from collections import defaultdict
@@ -9,26 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpctensor.errors import InputError
-from hpctensor.io.text import TextFile
-
-_SEPARATORS = ",\t;| "
-_MOST_TITLE_LINES = 100
 
 
 @dataclass(frozen=True)
-class Chosen:
+class Positions:
     """Where the wanted columns stand in one file."""
 
     columns: dict[str, int]
     across: dict[str, int]
 
     @property
-    def positions(self) -> list[int]:
+    def all(self) -> list[int]:
         return sorted({*self.columns.values(), *self.across.values()})
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Selection:
     """Columns, each with the key of the configuration that names it."""
 
     columns: Mapping[str, str]
@@ -36,50 +31,23 @@ class Wanted:
     rest: str | None = None
     """The key that asks for all other columns, if one does."""
 
-    def find(self, names: Sequence[str], place: Path | str) -> Chosen:
+    @property
+    def sought(self) -> set[str]:
+        """The columns that are asked for by name, each as `plain` gives it."""
+        return {plain(column) for column in (*self.columns, *self.across)}
+
+    def find(self, names: Sequence[str], place: Path | str) -> Positions:
         columns = _find(names, self.columns, place)
         if not self.rest:
-            return Chosen(columns, _find(names, self.across, place))
+            return Positions(columns, _find(names, self.across, place))
         rest = {name.strip(): self.rest for at, name in enumerate(names) if name.strip() and at not in columns.values()}
         if not rest:
             raise InputError(f"{place}: no column is left for {self.rest}. Check the file's header.")
-        return Chosen(columns, _find(names, rest, place))
-
-
-@dataclass(frozen=True)
-class Header:
-    last_line: int
-    separator: str
-    names: list[str]
-    chosen: Chosen
-
-
-def find_header(file: TextFile, wanted: Wanted) -> Header:
-    """The first record that names the wanted columns, under the separator that makes it do so."""
-    block = next(file.blocks(), None)
-    lines = block.data.decode().split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES] if block else []
-    sought = {plain(column) for column in (*wanted.columns, *wanted.across)}
-    candidates = []
-    for separator in _SEPARATORS:
-        records = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
-        try:
-            for names in records:
-                found, is_split = len(sought & set(map(plain, names))), sum(map(bool, map(str.strip, names))) > 1
-                # Spaces are the last resort, or a title that mentions the columns would pass for the header.
-                if any(map(str.strip, names)) and (separator != " " or (found == len(sought) and is_split)):
-                    merit = found, separator != " ", is_split, -records.line_num, len(names)
-                    candidates.append((merit, records.line_num, separator, names))
-                    if found == len(sought) and is_split:
-                        break
-        except csv.Error:
-            continue
-    if not candidates:
-        raise InputError(f"{file.path} is empty. It needs a line of column names, and a line for each event.")
-    _, line, separator, names = max(candidates)
-    return Header(line, separator, names, wanted.find(names, f"{file.path}, line {line}"))
+        return Positions(columns, _find(names, rest, place))
 
 
 def plain(name: str) -> str:
+    """A column's name without what people vary: case, stray spaces, and underscores for spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 

@@ -1,92 +1,161 @@
-"""Reads the wanted columns of text files, Parquet files or a data frame."""
+"""Reads the wanted columns of a table's files, whatever their formats, or of a data frame."""
 
+import re
+import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import polars as pl
 
 from hpctensor.errors import InputError
+from hpctensor.io.fields import number_in
 from hpctensor.io.files import compression_of, open_bytes, own_ranges, reading, survey
-from hpctensor.io.sharing import Task
-from hpctensor.io.tables.delimited import parse
-from hpctensor.io.tables.frames import piece_of_frame
-from hpctensor.io.tables.header import Header, Wanted, find_header
-from hpctensor.io.tables.pieces import Piece, stack_of, table_of
-from hpctensor.io.tables.table import Stack, Table
-from hpctensor.io.text import Block, TextFile
+from hpctensor.io.labels import natural_order
+from hpctensor.io.sources import Source
+from hpctensor.io.tables import formats
+from hpctensor.io.tables.delimited import Header, find_header, top_of
+from hpctensor.io.tables.formats import MISSING_VALUES, JsonKeys, Rows
+from hpctensor.io.tables.header import Selection
+from hpctensor.io.tables.spelling import ColumnSpelling
+from hpctensor.io.tables.table import VALUE, Batch, Cells, Melted, Table, cell_texts, melt, table_of
+from hpctensor.io.text import Block, Task, TextFile
 from hpctensor.parallel.communicator import Communicator
+
+_ZEEK_MISSING_VALUES = ("-", "(empty)")
+_WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 
 class TableReader:
-    """Run its `tasks`, then take `table`. With no paths it reads process 0's `frame`. Collective."""
+    """Run its `tasks`, then take `table`. With no paths it reads process 0's `source.data`. Collective.
+
+    Parsing the table's columns adds to `spelling`.
+    """
 
     def __init__(
         self,
         key: str,
         paths: Sequence[Path],
-        encoding: str | None,
-        wanted: Wanted,
+        source: Source,
+        selection: Selection,
         comm: Communicator,
-        frame: Any = None,
+        spelling: dict[str, ColumnSpelling] | None = None,
     ) -> None:
-        self._wanted, self._comm = wanted, comm
+        self._key = key
+        self._source = source
+        self._selection = selection
+        self._comm = comm
+        self._spelling = {} if spelling is None else spelling
         self._name = f"{paths[0] if paths else f'{key}.data'}" + (f" (and {len(paths) - 1} more)" if paths[1:] else "")
-        self._pieces: list[Piece] = []
-        are_parquet = dict(zip(paths, survey(paths, partial(_is_parquet, key=key), comm), strict=True))
-        texts = {path: TextFile(path, encoding or "utf-8", key, quoted=True) for path in paths if not are_parquet[path]}
-        if encoding and not texts:
-            raise InputError(f"{key}.encoding has no effect on {self._name}. Remove it.")
-        headers = survey(list(texts), lambda path: find_header(texts[path], wanted), comm)
-        self._has_semicolons = any(header.separator == ";" for header in headers)
-        self.tasks = [
-            Task(file, partial(self._take, header)) for file, header in zip(texts.values(), headers, strict=True)
-        ]
-        self._read_parquet([path for path in paths if are_parquet[path]])
+        self._order = {Path(name): number for number, name in enumerate(natural_order(map(str, paths)))}
+        self._batches: list[Batch] = []
+        layouts = dict(zip(paths, survey(paths, self._layout, comm), strict=True))
+        self._check_layouts(list(layouts.values()))
+        self._has_semicolons = any(
+            isinstance(each, Header) and each.dialect.separator == ";" for each in layouts.values()
+        )
+        self.tasks = [self._task(path, each) for path, each in layouts.items() if isinstance(each, Header | JsonKeys)]
+        parquets = [path for path in paths if layouts[path] == "parquet"]
+        lengths = survey(parquets, formats.parquet_length, comm)
         with comm.agreement():
+            for number, rows in own_ranges(lengths, comm).items():
+                with reading(path := parquets[number]):
+                    self._add(path, formats.read_parquet(path, rows, selection))
+            for path in [path for path in paths if layouts[path] == "workbook"][comm.index :: comm.size]:
+                with reading(path):
+                    self._add(path, formats.read_workbook(path, source.sheet, selection, key))
             if not paths and comm.is_root:
-                self._pieces.append(piece_of_frame(frame, wanted, key))
+                self._add(Path(), formats.read_frame(source.data, selection, key))
 
     @cached_property
     def table(self) -> Table:
-        return table_of(self._name, self._pieces, list(self._wanted.columns), self._has_semicolons, self._comm)
+        table = table_of(self._name, self._batches, list(self._selection.columns), self._spelling, self._comm)
+        return replace(table, has_semicolons=self._has_semicolons)
 
     @cached_property
-    def stack(self) -> Stack:
-        return stack_of(self.table, self._pieces)
+    def melted(self) -> Melted:
+        return melt(self.table, self._batches)
 
-    def _take(self, header: Header, block: Block) -> None:
-        lines, cells = parse(block, header)
-        self._pieces.append(Piece.of(f"{block.path}, line", lines, header.chosen, cells))
+    def _text_file(self, path: Path) -> TextFile:
+        return TextFile(path, self._source.encoding or "utf-8", self._key)
 
-    def _read_parquet(self, paths: list[Path]) -> None:
-        def scan(path: Path) -> pl.LazyFrame:
-            return pl.scan_parquet(path, glob=False, hive_partitioning=False)
+    def _layout(self, path: Path) -> Header | JsonKeys | Literal["parquet", "workbook"] | None:
+        """A file's format, by its content whatever its name says. None stands for an empty file."""
+        if _is_workbook(path):
+            return "workbook"
+        with open_bytes(path) as file:
+            start = file.read(5)
+        if start.startswith(b"\x89HDF"):
+            raise InputError(f"{path} is a tensor file, with no columns. Make {self._key}.modes a list.")
+        # After the mark comes a byte of Thrift, where a column called PAR1 would be followed by text.
+        if start.startswith(b"PAR1") and start[4:] < b" " and not start[4:].isspace():
+            if compression_of(path):
+                raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
+            return "parquet"
+        text = self._text_file(path)
+        top = top_of(text)
+        if not top.data.strip() and all(block.data.isspace() for block in text.blocks()):
+            return None
+        if re.match(rb'\s*\[?\s*\{\s*["}]', top.data):
+            return formats.find_keys(text, self._selection)
+        return find_header(top, self._selection, self._source.quotes, self._key)
 
-        lengths = survey(paths, lambda path: scan(path).select(pl.len()).collect().item(), self._comm)
-        with self._comm.agreement():
-            for number, rows in own_ranges(lengths, self._comm).items():
-                path = paths[number]
-                with reading(path):
-                    chosen = self._wanted.find(scan(path).collect_schema().names(), path)
-                    frame = scan(path).slice(rows.start, len(rows)).select(pl.nth(chosen.positions)).collect()
-                    cells = dict(zip(chosen.positions, frame, strict=True))
-                    self._pieces.append(Piece.of(f"{path}, row", range(rows.start + 1, rows.stop + 1), chosen, cells))
+    def _check_layouts(self, layouts: list[Header | JsonKeys | str | None]) -> None:
+        if layouts and not any(layouts):
+            raise InputError(f"{self._name} is empty. It needs a line of column names, and a line for each event.")
+        is_used = {
+            "encoding": any(isinstance(each, Header | JsonKeys) for each in layouts),
+            "quotes": any(isinstance(each, Header) for each in layouts),
+            "sheet": "workbook" in layouts,
+        }
+        for word, used in is_used.items():
+            if getattr(self._source, word) is not None and not used:
+                raise InputError(f"{self._key}.{word} has no effect on {self._name}. Remove it.")
+
+    def _task(self, path: Path, layout: Header | JsonKeys) -> Task:
+        if isinstance(layout, JsonKeys):
+            return Task(self._text_file(path), lambda block: self._add(path, layout.parse(block)))
+        file = replace(self._text_file(path), whole_records=layout.dialect.whole_records)
+        return Task(file, partial(self._take_delimited, layout))
+
+    def _take_delimited(self, header: Header, block: Block) -> None:
+        lines, columns = header.parse(block)
+        cells = {position: Cells(series, "untyped") for position, series in columns.items()}
+        gaps = MISSING_VALUES + _ZEEK_MISSING_VALUES * header.is_zeek
+        self._add(block.path, Rows(f"{block.path}, line", lines, header.positions, cells), gaps)
+
+    def _add(self, path: Path, rows: Rows, gaps: Sequence[str] = MISSING_VALUES) -> None:
+        columns = {name: self._emptied(rows.cells[at], name, gaps) for name, at in rows.positions.columns.items()}
+        wide = [rows.cells[position] for position in rows.positions.across.values()]
+        # A table may have thousands of columns, which are best dealt with in one go.
+        if len({(cells.series.dtype, cells.kind) for cells in wide}) == 1:
+            wide = [Cells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
+        melted = [self._emptied(cells, VALUE, gaps) for cells in wide]
+        file = self._order.get(path, 0)
+        self._batches.append(Batch(file, rows.place, rows.numbers, columns, list(rows.positions.across), melted))
+
+    def _emptied(self, cells: Cells, column: str, usual: Sequence[str]) -> Cells:
+        """The cells with null for each that stands for nothing. What `where` asks for by name is something."""
+        series, gaps = cells.series, self._source.missing_values
+        if cells.kind == "untyped":
+            series, gaps = series.str.strip_chars(), ["", *(usual if gaps is None else gaps)]
+        named = self._source.named_cells.get(column, ())
+        if not (gaps := [gap for gap in gaps or () if not gap or gap not in named]):
+            return cells
+        if series.dtype.is_numeric():
+            numbers = [number for gap in gaps if (number := number_in(gap)) is not None]
+            is_gap = series.cast(pl.Float64).is_in(numbers)
+        else:
+            is_gap = cell_texts(series).is_in(gaps)
+        return Cells(series.set(is_gap.fill_null(False), None), cells.kind)
 
 
-def _is_parquet(path: Path, key: str) -> bool:
-    """By content, whatever the name says. Refuses what is neither that nor text."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        with path.open("rb") as workbook:
-            if workbook.read(4) in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
-                raise InputError(f"{path} is a workbook. Save the sheet as CSV.")
-    with open_bytes(path) as file:
-        start = file.read(5)
-    if start.startswith(b"\x89HDF"):
-        raise InputError(f"{path} is a tensor file, with no columns. Make {key}.modes a list.")
-    # After the mark comes a byte of Thrift, where a column called PAR1 would be followed by text.
-    is_parquet = start.startswith(b"PAR1") and start[4:] < b" " and not start[4:].isspace()
-    if is_parquet and compression_of(path):
-        raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
-    return is_parquet
+def _is_workbook(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == b"PK\3\4":
+        with zipfile.ZipFile(path) as archive:
+            return not _WORKBOOK_PARTS.isdisjoint(archive.namelist())
+    return start == b"\xd0\xcf\x11\xe0"

@@ -1,27 +1,57 @@
-"""Settles how a column is spelt, once over all files and processes."""
+"""What reading has settled about how each column is written, so that later files are read in the same way.
 
-from collections.abc import Mapping
+`read_dataset` returns a `Spelling` with its tensors, and takes one. A caller that reads files one at a time hands
+each result's on to the next reading, and gets what one reading of all the files, in natural order, would give:
 
-import polars as pl
+    spelling = Spelling()                       # or Spelling.model_validate(stored)
+    for path in paths:
+        try:
+            dataset = read_dataset({name: source_of(path)}, comm, threads, spelling=spelling)
+        except AmbiguousSpelling:
+            waiting.append(path)                # try it again whenever `spelling` has changed
+            continue
+        spelling = dataset.spelling             # the one given is never changed, so a refused file settles nothing
+    stored = spelling.model_dump(mode="json")
 
-from hpctensor.io.tables.table import Table
+A file that contradicts the record raises a plain `InputError`, as it would among the others.
+
+A label is its text, so `find_rows` joins the labels of one file to those of another, whether they are numbers or text
+in each. Labels that were stored with no record were read when "1.50" became 1.5: `match_rows` finds those.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from hpctensor.errors import InputError
+from hpctensor.io.dates import DayOrder
 
 
-def settle(table: Table, column: str, readings: Mapping[str, pl.Series], kind: str, key: str) -> pl.Series:
-    """The one reading that makes sense of every cell. Collective.
+class AmbiguousSpelling(InputError):
+    """These rows can be read in two ways, as 01/02/2023 or 1,234 can, and rows of another file could settle which.
 
-    A reading is null where it fails, and is named in words that follow "read with".
+    It is raised on every process of a job.
     """
-    filled = table.columns[column].is_not_null()
-    failures = {name: filled & reading.is_null() for name, reading in readings.items()}
-    totals = dict(zip(readings, table.comm.sum([int(rows.sum()) for rows in failures.values()]), strict=True))
-    best, *others = sorted(readings, key=totals.__getitem__)
-    if totals[best]:
-        hopeless = pl.select(pl.all_horizontal(rows.alias(name) for name, rows in failures.items())).to_series()
-        table.refuse(column, hopeless, f"is not {kind}. Correct it, {table.way_out}, or set {key}.")
-        table.refuse(column, failures[best], f"cannot be read with {best}, as other rows are. Correct it.")
-    for other in others:
-        if totals[other] == totals[best]:
-            complaint = f"can be read with {best} or with {other}, and no row settles which. Set {key}."
-            table.refuse(column, readings[best].ne_missing(readings[other]), complaint)
-    return readings[best]
+
+
+class ColumnSpelling(BaseModel):
+    """What the rows read so far show of one column. None stands for no evidence yet."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    day_orders: tuple[DayOrder, ...] | None = None
+    """The orders of month, day and year that no row has ruled out."""
+    decimal_marks: tuple[Literal[".", ","], ...] | None = None
+    """The marks that no row has ruled out."""
+    labels: Literal["text", "number"] | None = None
+    """Whether a label such as 7.0 or 2,5 stays as it is written, or is the number 7 or 2.5."""
+    has_clock: bool | None = None
+    """True once a time other than midnight has been seen."""
+
+
+class Spelling(BaseModel):
+    """The spelling of each tensor's columns, by the names that the configuration gives them."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    tensors: dict[str, dict[str, ColumnSpelling]] = {}

@@ -1,16 +1,52 @@
 """The columns that a run needs from a table, with each process holding its share of the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import polars as pl
 
 from hpctensor.errors import InputError
+from hpctensor.io.labels import label_text
+from hpctensor.io.tables.header import plain
+from hpctensor.io.tables.spelling import AmbiguousSpelling, ColumnSpelling
 from hpctensor.parallel.communicator import Communicator
 
-HEADING, VALUE = "heading", "value"
+HEADING, VALUE = "(headings)", "(cells)"
+Choice = TypeVar("Choice", bound=str)
+Kind: TypeAlias = Literal["untyped", "string", "value"]
+"""Cells are text from a file with no types, strings by their type, or values of another type, perhaps held as text."""
+
+
+class Cells(NamedTuple):
+    series: pl.Series
+    """An empty cell is null."""
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of one file."""
+
+    file: int
+    """The file's place in the natural order of the table's files."""
+    place: str
+    numbers: Sequence[int] | np.ndarray
+    """The numbers of its lines or rows, for messages."""
+    columns: dict[str, Cells]
+    across: list[str]
+    melted: list[Cells]
+    """The cells under the headings of `across`, column after column."""
+
+
+class Run(NamedTuple):
+    """Cells of a column that follow one another, and come from one file."""
+
+    file: int
+    length: int
+    kind: Kind | None
+    """None if they are all empty."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +54,12 @@ class Table:
     name: str
     columns: dict[str, pl.Series]
     """An empty cell is null."""
+    runs: dict[str, list[Run]]
     locate: Callable[[str, int], str]
     """Where the cell of a column and a row stands, in words."""
     comm: Communicator
+    spelling: dict[str, ColumnSpelling]
+    """What earlier files have settled, to which the reading of these columns adds."""
     has_semicolons: bool = False
     way_out: str = "leave its row out with `where`"
     """How to do without a cell that cannot be read."""
@@ -32,6 +71,21 @@ class Table:
     def needing(self, rows: np.ndarray) -> "Table":
         return replace(self, needed=rows & self.needed, parsed={})
 
+    def kinds(self, column: str) -> set[Kind]:
+        """The kinds of the column's cells, over all processes. Collective."""
+        return set().union(*self.comm.allgather({run.kind for run in self.runs[column] if run.kind}))
+
+    def slices(self, column: str) -> Iterator[tuple[Run, slice]]:
+        start = 0
+        for run in self.runs[column]:
+            yield run, slice(start, start := start + run.length)
+
+    def known(self, column: str) -> ColumnSpelling:
+        return self.spelling.get(column, ColumnSpelling())
+
+    def learn(self, column: str, **facts: Any) -> None:
+        self.spelling[column] = self.known(column).model_copy(update=facts)
+
     def refuse(self, column: str, is_wrong: pl.Series | np.ndarray, complaint: str) -> None:
         """Raises an error that shows the first wrong cell, if any process has one. Collective."""
         with self.comm.agreement():
@@ -39,8 +93,38 @@ class Table:
                 row = int(wrong.argmax())
                 raise InputError(f'{self.locate(column, row)} "{str(self.columns[column][row])[:60]}" {complaint}')
 
+    def settle(
+        self,
+        column: str,
+        readings: Mapping[Choice, pl.Series],
+        words: Mapping[Choice, str],
+        allowed: Sequence[Choice] | None,
+        kind: str,
+        key: str,
+    ) -> tuple[Choice, ...]:
+        """The `allowed` readings that make sense of every cell. They agree on these cells. Collective.
 
-class Stack(NamedTuple):
+        A reading is null where it fails, and its `words` follow "read with".
+        """
+        filled = self.columns[column].is_not_null()
+        failures = {name: filled & reading.is_null() for name, reading in readings.items()}
+        totals = dict(zip(readings, self.comm.sum([int(rows.sum()) for rows in failures.values()]), strict=True))
+        fewest = min(totals[name] for name in allowed or readings)
+        best, *others = (name for name in allowed or readings if totals[name] == fewest)
+        if fewest:
+            hopeless = np.logical_and.reduce([rows.to_numpy() for rows in failures.values()])
+            self.refuse(column, hopeless, f"is not {kind}. Correct it, {self.way_out}, or set {key}.")
+            self.refuse(column, failures[best], f"cannot be read with {words[best]}, as other rows are. Correct it.")
+        for other in others:
+            complaint = f"can be read with {words[best]} or with {words[other]}, and no row settles which. Set {key}."
+            try:
+                self.refuse(column, readings[best].ne_missing(readings[other]), complaint)
+            except InputError as error:
+                raise AmbiguousSpelling(str(error)) from None
+        return best, *others
+
+
+class Melted(NamedTuple):
     """The columns of a wide table that `across` names, laid end to end."""
 
     headings: Table
@@ -49,3 +133,96 @@ class Stack(NamedTuple):
     """Their cells, in the column `VALUE`."""
     row_of_cell: np.ndarray
     heading_of_cell: np.ndarray
+
+
+def table_of(
+    name: str, batches: list[Batch], wanted: Sequence[str], spelling: dict[str, ColumnSpelling], comm: Communicator
+) -> Table:
+    """Joins the batches that this process has read, and uses up their columns to save memory. Collective."""
+
+    def locate(column: str, row: int) -> str:
+        for batch in batches:
+            if row < len(batch.numbers):
+                break
+            row -= len(batch.numbers)
+        return f"{batch.place} {batch.numbers[row]}: {column}"
+
+    columns, runs = {}, {}
+    for column in wanted:
+        columns[column], runs[column] = _joined([(batch.file, batch.columns.pop(column)) for batch in batches], comm)
+    return Table(name, columns, runs, locate, comm, spelling)
+
+
+def melt(table: Table, batches: list[Batch]) -> Melted:
+    """Lays the batches' columns under `across` end to end, and uses them up. Collective."""
+    headings = _number_headings(batches, table.comm)
+    first_spellings = {number: name for name, number in reversed(headings.items())}
+    titles = pl.Series([first_spellings[number] for number in sorted(first_spellings)], dtype=pl.String)
+    rows, columns, first = [np.zeros(0, np.uint32)], [np.zeros(0, np.uint32)], 0
+    for batch in batches:
+        height = len(batch.numbers)
+        rows.append(np.tile(np.arange(first, first + height, dtype=np.uint32), len(batch.across)))
+        columns.append(np.repeat(np.array([headings[name] for name in batch.across], np.uint32), height))
+        first += height
+    row_of, heading_of = np.concatenate(rows), np.concatenate(columns)
+
+    def locate(_: str, cell: int) -> str:
+        return table.locate(titles[int(heading_of[cell])], int(row_of[cell]))
+
+    cells, runs = _joined([(batch.file, part) for batch in batches for part in batch.melted], table.comm)
+    for batch in batches:
+        batch.melted.clear()
+    wide = replace(table, way_out="leave its column out of `across` (after rest, with `except`)")
+    return Melted(
+        replace(
+            wide,
+            columns={HEADING: titles},
+            runs={HEADING: [Run(0, len(titles), "untyped")]},
+            locate=lambda *_: f"{table.name}: the heading",
+            parsed={},
+        ),
+        replace(wide, columns={VALUE: cells}, runs={VALUE: runs}, locate=locate, parsed={}),
+        row_of,
+        heading_of,
+    )
+
+
+def cell_texts(cells: pl.Series) -> pl.Series:
+    """One text for each value, whichever type holds it: 7 for 7.0, and an instant in UTC at any resolution."""
+    if isinstance(cells.dtype, pl.Datetime):
+        return cells.dt.to_string("%Y-%m-%dT%H:%M:%S%.f" + ("%:z" if cells.dtype.time_zone else ""))
+    if cells.dtype != pl.Float64:
+        return cells.cast(pl.String)
+    texts = cells.cast(pl.String).str.strip_suffix(".0")
+    odd = texts.str.contains("e|^-0$").arg_true()
+    return texts.scatter(odd, [label_text(number) for number in cells[odd]]) if len(odd) else texts
+
+
+def _number_headings(batches: list[Batch], comm: Communicator) -> dict[str, int]:
+    """Numbers the headings of all files in order. A later file may spell one in another letter case."""
+    own = {batch.place: batch.across for batch in batches}
+    files = {place: headings for part in comm.allgather(own) for place, headings in part.items()}
+    numbers: dict[str, int] = {}
+    count = 0
+    for _, headings in sorted(files.items()):
+        present = set(headings)
+        earlier = {plain(name): number for name, number in numbers.items() if name not in present}
+        for name in headings:
+            if name not in numbers:
+                numbers[name] = earlier.get(plain(name), count)
+                count += numbers[name] == count
+    return numbers
+
+
+def _joined(parts: list[tuple[int, Cells]], comm: Communicator) -> tuple[pl.Series, list[Run]]:
+    """A column keeps its type where all its parts agree on it, and is text otherwise. Collective."""
+    runs = [Run(file, len(cells.series), cells.kind if cells.series.count() else None) for file, cells in parts]
+    series = [cells.series for _, cells in parts]
+    types = set().union(*comm.allgather({part.dtype for part in series if part.count()}))
+    dtype = types.pop() if len(types) == 1 else pl.String
+    column = [pl.Series(dtype=dtype)]
+    for part in series:
+        if part.dtype != dtype:
+            part = cell_texts(part) if part.count() else column[0].clear(len(part))
+        column.append(part)
+    return pl.concat(column), runs

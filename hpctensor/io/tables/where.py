@@ -1,46 +1,71 @@
 """Finds the rows that satisfy a condition."""
 
-import re
-
 import numpy as np
 import polars as pl
 
-from hpctensor.io.conditions import Condition
+from hpctensor.errors import InputError
+from hpctensor.io.conditions import Condition, Value
 from hpctensor.io.fields import number_in
-from hpctensor.io.tables.columns import Columns
-from hpctensor.io.tables.distinct import canonical
+from hpctensor.io.labels import label_text
+from hpctensor.io.tables.columns import ColumnParser, tidied, with_mark
+from hpctensor.io.tables.table import cell_texts
 
 _COMPARISONS = {"above": np.greater, "below": np.less, "at_least": np.greater_equal, "at_most": np.less_equal}
 
 
-def satisfies(columns: Columns, column: str, condition: Condition) -> np.ndarray:
+def satisfies(parser: ColumnParser, column: str, condition: Condition) -> np.ndarray:
     """An empty cell satisfies `not` alone. Collective."""
-    key = f"{columns.key}.where.{column}"
-    times = columns.times(column, condition, key) if condition.is_time else None
-    holds = np.ones(len(columns.table.columns[column]), bool)
+    key = f"{parser.key}.where.{column}"
+    times = parser.times(column, condition, key) if condition.is_time else None
+    holds = np.ones(len(parser.table.columns[column]), bool)
     for word, bound in condition.bounds.items():
-        holds &= _COMPARISONS[word](columns.numbers(column) if times is None else times, columns.limit(bound, key))
+        holds &= _COMPARISONS[word](parser.numbers(column) if times is None else times, parser.limit(bound, key))
     for values, expected in ((condition.among, True), (condition.not_among, False)):
         if values:
-            holds &= (_is_among(columns, column, values) if times is None else _is_during(times, values)) == expected
+            matches = _is_among(parser, column, values, key) if times is None else _is_during(times, values)
+            holds &= matches == expected
     return holds
 
 
-def _is_during(times: np.ndarray, values: list[str]) -> np.ndarray:
+def _is_during(times: np.ndarray, values: list[Value]) -> np.ndarray:
     """A date stands for its whole day."""
-    periods = (np.datetime64(value) for value in values)
+    periods = (np.datetime64(str(value)) for value in values)
     return np.logical_or.reduce([times.astype(period.dtype) == period for period in periods])
 
 
-def _is_among(columns: Columns, column: str, values: list[str]) -> np.ndarray:
-    numbers = [number for value in values if (number := number_in(value)) is not None]
-    if len(numbers) == len(values) and any(number % 1 for number in numbers):
-        return np.isin(columns.numbers(column), numbers)
-    cells = canonical(columns.table.columns[column].cast(pl.String))
-    matches = cells.is_in(canonical(pl.Series(values)).to_list())
-    # YAML has already made 7 of 007, and true of TRUE.
-    if integers := [int(value) for value in values if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value)]:
-        matches |= cells.cast(pl.Int64, strict=False).is_in(integers)
-    if truths := [value for value in values if value in ("true", "false")]:
-        matches |= cells.str.to_lowercase().is_in(truths)
-    return matches.fill_null(False).to_numpy()
+def _is_among(parser: ColumnParser, column: str, values: list[Value], key: str) -> np.ndarray:
+    """Text is compared with the labels that the cells would have, and a number with their values."""
+    table, strings = parser.table, [value for value in values if isinstance(value, str)]
+    types = [mode.type for mode in parser.source.table_modes.values() if column in mode.own_columns]
+    label_type = next(filter(None, types), None)
+    # A cell that is named as text, such as Total, need not be a number.
+    is_named = cell_texts(table.columns[column]).is_in(strings).fill_null(False).to_numpy() if strings else False
+    rows = table.columns[column].is_not_null().to_numpy() & table.needed & ~np.asarray(is_named)
+    labels = ColumnParser(table.needing(rows), parser.source, parser.key).labels(column, rows, label_type, settle=False)
+    texts = labels.texts
+    matches = texts.is_in([*strings, *tidied(pl.Series(strings, dtype=pl.String))])
+    if truths := [str(value).lower() for value in values if isinstance(value, bool) or value in ("true", "false")]:
+        matches |= texts.str.to_lowercase().is_in(truths)
+    numbers = [value for value in values if not isinstance(value, str | bool)]
+    if label_type == "number" or table.kinds(column) == {"value"}:
+        numbers += [number for value in strings if (number := number_in(value)) is not None and abs(number) < 2**53]
+    if numbers:
+        matches |= _has_value(texts, numbers, parser, key)
+    result = np.zeros(len(rows), bool) | is_named
+    result[rows] = labels.spread(matches.to_numpy())
+    return result
+
+
+def _has_value(texts: pl.Series, numbers: list[int | float], parser: ColumnParser, key: str) -> pl.Series:
+    """YAML has already made 7 of 007 and 3.1 of 3.10, so a number stands for any one spelling. Collective."""
+    values = pl.select(pl.coalesce(with_mark(texts, mark) for mark in parser.source.decimal or ".,")).to_series()
+    matches = values.is_in([float(number) for number in numbers if abs(number) < 2**53]).fill_null(False)
+    own = set(zip(values.filter(matches), texts.filter(matches), strict=True))
+    spellings: dict[float, str] = {}
+    for value, text in sorted(set().union(*parser.table.comm.allgather(own))):
+        if spellings.setdefault(value, text) != text:
+            raise InputError(
+                f'{key}: the number {label_text(value)} may mean "{spellings[value]}" or "{text}", which both occur in '
+                f"{parser.table.name}. List the ones that are meant, in quotes."
+            )
+    return matches | texts.is_in([label_text(number) for number in numbers])

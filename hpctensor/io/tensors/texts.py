@@ -6,13 +6,12 @@ from pathlib import Path
 from hpctensor.errors import InputError
 from hpctensor.io.files import format_of, survey
 from hpctensor.io.reading import Reading
-from hpctensor.io.sharing import Task
 from hpctensor.io.sources import Source
 from hpctensor.io.tensors import frostt, market, toolbox
 from hpctensor.io.tensors.dense import DenseReader
 from hpctensor.io.tensors.header import Header, Line, lines_of
 from hpctensor.io.tensors.listed import ListedReader
-from hpctensor.io.text import TextFile
+from hpctensor.io.text import Task, TextFile
 from hpctensor.parallel.communicator import Communicator
 
 

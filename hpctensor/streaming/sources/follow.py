@@ -219,7 +219,9 @@ class _FollowedTensor:
                 source.model_copy(update={"value": {part: column} if column else part, "absent": "missing"})
                 for part in ("sum", "count")
             ]
-        datasets = [read_dataset({self._name: each}, self._comm, tracker.backend.threads) for each in sources]
+        datasets: list[Dataset] = [
+            read_dataset({self._name: each}, self._comm, tracker.backend.threads) for each in sources
+        ]
         [tensor], labels = datasets[0].tensors, datasets[0].labels
         tensor.absent = source.absent or tensor.absent
         outline_of(tensor, datasets[0], tracker)

@@ -9,7 +9,7 @@ import numpy as np
 from hpctensor.errors import InputError
 from hpctensor.io.modes import Mode
 from hpctensor.io.sources import Source
-from hpctensor.io.tables.grids import bin_grid, on_clock
+from hpctensor.io.tables.bins import bin_grid, on_clock
 from hpctensor.streaming.basis import Outline
 from hpctensor.streaming.slices import cut_into_slices
 from hpctensor.streaming.tracker import Tracker

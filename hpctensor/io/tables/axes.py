@@ -4,31 +4,33 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
+import polars as pl
 
-from hpctensor.io.labels import compound_label, label_text, natural_order, positions
+from hpctensor.io.labels import as_text, compound_label, find_rows, natural_order
 from hpctensor.io.modes import Mode
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
-from hpctensor.io.tables.columns import Columns
-from hpctensor.io.tables.distinct import distinct_rows
-from hpctensor.io.tables.grain import check_grain, implied_format
+from hpctensor.io.tables.columns import ColumnParser, label_array
 from hpctensor.io.tables.table import HEADING
+from hpctensor.io.tables.times import check_resolution, implied_format
 from hpctensor.parallel.communicator import Communicator
 
 Cause: TypeAlias = tuple[str, np.ndarray]
 """A reason to leave rows out, and the rows that it applies to."""
 
 
-class Placement:
-    """Under `across` the table is that of the headings. Collective."""
+class ModeIndexer:
+    """Turns columns into the rows of one mode. Under `across` the table is that of the headings. Collective."""
 
-    def __init__(self, columns: Columns, name: str, mode: Mode) -> None:
-        self._columns, self._table, self._mode = columns, columns.table, mode
-        self._key = key = f"{columns.key}.modes.{name}"
+    def __init__(self, parser: ColumnParser, name: str, mode: Mode) -> None:
+        self._parser = parser
+        self._table = parser.table
+        self._mode = mode
+        self._key = key = f"{parser.key}.modes.{name}"
         self._names = mode.own_columns or [HEADING]
         self._values = {column: self._read(column) for column in self._names if mode.is_binned}
         limits = (mode.edges[0], mode.edges[-1]) if mode.edges else (mode.start, mode.until)
-        self._start, self._until = (columns.limit(limit, key) for limit in limits)
+        self._start, self._until = (parser.limit(limit, key) for limit in limits)
 
     def empty(self) -> Iterator[Cause]:
         for column in self._names:
@@ -49,7 +51,7 @@ class Placement:
     def _rows_by(self, column: str, kept: np.ndarray) -> tuple[Axis, np.ndarray]:
         mode, comm = self._mode, self._table.comm
         if not mode.is_binned:
-            return distinct_rows(self._table.columns[column].filter(kept), self._columns.source.decimal, comm)
+            return distinct_rows(self._parser, column, kept, mode.type)
         values = self._values[column][kept]
         if mode.part:
             return part_rows(values, mode)
@@ -60,11 +62,24 @@ class Placement:
 
     def _read(self, column: str) -> np.ndarray:
         if not self._mode.is_time:
-            return self._columns.numbers(column)
+            return self._parser.numbers(column)
         implied = implied_format(self._table, column, self._mode)
-        times = self._columns.times(column, self._mode, self._key, implied)
-        check_grain(self._table, column, times, self._mode, self._key)
+        times = self._parser.times(column, self._mode, self._key, implied)
+        check_resolution(self._table, column, times, self._mode, self._key)
         return times
+
+
+def distinct_rows(
+    parser: ColumnParser, column: str, kept: np.ndarray, label_type: str | None
+) -> tuple[Axis, np.ndarray]:
+    """A row for each distinct label in the table's rows that are kept, and the row of each of those. Collective."""
+    own = parser.labels(column, kept, label_type)
+    gathered = parser.table.comm.allgather(own.texts.to_list())
+    texts = pl.concat([pl.Series(part, dtype=pl.String) for part in gathered]).unique()
+    values = texts.to_numpy() if own.is_text else label_array(texts)
+    labels = natural_order(values) if values.dtype == object else np.sort(values)
+    own_values = own.texts.to_numpy() if values.dtype == object else label_array(own.texts).astype(values.dtype)
+    return Axis(labels), own.spread(find_rows(own_values, labels).astype(np.uint32))
 
 
 def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> tuple[Axis, np.ndarray]:
@@ -73,7 +88,7 @@ def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> t
     for axis, rows in parts:
         # Numbered afresh at each step, since the product of the lengths may overflow.
         _, firsts, own_rows = np.unique(own_rows * len(axis.labels) + rows, return_index=True, return_inverse=True)
-    texts = (np.array([*map(label_text, axis.labels.tolist())], object)[rows[firsts]] for axis, rows in parts)
+    texts = (as_text(axis.labels)[rows[firsts]] for axis, rows in parts)
     own = np.array([compound_label(cell) for cell in zip(*texts, strict=True)], object)
     labels = natural_order(np.concatenate(comm.allgather(own)))
-    return Axis(labels, bins=parts[0][0].bins), positions(own, labels)[own_rows]
+    return Axis(labels, bins=parts[0][0].bins), find_rows(own, labels)[own_rows]

@@ -1,20 +1,14 @@
 """Joins the labels that several tensors give one mode."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.io.labels import as_text, find_rows, kind_of_labels, match_rows, natural_order
 from hpctensor.io.reading import Axis
-
-WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
-_WEEKDAY = re.compile(rf"({'|'.join(WEEKDAYS)})( \d\d:\d\d)?")
-ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?")
-_NUMBERS = re.compile(r"-?\d+(\.\d+)?(, -?\d+(\.\d+)?)+")
-_DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
@@ -26,47 +20,18 @@ class JoinedMode:
     overlaps: dict[str, int]
 
 
-def label_text(label: object) -> str:
-    """A number as a person writes it: 7 for 7.0, and no exponent."""
-    return np.format_float_positional(label + 0.0, trim="-") if isinstance(label, float) else str(label)
-
-
-def compound_label(parts: Iterable[str]) -> str:
-    """Parts are quoted as in CSV where they need it, so that no two combinations read the same."""
-    return ", ".join(
-        '"{}"'.format(part.replace('"', '""')) if ", " in part or part[:1] == '"' else part for part in parts
-    )
-
-
-def natural_order(texts: Iterable[str]) -> np.ndarray:
-    """The distinct texts, sorted so that a2 comes before A10, Thu before Fri, and a grid's cells by their corners."""
-
-    def key(text: str) -> tuple[int, tuple[float, ...], str, str]:
-        day = WEEKDAYS.index(text[:3]) if _WEEKDAY.fullmatch(text) else len(WEEKDAYS)
-        corner = tuple(map(float, text.split(","))) if _NUMBERS.fullmatch(text) else ()
-        return day, corner, _DIGITS.sub(lambda digits: digits[0].zfill(24), text.casefold()), text
-
-    return np.array(sorted(set(texts), key=key), dtype=object)
-
-
-def positions(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands among `labels`, which if numbers are in order."""
-    if labels.dtype != object:
-        return np.searchsorted(labels, wanted)
-    rows = {label: row for row, label in enumerate(labels)}
-    return np.fromiter((rows[label] for label in wanted), np.int64, len(wanted))
-
-
-def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
-    """The union of the tensors' labels. `axes` is keyed by tensor."""
+def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str]) -> JoinedMode:
+    """The union of the tensors' labels. `axes` is keyed by tensor, and `tables` names those read from tables."""
     kinds = {name: kind_of_labels(axis.labels) for name, axis in axes.items()}
-    _check_alike(mode, axes, kinds)
+    spelled = _spelled_alike(axes, kinds, tables)
+    _check_alike(mode, axes, kinds | dict.fromkeys(spelled, "text"))
+    axes = {name: replace(axis, labels=spelled.get(name, axis.labels)) for name, axis in axes.items()}
     labels, *others = (axis.labels for axis in axes.values())
     if not all(np.array_equal(labels, other) for other in others):
         is_text = labels.dtype == object
         labels = natural_order(np.concatenate([labels, *others])) if is_text else reduce(np.union1d, others, labels)
     rows = {
-        name: positions(axis.labels, labels)
+        name: find_rows(axis.labels, labels)
         for name, axis in axes.items()
         if axis.labels is not labels and not np.array_equal(axis.labels, labels)
     }
@@ -82,10 +47,22 @@ def join(mode: str, axes: Mapping[str, Axis]) -> JoinedMode:
     return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others else {})
 
 
-def kind_of_labels(labels: np.ndarray) -> str:
-    if labels.dtype != object:
-        return "numbers"
-    return "times" if all(map(ISO_TIME.fullmatch, labels)) else "text"
+def _spelled_alike(axes: Mapping[str, Axis], kinds: dict[str, str], tables: Collection[str]) -> dict[str, np.ndarray]:
+    """Text for the labels that have no spelling of their own to keep: numbers, and those of stored tensors."""
+    texts = [name for name in axes if kinds[name] == "text"]
+    spellers = [name for name in texts if name in tables] or texts[:1]
+    others = [name for name in axes if name not in spellers and kinds[name] != "times"]
+    if not spellers or not others:
+        return {}
+    known = np.array(list(dict.fromkeys(np.concatenate([axes[name].labels for name in spellers]))), object)
+    spelled = {}
+    for name in others:
+        rows = match_rows(axes[name].labels, known, by_value=name not in tables)
+        if (found := np.flatnonzero(rows >= 0)).size:
+            alone = found[np.bincount(rows[found])[rows[found]] == 1]
+            spelled[name] = as_text(axes[name].labels).copy()
+            spelled[name][alone] = known[rows[alone]]
+    return spelled
 
 
 def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> None:

@@ -1,0 +1,109 @@
+"""Labels that come from elsewhere than the data: a file of labels, bins, or a table of names."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hpctensor.errors import InputError
+from hpctensor.io.conditions import Condition
+from hpctensor.io.files import find_files
+from hpctensor.io.labels import as_text, match_rows
+from hpctensor.io.modes import ListedMode, Names
+from hpctensor.io.reading import Axis
+from hpctensor.io.sources import Source
+from hpctensor.io.tables.bins import counted_bins
+from hpctensor.io.tables.columns import ColumnParser, labels_of_file
+from hpctensor.io.tables.formats import MISSING_VALUES
+from hpctensor.io.tables.header import Selection
+from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.tables.table import cell_texts
+from hpctensor.io.text import TextFile, read_shared
+from hpctensor.parallel.communicator import Communicator
+
+
+def relabelled(axis: Axis, mode: ListedMode, key: str, comm: Communicator) -> Axis:
+    """The first row takes the first line of `labels`, or the bin that starts at `from`. Collective."""
+    rows = len(axis.labels)
+    if mode.labels is None:
+        start: Any = mode.start
+        start = np.datetime64(start.replace(tzinfo=None), "us") if isinstance(start, datetime) else start
+        with comm.agreement():
+            return replace(counted_bins(mode, start, rows, key, comm), span=axis.span)
+    with comm.agreement():
+        labels = _read_labels(TextFile(mode.labels, mode.encoding or "utf-8", key)) if comm.is_root else axis.labels
+        # A file that declares no shape cannot show that its last rows are empty.
+        if len(labels) < rows or (len(labels) > rows and axis.declared):
+            raise InputError(
+                f"{mode.labels} has {len(labels):,} labels, but {key} has {rows:,} rows. "
+                "Give one line for each row, and no header."
+            )
+    return Axis(comm.broadcast(labels), span=axis.span)
+
+
+def _read_labels(file: TextFile) -> np.ndarray:
+
+    text = b"".join(block.data for block in file.blocks()).decode().rstrip()
+    texts = [line.strip() for line in text.split("\n")]
+    if "" in texts:
+        raise InputError(f"{file.path}, line {texts.index('') + 1}: the label is empty. Give each row one.")
+    labels = labels_of_file(pl.Series(texts))
+    lines: dict[object, int] = {}
+    for line, label in enumerate(labels.tolist(), 1):
+        if label in lines:
+            raise InputError(f'{file.path}, line {line}: "{label}" is on line {lines[label]} too. Rename one.')
+        lines[label] = line
+    return labels
+
+
+def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) -> np.ndarray:
+    """A label with no name stays, and a name that several share is followed by the label. Collective.
+
+    `lookups` are by their keys in the configuration. The first that names a label decides.
+    """
+    texts = as_text(labels).tolist()
+    names: dict[str, str] = {}
+    for key, lookup in lookups.items():
+        own = _read_names(lookup, key, comm)
+        keys = np.array(list(own), object)
+        rows = match_rows(labels, keys, by_value=False)
+        if (rows < 0).all():
+            raise InputError(f"{lookup.path}: {lookup.key} holds no label such as {texts[0]}. Correct {key}.key.")
+        used = set(keys[rows[rows >= 0]])
+        unused = {label: name for label, name in own.items() if label not in used}
+        names = unused | {text: own[keys[row]] for text, row in zip(texts, rows, strict=True) if row >= 0} | names
+    # Counted in the whole table of names, so that a row's name does not depend on which others occur.
+    uses = Counter([*names.values(), *(text for text in texts if text not in names)])
+    shown = {text: name if uses[name] == 1 else f"{name} ({text})" for text, name in names.items()}
+    result = [shown.get(text, text) for text in texts]
+    [(commonest, count)] = Counter(result).most_common(1)
+    if count > 1:
+        raise InputError(f'{next(iter(lookups))} would call {count} rows "{commonest}". Rename one.')
+    return np.array(result, object)
+
+
+def _read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
+    with comm.agreement():
+        paths = find_files([lookup.path]) if comm.is_root else []
+    selection = Selection({lookup.key: f"{key}.key"} | dict.fromkeys(lookup.show, f"{key}.show"))
+    # NA may be a label here too, but is no name.
+    source = Source.model_construct(
+        encoding=lookup.encoding, where={lookup.key: Condition.model_validate({"in": MISSING_VALUES})}
+    )
+    reader = TableReader(key, comm.broadcast(paths), source, selection, comm)
+    read_shared(reader.tasks, comm)
+    table = reader.table
+    rows = table.columns[lookup.key].is_not_null().to_numpy()
+    labels = ColumnParser(table, source, key).labels(lookup.key, rows, None)
+    shown = (cell_texts(table.columns[column]).filter(rows) for column in lookup.show)
+    own = zip(labels.spread(labels.texts.to_numpy()), *shown, strict=True)
+    pairs = [(label, " ".join(filter(None, words))) for label, *words in own if any(words)]
+    names: dict[str, str] = {}
+    for label, name in sorted(set().union(*comm.allgather(pairs))):
+        if names.setdefault(label, name) != name and label not in MISSING_VALUES:
+            raise InputError(f'{lookup.path}: {lookup.key} {label} is both "{names[label]}" and "{name}". Keep one.')
+    return names

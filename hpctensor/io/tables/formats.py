@@ -1,0 +1,235 @@
+"""Tables whose cells have types: Parquet, JSON Lines, workbooks and data frames."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+from uuid import UUID
+
+import numpy as np
+import polars as pl
+
+from hpctensor.errors import InputError
+from hpctensor.io.labels import label_text
+from hpctensor.io.tables.header import Positions, Selection, plain
+from hpctensor.io.tables.table import Cells
+from hpctensor.io.text import Block, TextFile
+
+MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
+_MOST_TITLE_ROWS = 100
+_MOST_LINES_FOR_KEYS = 100_000
+
+
+class Rows(NamedTuple):
+    """Some rows of a file, with the wanted columns by their position."""
+
+    place: str
+    numbers: Sequence[int] | np.ndarray
+    positions: Positions
+    cells: dict[int, Cells]
+
+
+def parquet_length(path: Path) -> int:
+    return _scan(path).select(pl.len()).collect().item()
+
+
+def read_parquet(path: Path, rows: range, selection: Selection) -> Rows:
+    """A folder called key=value gives a column that the file lacks, as in a partitioned data set."""
+    names = _scan(path).collect_schema().names()
+    lacking = selection.sought - set(map(plain, names))
+    folders = (map(unquote, folder.split("=", 1)) for folder in path.parent.parts if "=" in folder)
+    partition = {key: value for key, value in folders if plain(key) in lacking}
+    positions = selection.find([*names, *partition], path)
+    stored = [position for position in positions.all if position < len(names)]
+    frame = _scan(path).slice(rows.start, len(rows)).select(pl.nth(stored)).collect()
+    cells = {at: _typed(series, f"{path}: {names[at]}") for at, series in zip(stored, frame, strict=True)}
+    for position, value in enumerate(partition.values(), len(names)):
+        text = None if value == "__HIVE_DEFAULT_PARTITION__" else value
+        cells[position] = Cells(pl.repeat(text, len(rows), dtype=pl.String, eager=True), "untyped")
+    return Rows(f"{path}, row", range(rows.start + 1, rows.stop + 1), positions, cells)
+
+
+def _scan(path: Path) -> pl.LazyFrame:
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False)
+
+
+class JsonKeys(NamedTuple):
+    """The keys of the objects in a file of JSON Lines."""
+
+    names: list[str]
+    positions: Positions
+
+    def parse(self, block: Block) -> Rows:
+        text = block.data.decode()
+        lines = pl.Series(text.split("\n"))
+        numbers = block.first_line + np.flatnonzero(lines.str.contains(r"\S").to_numpy())
+        schema = {self.names[position]: pl.String for position in self.positions.all}
+        frame = None if len(numbers) else pl.DataFrame(schema=schema)
+        with suppress(pl.exceptions.PolarsError):
+            frame = pl.read_ndjson(block.data, schema=schema) if frame is None else frame
+        if frame is None or frame.height != len(numbers) or lines.str.contains(r"^\s*[^\s{]").any():
+            list(_objects(block))
+            raise block.error(block.first_line, "the JSON from here on cannot be read. Write NaN as null.")
+        cells = {}
+        for position, series in zip(self.positions.all, frame, strict=True):
+            keys = "|".join(re.escape(json.dumps(series.name, ensure_ascii=escaped)) for escaped in (False, True))
+            if series.str.contains(r"^[\[{]").any():
+                for line, each in _objects(block):
+                    if isinstance(each.get(series.name), list | dict):
+                        raise block.error(line, f"{series.name} holds a list or an object. Use numbers or text.")
+            cells[position] = Cells(series, "string" if re.search(rf'(?:{keys})\s*:\s*"', text) else "value")
+        return Rows(f"{block.path}, line", numbers, self.positions, cells)
+
+
+def find_keys(file: TextFile, selection: Selection) -> JsonKeys:
+    """An object may leave keys out, so lines are read until each wanted key has been seen."""
+    names: dict[str, None] = {}
+    unseen = selection.sought
+    for line, each in (pair for block in file.blocks() for pair in _objects(block)):
+        unseen -= {plain(name) for name in each if name not in names}
+        names |= dict.fromkeys(each)
+        if not selection.rest and (not unseen or line >= _MOST_LINES_FOR_KEYS):
+            break
+    return JsonKeys(list(names), selection.find(list(names), file.path))
+
+
+def _objects(block: Block) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, text in enumerate(block.data.splitlines(), block.first_line):
+        if text.strip():
+            each = None
+            with suppress(ValueError, RecursionError):
+                each = json.loads(text, parse_constant=int)  # NaN and Infinity are no JSON, and no integers
+            if not isinstance(each, dict):
+                raise block.error(line, "this is not a JSON object. Write one on each line, with null for NaN.")
+            yield line, each
+
+
+def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str) -> Rows:
+    """The sheet that is named, or the only one that has the wanted columns."""
+    try:
+        from python_calamine import CalamineWorkbook
+    except ImportError:
+        raise InputError(f"{path} is a workbook. Install hpctensor[excel], or save the sheet as CSV.") from None
+    with path.open("rb") as file:
+        workbook = CalamineWorkbook.from_filelike(file)
+    if sheet is not None and sheet not in workbook.sheet_names:
+        raise InputError(f'{path} has no sheet "{sheet}". Set {key}.sheet to one of {", ".join(workbook.sheet_names)}.')
+    candidates = []
+    for name in workbook.sheet_names if sheet is None else [sheet]:
+        rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        headers = [[_text_of(cell) for cell in row] for row in rows[:_MOST_TITLE_ROWS]]
+        merits = [(len(selection.sought & set(map(plain, each))), sum(map(bool, each)) > 1) for each in headers]
+        if merits:
+            at = merits.index(max(merits))
+            candidates.append((merits[at], name, at, headers[at], rows))
+    if not candidates:
+        raise InputError(f"{path} is empty. It needs a row of column names, and a row for each event.")
+    merit, name, at, names, rows = max(candidates, key=lambda candidate: candidate[0])
+    positions = selection.find(names, f"{path}, sheet {name}, row {at + 1}")
+    if len(alike := [candidate[1] for candidate in candidates if candidate[0] == merit]) > 1:
+        raise InputError(f"{path} has these columns in the sheets {', '.join(alike)}. Set {key}.sheet.")
+    numbers = [n for n in range(at + 1, len(rows)) if rows[n] != rows[at] and any(cell != "" for cell in rows[n])]
+    cells = {position: _from_objects([_typed_in(rows[n][position]) for n in numbers]) for position in positions.all}
+    return Rows(f"{path}, sheet {name}, row", np.array(numbers, np.int64) + 1, positions, cells)
+
+
+def _typed_in(cell: Any) -> Any:
+    """People type into a sheet, so the spaces round a text mean nothing."""
+    return cell.strip() or None if isinstance(cell, str) else cell
+
+
+def read_frame(frame: Any, selection: Selection, key: str) -> Rows:
+    """Rows are counted from 0, as in Python. pandas and Arrow are known by their attributes, not imported."""
+    place = f"{key}.data"
+    try:
+        if hasattr(frame, "iloc") and hasattr(frame, "columns"):
+            levels = [at for at, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
+            frame = frame.reset_index(levels) if levels else frame
+            positions = selection.find([str(name) for name in frame.columns], place)
+            cells = {at: _from_pandas(frame.iloc[:, at], f"{place}: {frame.columns[at]}") for at in positions.all}
+        elif isinstance(frame, pl.LazyFrame) or hasattr(frame, "__arrow_c_stream__"):
+            frame = frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame)
+            positions = selection.find(frame.columns, place)
+            cells = {at: _typed(frame.to_series(at), f"{place}: {frame.columns[at]}") for at in positions.all}
+        else:
+            raise InputError(
+                f"{key}.modes maps names to columns, so it needs a table: a `path`, or on process 0 a pandas, "
+                "Polars or Arrow table. For an array, make it a list of names."
+            )
+    except (pl.exceptions.PolarsError, UnicodeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{place} cannot be read: {reason}. Use columns of numbers, text or times.") from None
+    return Rows(f"{place}, row", range(len(frame)), positions, cells)
+
+
+def _from_pandas(column: Any, place: str) -> Cells:
+    """By way of NumPy, since Polars' own conversion needs PyArrow and fails on a column of mixed objects."""
+    if getattr(column.dtype, "tz", None):
+        return Cells(_from_pandas(column.dt.tz_convert(None), place).series.dt.replace_time_zone("UTC"), "value")
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufMm":
+        unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(column.dtype.kind)
+        return _typed(pl.Series(column.to_numpy(unit)), place)
+    return _from_objects(column.astype(object).to_numpy(object, na_value=None).tolist())
+
+
+def _from_objects(values: list[Any]) -> Cells:
+    """A column in which each cell has a type of its own. Among numbers or times, NA marks a gap."""
+    types = set(map(type, values)) - {type(None)}
+    if types == {str}:
+        return Cells(pl.Series(values, dtype=pl.String), "string")
+    if {value for value in values if isinstance(value, str)} <= set(MISSING_VALUES):
+        texts = [None if value is None or isinstance(value, str) else _text_of(value) for value in values]
+        return Cells(pl.Series(texts, dtype=pl.String), "value")
+    return Cells(pl.Series([None if value is None else _text_of(value) for value in values], dtype=pl.String), "string")
+
+
+def _text_of(value: Any) -> str:
+    match value:
+        case bool() | np.bool_():
+            return str(value).lower()
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return label_text(value.total_seconds())
+        case Decimal():
+            return re.sub(r"(\.\d*[1-9])0+$|\.0+$", r"\1", f"{value:f}")
+        case bytes():
+            with suppress(UnicodeError):
+                if (text := value.decode()).isprintable():
+                    return text
+            return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
+    return label_text(value)
+
+
+def _typed(series: pl.Series, place: str) -> Cells:
+    """The column in one of a few types: integers, floats, times in UTC or on no clock, and text."""
+    series = series.alias("")  # Polars takes a name such as ^a$ for a pattern
+    dtype = series.dtype
+    if isinstance(dtype, pl.BaseExtension):
+        return _typed(series.ext.storage(), place)
+    if dtype.is_nested() or dtype == pl.Object:
+        raise InputError(f"{place} cannot be read, since it has the type {dtype}. Use numbers, text or times.")
+    if dtype in (pl.String, pl.Categorical, pl.Enum):
+        return Cells(series.cast(pl.String), "string")
+    if dtype == pl.Binary:
+        distinct = series.drop_nulls().unique()
+        texts = pl.Series(list(map(_text_of, distinct)), dtype=pl.String)
+        return Cells(series.replace_strict(distinct, texts, default=None, return_dtype=pl.String), "string")
+    if isinstance(dtype, pl.Datetime) and dtype.time_zone:
+        # By way of integers, since Polars can do nothing else with a zone such as +05:30.
+        series = series.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC"))
+    elif isinstance(dtype, pl.Duration):
+        series = pl.Series(series.to_numpy() / np.timedelta64(1, "s"), nan_to_null=True)
+    elif dtype.is_float():
+        # A float32 goes by way of text, so that its 0.7 stays in the bin that starts at 0.7.
+        series = (series if dtype == pl.Float64 else series.cast(pl.String).cast(pl.Float64)).fill_nan(None)
+    elif dtype.is_decimal():
+        series = series.cast(pl.String).str.replace(r"(\.\d*[1-9])0+$|\.0+$", "$1")
+    elif not dtype.is_integer() and dtype not in (pl.Date, pl.Datetime):
+        series = series.cast(pl.String)
+    return Cells(series, "value")
