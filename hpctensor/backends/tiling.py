@@ -48,8 +48,11 @@ def sorted_tiles(
         parts.clear()
         return _add_duplicates(entries[_sort_order(entries, shape, arrangement.modes, xp)])
 
-    groups = _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max(initial=0)) + 1), xp)
-    return _ahead(sort, groups, min(backend.threads, MOST_TILES_IN_HAND) - 1 if tile_of_row.any() else 0)
+    if not tile_of_row.any():
+        parts = [chunk for chunk in _batches(chunks, xp) if len(chunk)]
+        return map(sort, [parts] if parts else [])
+    groups = _group(chunks, lead, xp.asarray(tile_of_row), range(int(tile_of_row.max()) + 1), xp)
+    return _ahead(sort, groups, min(backend.threads, MOST_TILES_IN_HAND) - 1)
 
 
 def _ahead(
@@ -78,12 +81,7 @@ def _group(
     groups: list[list[Entries]] = [[] for _ in ranges]
     # NumPy sorts small keys by radix, in linear time.
     group_of_row = ((tile_of_row - tiles.start) // width).astype(np.uint8)
-    while chunks:
-        batch = [chunks.pop()]
-        while chunks and sum(map(len, batch)) + len(chunks[-1]) <= CHUNK_ENTRIES:
-            batch.append(chunks.pop())
-        chunk = Entries.join(batch) if len(batch) > 1 else batch[0]
-        chunk = Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
+    for chunk in _batches(chunks, xp):
         keys = group_of_row.take(chunk.coords[lead])
         order = xp.argsort(keys, kind="stable")
         bounds = xp.searchsorted(keys.take(order), xp.arange(len(groups) + 1, dtype=np.uint8)).tolist()
@@ -93,6 +91,16 @@ def _group(
     for group, within in zip(groups, ranges, strict=True):
         if group:
             yield from _group(group, lead, tile_of_row, within, xp) if len(within) > 1 else [group]
+
+
+def _batches(chunks: list[Entries], xp: ModuleType) -> Iterator[Entries]:
+    """Moves the chunks to the device, small ones together, and empties their list."""
+    while chunks:
+        batch = [chunks.pop()]
+        while chunks and sum(map(len, batch)) + len(chunks[-1]) <= CHUNK_ENTRIES:
+            batch.append(chunks.pop())
+        chunk = Entries.join(batch) if len(batch) > 1 else batch[0]
+        yield Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
 
 
 def run_starts(coords: Sequence[Array]) -> Array:
@@ -141,8 +149,10 @@ def _add_duplicates(entries: Entries) -> Entries:
     starts = run_starts(entries.coords)
     if len(starts) == len(entries):
         return entries
-    sums = np.bincount(_run_of_entry(starts, entries), weights=entries.values.astype(float))
-    return Entries(entries[starts].coords, sums).narrowed()
+    # Not bincount, which waits for the device twice.
+    sums = np.zeros_like(starts, dtype=float)
+    np.add.at(sums, _run_of_entry(starts, entries), entries.values.astype(float))
+    return Entries(entries[starts].coords, Entries((), sums).narrowed().values)
 
 
 def _run_of_entry(starts: Array, entries: Entries) -> Array:

@@ -80,7 +80,8 @@ class RowExchange:
             return received
         landing = self._staging("receive", shape)
         collective(send.get(out=self._staging("send", send.shape)), landing)
-        return xp.asarray(landing, blocking=True)
+        # The upload need not be waited for: the next exchange reads from the device before it writes here again.
+        return xp.asarray(landing)
 
     def _staging(self, role: str, shape: tuple[int, ...]) -> np.ndarray:
         if (role, shape) not in self._staged:

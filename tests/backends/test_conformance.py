@@ -98,6 +98,30 @@ def test_host_arrays_reach_the_device_with_their_shapes(backend_name, dtype):
     assert backend.to_device() == []
 
 
+def test_factors_and_gradients_may_be_some_columns_of_wider_arrays(backend_name):
+    shape, arrangement, rank = CASES["many tiles"]
+    rng, backend = np.random.default_rng(4), make_backend(backend_name, "float64")
+    x = rng.random(shape) * (rng.random(shape) < 0.3)
+    tiles = packed(backend, x, arrangement)
+    for columns in (slice(1, None), slice(2, 4)):
+        factors = [rng.random((rows, rank)) for rows in shape]
+        gradients = backend.to_device(*map(np.ones_like, factors))
+        views = ([array[:, columns] for array in arrays] for arrays in (backend.to_device(*factors), gradients))
+        backend.mttkrp(tiles, *views, INNER_PRODUCT, 1.0)
+        for n, gradient in enumerate(gradients):
+            expected = np.ones_like(factors[n])
+            expected[:, columns] += dense_mttkrp(x, factors, n)[:, columns]
+            np.testing.assert_allclose(backend.to_host(gradient), expected, rtol=1e-11)
+
+
+def test_a_process_may_draw_nothing(backend_name):
+    backend = make_backend(backend_name, "float64")
+    rows, odds, starts = map(backend.xp.asarray, (np.zeros(2, np.uint32), np.ones(2), np.arange(3)))
+    cells = CellDistribution(rows, odds, starts, backend.xp.zeros(0, np.uint64))
+    for sample in (backend.sample_cells(cells, 0, 1), backend.sample_entries(Entries((rows, rows), odds), 0, 1)):
+        assert len(sample) == 0 and backend.pack(sample, Arrangement.unsorted(2)) == []
+
+
 def test_samplers_draw_what_the_reference_draws(fast_backend):
     def draws(backend):
         xp = backend.xp

@@ -5,6 +5,7 @@ import itertools
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hpctensor.backends.cuda.source import OPTIONS, Variant, mttkrp_source, sampling_source
@@ -56,6 +57,12 @@ def test_every_loss_compiles(compile_errors, name):
         assert (
             compile_errors(mttkrp_source(Variant(3, 2, 10, "uint16", "float32", "float64", *formulas, False))) is None
         )
+
+
+def test_a_formula_may_hold_infinity_and_nan(compile_errors):
+    formula = spell(lambda x, m: np.where(m > 0, np.inf, np.where(m < x, -np.inf, np.nan)))
+    variant = Variant(2, 1, 3, "uint16", "float32", "float64", formula, formula, False)
+    assert compile_errors(mttkrp_source(variant)) is None
 
 
 def test_the_samplers_compile_and_a_mistake_does_not(compile_errors):

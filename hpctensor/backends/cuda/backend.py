@@ -50,7 +50,7 @@ class CudaBackend:
         self.description = properties["name"].decode()
         self.location = f"{socket.gethostname()} {self._device.pci_bus_id}"
         self._blocks_to_fill_it = properties["multiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
-        self._copies: dict[tuple, Array] = {}
+        self._copies: dict[int, Array] = {}
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return cupy.zeros(shape, self.dtype)
@@ -102,21 +102,26 @@ class CudaBackend:
         integrand: Integrand,
         scale: float,
     ) -> Array:
-        if not tiles:
-            return 0.0
         total = cupy.zeros(())
+        if not tiles:
+            return total
         crowded = len(tiles[0].values) >= _ENTRIES_WORTH_COPIES
         lead = tiles[0].arrangement.outer[:1]
+        # A raw kernel checks neither types nor strides.
+        factors = [cupy.ascontiguousarray(factor, self.dtype) for factor in factors]
+        plain = [None if each is None else cupy.ascontiguousarray(each, self.dtype) for each in gradients]
         targets = [
             self._copies_of(mode, gradient) if gradient is not None and crowded and mode not in lead else gradient
-            for mode, gradient in enumerate(gradients)
+            for mode, gradient in enumerate(plain)
         ]
         for tile in tiles:
             kernels = self._launch(tile, factors, targets, integrand, scale, total)
-        for gradient, copies in zip(gradients, targets, strict=True):
-            if copies is not None and copies is not gradient:
+        for gradient, sums, copies in zip(gradients, plain, targets, strict=True):
+            if copies is not None and copies is not sums:
                 size = copies[0].size
-                _for_each(kernels["add_copies"], size, gradient, copies, np.int64(len(copies)), np.int64(size))
+                _for_each(kernels["add_copies"], size, sums, copies, np.int64(len(copies)), np.int64(size))
+            if gradient is not None and sums is not gradient:
+                gradient[...] = sums
         return total
 
     def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:
@@ -147,9 +152,10 @@ class CudaBackend:
         count = min(_NUMBERS_IN_COPIES // gradient.size, _MOST_COPIES)
         if count < 2:
             return gradient
-        if (mode, gradient.shape) not in self._copies:
-            self._copies[mode, gradient.shape] = self.zeros((count, *gradient.shape))
-        return self._copies[mode, gradient.shape]
+        # One buffer serves every shape, since a stream's modes keep growing.
+        if mode not in self._copies:
+            self._copies[mode] = self.zeros((_NUMBERS_IN_COPIES,))
+        return self._copies[mode][: count * gradient.size].reshape(count, *gradient.shape)
 
     def _launch(
         self,
@@ -171,8 +177,6 @@ class CudaBackend:
             slope=spell(integrand.slope),
             linear=integrand is INNER_PRODUCT,
         )
-        # A raw kernel checks neither types nor strides.
-        factors = [cupy.ascontiguousarray(factor, self.dtype) for factor in factors]
         fields = [(factors[mode].data.ptr, *_locate(gradients[mode])) for mode in tile.arrangement.modes]
         modes = np.array([(fields,)], [("of", np.uint64, (len(fields), 4))])
         count, groups = len(tile.values), source.THREADS // 32 * (32 // variant.lanes)
@@ -197,7 +201,9 @@ def _locate(gradient: Array | None) -> tuple[int, int, int]:
 
 
 def _for_each(kernel: Any, count: int, *arguments: Any) -> None:
-    kernel((math.ceil(count / source.THREADS),), (source.THREADS,), arguments)
+    # The driver refuses an empty grid.
+    if count:
+        kernel((math.ceil(count / source.THREADS),), (source.THREADS,), arguments)
 
 
 @cache

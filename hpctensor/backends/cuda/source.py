@@ -39,6 +39,8 @@ using Datum = {_C_TYPES[variant.data_type]};
 constexpr int ORDER = {variant.order}, OUTER = {variant.outer_modes}, RANK = {variant.rank};
 constexpr int LANES = {variant.lanes}, BATCH = {BATCH}, THREADS = {THREADS};
 constexpr bool LINEAR = {int(variant.linear)};
+#define inf __longlong_as_double(0x7FF0000000000000LL)
+#define nan (inf - inf)
 __device__ double where(bool condition, double yes, double no) {{ return condition ? yes : no; }}
 __device__ double value(double x, double m) {{ return {variant.value or 0}; }}
 __device__ double slope(double x, double m) {{ return {variant.slope}; }}
