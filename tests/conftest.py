@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import device_guard
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,12 +14,22 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--guard", action="store_true", help="run every test of a back end on the stand-in for CuPy too")
+
+
 def pytest_collection_modifyitems(config, items):
-    """A plain run leaves the MPI tests to test_under_mpi.py, which starts them with --only-mpi."""
-    if not config.getoption("--with-mpi"):
-        in_job = config.getoption("--only-mpi")
-        config.hook.pytest_deselected(items=[item for item in items if ("mpi" in item.keywords) != in_job])
-        items[:] = [item for item in items if ("mpi" in item.keywords) == in_job]
+    def is_wanted(item):
+        # A plain run leaves the MPI tests to test_under_mpi.py, which starts them with --only-mpi.
+        if not config.getoption("--with-mpi") and ("mpi" in item.keywords) != config.getoption("--only-mpi"):
+            return False
+        # Whole fits are slow on the guard, so test_device_guard.py has small ones.
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        on_guard = "guard" in (parameters.get("backend_name"), parameters.get("fast_backend"))
+        return not on_guard or config.getoption("--guard") or item.path.parent.name == "backends"
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")
@@ -66,15 +77,25 @@ def gpu():
         pytest.skip(f"needs a GPU: {obstacle}")
 
 
-@pytest.fixture(params=["numpy", "cpu", "gpu"])
+@pytest.fixture
+def guard():
+    """The stand-in for CuPy, on which `backend="gpu"` runs during the test."""
+    with device_guard.installed() as cupy:
+        yield cupy
+
+
+@pytest.fixture(params=["numpy", "cpu", "gpu", "guard"])
 def backend_name(request):
-    if request.param == "gpu":
-        request.getfixturevalue("gpu")
-    return request.param
+    return _prepared(request)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "gpu", "guard"])
 def fast_backend(request):
-    if request.param == "gpu":
-        request.getfixturevalue("gpu")
-    return request.param
+    return _prepared(request)
+
+
+def _prepared(request):
+    if request.param not in ("gpu", "guard"):
+        return request.param
+    request.getfixturevalue(request.param)
+    return "gpu"
