@@ -95,7 +95,7 @@ def _convert_tensors(
     from hpctensor.io.dataset import read_dataset
     from hpctensor.io.files import tensor_paths
     from hpctensor.io.outputs import claimed_outputs
-    from hpctensor.io.write import check_fits_format, output_format, write_tensor
+    from hpctensor.io.tensors.write import check_fits_format, output_format, write_tensor
     from hpctensor.parallel.communicator import threads_per_process
 
     form = output_format(output, form)

@@ -26,7 +26,7 @@ from hpctensor.io.cells import describe
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.files import format_of, stem_of, tensor_paths
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
-from hpctensor.io.write import check_tensor_name, write_rounds
+from hpctensor.io.tensors.write import check_tensor_name, write_rounds
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import CHUNK_ENTRIES, MAX_ORDER, MAX_ROWS, Absent, Entries, SparseTensor
 

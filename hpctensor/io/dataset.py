@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.arrays import read_array
 from hpctensor.io.cells import row_statistics
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import match_rows
@@ -17,7 +16,8 @@ from hpctensor.io.labels.coupling import JoinedMode, join
 from hpctensor.io.reading import Reading
 from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
-from hpctensor.io.tensor_files import check_tensor_files, tensor_reader
+from hpctensor.io.tensors import check_tensor_files, tensor_reader
+from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, Standardization, index_type

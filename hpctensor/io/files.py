@@ -12,7 +12,7 @@ from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
 
 T = TypeVar("T")
-Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "hdf5", "csv", "parquet"]
+Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "mat", "hdf5", "csv", "parquet"]
 
 # Each by its ending, with the bytes that its files start with.
 _COMPRESSIONS = {
@@ -28,6 +28,7 @@ _FORMATS: dict[str, Format] = {
     ".mtx": "mtx",
     ".npy": "npy",
     ".npz": "npz",
+    ".mat": "mat",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".csv": "csv",

@@ -1,1 +1,91 @@
-"""The tensor files of other programs: a module for each format, and what they share."""
+"""Files that hold a tensor as it stands. Their content chooses the reader."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from hpctensor.errors import InputError
+from hpctensor.io.files import format_of, open_bytes, packing_of, reading
+from hpctensor.io.reading import Reading
+from hpctensor.io.sources import Source
+from hpctensor.io.tensors.arrays import read_indexed
+from hpctensor.io.tensors.binary import read_genten, read_splatt
+from hpctensor.io.tensors.matlab import read_mat
+from hpctensor.io.tensors.numpy_files import read_npy, read_npz
+from hpctensor.io.tensors.text_headers import has_header
+from hpctensor.io.text import Task
+from hpctensor.parallel.communicator import Communicator
+
+# Where a format's signature stands, and what it is. Whatever has none is text.
+_SIGNATURES = {
+    "hdf5": (0, (b"\x89HDF",)),
+    "npy": (0, (b"\x93NUMPY",)),
+    "npz": (0, (b"PK\x03\x04",)),
+    "genten": (0, (b"sptn", b"dntn")),
+    "splatt": (0, (b"\0\0\0\0\x04\0\0\0\0\0\0\0", b"\0\0\0\0\x08\0\0\0\0\0\0\0")),
+    "parquet": (0, (b"PAR1",)),
+    "matlab": (0, (b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT")),
+    "tar": (257, (b"ustar\0", b"ustar  \0")),
+}
+_BINARY_READERS = {"npy": read_npy, "npz": read_npz, "genten": read_genten, "splatt": read_splatt, "matlab": read_mat}
+_KEYS_USED = {
+    "text": ("encoding", "shape", "index_base"),
+    "hdf5": (),
+    "npz": ("index_base", "array"),
+    "matlab": ("index_base", "array"),
+}
+
+
+def check_tensor_files(key: str, source: Source, paths: list[Path]) -> None:
+    """Refuses files that the source's keys do not suit. Local."""
+    for path in paths:
+        form = _form(path)
+        if form == "tar":
+            raise InputError(f"{path} is a tar archive. Unpack it, and name the tensor's file.")
+        if form == "parquet" or (form == "text" and _is_table(path)):
+            raise InputError(
+                f"{path} is a table. In a configuration, have {key}.modes map names to its columns, "
+                "as in {origin: from_zone, hour: {column: pickup, part: hour}}."
+            )
+        if form in ("hdf5", "matlab") and packing_of(path):
+            raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
+        if form != "text" and len(paths) > 1:
+            raise InputError(f"{path} is a whole tensor, but {key}.path names more files. Name one.")
+        for name in ("encoding", "shape", "index_base", "array"):
+            if getattr(source, name) is not None and name not in _KEYS_USED.get(form, ("index_base",)):
+                raise InputError(f"{key}.{name} has no effect on {path}. Remove it.")
+
+
+def tensor_reader(
+    key: str, source: Source, paths: list[Path], comm: Communicator
+) -> tuple[list[Task], Callable[[], Reading]]:
+    """Gives the text to be read, and what to call after that. Every process makes the call."""
+    with comm.agreement():
+        form = _form(paths[0]) if comm.is_root else ""
+    form = comm.broadcast(form)
+    if form == "text":
+        from hpctensor.io.tensors.text import text_reader
+
+        return text_reader(key, source, paths, comm)
+    if form == "hdf5":
+        from hpctensor.io.tensors.hdf5 import read_hdf5
+
+        return [], partial(read_hdf5, key, source, paths[0], comm)
+    return [], partial(_read_binary, form, key, source, paths[0], comm)
+
+
+def _form(path: Path) -> str:
+    with reading(path), open_bytes(path) as file:
+        start = file.read(512)
+    return next((form for form, (at, marks) in _SIGNATURES.items() if start.startswith(marks, at)), "text")
+
+
+def _is_table(path: Path) -> bool:
+    """Lines of numbers could be either a tensor or a table, so short of a tensor's header the name decides."""
+    return format_of(path) in ("csv", "parquet") and not has_header(path)
+
+
+def _read_binary(form: str, key: str, source: Source, path: Path, comm: Communicator) -> Reading:
+    with comm.agreement(), reading(path):
+        tensor = _BINARY_READERS[form](path, key, source, comm)
+    return read_indexed(tensor, path, key, source, comm)

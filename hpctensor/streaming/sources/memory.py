@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.arrays import read_array
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
+from hpctensor.io.tensors.arrays import read_array
 from hpctensor.streaming.basis import Outline
 from hpctensor.streaming.slices import Slice, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 
 from hpctensor.errors import InputError
 from hpctensor.io.tensors.hdf5 import hdf5_writer
-from hpctensor.io.write import write_tensor
+from hpctensor.io.tensors.write import write_tensor
 from hpctensor.parallel.communicator import world
 from hpctensor.tensor import Entries, Share, SparseTensor
 
@@ -142,3 +142,10 @@ def test_values_are_stored_as_narrowly_as_is_exact(last, stored_type, tmp_path):
             append(Entries((np.array([row]),) * 2, np.array([value])))
     with h5py.File(tmp_path / "x.h5") as file:
         assert file["values"].dtype == stored_type and file["values"][:].tolist() == [1.0, 2.5, last]
+
+
+def test_a_tensor_file_that_is_open_in_h5py_opens_all_the_same(save, read, cells, comm, folder):
+    dataset = read(save("a.tns", "1 2 3\n2 1 4\n"))
+    write_tensor(folder / "a.h5", dataset.tensors[0], dataset.labels, comm)
+    with h5py.File(folder / "a.h5"):
+        assert cells(read(folder / "a.h5")) == {(1, 2): 3, (2, 1): 4}

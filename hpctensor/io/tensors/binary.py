@@ -1,4 +1,4 @@
-"""Arrays within binary files, of which each process reads its own range in bounded pieces."""
+"""Arrays within binary files, of which each process reads its own range, and the binaries of SPLATT and GenTen."""
 
 import math
 import struct
@@ -13,13 +13,19 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.files import open_bytes, own_ranges, packing_of, reading
-from hpctensor.io.numbered import Numbered, dense_entries
+from hpctensor.io.reading import check_order
+from hpctensor.io.sources import Source
+from hpctensor.io.tensors.arrays import IndexedTensor, dense_entries
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries
 
+SPLATT_INTEGERS = {4: "I", 8: "Q"}  # by their bytes, as `struct` names them
+
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
+    """Where an array stands in a file. It is read in bounded pieces."""
+
     path: Path
     offset: int
     dtype: np.dtype
@@ -52,7 +58,7 @@ class Stored:
         """The elements in the order in which they are stored. A compressed file is unpacked up to the last."""
         if not own:
             return
-        with reading(self.path), open_member(self.path, self.member) as file:
+        with reading(self.path), _open_member(self.path, self.member) as file:
             file.seek(self.offset + own.start * self.dtype.itemsize)
             for start in own[::CHUNK_ENTRIES]:
                 length = min(CHUNK_ENTRIES, own.stop - start) * self.dtype.itemsize
@@ -71,7 +77,7 @@ class Stored:
 
 
 @contextmanager
-def open_member(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+def _open_member(path: Path, member: str | None) -> Iterator[IO[bytes]]:
     with open_bytes(path) as file:
         if member is None:
             yield file
@@ -80,20 +86,22 @@ def open_member(path: Path, member: str | None) -> Iterator[IO[bytes]]:
                 yield inner
 
 
-def dense_tensor(array: Stored, comm: Communicator) -> Numbered:
+def dense_tensor(array: StoredArray, comm: Communicator) -> IndexedTensor:
     own = array.own(comm)
     pieces = zip(array.pieces(own), own[::CHUNK_ENTRIES], strict=True)
-    return Numbered(array.shape, (dense_entries(piece, start, array.shape, array.order) for piece, start in pieces))
+    return IndexedTensor(
+        array.shape, (dense_entries(piece, start, array.shape, array.order) for piece, start in pieces)
+    )
 
 
-def column_entries(columns: Sequence[Stored], comm: Communicator) -> Iterator[Entries]:
-    """From an array for each mode's indices, and then one for the values."""
+def column_entries(columns: Sequence[StoredArray], comm: Communicator) -> Iterator[Entries]:
+    """This process's entries, from an array for each mode's indices and then one for the values."""
     own = columns[-1].own(comm)
     for *coords, values in zip(*(column.pieces(own) for column in columns), strict=True):
         yield Entries(tuple(coords), values)
 
 
-def unpack(file: IO[bytes], layout: str, path: Path) -> tuple[int, ...]:
+def _unpack(file: IO[bytes], layout: str, path: Path) -> tuple[int, ...]:
     """The next numbers of a header, which `layout` describes as `struct` does. Little-endian."""
     if len(data := file.read(struct.calcsize(f"<{layout}"))) < struct.calcsize(f"<{layout}"):
         raise damaged(path, "it ends within its header")
@@ -102,3 +110,49 @@ def unpack(file: IO[bytes], layout: str, path: Path) -> tuple[int, ...]:
 
 def damaged(path: Path, fault: str) -> InputError:
     return InputError(f"{path} cannot be read: {fault}. Check that it is whole, or write it again.")
+
+
+def entries_of(records: np.ndarray) -> Entries:
+    """Each record has a field for each index, and then one for the value."""
+    *coords, values = (records[name] for name in records.dtype.names or ())
+    return Entries(tuple(coords), values)
+
+
+def read_splatt(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    """Reads SPLATT's binary file: a header, an array of indices for each mode, and an array of values."""
+    with open_bytes(path) as file:
+        _, index_bytes, value_bytes = _unpack(file, "iQQ", path)
+        (order,) = _unpack(file, SPLATT_INTEGERS[index_bytes], path)
+        check_order(order, path)
+        *shape, count = _unpack(file, SPLATT_INTEGERS[index_bytes] * (order + 1), path)
+        offset = file.tell()
+    if value_bytes not in (4, 8):
+        raise damaged(path, "its header gives values another width than 4 or 8 bytes")
+    columns = [
+        StoredArray(path, offset + at * count * index_bytes, np.dtype(kind), (count,), is_last=at == order)
+        for at, kind in enumerate([f"<u{index_bytes}"] * order + [f"<f{value_bytes}"])
+    ]
+    columns[-1].check_end()
+    return IndexedTensor(tuple(shape), column_entries(columns, comm))
+
+
+def read_genten(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    """Reads GenTen's binary files: `sptn` has a record for each entry, and `dntn` every value, by columns."""
+    with open_bytes(path) as file:
+        is_sparse = file.read(4) == b"sptn"
+        order, value_bits = _unpack(file, "II", path)
+        check_order(order, path)
+        shape = _unpack(file, f"{order}Q", path)
+        index_bits = _unpack(file, f"{order}Q", path) if is_sparse else ()
+        (count,) = _unpack(file, "Q", path)
+        offset = file.tell()
+    if not {value_bits, *index_bits} <= {16, 32, 64}:
+        raise damaged(path, "its header gives numbers another width than 16, 32 or 64 bits")
+    if not is_sparse and count != math.prod(shape):
+        raise damaged(path, f"its header gives {count:,} values for the shape {shape}")
+    record = np.dtype("".join(f"<u{bits // 8}," for bits in index_bits) + f"<f{value_bits // 8}")
+    array = StoredArray(path, offset, record, (count,) if is_sparse else shape, "F")
+    array.check_end()
+    return (
+        IndexedTensor(shape, map(entries_of, array.pieces(array.own(comm)))) if is_sparse else dense_tensor(array, comm)
+    )

@@ -1,36 +1,90 @@
-"""The layouts in which the `save_npz` of SciPy and of pydata/sparse store a sparse array.
+"""NumPy's .npy and .npz files, with the sparse arrays that SciPy and pydata/sparse store in the latter.
 
 Their `load_npz` would put the whole array on one process, so each process reads its own range of `data`.
 """
 
 import math
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
+from numpy.lib import format as npy_format
 
-from hpctensor.io.numbered import Numbered, absent_for
+from hpctensor.errors import InputError
+from hpctensor.io.files import open_bytes
 from hpctensor.io.reading import check_order
-from hpctensor.io.tensors.npy import check_real
-from hpctensor.io.tensors.stored import Stored, column_entries, damaged, dense_tensor
+from hpctensor.io.sources import Source
+from hpctensor.io.tensors.arrays import IndexedTensor, absent_for
+from hpctensor.io.tensors.binary import StoredArray, column_entries, damaged, dense_tensor
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries
 
-Parts: TypeAlias = Mapping[str, Stored]
+Parts: TypeAlias = Mapping[str, StoredArray]
 
 
-def is_sparse(parts: Parts) -> bool:
+def read_npy(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    with open_bytes(path) as file:
+        array = _stored_array(file, path)
+    _check_real(array).check_end()
+    return dense_tensor(array, comm)
+
+
+def read_npz(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    """Reads the dense array that `array` names or that stands alone, or else the parts of a sparse one."""
+    arrays, name = _arrays(path), source.array
+    if name is None and _is_sparse(arrays):
+        return _sparse_tensor(arrays, path, comm)
+    if name is None and len(arrays) == 1:
+        [name] = arrays
+    if name not in arrays:
+        listing = ", ".join(f"{name} {array.shape}" for name, array in list(arrays.items())[:20])
+        raise InputError(f"{path} holds the arrays {listing}. Set {key}.array to the name of the tensor's.")
+    return dense_tensor(_check_real(arrays[name]), comm)
+
+
+def _stored_array(file: IO[bytes], path: Path, member: str | None = None) -> StoredArray:
+    """Reads only the header, so nothing is allocated for the array, and nothing is ever unpickled."""
+    major, _ = npy_format.read_magic(file)
+    read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+    shape, by_columns, dtype = read_header(file)
+    if min(shape, default=0) < 0:
+        raise damaged(path, f"its header gives the shape {shape}")
+    return StoredArray(path, file.tell(), dtype, shape, "F" if by_columns else "C", member)
+
+
+def _check_real(array: StoredArray) -> StoredArray:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{array.path} holds values of the type {array.dtype}. Save an array of real numbers.")
+    return array
+
+
+def _arrays(path: Path) -> dict[str, StoredArray]:
+    arrays = {}
+    with open_bytes(path) as file, zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".npy") and not member.filename.rpartition("/")[2].startswith("."):
+                with archive.open(member) as inner:
+                    array = arrays[member.filename.removesuffix(".npy")] = _stored_array(inner, path, member.filename)
+                if not array.dtype.hasobject:
+                    array.check_end(member.file_size)
+    if not arrays:
+        raise InputError(f"{path} is an archive with no NumPy array in it. Unpack it.")
+    return arrays
+
+
+def _is_sparse(parts: Parts) -> bool:
     return {"data", "shape"} <= parts.keys() and ("format" in parts or "fill_value" in parts)
 
 
-def sparse_tensor(parts: Parts, path: Path, comm: Communicator) -> Numbered:
+def _sparse_tensor(parts: Parts, path: Path, comm: Communicator) -> IndexedTensor:
     for name in parts.keys() & {"shape", "coords", "row", "col", "indices", "indptr", "offsets", "compressed_axes"}:
         if parts[name].dtype.kind not in "iu":
             raise damaged(path, f"`{name}` does not hold whole numbers")
     check_order(parts["shape"].size, path)
-    data, shape = check_real(parts["data"]), tuple(parts["shape"].whole().tolist())
+    data, shape = _check_real(parts["data"]), tuple(parts["shape"].whole().tolist())
     if min(shape, default=0) < 0:
         raise damaged(path, f"it gives the shape {shape}")
     form = parts["format"].whole().astype(str)[0] if "format" in parts else ""
@@ -45,8 +99,8 @@ def sparse_tensor(parts: Parts, path: Path, comm: Communicator) -> Numbered:
         chunks = _compressed(parts, shape, axes, comm)
     else:
         raise damaged(path, "some parts of its sparse array are absent")
-    fill_value = check_real(parts["fill_value"]).whole()[0] if "fill_value" in parts else 0
-    return Numbered(shape, chunks, absent_for(fill_value, path))
+    fill_value = _check_real(parts["fill_value"]).whole()[0] if "fill_value" in parts else 0
+    return IndexedTensor(shape, chunks, absent_for(fill_value, path))
 
 
 def _coordinates(parts: Parts, shape: Sequence[int], comm: Communicator) -> Iterator[Entries]:
@@ -110,6 +164,6 @@ def _row_starts(parts: Parts, rows: int, count: int) -> np.ndarray:
     return starts
 
 
-def _require(holds: object, data: Stored) -> None:
+def _require(holds: object, data: StoredArray) -> None:
     if not holds:
         raise damaged(data.path, "the parts of its sparse array do not fit one another")

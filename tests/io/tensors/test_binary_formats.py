@@ -19,7 +19,7 @@ COORDS, VALUES = np.argwhere(CUBE), CUBE[CUBE != 0]
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("hpctensor.io.tensors.stored.CHUNK_ENTRIES", 2)
+    monkeypatch.setattr("hpctensor.io.tensors.binary.CHUNK_ENTRIES", 2)
 
 
 def cells_of(array, base=0):

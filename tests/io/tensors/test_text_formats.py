@@ -118,4 +118,3 @@ def test_the_content_decides_and_not_the_name(save, read, refusal, cells):
     for name, data in (files | {"a.npz": zipped.getvalue()}).items():
         assert cells(read(save(name, lambda path, data=data: path.write_bytes(data)))) == {(1, 2): 5}
     assert "is a table" in refusal(save("b.csv", "i,j,count\n1,2,5\n"))
-    assert "export_data" in refusal(save("b.tns", "MATLAB 5.0 MAT-file"))

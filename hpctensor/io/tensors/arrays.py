@@ -1,0 +1,163 @@
+"""Tensors whose entries come as arrays, from memory or a binary file, and whose rows are labelled by their indices.
+
+Other packages' types are known by their attributes, not imported.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.reading import NUMBER_BYTES, Axis, Reading, check_length, mode_names
+from hpctensor.io.sources import Source
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import CHUNK_ENTRIES, Absent, Entries, Share
+
+
+@dataclass(frozen=True)
+class IndexedTensor:
+    """A tensor as a reader finds it, before its checks."""
+
+    shape: tuple[int, ...]
+    chunks: Iterable[Entries]
+    """This process's entries, unchecked. They are fetched only after the shape has passed its checks."""
+    absent: Absent = "zero"
+    base: int = 0
+    """The number by which the format calls the first row. The entries count from 0 all the same."""
+
+
+def read_array(key: str, source: Source, comm: Communicator) -> Reading:
+    """Takes every process's `Share`, or else the whole tensor from process 0."""
+    subject = f"{key}.data"
+    shared = bool(comm.max([int(isinstance(source.data, Share))])[0])
+    data = source.data if shared or comm.is_root else None
+    with comm.agreement():
+        if shared and not isinstance(data, Share | None):
+            raise InputError(f"{subject} is a Share on some processes only. Pass a Share on all of them.")
+        own = None if data is None else _unpack(data, subject)
+    whole = None if own is None else (own.shape, own.absent)
+    wholes = list(dict.fromkeys(filter(None, comm.allgather(whole))))
+    if not wholes:
+        raise InputError(f"{key} has no input. Give it a `path`, or `data` on process 0.")
+    (shape, absent), *others = wholes
+    if others:
+        raise InputError(f"{subject} has the shapes {shape} and {others[0][0]}. Give that of the whole tensor.")
+    return read_indexed(own or IndexedTensor(shape, (), absent), subject, key, source, comm)
+
+
+def _unpack(data: Any, subject: str) -> IndexedTensor:
+    if isinstance(data, Share):
+        return _listed(np.atleast_2d(_numbers(data.coords, subject)).T, data.values, data.shape, subject)
+    if hasattr(data, "asformat") and hasattr(data, "fill_value"):  # pydata/sparse
+        data = data.asformat("coo")
+        absent = absent_for(_numbers(data.fill_value, subject), subject)
+        return _listed(data.coords, data.data, data.shape, subject, absent)
+    if hasattr(data, "tocoo"):  # SciPy
+        data = data.tocoo()
+        return _listed(data.coords if hasattr(data, "coords") else (data.row, data.col), data.data, data.shape, subject)
+    if hasattr(data, "subs") and hasattr(data, "vals"):  # pyttb's sptensor
+        return _listed(data.subs.T, data.vals.ravel(), data.shape, subject)
+    if hasattr(data, "factor_matrices") or hasattr(data, "factors"):
+        raise InputError(f"{subject} is a fitted model, not a tensor. Pass the data that it was fitted to.")
+    is_pyttb = hasattr(data, "double") and hasattr(data, "data") and hasattr(data, "ndims")
+    array = _numbers(data.data if is_pyttb else data, subject)
+    return IndexedTensor(array.shape, dense_chunks(array))
+
+
+def _listed(coords: Any, values: Any, given_shape: Any, subject: str, absent: Absent = "zero") -> IndexedTensor:
+    shape = _numbers(given_shape, subject)
+    if shape.ndim != 1 or (shape % 1 != 0).any() or (shape < 0).any():
+        raise InputError(f"{subject} has the shape {given_shape}. Give a whole number for each mode.")
+    values = _numbers(values, subject)
+    coords = tuple(_numbers(index, subject) for index in coords)
+    fits = len(coords) == len(shape) and all(index.shape == values.shape for index in coords)
+    if values.ndim != 1 or (not fits and (values.size or any(index.size for index in coords))):
+        raise InputError(f"{subject} needs a list of values, and a row of {len(shape)} indices for each.")
+    chunks = (Entries(coords, values)[start : start + CHUNK_ENTRIES] for start in range(0, len(values), CHUNK_ENTRIES))
+    return IndexedTensor(tuple(map(int, shape)), chunks, absent)
+
+
+def _numbers(data: Any, subject: str) -> np.ndarray:
+    """An array of real numbers on the host."""
+    if hasattr(data, "get") and not hasattr(data, "keys"):  # CuPy
+        data = data.get()
+    try:
+        array = np.asanyarray(data)
+    except (ValueError, TypeError):
+        array = np.array(None)
+    if array.dtype.kind not in "biuf" or hasattr(data, "columns"):
+        raise InputError(
+            f"{subject}: this {type(data).__name__} is not an array of real numbers. "
+            "Pass a NumPy, CuPy, SciPy or pydata/sparse array, a pyttb tensor or a Share."
+        )
+    return array if np.ma.isMaskedArray(array) else np.asarray(array)
+
+
+def dense_chunks(array: np.ndarray) -> Iterator[Entries]:
+    """Every cell of an array, in bounded pieces and in the order in which it is stored."""
+    order: Literal["C", "F"] = "F" if array.flags.fnc else "C"
+    flat = array.reshape(-1, order=order) if array.flags.forc else array.flat
+    for start in range(0, array.size, CHUNK_ENTRIES):
+        yield dense_entries(flat[start : start + CHUNK_ENTRIES], start, array.shape, order)
+
+
+def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Source, comm: Communicator) -> Reading:
+    """Checks the shape and the entries, and labels the rows. Every process makes the call."""
+    modes = checked_modes(tensor.shape, subject, key, source, comm)
+    absent = source.absent or tensor.absent
+    kept = []
+    with comm.agreement():
+        for chunk in tensor.chunks:
+            chunk = Entries(chunk.coords, _floats(chunk.values))
+            _check_entries(chunk, modes, tensor.base, subject)
+            kept.append((chunk[chunk.values != 0] if absent == "zero" else chunk).narrowed())
+    return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), kept, absent)
+
+
+def checked_modes(
+    shape: Sequence[int], subject: object, key: str, source: Source, comm: Communicator
+) -> dict[str, int]:
+    """The name and length of each mode of a shape that is within the limits. Collective."""
+    modes = dict(zip(mode_names(source.modes, len(shape), subject, key), shape, strict=True))
+    with comm.agreement():
+        for mode, rows in modes.items():
+            check_length(rows, NUMBER_BYTES, f"{subject}: {mode}", "Number its rows without gaps.", comm)
+    return modes
+
+
+def index_axes(modes: dict[str, int], base: int, declared: bool = True) -> dict[str, Axis]:
+    return {mode: Axis(np.arange(base, base + rows), declared) for mode, rows in modes.items()}
+
+
+def dense_entries(values: np.ndarray, start: int, shape: Sequence[int], order: Literal["C", "F"]) -> Entries:
+    """Consecutive cells of a dense array, the first of them at position `start`."""
+    return Entries(np.unravel_index(np.arange(start, start + len(values)), shape, order), values)
+
+
+def absent_for(fill_value: Any, subject: object) -> Absent:
+    """What the cells are that an array of pydata/sparse does not list."""
+    if fill_value != 0 and not math.isnan(fill_value):
+        raise InputError(f"{subject} has the fill value {fill_value}. Use 0, or NaN if those cells are missing.")
+    return "zero" if fill_value == 0 else "missing"
+
+
+def _floats(values: np.ndarray) -> np.ndarray:
+    return np.ma.filled(values.astype(np.float64, copy=False), np.nan)
+
+
+def _check_entries(chunk: Entries, modes: dict[str, int], base: int, subject: object) -> None:
+    for index, (mode, rows) in zip(chunk.coords, modes.items(), strict=True):
+        inside = (index >= 0) & (index < rows)
+        if index.dtype.kind == "f":
+            inside &= index == np.floor(index)
+        if not inside.all():
+            raise InputError(
+                f"{subject}: index {index[inside.argmin()] + base:.15g} of {mode} is not a whole number "
+                f"from {base} to {rows - 1 + base}. Correct it, or the shape."
+            )
+    if (infinite := np.isinf(chunk.values)).any():
+        cell = tuple(int(index[infinite.argmax()]) + base for index in chunk.coords)
+        raise InputError(f"{subject}: the value at {cell} is infinite. Correct it, or use NaN if it is missing.")

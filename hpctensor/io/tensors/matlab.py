@@ -1,0 +1,108 @@
+"""MATLAB's .mat files of versions 5 to 7.3: arrays, sparse matrices, and the Tensor Toolbox's `tensor` and `sptensor`.
+
+The Toolbox's newer releases save `classdef` objects, which mat-io reads and SciPy does not.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpctensor.errors import InputError
+from hpctensor.io.files import reading
+from hpctensor.io.sources import Source
+from hpctensor.io.tensors.arrays import IndexedTensor, dense_chunks
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import CHUNK_ENTRIES, Entries
+
+_TEXT_CLASSES = ("char", "string")
+_NUMBER_CLASSES = ("double", "single", "logical", "int", "uint")
+
+
+def read_mat(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    """The first process reads the variable whole, since MATLAB compresses it as one. Every process makes the call."""
+    with comm.agreement(), reading(path):
+        own = _tensor(*_load(path, key, source.array)) if comm.is_root else None
+    shape, absent = comm.broadcast((own.shape, own.absent) if own else ((), "zero"))
+    return IndexedTensor(shape, own.chunks if own else (), absent, base=1)
+
+
+def _load(path: Path, key: str, name: str | None) -> tuple[Any, str]:
+    """The variable that holds the tensor, and how messages name it."""
+    try:
+        import matio
+    except ImportError:
+        raise InputError(f'{path} is a MATLAB file. To read those, run: pip install "hpctensor[matlab]"') from None
+
+    variables = matio.whosmat(path)
+    # Notes and single numbers are often saved beside the data.
+    candidates = [
+        name
+        for name, (shape, kind) in variables.items()
+        if kind not in _TEXT_CLASSES and not (kind.startswith(_NUMBER_CLASSES) and math.prod(shape) <= 1)
+    ]
+    if name is None and len(candidates) == 1:
+        [name] = candidates
+    if name not in variables:
+        listing = ", ".join(
+            f"{name} ({'x'.join(map(str, shape))} {kind})" for name, (shape, kind) in list(variables.items())[:20]
+        )
+        raise InputError(f"{path} holds the variables {listing or '(none)'}. Set {key}.array to the tensor's name.")
+    return matio.load_from_mat(path, variable_names=[name], raw_data=True)[name], f"{path}: {name}"
+
+
+def _tensor(variable: Any, subject: str) -> IndexedTensor:
+    if hasattr(variable, "tocoo"):
+        matrix = variable.tocoo()
+        return IndexedTensor(matrix.shape, [Entries((matrix.row, matrix.col), _real(matrix.data, subject))])
+    fields = _fields(variable)
+    if "lambda" in fields or "core" in fields:
+        raise InputError(f"{subject} is a fitted model, not a tensor. Name the data that it was fitted to.")
+    if {"subs", "vals", "size"} <= fields.keys():
+        shape = _shape(fields["size"], subject)
+        subs, values = _real(fields["subs"], subject), _real(fields["vals"], subject).ravel()
+        if (subs.size or values.size) and subs.shape != (len(values), len(shape)):
+            raise InputError(f"{subject} needs a row of {len(shape)} subscripts for each value. Save it again.")
+        is_incomplete = np.ravel(fields.get("type", "")).tolist() == ["incomplete"]
+        return IndexedTensor(shape, _listed_chunks(subs, values), "missing" if is_incomplete else "zero")
+    if {"data", "size"} <= fields.keys():
+        # MATLAB drops an array's last modes of length 1, which `size` keeps.
+        array = _real(fields["data"], subject).reshape(_shape(fields["size"], subject), order="F")
+    else:
+        array = _real(variable, subject)
+    return IndexedTensor(array.shape, dense_chunks(array))
+
+
+def _fields(variable: Any) -> dict[str, Any]:
+    """The fields of one struct, or of one object in either of MATLAB's styles."""
+    if isinstance(properties := getattr(variable, "properties", None), dict):
+        # What a class's `saveobj` returns is stored as the property `any`.
+        return _fields(properties["any"]) if "any" in properties else properties
+    if isinstance(variable, np.ndarray) and variable.dtype.names and variable.size == 1:
+        return dict(zip(variable.dtype.names, variable.item(), strict=True))
+    return {}
+
+
+def _real(array: Any, subject: str) -> np.ndarray:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{subject} is not a tensor of real numbers. "
+            "Save an array, a sparse matrix, a tensor or an sptensor as a variable of its own."
+        )
+    return array
+
+
+def _shape(size: Any, subject: str) -> tuple[int, ...]:
+    lengths = _real(size, subject).ravel().astype(float)
+    if not (np.isfinite(lengths) & (lengths >= 0) & (lengths == np.floor(lengths))).all():
+        raise InputError(f"{subject} has the size {lengths.tolist()}. Give a whole number for each mode.")
+    return tuple(map(int, lengths))
+
+
+def _listed_chunks(subs: np.ndarray, values: np.ndarray) -> Iterator[Entries]:
+    for start in range(0, len(values), CHUNK_ENTRIES):
+        rows = slice(start, start + CHUNK_ENTRIES)
+        # A file may hold subscripts in an unsigned type, in which a wrong 0 would wrap round.
+        yield Entries(tuple(subs[rows].T.astype(float) - 1), values[rows])
