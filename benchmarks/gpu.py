@@ -1,13 +1,17 @@
 """Times the GPU back end beside plain CuPy, and beside the time that the memory traffic alone must take.
 
-    python benchmarks/gpu.py WORKLOADS [--huge 1e9 2.2e9]
+    python benchmarks/gpu.py [WORKLOADS] [--huge 1e9 2.2e9] [--json]
 
-`--huge` gives the nonzeros of tensors of 87 x 10,000 x 9,998 that are made on the device.
+With no folder of workloads, it draws planted tensors of the same sizes. `--huge` gives the nonzeros of tensors of
+87 x 10,000 x 9,998 that are made on the device.
 """
 
 import argparse
+import json
 import math
-from functools import partial
+import sys
+import traceback
+from functools import lru_cache, partial
 from pathlib import Path
 
 import cupy
@@ -16,9 +20,27 @@ from workloads import CASES, median_seconds, prepare, read
 
 from hpctensor.backends.base import INNER_PRODUCT, Arrangement
 from hpctensor.backends.choice import make_backend
+from hpctensor.cluster.planted import cut_boxes, draw_box, generator, plant_factors, plant_tensor
 from hpctensor.fitting.method import DEFAULT_MEMORY
 from hpctensor.solvers.lbfgs import LBFGS
-from hpctensor.tensor import Entries
+from hpctensor.tensor import Entries, Share
+
+SIZES = {
+    "milan": ((87, 6_564, 9_998), 10_300_000),
+    "taxi": ((265, 265, 24, 365), 5_400_000),
+    "web": ((500_000, 1_500_000, 200_000), 10_000_000),
+}
+
+
+@lru_cache(1)
+def workload(folder, name):
+    if folder:
+        return read(folder, name)
+    shape, nonzeros = SIZES[name]
+    factors = plant_factors(dict(enumerate(shape)), rank=10, seed=0)
+    tensor = plant_tensor(list(factors.values()), nonzeros, generator(0))
+    cells = Entries.join([draw_box(tensor, box, generator(1, n)) for n, box in enumerate(cut_boxes(tensor))])
+    return Share(np.column_stack(cells.coords).astype(np.int64), cells.values.astype(float), shape)
 
 
 def milliseconds(action, repeats=15):
@@ -49,7 +71,7 @@ def least_bytes(tiles, factors):
 
 
 def time_case(folder, name, rank, bandwidth):
-    share = read(folder, name)
+    share = workload(folder, name)
     objective, x = prepare(share, rank, "gpu")
     tiles, factors = objective.terms[0].data.listed, objective.exchange.split(x)
     coords, whole = list(map(cupy.asarray, share.coords.T)), [cupy.random.rand(rows, rank) for rows in share.shape]
@@ -59,10 +81,8 @@ def time_case(folder, name, rank, bandwidth):
     solver = LBFGS(objective, DEFAULT_MEMORY)
     states = [solver.start(x)]
     iteration = milliseconds(lambda: states.append(solver.step(states.pop())))
-    times = plain, kernel, gradient, iteration, least_bytes(tiles, factors) / bandwidth
-    print(
-        f"| {name}, {rank} |", " | ".join(f"{time:.2f} ms" for time in times), f"| {plain / kernel:.0f}x |", flush=True
-    )
+    times = {"plain CuPy": plain, "kernel": kernel, "whole gradient": gradient, "iteration": iteration}
+    return times | {"memory traffic": least_bytes(tiles, factors) / bandwidth}
 
 
 def time_huge(nonzeros, bandwidth, shape=(87, 10_000, 9_998), rank=10):
@@ -80,22 +100,33 @@ def time_huge(nonzeros, bandwidth, shape=(87, 10_000, 9_998), rank=10):
     count = sum(len(tile.values) for tile in tiles)
     _, sums = kernel_pass(backend, tiles, [cupy.ones_like(factor) for factor in factors])
     assert all(float(gradient.sum()) == rank * count for gradient in sums), "an entry was lost or counted twice"
-    time = milliseconds(partial(kernel_pass, backend, tiles, factors), 5)
-    print(f"{count:,} nonzeros: {time:.1f} ms; memory traffic {least_bytes(tiles, factors) / bandwidth:.1f} ms")
+    kernel = milliseconds(partial(kernel_pass, backend, tiles, factors), 5)
+    return {"kernel": kernel, "memory traffic": least_bytes(tiles, factors) / bandwidth}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", type=Path)
+    parser.add_argument("workloads", type=Path, nargs="?")
+    parser.add_argument("--json", action="store_true", help="print a JSON line for each case")
     parser.add_argument("--huge", type=float, nargs="*", default=[1e9], metavar="NONZEROS")
     args = parser.parse_args()
     bandwidth = copy_bytes_per_millisecond()
+    drawn = "" if args.workloads else " (drawn)"
+    cases = {f"{name}{drawn}, rank {rank}": partial(time_case, args.workloads, name, rank) for name, rank in CASES}
+    cases |= {f"{int(nonzeros):,} nonzeros": partial(time_huge, int(nonzeros)) for nonzeros in args.huge}
+    failed = []
+    for case, measure in cases.items():
+        try:
+            times = measure(bandwidth)
+        except Exception:
+            traceback.print_exc()
+            failed.append(case)
+            continue
+        text = f"{case}: " + ", ".join(f"{name} {time:.2f} ms" for name, time in times.items())
+        print(json.dumps({"case": case, "milliseconds": times}) if args.json else text, flush=True)
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}")
     print(f"{make_backend('gpu', 'float64').description}: a copy moves {bandwidth / 1e9:.2f} TB/s")
-    print("| workload, rank | plain CuPy | kernel | whole gradient | iteration | memory traffic | kernel ahead by |")
-    for name, rank in CASES:
-        time_case(args.workloads, name, rank, bandwidth)
-    for nonzeros in args.huge:
-        time_huge(int(nonzeros), bandwidth)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@
 set -euo pipefail
 
 # Submit from a shell in which the cluster's MPI module is loaded and hpctensor is on the PATH.
-# If that MPI is CUDA-aware, export HPCTENSOR_CUDA_AWARE_MPI=1, and rows will not pass through the host.
+# Rows pass through the host unless that MPI is CUDA-aware: `hpctensor doctor` says which.
 # Each process takes the GPU whose number is its own index on the node.
 # --wait ends the job if a process dies. --kill-on-bad-exit would too, but would turn status 75 into a kill.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=10 hpctensor fit --backend gpu "$@"

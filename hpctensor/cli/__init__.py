@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hpctensor.cli.analysis import predict, project, select_rank
-from hpctensor.cli.cluster import doctor, generate, plan
+from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
 from hpctensor.cli.files import convert, info, report, schema
 from hpctensor.cli.fitting import example, fit, stream
@@ -35,6 +35,7 @@ for command in (
     scale,
     plan,
     doctor,
+    check_gpu,
     schema,
 ):
     app.command()(command)

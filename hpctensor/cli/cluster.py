@@ -1,6 +1,7 @@
 """The commands that prepare a job on a cluster: generate, plan, doctor and check-gpu."""
 
 import math
+import sys
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -9,7 +10,18 @@ from typing import Annotated, Any
 import typer
 
 from hpctensor.cli.console import Lines
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments, refuse_options, show
+from hpctensor.cli.job import (
+    AsJson,
+    Assignments,
+    Launcher,
+    Overwrite,
+    job,
+    lone_job,
+    parse_assignments,
+    refuse_options,
+    show,
+)
+from hpctensor.cli.text import printable
 from hpctensor.errors import InputError
 from hpctensor.words import counted
 
@@ -153,6 +165,7 @@ def _node_text(node: dict[str, Any]) -> str:
         "processes": f"{len(processes)} on {counted(node['cores'], 'core')}",
         "threads": _first_few([str(process["threads"]) for process in processes]),
         "binding": _first_few([f"[{_runs(process['cores'])}]" for process in processes]),
+        "CUDA-aware": "yes" if mpi and mpi["cuda_aware"] else "no",
         "GPUs": _first_few(list(node["gpus"].values())) or "none",
     }
     return "\n".join(f"  {name:13} {text}" for name, text in rows.items())
@@ -166,3 +179,39 @@ def _runs(cores: list[int]) -> str:
     """As in 0-3,8."""
     runs = ([core for _, core in run] for _, run in groupby(enumerate(cores), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+def check_gpu(
+    checkout: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="hpctensor's source, with its tests and benchmarks.")
+    ] = Path(),
+    launcher: Launcher = "mpiexec",
+    seconds: Annotated[int, typer.Option(min=1, help="The time allowed to all the steps together.")] = 280,
+    as_json: AsJson = False,
+) -> None:
+    """Run the GPU tests, compute-sanitizer and the benchmarks within five minutes, and print one table."""
+    with lone_job("check-gpu") as comm:
+        from dataclasses import asdict
+
+        from hpctensor.cluster.gpu_check import gpu_stages, run_stages
+
+        def notify(steps: str) -> None:
+            print(f"Running: {steps}", file=sys.stderr, flush=True)
+
+        outcomes = run_stages(gpu_stages(checkout.absolute(), launcher), checkout, seconds, notify)
+        for outcome in outcomes:
+            if outcome.output.strip() not in ("", outcome.detail) and not as_json:
+                print(printable([f"--- {outcome.name}", *outcome.output.splitlines(), ""]), file=sys.stderr)
+        passed = all(outcome.status == "passed" for outcome in outcomes)
+        show({"passed": passed, "steps": list(map(asdict, outcomes))}, _check_text, as_json, comm)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _check_text(facts: dict[str, Any]) -> str:
+    lines = [f"{'step':22} {'status':9} {'seconds':>7}  detail"]
+    for step in facts["steps"]:
+        lines += ["{name:22} {status:9} {seconds:7.1f}  {detail}".format(**step)]
+        for case in step["figures"]:
+            times = ", ".join(f"{name} {time:.2f} ms" for name, time in case["milliseconds"].items())
+            lines += [f"  {case['case']:39} {times}"]
+    return printable(lines)

@@ -26,6 +26,7 @@ Backend = Annotated[str | None, typer.Option(help="auto, cpu, gpu or numpy.")]
 Output = Annotated[Path | None, typer.Option(help="The result file. By default, NAME.model.h5 here.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard a checkpoint, instead of resuming it.")]
+Launcher = Annotated[str, typer.Option(help="With its options; -n and a number are added.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Assignments = Annotated[
     list[str] | None,

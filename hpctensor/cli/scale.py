@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, lone_job, parse_assignments, refuse_options, show
+from hpctensor.cli.job import (
+    AsJson,
+    Assignments,
+    Launcher,
+    Overwrite,
+    lone_job,
+    parse_assignments,
+    refuse_options,
+    show,
+)
 from hpctensor.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,7 +38,7 @@ def scale(
     repeats: Annotated[int, typer.Option(min=1, help="Fits for each point, of which the median counts.")] = 3,
     threads: Annotated[int, typer.Option(min=1, help="For each process.")] = 1,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds allowed to each launch.")] = 900,
-    launcher: Annotated[str, typer.Option(help="With its options; -n and a number are added.")] = "mpiexec",
+    launcher: Launcher = "mpiexec",
     slurm: Annotated[bool, typer.Option("--slurm", help="Write a Slurm job for each point, and run none.")] = False,
     rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
     output: Annotated[Path | None, typer.Option(help="The study's folder. By default, NAME.scaling here.")] = None,
@@ -39,12 +48,12 @@ def scale(
 ) -> None:
     """Measure how an iteration's time scales, and write a table and plots. Run it alone: it launches the fits."""
     with lone_job("scale") as comm:
+        from hpctensor.cluster.launching import find_launcher
         from hpctensor.cluster.scaling_results import collect_study
         from hpctensor.cluster.scaling_study import (
             FIXED_SETTINGS,
             Study,
             claimed_study,
-            find_launcher,
             plan_runs,
             read_study,
             write_jobs,

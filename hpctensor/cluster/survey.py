@@ -74,7 +74,7 @@ def survey_launcher() -> Launcher:
 def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
     """Collective."""
     obstacle = gpu_obstacle()
-    gpus = {} if obstacle else _gpus()
+    gpus = {} if obstacle else visible_gpus()
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
     return Process(
         host=socket.gethostname(),
@@ -133,7 +133,7 @@ def _core_quota() -> float | None:
     return None
 
 
-def _gpus() -> dict[str, str]:
+def visible_gpus() -> dict[str, str]:
     import cupy
 
     runtime = cupy.cuda.runtime
