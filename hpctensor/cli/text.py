@@ -80,6 +80,8 @@ def _stream_lines(stream: dict[str, Any]) -> list[str]:
     if "files" in stream:
         lines += [f"Took {counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
         lines += [f"  {reason}" for reason in stream["rejected_files"].values()]
+        if waiting := list(stream.get("waiting_files", {}).values()):
+            lines += [f"  {counted(len(waiting), 'file')} waiting: {waiting[0]}"]
         lines += [f"  {file} repeats {original}" for file, original in stream.get("duplicate_files", {}).items()]
         lines += [f"  {file}: {counted(rows, 'late row')}" for file, rows in stream["late_rows"].items()]
         lines += [f"  {stream['mode']} {label} was refused" for label in stream["rejected_slices"]]

@@ -1,5 +1,6 @@
 """Saves a running stream as a tree of plain data, arrays and entries, and checks that a resumed one is the same."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from hpctensor.fitting.checkpoints import refuse_checkpoint
 from hpctensor.fitting.identity import flattened, settings_difference, settings_of
 from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
+from hpctensor.io.dates import DAY_ORDERS
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.ktensor import LocalRows, Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import homes
@@ -23,9 +26,6 @@ _ARRAY, _TEXT, _ENTRIES = "/array", "/text", "/entries"
 
 FOLLOWED = "followed"
 """The part of the state that holds the files that were taken, and the open slices."""
-
-# These may be added to a running stream, since a file that could not be read may need them.
-_SPELLING_KEYS = (".format", ".unit", ".origin", ".decimal", ".encoding")
 
 
 class Checkpointer:
@@ -50,14 +50,15 @@ class Checkpointer:
         """The state of the followed files. It refuses keys under which new files would not mean what old ones did."""
         keys = {name: _reading_keys(name, source) for name, source in self._tracker.config.tensors.items()}
         if "inbox" in self.state:
-            _upgrade_followed(self.state, keys)
+            _upgrade_followed(self.state, keys, self._tracker.book.labels)
         if "tracker" in self.state and FOLLOWED not in self.state:
             self._refuse("other reading", "it is that of a replay")
         followed = self.state.pop(FOLLOWED, {})
         for name, tensor in followed.get("tensors", {}).items():
             if tensor["log"]["taken"]:
                 stored = self.state["keys"][name]
-                added = {key for key in keys[name] if key not in stored and key.endswith(_SPELLING_KEYS)}
+                settled = Spelling.model_validate(tensor.get("spelling", {})).tensors.get(name, {})
+                added = {key for key in keys[name].keys() - stored.keys() if _may_be_added(key, keys[name], settled)}
                 present = {key: value for key, value in keys[name].items() if key not in added}
                 self._refuse("other reading", settings_difference(stored, present))
         self.state["keys"] = keys
@@ -143,10 +144,24 @@ def _reading_keys(name: str, source: Source) -> dict[str, Any]:
     }
 
 
-def _upgrade_followed(state: dict[str, Any], keys: dict[str, dict[str, Any]]) -> None:
+def _may_be_added(key: str, keys: dict[str, Any], settled: dict[str, ColumnSpelling]) -> bool:
+    """Whether a key only helps to read a file that waits or was refused, and agrees with the files taken so far."""
+    owner, _, word = key.rpartition(".")
+    if word == "decimal":
+        return all(not column.decimal_marks or keys[key] in column.decimal_marks for column in settled.values())
+    if word == "format":
+        parts = re.findall("%[-_0]?([dmyY])", keys[key].replace("%e", "%d").replace("%D", "%m/%d/%y"))
+        order = "".join(parts).lower()
+        column = settled.get(keys.get(f"{owner}.column", owner.partition(".where.")[2]), ColumnSpelling())
+        return len(parts) < 3 or parts == ["Y", "m", "d"] or order in (column.day_orders or DAY_ORDERS)
+    return word in ("unit", "origin", "encoding")
+
+
+def _upgrade_followed(state: dict[str, Any], keys: dict[str, dict[str, Any]], labels: dict[str, np.ndarray]) -> None:
     """Rewrites the state of the first layout, which knew a file by its name, its size and its CRC-32."""
     inbox, reading = state.pop("inbox"), state.pop("reading")
-    tensors, buffers = {}, {}
+    tensors: dict[str, dict[str, Any]] = {}
+    buffers = {}
     for name, feed in inbox["feeds"].items():
         files = {file: facts for file, facts in feed["files"].items() if "checksum" in facts}
         numbers = {file: number for number, file in enumerate(files)}
@@ -158,6 +173,7 @@ def _upgrade_followed(state: dict[str, Any], keys: dict[str, dict[str, Any]]) ->
         ]
         # With no stamps, every file is examined again, and gets its digest.
         tensors[name] = {"log": {"taken": taken, "numbers": numbers, "rejected": feed["rejected"]}}
+        tensors[name]["old_labels"] = {mode: own for mode, own in labels.items() if own.dtype != object and len(own)}
         for piece in (piece for _, pieces in feed["pieces"] for piece in pieces):
             piece["file"] = numbers[piece["file"]]
         buffers[name] = {key: feed[key] for key in ("pieces", "first", "claimed", "sizes")}

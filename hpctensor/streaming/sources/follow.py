@@ -2,15 +2,20 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.dataset import read_dataset
+from hpctensor.io.dataset import ReadDataset, read_dataset
+from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.modes import Mode
 from hpctensor.io.sources import Source
+from hpctensor.io.tables.header import plain
+from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 from hpctensor.streaming.screening import check_values
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.buffer import SliceBuffer
@@ -22,6 +27,7 @@ from hpctensor.words import counted
 
 # For each process. Below it a whole backlog is read before any slice closes, so the files' order does not matter.
 _MOST_ROWS_HELD = 2**25
+_FILES_CONSULTED = 3
 _INDICES = Mode.model_validate({"column": "index", "every": 1})
 
 
@@ -56,7 +62,7 @@ class FollowedFiles:
 
     def next_slice(self, is_over: bool) -> Slice | None:
         """The next slice that can close, which stays until `close` is called. At the end, all of them can."""
-        if not is_over and any(tensor.has_backlog for tensor in self._tensors.values()):
+        if not is_over and any(tensor.has_backlog or tensor.log.waiting for tensor in self._tensors.values()):
             return None
         return self._buffer.next_slice(is_over)
 
@@ -83,6 +89,7 @@ class FollowedFiles:
             "files": len({(file.name, file.content.digest) for log in logs for file in log.taken}),
             "rejected_files": dict(sorted(item for log in logs for item in log.rejected.items())),
             "duplicate_files": dict(sorted(item for log in logs for item in log.duplicates.items())),
+            "waiting_files": {name: reason for log in logs for name, reason in log.waiting.items()},
             "late_rows": dict(+late),
         }
 
@@ -109,24 +116,36 @@ class _FollowedTensor:
         own_files = [path.absolute() for path in (config.output, config.checkpoint_path) if path]
         self._watcher = Watcher(source.path or [], own_files, notify)
         self.log = FileLog(frozen.get("log", {}))
+        self._spelling = Spelling.model_validate(frozen.get("spelling", {}))
+        self._old_labels: dict[str, np.ndarray] = frozen.get("old_labels", {})
+        """The labels that a checkpoint of the first layout held as numbers, whatever their spelling had been."""
         self._queue: deque[tuple[str, Stamp]] = deque()
         self.are_coming = False
         self.has_backlog = frozen.get("has_backlog", False)
         """Whether files that were ready are still to be read. They may have rows for any open slice."""
 
     def freeze(self) -> dict[str, Any]:
-        return {"log": self.log.freeze(), "has_backlog": self.has_backlog}
+        return {
+            "log": self.log.freeze(),
+            "spelling": self._spelling.model_dump(mode="json"),
+            "old_labels": self._old_labels,
+            "has_backlog": self.has_backlog,
+        }
 
     def poll(self) -> None:
         ready = self._watcher.ready(self.log.stamps) if self._comm.is_root else []
-        ready, self.are_coming = self._comm.broadcast((ready, self._watcher.is_waiting))
+        has_left = self._blocker is not None and self._blocker not in self._watcher.present
+        ready, self.are_coming, has_left = self._comm.broadcast((ready, self._watcher.is_waiting, has_left))
         self._queue = deque(ready)
         self.has_backlog = bool(ready) or (self.has_backlog and self.are_coming)
+        if has_left:
+            self._release()
 
     def take_queued(self, buffer: SliceBuffer) -> Iterator[None]:
         held, deferred = 0, set()
         while self._queue:
             file, stamp = self._queue.popleft()
+            blocker, spelling = self._blocker, self._spelling
             try:
                 match = self._recognize(file)
                 # Log rotation renames several files at once, and the rest of the queue may show where one went.
@@ -135,6 +154,8 @@ class _FollowedTensor:
                     self._queue.append((file, stamp))
                     continue
                 held += self._take(file, stamp, match, buffer)
+            except AmbiguousSpelling as error:
+                self._hold(file, stamp, str(error))
             except InputError as error:
                 if self._is_still_there(file, stamp):
                     reason = str(error) if Path(file).name in str(error) else f"{file}: {error}"
@@ -143,12 +164,44 @@ class _FollowedTensor:
             if held >= _MOST_ROWS_HELD * self._comm.size:
                 self._queue.clear()
             self.has_backlog = bool(self._queue)
+            if self.log.waiting and (spelling != self._spelling or blocker not in (None, self._blocker)):
+                self._release()
             yield
+
+    @property
+    def _blocker(self) -> str | None:
+        """The file that can be read in two ways, behind which others wait."""
+        return next(iter(self.log.waiting), None)
+
+    def _hold(self, file: str, stamp: Stamp, reason: str) -> None:
+        """Lets an ambiguous file wait, having tried it together with files that may rule out the other reading."""
+        is_first, spelling = self._blocker in (None, file), self._spelling
+        for other in [taken.name for taken in self.log.taken[-_FILES_CONSULTED:]] if is_first else [self._blocker]:
+            with suppress(InputError):
+                self._spelling = self._read(Path(str(other)), Path(file))[0].spelling
+        self.log.hold(file, stamp, reason)
+        if is_first and spelling == self._spelling:
+            self._notify(f"{reason} This file and those after it wait until then, or until a later file settles it.")
+
+    def _release(self) -> None:
+        """The next poll finds the files that waited, and those of the queue, in their order."""
+        self.log.release()
+        self._queue.clear()
+        self.has_backlog = self.are_coming = True
 
     def _recognize(self, file: str) -> Match:
         with self._comm.agreement():
-            match: Any = self.log.recognize(file, "", self._watcher.present) if self._comm.is_root else None
+            is_root = self._comm.is_root
+            match: Any = self.log.recognize(file, self._partition(file), self._watcher.present) if is_root else None
         return self._comm.broadcast(match)
+
+    def _partition(self, file: str) -> str:
+        """The folders called key=value that a file lies in. The same bytes are other events in another partition."""
+        folders = Path(file).parent.parts[::-1]
+        nearest = list(takewhile(lambda folder: "=" in folder, folders))
+        columns = {plain(column) for mode in self._source.table_modes.values() for column in mode.own_columns}
+        further = (folder for folder in folders[len(nearest) :] if "=" in folder)
+        return "/".join([*nearest, *(folder for folder in further if plain(folder.split("=")[0]) in columns)])
 
     def _is_still_there(self, file: str, stamp: Stamp) -> bool:
         """Whether the name has held one file since the poll. If not, the next poll finds what became of it."""
@@ -168,6 +221,10 @@ class _FollowedTensor:
         datasets = self._read_replacement(file, match) if match.relation == "replaces" else self._read(Path(file))
         if not self._is_still_there(file, stamp):
             return 0
+        self._spelling = datasets[0].spelling
+        if self._blocker not in (None, file):
+            self.log.hold(file, stamp, f"{file} waits behind {self._blocker}.")
+            return 0
         if match.is_copy:
             self._notify(f"{file} begins with all of {self.log.taken[match.number].name}. Only the rest is counted.")
         tracker, [tensor] = self._tracker, datasets[0].tensors
@@ -186,11 +243,13 @@ class _FollowedTensor:
             self._notify(f"{file}: {rows} for closed slices left out. stream.lateness keeps slices open longer.")
         return taken.rows
 
-    def _read_replacement(self, file: str, match: Match) -> list[Dataset]:
+    def _read_replacement(self, file: str, match: Match) -> list[ReadDataset]:
         """Reads a file that has replaced a taken one, if it is all later. Any other could repeat that one's rows."""
         rewritten = f"{file} was rewritten after it was taken"
         try:
             datasets = self._read(Path(file))
+        except AmbiguousSpelling:
+            raise
         except InputError as error:
             raise InputError(f"{rewritten}, and cannot be read: {error}") from error
         if self._span(datasets[0])[0] <= self.log.taken[match.number].last:
@@ -208,10 +267,10 @@ class _FollowedTensor:
         before, last = self._comm.max(np.max([(-np.inf, -np.inf), *((-at.min(), at.max()) for at in own)], axis=0))
         return float(-before), float(last)
 
-    def _read(self, path: Path) -> list[Dataset]:
+    def _read(self, *paths: Path) -> list[ReadDataset]:
         """One dataset, or for a mean its sums and its counts. It leaves the tracker as it was."""
         tracker, streamed = self._tracker, self._tracker.settings.mode
-        source = without_empty_bins(self._source, streamed).model_copy(update={"path": [path]})
+        source = without_empty_bins(self._source, streamed).model_copy(update={"path": list(paths)})
         statistic, column = source.statistic
         sources = [source]
         if statistic == "mean":
@@ -219,17 +278,27 @@ class _FollowedTensor:
                 source.model_copy(update={"value": {part: column} if column else part, "absent": "missing"})
                 for part in ("sum", "count")
             ]
-        datasets: list[Dataset] = [
-            read_dataset({self._name: each}, self._comm, tracker.backend.threads) for each in sources
-        ]
+        threads = tracker.backend.threads
+        datasets = [read_dataset({self._name: each}, self._comm, threads, spelling=self._spelling) for each in sources]
+        for dataset in datasets:
+            for mode in dataset.labels.keys() & self._old_labels.keys():
+                dataset.labels[mode] = _respelled_as(dataset.labels[mode], self._old_labels[mode])
         [tensor], labels = datasets[0].tensors, datasets[0].labels
         tensor.absent = source.absent or tensor.absent
         outline_of(tensor, datasets[0], tracker)
         self.timeline.positions(labels[streamed])
         with self._comm.agreement():
             for chunk in tensor.chunks if statistic != "mean" else []:
-                check_values(str(path), chunk, tensor.modes, self._source.loss, labels, tracker.config.dtype)
+                check_values(str(paths[-1]), chunk, tensor.modes, self._source.loss, labels, tracker.config.dtype)
         return datasets
+
+
+def _respelled_as(labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Gives a label such as "1.50" the spelling of its number, if that is among `numbers`."""
+    if labels.dtype != object:
+        return labels
+    rows = match_rows(labels, numbers)
+    return np.where(rows < 0, labels, as_text(numbers[rows]))
 
 
 def _check_source(key: str, source: Source, streamed: str) -> None:

@@ -151,17 +151,19 @@ class FileLog:
         """For each name, the taken file that it last held."""
         self.rejected: dict[str, str] = frozen.get("rejected", {})
         self.duplicates: dict[str, str] = frozen.get("duplicates", {})
+        self.waiting: dict[str, str] = frozen.get("waiting", {})
+        """A file that can be read in two ways, and then the files that came after it, each with the reason."""
         self.stamps = {name: stamp and Stamp(*stamp) for name, stamp in frozen.get("stamps", {}).items()}
         """For each name, the file as it was last examined, or None if it is to be examined again."""
         # A key such as `format` may have been put right since.
-        self.stamps |= dict.fromkeys(self.rejected)
+        self.stamps |= dict.fromkeys([*self.rejected, *list(self.waiting)[:1]])
         self._by_digest: dict[str, int] = {}
         self._by_head: dict[str, set[int]] = defaultdict(set)
         for number in range(len(self.taken)):
             self._index(number)
 
     def freeze(self) -> dict[str, Any]:
-        names = {key: getattr(self, key) for key in ("numbers", "rejected", "duplicates", "stamps")}
+        names = {key: getattr(self, key) for key in ("numbers", "rejected", "duplicates", "waiting", "stamps")}
         return names | {"taken": list(map(vars, self.taken))}
 
     def recognize(self, name: str, place: str, present: Mapping[str, Stamp]) -> Match:
@@ -235,8 +237,21 @@ class FileLog:
         self.stamps[name] = stamp
         self.duplicates.pop(name, None)
         self.rejected.pop(name, None)
+        self.waiting.pop(name, None)
         if reason:
             self.rejected[name] = reason
+
+    def hold(self, name: str, stamp: Stamp, reason: str) -> None:
+        """Lets a file wait until it changes, or until `release` is called."""
+        self.stamps[name] = stamp
+        self.rejected.pop(name, None)
+        self.waiting[name] = reason
+
+    def release(self) -> None:
+        """Makes the waiting files arrive again."""
+        for name in self.waiting:
+            del self.stamps[name]
+        self.waiting = {}
 
     def _index(self, number: int) -> None:
         taken = self.taken[number]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -255,6 +256,77 @@ def test_a_signal_does_not_wait_for_the_backlog(logs, monkeypatch):
     assert len(reads) == 1 and logs.run() == 100
 
 
+def replayed(logs, **keys):
+    return ht.stream(config_for(logs.path, **keys) | {"output": None})
+
+
+@pytest.mark.parametrize("spelling", ["01/{:02}/2023", "{:02}.01.2023"])
+def test_ambiguous_dates_wait_until_a_later_file_settles_them(logs, spelling, in_any_job):
+    for day in (1, 2, 11):
+        logs.write(f"{day}.csv", rows(day, spelling=spelling))
+    assert logs.run() == 20 and len(logs.notices) == 1 and "no row settles which" in logs.notices[0]
+    assert [Path(name).name for name in logs.facts["waiting_files"]] == ["2.csv", "11.csv"]
+    logs.write("13.csv", rows(13, spelling=spelling))
+    assert logs.run() == 80 and not logs.facts["waiting_files"]
+    assert logs.model.labels["day"].tolist() == replayed(logs).labels["day"].tolist()
+    # The checkpoint alone now tells how this one is written.
+    logs.do(shutil.rmtree, logs / "")
+    logs.do(os.mkdir, logs / "")
+    logs.write("14.csv", rows(1, spelling={"0": "02/{:02}/2023", "{": "{:02}.02.2023"}[spelling[0]]))
+    assert logs.run() == 100 and logs.model.labels["day"][-1] == "2023-02-01" and logs.notices == []
+
+
+def test_a_clear_file_waits_behind_an_ambiguous_one_until_a_key_settles_it(logs):
+    for name, day in enumerate(["01/01/2023", "02/01/2023", "02/02/2023", "03/03/2023"]):
+        logs.write(f"{name}.csv", rows(0, spelling=day))
+    assert logs.run() == logs.run() == 20 and len(logs.facts["waiting_files"]) == 3 and len(logs.notices) == 1
+    assert logs.run(day={"format": "%d/%m/%Y"}) == 80 and logs.notices == []
+
+
+def test_the_stream_goes_on_once_an_ambiguous_file_is_taken_away(logs):
+    logs.write("1.csv", rows(1))
+    logs.write("2.csv", rows(2, spelling="01/{:02}/2023"))
+    logs.write("3.csv", rows(3))
+    assert logs.run() == 20
+    (logs / "2.csv").unlink()
+    assert logs.run() == 40 and not logs.facts["waiting_files"]
+
+
+def test_two_files_that_are_each_ambiguous_can_settle_each_other(logs):
+    logs.write("1.csv", '01/02/2023,u,"1,5"\n')
+    logs.write("2.csv", '01/13/2023,u,"1,250"\n')
+    assert logs.run(value={"sum": "what"}, loss="gaussian") == 2.75
+
+
+def test_decimal_marks_and_label_types_hold_for_the_whole_stream(logs):
+    keys = {"value": {"sum": "what"}, "loss": "gaussian"}
+    logs.write("1.csv", '2023-01-01,7.0,"2,5"\n2023-01-01,x,1\n')
+    logs.run(**keys)
+    logs.write("2.csv", '2023-01-02,7.0,"1,250"\n')
+    assert logs.run(**keys) == 4.75 == replayed(logs, **keys).summary["tensors"]["x"]["sum"]
+    assert logs.model.labels["who"].tolist() == ["7.0", "x"]
+    with pytest.raises(ht.InputError, match="decimal was not set"):
+        logs.run(decimal=".", **keys)
+    assert logs.run(decimal=",", **keys) == 4.75
+
+
+def test_a_format_may_be_added_if_it_agrees_with_the_files_taken(logs):
+    logs.write("1.csv", rows(12, 13, spelling="01/{:02}/2023"))
+    logs.run()
+    with pytest.raises(ht.InputError, match="format was not set"):
+        logs.run(day={"format": "%d/%m/%Y"})
+    assert logs.run(day={"format": "%m/%d/%Y"}) == 40
+
+
+def test_the_same_bytes_in_two_partitions_both_count(logs):
+    frame = pl.DataFrame({"who": ["a", "b"], "what": [1, 2]})
+    for folder in ("when=2023-01-01/site=a", "when=2023-01-01/site=b", "when=2023-01-02/site=a"):
+        frame.write_parquet(logs / folder / "0.parquet", mkdir=True)
+    assert logs.run(path=logs / "") == 6
+    logs.move()
+    assert logs.run(path=logs / "") == 6 and logs.notices == []
+
+
 def write_first_layout_files(logs):
     """The files that `followed1.checkpoint` has taken from /data/in: one late row, one refusal, and day 4 open."""
     logs.write("1.csv", rows(1, 2))
@@ -284,7 +356,9 @@ def test_a_checkpoint_that_knew_files_by_name_goes_on(logs, change, in_any_job):
     elif change == "unpacked":
         logs.do(os.remove, logs / "2.csv.gz")
         logs.write("2.csv", rows(3) + rows(4, count=6))
-    logs.write("5.csv", rows(5))
+    # That release took 2.000 for the label 2.
+    logs.write("5.csv", rows(5).replace(",2\n", ",2.000\n"))
     for _ in range(2):
         assert logs.run() == 110 and logs.facts["files"] == 4 and list(logs.facts["late_rows"].values()) == [1]
+        assert len(logs.model.labels["what"]) == 3
         logs.do(compress, min((logs / "").glob("[15].csv")))
