@@ -21,8 +21,7 @@ from workloads import CASES, median_seconds, prepare, read
 from hpctensor.backends.base import INNER_PRODUCT, Arrangement
 from hpctensor.backends.choice import make_backend
 from hpctensor.cluster.planted import cut_boxes, draw_box, generator, plant_factors, plant_tensor
-from hpctensor.fitting.method import DEFAULT_MEMORY
-from hpctensor.solvers.lbfgs import LBFGS
+from hpctensor.solvers.lbfgs import DEFAULT_MEMORY, LBFGS
 from hpctensor.tensor import Entries, Share
 
 SIZES = {
@@ -73,12 +72,12 @@ def least_bytes(tiles, factors):
 def time_case(folder, name, rank, bandwidth):
     share = workload(folder, name)
     objective, x = prepare(share, rank, "gpu")
-    tiles, factors = objective.terms[0].data.listed, objective.exchange.split(x)
+    tiles, factors = objective.terms[0].data.listed, objective.layout.exchange.split(x)
     coords, whole = list(map(cupy.asarray, share.coords.T)), [cupy.random.rand(rows, rank) for rows in share.shape]
     plain = milliseconds(partial(plain_mttkrp, coords, cupy.asarray(share.values), whole), 3)
     kernel = milliseconds(partial(kernel_pass, objective.backend, tiles, factors))
     gradient = milliseconds(partial(objective.evaluate, x))
-    solver = LBFGS(objective, DEFAULT_MEMORY)
+    solver = LBFGS(objective, LBFGS.Options(memory=DEFAULT_MEMORY))
     states = [solver.start(x)]
     iteration = milliseconds(lambda: states.append(solver.step(states.pop())))
     times = {"plain CuPy": plain, "kernel": kernel, "whole gradient": gradient, "iteration": iteration}

@@ -23,7 +23,7 @@ def time_iterations(folder, name, rank):
     from hpctensor.solvers.lbfgs import LBFGS
 
     settings, objective = planned(read(folder, name), rank, method="lbfgs")
-    solver, work = LBFGS(objective, settings.memory), objective.work
+    solver, work = LBFGS(objective, settings), objective.work
     with threadpool_limits(1, "blas"):
         state = solver.start(start_of(objective, rank))
         for _ in range(settings.memory + 1):

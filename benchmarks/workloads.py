@@ -8,13 +8,13 @@ import numpy as np
 
 import hpctensor as ht
 from hpctensor.backends.choice import make_backend
-from hpctensor.fitting.initial import marginal_factors
-from hpctensor.fitting.method import plan
-from hpctensor.fitting.problem import build_problem
+from hpctensor.fitting.problem import build_objective, structure_of
 from hpctensor.fitting.request import load_config
+from hpctensor.fitting.starts import marginal_factors
 from hpctensor.io.cells import combined
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import threads_per_process, world
+from hpctensor.solvers import resolve
 from hpctensor.tensor import Entries
 
 CASES = [("milan", 10), ("milan", 50), ("taxi", 16), ("taxi", 50), ("web", 16)]
@@ -30,7 +30,9 @@ def planned(share, rank, backend="cpu", **settings):
     comm = world()
     config = load_config(share if comm.is_root else None, {"rank": rank, **settings}, comm)
     backend = make_backend(backend, config.dtype, threads_per_process(comm))
-    return plan(build_problem(config, read_dataset(config.tensors, comm), backend, comm))
+    dataset = read_dataset(config.tensors, comm)
+    objective = build_objective(config, structure_of(config, dataset.modes), dataset, backend, comm)
+    return resolve(config.solver, objective, rank), objective
 
 
 def start_of(objective, rank):

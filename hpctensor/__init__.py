@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpctensor.api import fit, load, select_rank
+    from hpctensor.cp.constraints import Constraint
     from hpctensor.errors import InputError, Interrupted
     from hpctensor.model import Model
-    from hpctensor.objective.loss import Loss
+    from hpctensor.objective.losses import Loss
     from hpctensor.online import Stream, stream
     from hpctensor.tensor import Share
 
-__all__ = ["InputError", "Interrupted", "Loss", "Model", "Share", "Stream", "fit", "load", "select_rank", "stream"]
+__all__ = [
+    "Constraint",
+    "InputError",
+    "Interrupted",
+    "Loss",
+    "Model",
+    "Share",
+    "Stream",
+    "fit",
+    "load",
+    "select_rank",
+    "stream",
+]
 
 _HOMES = {
     "fit": "api",
@@ -22,7 +35,8 @@ _HOMES = {
     "InputError": "errors",
     "Interrupted": "errors",
     "Model": "model",
-    "Loss": "objective.loss",
+    "Loss": "objective.losses",
+    "Constraint": "cp.constraints",
     "Share": "tensor",
 }
 

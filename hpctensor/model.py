@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpctensor.cp.ktensor import Ktensors, Rows
 from hpctensor.errors import InputError
 from hpctensor.io.models import write_model
-from hpctensor.ktensor import Ktensors, Rows
 from hpctensor.parallel.communicator import Communicator, world
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Model:
 
     @property
     def rank(self) -> int:
-        return len(next(iter(self.weights.values())))
+        return self._content.rank
 
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
         """Writes a result file, or CSV or `ktensor` text if the name ends in .csv or .ktensor. Collective."""

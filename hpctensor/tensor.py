@@ -101,3 +101,7 @@ class Dataset:
     """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
     standardizations: dict[str, Standardization] = field(default_factory=dict)
     """For each tensor that was standardized, what was applied, with a row for each of the mode's labels."""
+
+    @property
+    def modes(self) -> dict[str, tuple[str, ...]]:
+        return {tensor.name: tensor.modes for tensor in self.tensors}

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from hpctensor.backends.choice import make_backend
-from hpctensor.fitting.method import plan
-from hpctensor.fitting.problem import build_problem
+from hpctensor.fitting.problem import build_objective, structure_of
 from hpctensor.fitting.request import load_config
 from hpctensor.io.dataset import read_dataset
+from hpctensor.solvers import SOLVERS, resolve
 
 # With more processes than cores MPICH would spin, and Open MPI would refuse.
 MPI_ENVIRONMENT = {
@@ -32,23 +32,26 @@ class Rig:
     def __init__(self, source, comm, backend="numpy", **settings):
         config = load_config(source, {"rank": 3, **settings}, comm)
         self.comm, self.backend = comm, make_backend(backend, config.dtype)
-        self.problem = build_problem(config, read_dataset(config.tensors, comm), self.backend, comm)
-        self.settings, self.objective = plan(self.problem)
+        dataset = read_dataset(config.tensors, comm)
+        self.objective = build_objective(config, structure_of(config, dataset.modes), dataset, self.backend, comm)
+        self.settings = resolve(config.solver, self.objective, config.rank)
         self.layout = self.objective.layout
+
+    def solver(self):
+        return SOLVERS[self.settings.method].create(self.objective, self.settings, 0, 0)
 
     def random_factors(self, rng, rank=3):
         """Zero in the rows that the problem leaves out."""
-        draws = [rng.uniform(0.2, 1, (factor.ownership.length, rank)) for factor in self.layout.factors]
+        draws = [rng.uniform(0.2, 1, (each.length, rank)) for each in self.layout.ownership]
         return self.gather(self.scatter(draws))
 
     def scatter(self, factors):
-        owned = [whole[factor.ownership.owned] for whole, factor in zip(factors, self.layout.factors, strict=True)]
-        return self.backend.xp.asarray(np.concatenate(owned).astype(self.backend.dtype))
+        return self.layout.scatter(factors)
 
     def gather(self, buffer):
-        wholes = [np.zeros((factor.ownership.length, buffer.shape[1])) for factor in self.layout.factors]
-        for whole, factor, rows in zip(wholes, self.layout.factors, self.layout.rows, strict=True):
-            whole[factor.ownership.owned] = self.backend.to_host(buffer[rows])
+        wholes = [np.zeros((each.length, buffer.shape[1])) for each in self.layout.ownership]
+        for whole, each, rows in zip(wholes, self.layout.ownership, self.layout.rows, strict=True):
+            whole[each.owned] = self.backend.to_host(buffer[rows])
         return [self.comm.sum(whole) for whole in wholes]
 
     def unknowns(self, factors):

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpctensor.analysis.recorded import recorded_sources
-from hpctensor.analysis.units import recorded_standardization
+from hpctensor.analysis.recorded import recorded_sources, recorded_standardization
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, match_rows
 from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
-from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
@@ -131,9 +130,10 @@ def _moved(
 
 
 def _spans(model: Ktensors, tensor: SparseTensor, covered: list[np.ndarray], free: str | None) -> tuple[range, ...]:
-    everything = [(0, len(model.labels[mode])) for mode in tensor.modes]
-    fitted = model.summary.get("tensors", {}).get(tensor.name, {}).get("spans", everything)
+    fitted = model.fitted_to(tensor.name).spans
     spans = []
-    for mode, own, (start, stop), rows in zip(tensor.modes, tensor.spans, fitted, covered, strict=True):
-        spans.append(own if mode == free else range(min(start, int(rows.min())), max(stop, int(rows.max()) + 1)))
+    for mode, own, span, rows in zip(tensor.modes, tensor.spans, fitted, covered, strict=True):
+        spans.append(
+            own if mode == free else range(min(span.start, int(rows.min())), max(span.stop, int(rows.max()) + 1))
+        )
     return tuple(spans)

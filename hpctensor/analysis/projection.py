@@ -1,28 +1,33 @@
-"""Factor rows for new data, with a model's other modes held fixed."""
+"""Factor rows for new data: a fit in which all of a model's other factors are fixed."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.one_factor import fit_one_factor
 from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
-from hpctensor.analysis.strengths import strengths
+from hpctensor.backends.base import Backend
+from hpctensor.config import Config
+from hpctensor.cp.constraints import Fixed
+from hpctensor.cp.ktensor import Ktensors
+from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
+from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.driver import Observer, Progress
-from hpctensor.fitting.placement import for_each_mode
-from hpctensor.fitting.problem import build_problem
+from hpctensor.fitting.driver import Driver, Observer, Progress
+from hpctensor.fitting.problem import build_objective, structure_of
+from hpctensor.fitting.race import solve
 from hpctensor.fitting.request import is_configuration, load_config
 from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.ktensor import Ktensors
+from hpctensor.fitting.starts import observed_rows
 from hpctensor.objective.losses import LOSSES
+from hpctensor.objective.objective import Objective
 from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.tensor import Dataset, Entries, SparseTensor
+from hpctensor.tensor import Array, Dataset
 
 _SOLVER = {"method": "lbfgs", "tolerance": 1e-12, "max_iterations": 2000}
 
@@ -47,38 +52,62 @@ def project(
     comm: Communicator,
     observer: Observer,
 ) -> Projection:
-    """Collective."""
-    mode, threads = _checked_mode(model, mode), threads_per_process(comm)
-    given = _by_tensor(model, data, mode, tensor, comm)
-    config, factors = config_for(model, given, mode, settings, comm), {m: f.whole() for m, f in model.factors.items()}
-    backend = choose_backend(config, threads, comm)
+    """The rows of `mode` for new data. Collective."""
+    mode = _checked_mode(model, mode)
+    config = config_for(model, _by_tensor(model, data, mode, tensor, comm), mode, settings, comm)
+    solver = _SOLVER | config.solver.model_dump(exclude_unset=True) | {"method": "lbfgs"}
+    config = config.model_copy(update={"starts": 1, "solver": config.solver.model_copy(update=solver)})
+    backend = choose_backend(config, threads_per_process(comm), comm)
     observer(Progress("reading"))
     dataset = read_aligned(model, config.tensors, mode, comm).dataset
     bins = [source.table_modes[mode] for source in config.tensors.values() if source.table_modes]
     is_new = comm.broadcast(data is not None)
     first = _first_row(dataset, mode, comm) if is_new and any(each.every and not each.part for each in bins) else 0
-    for own in dataset.tensors:
-        check_signs(model, own.name, config.tensors[own.name].loss, [factors[m] for m in own.modes])
-        if own.absent == "zero" and comm.is_root:
-            own.chunks.append(_zeros_in_every_row(own, mode))
-    dataset, held = _apart(dataset, mode, factors, model.weights)
-    solver = config.solver.model_copy(
-        update=_SOLVER | config.solver.model_dump(exclude_unset=True) | {"method": "lbfgs"}
-    )
-    plain = config.model_copy(update={"nonnegative": False, "ridge": 0.0, "l1": 0.0, "starts": 1, "solver": solver})
+    model = model.gathered()
+    for name, source in config.tensors.items():
+        check_signs(model, name, source.loss, [model.factors[each].whole() for each in model.modes[name]])
+    structure, factors, scale = _with_others_fixed(model, config, mode, backend, comm)
+    n = structure.names.index(mode)
+    factors[mode] = np.broadcast_to(factors[mode].mean(axis=0), (len(dataset.labels[mode]), model.rank))
+
+    def start(objective: Objective, *_: int) -> Array:
+        layout = objective.layout
+        x = layout.scatter([factors[name] for name in structure.names])
+        x[layout.rows[n]] *= backend.xp.asarray(observed_rows(objective)[layout.rows[n]])
+        return layout.to_unknowns(x)
+
     with threadpool_limits(1, "blas"):
-        check_memory(plain, dataset, backend, comm)
-        problem, start = build_problem(plain, dataset, backend, comm), factors[mode].mean(axis=0, dtype=float)
-        is_nonnegative = _is_nonnegative(model, mode, config.nonnegative)
-        rows, run = fit_one_factor(
-            problem, held, start, is_nonnegative, strengths(model, factors, config, mode), observer
-        )
+        check_memory(config, dataset, backend, comm)
+        objective = build_objective(config, structure, dataset, backend, comm)
+        run, layout = solve(config, objective, Driver(observer), start).descent, objective.layout
+        rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[first:] / scale
     left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
-    return Projection(mode, dataset.labels[mode][first:], rows.whole()[first:], str(run.status), left_out)
+    return Projection(mode, dataset.labels[mode][first:], rows, str(run.status), left_out)
+
+
+def _with_others_fixed(
+    model: Ktensors, config: Config, mode: str, backend: Backend, comm: Communicator
+) -> tuple[Structure, dict[str, np.ndarray], np.ndarray]:
+    """The structure of the tensors that have new data; the factors as they were fitted; and the scale of the free one.
+
+    The free factor's penalties keep the strengths that the whole model gave them, which new rows do not change.
+    """
+    # A tensor's loss binds the mode even if there are no new data for that tensor.
+    others = [name for name in model.modes if name not in config.tensors]
+    positive = [name for name in others if getattr(LOSSES.get(model.losses[name]), "nonnegative", False)]
+    free = {mode: [constraint for constraint in config.constraints.get(mode, []) if not constraint.is_fixed]}
+    whole = structure_of(config.model_copy(update={"constraints": config.constraints | free}), model.modes, positive)
+    wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
+    constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend).constraints[n]
+    factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
+    factors[mode] = Factor(mode, tuple(constraints), any(source.loss.nonnegative for source in config.tensors.values()))
+    structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors)
+    scale = (wholes[n] * model.factors[mode].whole()).sum(axis=0)
+    return structure, dict(zip(whole.names, wholes, strict=True)), np.where(scale == 0, 1, scale)
 
 
 def _checked_mode(model: Ktensors, mode: str | None) -> str:
-    mode = mode or model.summary.get("stream", {}).get("mode")
+    mode = mode or (model.time.mode if model.time and model.stream else None)
     if mode is None or mode not in model.factors:
         cause = "Say which mode has the new rows, with --mode" if mode is None else f'The model has no mode "{mode}"'
         raise InputError(f"{cause}. Choose from {', '.join(model.factors)}.")
@@ -101,40 +130,9 @@ def _by_tensor(model: Ktensors, data: Any, mode: str, tensor: str | None, comm: 
     return {one_tensor(model, name, users): (data or {}).get(name) for name in names}
 
 
-def _apart(
-    dataset: Dataset, free: str, factors: dict[str, np.ndarray], weights: dict[str, np.ndarray]
-) -> tuple[Dataset, dict[str, np.ndarray]]:
-    """Gives each tensor fixed modes of its own, so that one can take its weights. Also returns their factors."""
-    tensors, labels, held = [], {free: dataset.labels[free]}, {}
-    for tensor in dataset.tensors:
-        names = {m: f"{m} of {tensor.name}" if len(dataset.tensors) > 1 else m for m in tensor.modes if m != free}
-        for n, (mode, name) in enumerate(names.items()):
-            labels[name], held[name] = (
-                dataset.labels[mode],
-                factors[mode] if n else factors[mode] * weights[tensor.name],
-            )
-        tensors.append(replace(tensor, modes=tuple(names.get(mode, mode) for mode in tensor.modes)))
-    return Dataset(tensors, labels), held
-
-
-def _is_nonnegative(model: Ktensors, mode: str, asked: bool | list[str]) -> bool:
-    """A tensor's loss binds the mode even if there are no new data for that tensor."""
-    losses = (LOSSES.get(model.losses[name]) for name, modes in model.modes.items() if mode in modes)
-    return for_each_mode("nonnegative", asked, list(model.factors)).get(mode) or any(
-        f and f.nonnegative for f in losses
-    )
-
-
 def _first_row(dataset: Dataset, mode: str, comm: Communicator) -> int:
     """Bins begin at the fit's `from`, which may be long before the new data."""
     counts = np.zeros(len(dataset.labels[mode]), np.int64)
     for tensor in dataset.tensors:
         counts += count_rows(tensor.chunks, [len(dataset.labels[m]) for m in tensor.modes])[tensor.modes.index(mode)]
     return int(np.argmax(comm.sum(counts) > 0))
-
-
-def _zeros_in_every_row(tensor: SparseTensor, free: str) -> Entries:
-    """A fit leaves out the rows that no entry touches, but here the model's mass in them counts."""
-    spans = [span[:1] if mode == free else span for mode, span in zip(tensor.modes, tensor.spans, strict=True)]
-    count = max(map(len, spans))
-    return Entries(tuple(span.start + np.arange(count) % len(span) for span in spans), np.zeros(count)).narrowed()

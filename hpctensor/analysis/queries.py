@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
 from hpctensor.io.labels import as_text, match_rows
@@ -22,7 +23,6 @@ from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import Table
 from hpctensor.io.text import read_shared
-from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 
 

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config, TensorConfig, read_yaml
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.fitting.request import is_configuration, load_config
+from hpctensor.io.dataset import read_dataset
 from hpctensor.io.files import format_of
-from hpctensor.ktensor import Ktensors
-from hpctensor.objective.loss import Loss
-from hpctensor.objective.losses import LOSSES
+from hpctensor.io.sources import Source
+from hpctensor.objective.losses import LOSSES, Loss
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Standardization
 
 
 def one_tensor(model: Ktensors, given: str | None, among: Collection[str] | None = None) -> str:
@@ -37,15 +39,15 @@ def recorded_keys(model: Ktensors) -> dict[str, Any]:
         name: {"modes": list(modes), "loss": model.losses[name], **keys.get("tensors", {}).get(name, {})}
         for name, modes in model.modes.items()
     }
-    kept = {key: keys[key] for key in ("seed", "nonnegative", "ridge", "l1") if key in keys}
+    kept = {key: keys[key] for key in ("seed", "nonnegative", "ridge", "l1", "constraints") if key in keys}
     # The machine at hand need not have a GPU.
     backend = "numpy" if keys.get("backend") == "numpy" else "auto"
-    return {"rank": len(next(iter(model.weights.values()))), "backend": backend, **kept, "tensors": tensors}
+    return {"rank": model.rank, "backend": backend, **kept, "tensors": tensors}
 
 
 def recorded_sources(model: Ktensors, settings: Mapping[str, Any], comm: Communicator) -> dict[str, TensorConfig]:
     """For reading only. Collective."""
-    return load_config(recorded_keys(model), {**settings, "loss": "gaussian"}, comm).tensors
+    return load_config(recorded_keys(model), {**settings, "loss": "gaussian", "constraints": {}}, comm).tensors
 
 
 def config_for(
@@ -59,11 +61,15 @@ def config_for(
     for name in data:
         if model.losses[name] not in LOSSES and not {"loss", f"tensors.{name}.loss"} & settings.keys():
             raise InputError(f"Tensor {name} has a loss from Python, {model.losses[name]}. Pass it again as loss=.")
+    if free is None:
+        keys["constraints"] = {}
     # Under MPI only process 0 need have an array or a table.
     kinds = comm.broadcast({name: _kind_of(given) for name, given in data.items()})
     keys["tensors"] = {name: _keys_for(keys["tensors"][name], data[name], kinds[name], free) for name in data}
     paths = {name: data[name] for name in data if kinds[name] == "configuration"}
-    config = load_config(keys, {k: v for k, v in settings.items() if not paths or k.rpartition(".")[2] == "loss"}, comm)
+    config = load_config(
+        keys, {k: v for k, v in settings.items() if not paths or k.rpartition(".")[2] in ("loss", "constraints")}, comm
+    )
     for name, path in paths.items():
         own, theirs = config.tensors[name], load_config(path, {"rank": 1, **settings}, comm).tensors[name]
         config.tensors[name] = theirs.model_copy(update={"loss": own.loss, "weight": own.weight})
@@ -109,3 +115,22 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> d
 
 def _without(keys: dict[str, Any], *dropped: str) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in dropped}
+
+
+def recorded_standardization(
+    name: str, recorded: Source, model: Ktensors, comm: Communicator
+) -> Standardization | None:
+    """How the tensor was standardized, if it was. Collective."""
+    if stored := model.fitted_to(name).standardization:
+        return stored
+    if not (recorded.wide_mode and recorded.table_modes[recorded.wide_mode].standardize):
+        return None
+    # A file from before the means were stored has only its table to tell them.
+    cause = f"Tensor {name} was standardized and its means were not stored, so the fitted table is needed as it was"
+    try:
+        dataset = read_dataset({name: recorded}, comm)
+    except InputError as error:
+        raise InputError(f"{cause}. {error}") from None
+    if comm.sum([sum(map(len, dataset.tensors[0].chunks))])[0] != model.fitted_to(name).nonzeros:
+        raise InputError(f"{cause}, but it has changed. Restore it, or fit again.")
+    return dataset.standardizations[name]

@@ -2,26 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from hpctensor.analysis.congruence import flaws, match_score
-from hpctensor.analysis.holdout import hold_out
+from hpctensor.analysis.holdout import Scorer, hold_out
 from hpctensor.analysis.recommendation import AGREEMENT, RankSelection, RankTrial, recommend
-from hpctensor.analysis.scoring import Scorer
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
 from hpctensor.config.keys import MAX_RANK
+from hpctensor.cp.congruence import flaws, match_score
+from hpctensor.cp.ktensor import Components
 from hpctensor.errors import InputError
-from hpctensor.fitting.components import Components, standard_form
-from hpctensor.fitting.driver import Descent, Driver, Journal, Observer, Progress
-from hpctensor.fitting.method import plan
-from hpctensor.fitting.problem import Problem, build_problem
+from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
+from hpctensor.fitting.problem import build_objective, structure_of
+from hpctensor.fitting.race import solve
 from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.fitting.starts import solve
+from hpctensor.fitting.result import components_of
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.solvers import resolve
 
 _MOST_FITS = 4
 _STARTS_IN_A_FIT = 2
@@ -67,15 +66,21 @@ def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Ob
             )
             for t, tensor in enumerate(dataset.tensors)
         ]
-        problem = build_problem(config, dataset, backend, comm)
-        settings, objective = plan(problem)
-        scorer, modes = Scorer(objective, held), {tensor.name: tensor.modes for tensor in dataset.tensors}
+        modes = dataset.modes
+        structure = structure_of(config, modes)
+        for factor in (factor for factor in structure.factors if factor.is_fixed):
+            raise InputError(f"constraints.{factor.name}: a fixed factor has one rank. Remove it, to try several.")
+        objective = build_objective(config, structure, dataset, backend, comm)
+        # Settled at the highest rank, so that every rank has the same solver.
+        config = config.model_copy(update={"solver": resolve(config.solver, objective, config.rank)})
+        scorer = Scorer(objective, held)
 
         def fit(rank: int, number: int) -> _Fit:
             stage = f"rank {rank}, fit {number}"
-            driver = Driver(Journal(), lambda now: observer(replace(now, stage=stage)), lambda _: False)
-            run = solve(_at_rank(problem, rank, number), objective, settings, driver).descent
-            return _Fit(run, standard_form(objective, run.x))
+            driver = Driver(lambda now: observer(replace(now, stage=stage)))
+            keys = config.model_copy(update={"rank": rank, "seed": derive_key(config.seed, number)})
+            run = solve(keys, objective, driver).descent
+            return _Fit(run, components_of(objective, run.x))
 
         trials, batches = [], []
         for rank in ranks:
@@ -90,7 +95,7 @@ def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Ob
             held_out, training, found = float(batches[-1].sum()), scorer.training(run), flaws(best, modes)
             trials.append(RankTrial(rank, held_out, training, agreement, number, str(run.status), **found))
     counts = {name: each.count for name, each in zip(modes, held, strict=True)}
-    return recommend(trials, batches, scorer.loss_of_mean, counts)
+    return comm.broadcast(recommend(trials, batches, scorer.loss_of_mean, counts))
 
 
 def _for_trials(config: Config, rank: int) -> Config:
@@ -100,13 +105,8 @@ def _for_trials(config: Config, rank: int) -> Config:
     return config.model_copy(
         update={
             "rank": rank,
-            "init": "auto" if isinstance(config.init, Path) else config.init,
+            "init": config.init if isinstance(config.init, str) else "auto",
             "starts": _STARTS_IN_A_FIT if config.starts == "auto" else config.starts,
             "solver": config.solver.model_copy(update=solver),
         }
     )
-
-
-def _at_rank(problem: Problem, rank: int, number: int) -> Problem:
-    config = problem.config
-    return replace(problem, config=config.model_copy(update={"rank": rank, "seed": derive_key(config.seed, number)}))

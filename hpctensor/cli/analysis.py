@@ -29,7 +29,7 @@ from hpctensor.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
 
-    from hpctensor.ktensor import Ktensors
+    from hpctensor.cp.ktensor import Ktensors
     from hpctensor.parallel.communicator import Communicator
 
 _WORST_BY_DEFAULT = 20

@@ -5,14 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from hpctensor.config.values import Count, Duration, Number, Positive, Strength, Word, expecting
+from hpctensor.config.values import Duration, expecting
+from hpctensor.options import Count, Number, Positive, Strength, Word
 
-STREAM_KEYS = {
-    "running_sums": {"decay"},
-    "rehearsal": {"decay", "window", "steps", "rate"},
-    "online_gcp": {"decay", "window", "steps", "rate", "history_weight"},
-    "online_sgd": {"steps", "rate"},
+STREAM_METHODS: dict[str, dict[str, Any]] = {
+    "running_sums": {"decay": None},
+    "rehearsal": {"decay": None, "window": 30, "steps": 20, "rate": 0.02},
+    "online_gcp": {"decay": 1.0, "window": 30, "steps": 20, "rate": 0.002, "history_weight": 1.0},
+    "online_sgd": {"steps": 20, "rate": 0.002},
 }
+"""Each method's keys and their defaults, in the order that `auto` prefers. None is chosen from the data."""
 
 
 class StreamConfig(BaseModel):
@@ -44,5 +46,5 @@ class StreamConfig(BaseModel):
         return self
 
     def keys_ignored_by(self, method: str) -> list[str]:
-        others = set().union(*STREAM_KEYS.values()) - STREAM_KEYS[method]
+        others = set().union(*STREAM_METHODS.values()) - STREAM_METHODS[method].keys()
         return sorted(key for key in others if getattr(self, key) is not None)

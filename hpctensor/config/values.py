@@ -2,28 +2,33 @@
 
 import copy
 import dataclasses
+import hashlib
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import (
-    BeforeValidator,
-    Field,
     PlainSerializer,
     PlainValidator,
+    TypeAdapter,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
     WrapValidator,
 )
 
 from hpctensor.backends.formulas import spell
+from hpctensor.cp.constraints import CONSTRAINTS, Constraint
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.io.durations import SECONDS, counted_in
-from hpctensor.io.fields import Word as Word
-from hpctensor.objective.loss import Loss
-from hpctensor.objective.losses import LOSSES
+from hpctensor.objective.losses import LOSSES, Loss
+from hpctensor.options import Count, Positive, Strength
 
 _LOSS_NAME: dict[str, Any] = {"enum": list(LOSSES)}
 _LOSS_WITH_PARAMETER = {"type": "object", "properties": {"name": _LOSS_NAME}, "required": ["name"]}
@@ -40,12 +45,6 @@ def expecting(forms: str) -> WrapValidator:
             raise ValueError(f"give {forms}, not {given!r}") from None
 
     return WrapValidator(validate)
-
-
-def _not_a_truth_value(given: Any) -> Any:
-    if isinstance(given, bool):
-        raise ValueError(f"give a number, not {str(given).lower()}")
-    return given
 
 
 def _read_loss(given: Any) -> Loss:
@@ -73,10 +72,89 @@ def _write_loss(loss: Loss) -> Any:
     return {"name": loss.name, **dataclasses.asdict(loss)} if dataclasses.is_dataclass(loss) else loss.name
 
 
-Number = BeforeValidator(_not_a_truth_value)
-Count = Annotated[int, Field(gt=0, lt=2**63), Number]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
-Strength = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
+def _read_constraint(given: Any) -> Constraint:
+    """From a name, or from a mapping that gives a name its first parameter, and the others by their own names."""
+    if isinstance(given, Constraint):
+        return given
+    if isinstance(given, type):
+        raise ValueError(f"give an instance of the constraint: {given.__name__}()")
+    keys = {
+        str(key).strip().lower(): value
+        for key, value in (given.items() if isinstance(given, Mapping) else [(given, None)])
+    }
+    if (name := next((key for key in keys if key in CONSTRAINTS), None)) is None:
+        raise ValueError(
+            f"{given!r} is not a constraint. Choose from {', '.join(CONSTRAINTS)}, or pass a ht.Constraint"
+        )
+    first, fields = keys.pop(name), [field.name for field in dataclasses.fields(CONSTRAINTS[name])]
+    if first is not None and (fields or first is not True):
+        keys[fields[0] if fields else name] = first
+    try:
+        if keys.keys() <= set(fields):
+            return TypeAdapter(CONSTRAINTS[name]).validate_python(keys)
+        raise ValueError(f"{name} takes {' and '.join(fields) or 'no parameter'}")
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        raise ValueError(f"{name}: {'. '.join(map(str, mistake['loc']))}: {mistake['msg']}") from None
+
+
+def _write_constraint(constraint: Constraint) -> Any:
+    if type(constraint) not in CONSTRAINTS.values() or not dataclasses.is_dataclass(constraint):
+        return type(constraint).__name__
+    parameters = dataclasses.asdict(constraint)
+    return {constraint.name: parameters.pop(next(iter(parameters))), **parameters} if parameters else constraint.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrices:
+    """Factor matrices to start from, by the names of their modes or in their order. None is a mode left out."""
+
+    given: Mapping[str, np.ndarray] | Sequence[np.ndarray | None]
+
+    def by_name(self, modes: Sequence[str]) -> dict[str, np.ndarray]:
+        if isinstance(self.given, Mapping):
+            return dict(self.given)
+        names = modes if len(modes) == len(self.given) else map(str, range(len(self.given)))
+        return {mode: matrix for mode, matrix in zip(names, self.given, strict=True) if matrix is not None}
+
+
+KINDS_OF_START = "auto", "marginals", "random"
+
+
+def _read_init(given: Any, info: ValidationInfo) -> str | Path | Ktensors | Matrices:
+    if isinstance(given, Ktensors | Matrices):
+        return given
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise ValueError("give auto, marginals, random, the path of a saved model, or in Python a model or matrices")
+    if (word := str(given).strip().lower()) in KINDS_OF_START:
+        return word
+    return (Path((info.context or {}).get("folder", ".")) / Path(given).expanduser()).absolute()
+
+
+def _write_init(init: str | Path | Ktensors | Matrices) -> str:
+    """A start from memory gets a digest, so that a checkpoint can tell it from another."""
+    if isinstance(init, str | Path):
+        return str(init)
+    if isinstance(init, Matrices):
+        arrays = list(init.by_name([]).values())
+    else:
+        arrays = [*init.weights.values(), *(factor.whole() for factor in init.factors.values())]
+    return f"<from memory: {hashlib.sha256(b''.join(array.tobytes() for array in arrays)).hexdigest()[:16]}>"
+
+
+_CONSTRAINT_FORMS = [{"enum": list(CONSTRAINTS)}, {"type": "object"}]
+ConstraintList = Annotated[
+    Any,
+    PlainValidator(lambda given: list(map(_read_constraint, given if isinstance(given, list | tuple) else [given]))),
+    PlainSerializer(lambda constraints: list(map(_write_constraint, constraints))),
+    WithJsonSchema({"anyOf": [*_CONSTRAINT_FORMS, {"type": "array", "items": {"anyOf": _CONSTRAINT_FORMS}}]}),
+]
+Init = Annotated[
+    Any,
+    PlainValidator(_read_init),
+    PlainSerializer(_write_init),
+    WithJsonSchema({"anyOf": [{"enum": list(KINDS_OF_START)}, {"type": "string", "format": "path"}]}),
+]
 Strengths = Annotated[Strength | dict[str, Strength], expecting("a number of 0 or more, or {mode: number}")]
 AutoCount = Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")]
 AutoPositive = Annotated[Literal["auto"] | Positive, expecting("auto or a number above 0")]

@@ -1,25 +1,33 @@
-"""Saves a search's journal now and then, and when the fit is asked to stop; and takes it up again."""
+"""Saves a search now and then, and when the fit is asked to stop; and takes it up again if the run is the same."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hpctensor.backends.base import INNER_PRODUCT
+from hpctensor.backends.formulas import spell
 from hpctensor.config import Config
+from hpctensor.cp.factors import Factors
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Descent, Journal
-from hpctensor.fitting.identity import data_difference, fingerprints_of, settings_difference, settings_of
+from hpctensor.fitting.starts import random_factors
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
-from hpctensor.objective.coupled import Objective
+from hpctensor.objective.losses import LOSSES
+from hpctensor.objective.objective import Objective
+from hpctensor.objective.sums import OverEntries
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers.base import Frozen
 from hpctensor.tensor import Array
 
 _STORED_FIELDS = "values", "trace", "losses", "status"
+# Where and on what a run takes place does not change its result. Nor does how its data were read.
+_FREE_KEYS = {"output", "backend", "exchange", "checkpoint", "time_limit", "tensors"}
 
 
 def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False) -> dict[str, Any] | None:
@@ -34,8 +42,8 @@ def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False)
     return comm.broadcast(record)
 
 
-class Checkpoints:
-    """Its methods are collective."""
+class Checkpointer:
+    """Writes and reads the checkpoints of a fit. Its methods are collective."""
 
     def __init__(
         self, config: Config, objective: Objective, labels: Mapping[str, np.ndarray], stops: StopRequests
@@ -48,7 +56,7 @@ class Checkpoints:
         if record is None or self._path is None:
             return Journal()
         refuse_checkpoint(
-            self._path, "other data", data_difference(record["data"], self._fingerprints, self._config.dtype)
+            self._path, "other data", _data_difference(record["data"], self._fingerprints, self._config.dtype)
         )
         journal = Journal({}, record["findings"], record["seconds"], record["passes"])
         for number, stored in enumerate(record["descents"]):
@@ -63,7 +71,7 @@ class Checkpoints:
 
     @cached_property
     def _fingerprints(self) -> dict[str, Any]:
-        return fingerprints_of(self._objective, self._labels, self._config.rank)
+        return _fingerprints_of(self._objective, self._labels, self._config.rank)
 
     def _save(self, path: Path, journal: Journal) -> None:
         layout, descents = self._objective.layout, []
@@ -82,23 +90,15 @@ class Checkpoints:
         record |= {"findings": journal.findings, "seconds": journal.seconds, "passes": journal.passes}
         # One at a time, so that a GPU's arrays are never all on the host.
         spread = (
-            (
-                f"{name}/{n}",
-                SpreadRows(
-                    self._objective.backend.to_host(array[rows]),
-                    factor.ownership.owned,
-                    factor.ownership.length,
-                    self._comm,
-                ),
-            )
+            (f"{name}/{n}", layout.spread(n, array[rows]))
             for name, array in matrices.items()
-            for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True))
+            for n, rows in enumerate(layout.rows)
         )
         write_checkpoint(path, record, spread, self._comm)
 
     def _read(self, path: Path, name: str) -> Array:
-        wanted = {f"{name}/{n}": factor.ownership.owned for n, factor in enumerate(self._objective.layout.factors)}
-        return self._objective.on_device(np.concatenate(read_rows(path, wanted, self._comm)))
+        wanted = {f"{name}/{n}": each.owned for n, each in enumerate(self._objective.layout.ownership)}
+        return self._objective.backend.to_device(np.concatenate(read_rows(path, wanted, self._comm)))[0]
 
 
 def refuse_checkpoint(path: Path, kind: str, difference: str | None) -> None:
@@ -107,3 +107,64 @@ def refuse_checkpoint(path: Path, kind: str, difference: str | None) -> None:
             f"{path} is the checkpoint of a run with {kind}: {difference}. "
             "Undo the change to resume it, or pass --restart to discard it."
         )
+
+
+def settings_of(config: Config, streaming: bool = False) -> dict[str, Any]:
+    settings = config.model_dump(mode="json", exclude=_FREE_KEYS | (set() if streaming else {"stream"}))
+    for name, tensor in config.tensors.items():
+        own = tensor.model_dump(mode="json", include={"loss", "weight"})
+        custom = {} if type(tensor.loss) in LOSSES.values() else {"loss": spell(tensor.loss.value)}
+        settings[f"tensors.{name}"] = own | custom
+    return dict(flattened(settings))
+
+
+def _fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], rank: int) -> dict[str, dict[str, Any]]:
+    """For each tensor, facts that do not depend on how it is distributed. Collective."""
+    # The inner product with a fixed model of random signs changes with any cell's value or place.
+    probe = 2 * random_factors(objective, rank, key=0) - 1
+    parts = [
+        [OverEntries(objective.backend, term.data.listed, INNER_PRODUCT, 1 / term.weight)] for term in objective.terms
+    ]
+    modes_of = objective.layout.structure.modes_of
+    products = objective.sums(parts, Factors(objective.layout, probe)).tolist()
+    return {
+        term.data.name: {
+            "modes": list(modes_of(term.data.name)),
+            "labels": [_digest(labels[mode]) for mode in modes_of(term.data.name) if mode in labels],
+            "nonzeros": term.data.stats.listed,
+            "missing cells": term.data.stats.missing,
+            "values": product / math.sqrt(term.data.stats.sum_of_squares),
+        }
+        for term, product in zip(objective.terms, products, strict=True)
+    }
+
+
+def settings_difference(stored: Mapping[str, Any], present: Mapping[str, Any]) -> str | None:
+    for key in {**stored, **present}:
+        if stored.get(key) != present.get(key):
+            then, now = ("not set" if (value := side.get(key)) is None else value for side in (stored, present))
+            return f"{key} was {then}, and is now {now}"
+    return None
+
+
+def _data_difference(stored: Mapping[str, Any], present: Mapping[str, Any], dtype: str) -> str | None:
+    if list(stored) != list(present):
+        return f"its tensors were {', '.join(stored)}"
+    for name, facts in present.items():
+        for fact, now in facts.items():
+            then = stored[name][fact]
+            if fact in ("nonzeros", "missing cells") and then != now:
+                return f"tensor {name} had {then:,} {fact}, and now has {now:,}"
+            if abs(then - now) > np.finfo(dtype).eps ** 0.6 if fact == "values" else then != now:
+                return f"tensor {name} had other {fact}"
+    return None
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _digest(labels: np.ndarray) -> str:
+    content = "\0".join(labels).encode() if labels.dtype == object else labels.astype("<f8").tobytes()
+    return hashlib.sha256(content).hexdigest()

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from hpctensor.errors import InputError
-from hpctensor.objective.coupled import Objective
+from hpctensor.objective.objective import Objective
 from hpctensor.solvers.base import Frozen, Solver, State, Status
 from hpctensor.tensor import Array
 
@@ -73,7 +73,10 @@ Supervisor = Callable[[Callable[[], Journal]], bool]
 
 
 class Driver:
-    def __init__(self, journal: Journal, observer: Observer, supervisor: Supervisor) -> None:
+    def __init__(
+        self, observer: Observer, journal: Journal | None = None, supervisor: Supervisor = lambda _: False
+    ) -> None:
+        journal = journal or Journal()
         self._journal, self._observer, self._supervisor = journal, observer, supervisor
         self._began = time.perf_counter() - journal.seconds
         self.hurried = False
@@ -123,7 +126,7 @@ class Driver:
         least_gain = max(tolerance * (state.point.value - objective.floor), objective.noise(state.point))
         if tolerance and state.status is None and len(descent.values) >= _PROGRESS_WINDOW:
             gain = (descent.values[-_PROGRESS_WINDOW] - state.point.value) / _PROGRESS_WINDOW
-            state = solver.judge(state, least_gain) if gain <= least_gain else state
+            state = solver.check_convergence(state, least_gain) if gain <= least_gain else state
         now = _meters(objective)
         self.iteration_costs.append((now[0] - before[0], now[1] - before[1], now[2] - before[2]))
         descent.values.append(state.point.value)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.fitting.placement import placement_of
+from hpctensor.fitting.problem import placement_of, structure_of
 from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.forecast import forecast
@@ -31,7 +31,8 @@ def estimate_job(
     config: Config, dataset: Dataset, processes: int, network: Network, comm: Communicator
 ) -> dict[str, Any]:
     """Plain data that JSON can hold. An iteration is one of L-BFGS, with one gradient. Collective."""
-    placement, row_bytes = placement_of(config, dataset), config.rank * np.dtype(config.dtype).itemsize
+    placement = placement_of(config, structure_of(config, dataset.modes), dataset)
+    row_bytes = config.rank * np.dtype(config.dtype).itemsize
     loads, factors = forecast(placement, processes, comm)
     owned, local, sent = (
         np.sum([getattr(f, part) for f in factors.values()], axis=0) for part in ("owned", "local", "rows_sent")

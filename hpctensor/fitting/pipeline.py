@@ -9,18 +9,17 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
-from hpctensor.fitting.checkpoints import Checkpoints
-from hpctensor.fitting.components import standard_form
-from hpctensor.fitting.driver import Driver, Observer, Progress
-from hpctensor.fitting.method import plan
-from hpctensor.fitting.problem import build_problem
+from hpctensor.cp.ktensor import Components, Ktensors
+from hpctensor.fitting.checkpoints import Checkpointer
+from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
+from hpctensor.fitting.problem import build_objective, structure_of
+from hpctensor.fitting.race import solve
 from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.fitting.starts import Solution, solve
-from hpctensor.fitting.summary import count_vanished, describe_components, describe_costs, describe_tensors
+from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form
+from hpctensor.fitting.starts import given_start
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.dataset import read_dataset
-from hpctensor.ktensor import Ktensors
-from hpctensor.objective.coupled import Objective
+from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset
 
@@ -29,11 +28,12 @@ def run_fit(
     config: Config, record: dict | None, stops: StopRequests, comm: Communicator, observer: Observer
 ) -> Ktensors:
     """`record` is that of the checkpoint to resume. Collective."""
-    began, threads = time.perf_counter(), threads_per_process(comm)
+    began = time.perf_counter()
+    threads = threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
     observer(Progress("reading"))
     dataset = read_dataset(config.tensors, comm, threads)
-    return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)
+    return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)[0]
 
 
 def fit_dataset(
@@ -45,25 +45,26 @@ def fit_dataset(
     comm: Communicator,
     observer: Observer,
     seconds_reading: float = 0.0,
-) -> Ktensors:
-    """Uses up the dataset's chunks. Collective."""
+) -> tuple[Ktensors, Config]:
+    """The model, and the keys of the search that found it. It uses up the dataset's chunks. Collective."""
     read = time.perf_counter()
+    structure = structure_of(config, dataset.modes)
     check_memory(config, dataset, backend, comm)
+    given = given_start(config.init, config.rank, structure, dataset, comm)
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
     with threadpool_limits(1, "blas"):
         observer(Progress("distributing"))
-        problem = build_problem(config, dataset, backend, comm)
-        settings, objective = plan(problem)
-        checkpoints = Checkpoints(config, objective, dataset.labels, stops)
+        objective = build_objective(config, structure, dataset, backend, comm)
+        checkpointer = Checkpointer(config, objective, dataset.labels, stops)
         if record:
             observer(Progress(f"resuming from {config.checkpoint_path}"))
-        driver = Driver(checkpoints.resume(record), observer, checkpoints.supervise)
+        driver = Driver(observer, checkpointer.resume(record), checkpointer.supervise)
         ready, waited = time.perf_counter(), comm.seconds
         with stops.listening(signal.SIGINT):
-            solution = solve(problem, objective, settings, driver)
+            solution = solve(config, objective, driver, given)
         solving, communicating = time.perf_counter() - ready, comm.seconds - waited
-        run, components = solution.descent, standard_form(objective, solution.descent.x)
-        status = "interrupted" if driver.hurried else str(run.status)
+        run = solution.descent
+        components = components_of(objective, run.x)
 
     phases = {
         "reading": seconds_reading,
@@ -71,57 +72,68 @@ def fit_dataset(
         "computing": solving - communicating,
         "communicating": communicating,
     }
-    seconds = dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True))
-    resolved = _resolved(config, solution, objective, list(dataset.labels))
-    summary: dict[str, Any] = {
-        "status": status,
+    routes = {mode: each.route for mode, each in zip(structure.names, objective.layout.ownership, strict=True)}
+    exchange = {mode: routes[mode] for mode in structure.names if mode in dataset.labels}
+    init = "marginals" if config.init == "auto" else config.init
+    config = config.model_copy(
+        update={"init": init, "starts": solution.starts, "exchange": exchange, "solver": solution.settings}
+    )
+    facts = {
         "iterations": len(run.trace),
         "passes": objective.work.passes,
         "objective": run.value,
-        "rank": config.rank,
         "starts": solution.starts,
         "solver": solution.settings.model_dump(exclude_none=True),
-        "vanished": count_vanished(objective, components),
-        "svd_form": components.svd_form,
-        "tensors": describe_tensors(objective, run, dataset),
+        "vanished": _count_vanished(objective, components),
+        "svd_form": has_svd_form(objective),
         "overlaps": dataset.overlaps,
-        "components": describe_components(components, dataset.labels),
-        "backend": backend.name,
-        "hardware": backend.description,
-        "processes": comm.size,
-        "exchange": resolved.exchange,
-        "seconds": seconds,
-        "per_iteration": describe_costs(driver.iteration_costs, comm),
+        "exchange": exchange,
+        "seconds": dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True)),
+        "per_iteration": _mean_costs(driver.iteration_costs, comm),
         "bytes_per_gradient": int(comm.sum([objective.work.gradient_bytes])[0]),
     }
-    return Ktensors(
-        factors=components.factors,
-        labels=dataset.labels,
-        weights=components.weights,
-        modes={tensor.name: tensor.modes for tensor in dataset.tensors},
-        losses={term.data.name: term.loss.name for term in objective.terms},
-        history=dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True)),
-        status=status,
-        config=resolved.to_yaml(),
-        summary=comm.broadcast(summary),
-    )
+    status = "interrupted" if driver.hurried else str(run.status)
+    history = dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True))
+    tensors = _tensor_results(objective, run, dataset)
+    return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts), config
 
 
-def _resolved(config: Config, solution: Solution, objective: Objective, modes: list[str]) -> Config:
-    """The configuration that repeats this run."""
-    tensors = {
-        term.data.name: config.tensors[term.data.name].model_copy(update={"weight": term.weight})
-        for term in objective.terms
-    }
-    return config.model_copy(
-        update={
-            "backend": objective.backend.name,
-            "init": "marginals" if config.init == "auto" else config.init,
-            "starts": solution.starts,
-            "exchange": {
-                factor.name: factor.ownership.route for factor in objective.layout.factors if factor.name in modes
-            },
-            "solver": solution.settings,
-            "tensors": tensors,
+def _tensor_results(objective: Objective, run: Descent, dataset: Dataset) -> list[TensorResult]:
+    results = []
+    for tensor, term, loss in zip(dataset.tensors, objective.terms, run.losses, strict=True):
+        facts: dict[str, Any] = {
+            "summed_by": term.path,
+            "grid": list(term.data.grid[: len(tensor.modes)]),
+            "imbalance": term.data.stats.imbalance,
         }
-    )
+        if term.loss.zero_sum != "squares":
+            facts["deviance_explained"] = 1 - (loss - term.scales.floor) / term.scales.spread
+        results.append(
+            TensorResult(
+                name=tensor.name,
+                modes=tensor.modes,
+                spans=tensor.spans,
+                stats=term.data.stats,
+                loss=term.loss,
+                weight=term.weight,
+                loss_value=loss,
+                is_exact=term.path != "fixed sample",
+                left_out=tensor.left_out,
+                standardization=dataset.standardizations.get(tensor.name),
+                facts=facts,
+            )
+        )
+    return results
+
+
+def _count_vanished(objective: Objective, components: Components) -> int:
+    """The components that are zero, or that a penalty has all but brought there."""
+    norms = np.array([[term.data.stats.sum_of_squares**0.5] for term in objective.terms])
+    least = 1e-4 * objective.layout.structure.is_penalised * norms
+    return int((abs(np.array(list(components.weights.values()))) <= least).all(axis=0).sum())
+
+
+def _mean_costs(costs: list[tuple[float, int, int]], comm: Communicator) -> dict[str, float]:
+    """Means over the iterations; the bytes are those of factor rows, over all processes. Collective."""
+    seconds, calls, sent = np.mean(costs or [(0, 0, 0)], axis=0).tolist()
+    return {"seconds": seconds, "collective_calls": calls, "bytes_sent": float(comm.sum([sent])[0])}

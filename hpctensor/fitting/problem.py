@@ -1,99 +1,126 @@
-"""Turns the data that were read into blocks, factors and an objective."""
+"""From keys to a structure, and from that and the data to an objective."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from hpctensor.backends.base import Backend
-from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
-from hpctensor.fitting.domain import check_data
-from hpctensor.fitting.placement import WEIGHTS_PREFIX, for_each_mode, placement_of
-from hpctensor.fitting.saved import SavedStart, match_start, read_start
-from hpctensor.objective.coupled import Objective, Work
-from hpctensor.objective.data import PackedTensor, pack_tensor
-from hpctensor.objective.layout import Factor, Layout
-from hpctensor.objective.loss import Loss
-from hpctensor.objective.sampling import Sampler
-from hpctensor.objective.sums import Summation, exact_parts
-from hpctensor.objective.term import Term, measure
-from hpctensor.parallel.blocks import distribute
+from hpctensor.cp.constraints import L1, Constraint, Nonnegative, Ridge
+from hpctensor.cp.factors import Layout
+from hpctensor.cp.structure import Structure
+from hpctensor.errors import InputError
+from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
+from hpctensor.objective.domain import check_range, refuse_cell
+from hpctensor.objective.losses import Loss
+from hpctensor.objective.objective import Objective
+from hpctensor.objective.sums import Summation
+from hpctensor.objective.term import Term
+from hpctensor.parallel.blocks import Placement, distribute
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.exchange import RowExchange
-from hpctensor.tensor import Dataset, SparseTensor
+from hpctensor.solvers import SOLVERS
+from hpctensor.tensor import Dataset, Entries, SparseTensor
+
+# Zeros are summed one by one while that takes no longer than sampling them would.
+_ZEROS_ALWAYS_SUMMED = 2_000_000
+_ZEROS_SUMMED_PER_NONZERO = 10
+_MOST_ZEROS_SUMMED = 10**13
 
 
-@dataclass(frozen=True)
-class Problem:
-    config: Config
-    tensors: list[PackedTensor]
-    layout: Layout
-    exchange: RowExchange
-    backend: Backend
-    comm: Communicator
-    work: Work
-    saved: SavedStart | None
-
-    @property
-    def losses(self) -> list[Loss]:
-        return [self.config.tensors[tensor.name].loss for tensor in self.tensors]
-
-    @cached_property
-    def samplers(self) -> list[Sampler]:
-        return [Sampler(tensor, self.backend, self.comm) for tensor in self.tensors]
-
-    def objective(self, losses: Sequence[Loss], paths: Sequence[Summation], zero_samples: int = 0) -> Objective:
-        terms = []
-        for tensor, loss, path in zip(self.tensors, losses, paths, strict=True):
-            loss = loss.for_models_of_size(tensor.totals.typical_model)
-            scales = measure(tensor, loss, self.comm)
-            weight = self.config.tensors[tensor.name].weight
-            if weight == "auto":
-                weight = 1.0 if len(self.tensors) == 1 else 1 / scales.spread
-            parts = [] if path == "fixed sample" else exact_parts(tensor, loss, path, self.backend)
-            terms.append(Term(tensor, loss, weight, scales, path, parts))
-        objective = Objective(terms, self.layout, self.exchange, self.backend, self.comm, self.work)
-        return self.resampled(objective, zero_samples, key=0)
-
-    def resampled(self, objective: Objective, zero_samples: int, key: int) -> Objective:
-        """The objective with new draws for its fixed samples."""
-        terms = list(objective.terms)
-        for t, term in enumerate(terms):
-            if term.path == "fixed sample":
-                sample = self.samplers[t].fixed_sample(term.loss, zero_samples, derive_key(self.config.seed, key, t))
-                terms[t] = replace(term, parts=sample)
-        return replace(objective, terms=terms)
+def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positive: Collection[str] = ()) -> Structure:
+    """What the keys ask to be fitted to tensors with these modes."""
+    names = list(dict.fromkeys(mode for own in modes.values() for mode in own))
+    constraints: dict[str, list[Constraint]] = {mode: [] for mode in names}
+    for key, make in (("nonnegative", lambda _: Nonnegative()), ("ridge", Ridge), ("l1", L1)):
+        for mode, value in _for_each_mode(key, getattr(config, key), names).items():
+            constraints[mode] += [make(value)] if value else []
+    for mode, given in _for_each_mode("constraints", config.constraints, names).items():
+        constraints[mode] += [constraint for constraint in given if constraint not in constraints[mode]]
+    positive = [name for name, tensor in config.tensors.items() if name in modes and tensor.loss.nonnegative]
+    return Structure.of(modes, constraints, [*positive, *also_positive])
 
 
-def build_problem(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> Problem:
-    """Uses up the dataset's chunks. Collective."""
-    path = config.init
-    saved = match_start(path, read_start(path, config.rank, comm), dataset) if isinstance(path, Path) else None
-    placement = placement_of(config, dataset)
-    settings = _factor_settings(config, placement.tensors, list(dataset.labels))
+def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Placement:
+    """What the losses and the solver ask of the way that tensors are distributed."""
+    tensors = [_with_weights_mode(tensor, structure.modes_of(tensor.name)) for tensor in dataset.tensors]
+    losses_at_zeros = {t.name: config.tensors[t.name].loss for t in tensors if t.absent == "zero"}
+    solver = SOLVERS.get(config.solver.method)
+    return Placement(
+        tensors,
+        lengths={mode: len(dataset.labels.get(mode, [0])) for mode in structure.names},
+        routes=_for_each_mode("exchange", {} if config.exchange == "auto" else config.exchange, list(dataset.labels)),
+        # If one tensor's zeros turn out to need sampling, every tensor is sampled.
+        visit_zeros=bool(solver and solver.is_stochastic) or not all(f.zero_sum for f in losses_at_zeros.values()),
+        keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
+        fixed={factor.name for factor in structure.factors if factor.is_fixed},
+    )
+
+
+def build_objective(
+    config: Config, structure: Structure, dataset: Dataset, backend: Backend, comm: Communicator
+) -> Objective:
+    """Distributes and packs the dataset's chunks, which it uses up. Collective."""
+    placement = placement_of(config, structure, dataset)
     blocks, ownership = distribute(placement, comm)
+    losses = [config.tensors[tensor.name].loss for tensor in placement.tensors]
     packed = []
-    for tensor, block in zip(placement.tensors, blocks, strict=True):
-        factors, loss = [ownership[mode] for mode in tensor.modes], config.tensors[tensor.name].loss
+    for tensor, block, loss in zip(placement.tensors, blocks, losses, strict=True):
+        factors = [ownership[mode] for mode in tensor.modes]
         packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
-        check_data(packed[-1], loss, dataset.labels, backend.dtype)
-    layout = Layout([Factor(mode, rows, **settings[mode]) for mode, rows in ownership.items()], packed)
-    exchange = RowExchange(list(ownership.values()), backend, comm)
-    return Problem(config, packed, layout, exchange, backend, comm, Work(), saved)
+        _check_data(packed[-1], dataset, loss)
+    layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors])
+    paths = _paths([tensor.stats for tensor in packed], losses, config.solver.model_dump()["zeros"])
+    terms = map(Term.measured, packed, losses, given_weights(config, structure), paths)
+    return Objective(layout, list(terms)).resampled(None, config.seed, draw=0)
 
 
-def _factor_settings(config: Config, tensors: Sequence[SparseTensor], modes: list[str]) -> dict[str, dict[str, Any]]:
-    settings: dict[str, dict[str, Any]] = {mode: {} for tensor in tensors for mode in tensor.modes}
-    for key in ("nonnegative", "ridge", "l1"):
-        for mode, value in for_each_mode(key, getattr(config, key), modes).items():
-            settings[mode][key] = value
-    for tensor in tensors:
-        *named, last = tensor.modes
-        # Signed weights could turn a nonnegative model negative.
-        if last.startswith(WEIGHTS_PREFIX):
-            settings[last]["nonnegative"] = all(settings[mode].get("nonnegative") for mode in named)
-    for mode in (mode for tensor in tensors if config.tensors[tensor.name].loss.nonnegative for mode in tensor.modes):
-        settings[mode] |= {"nonnegative": True, "rooted": True}
-    return settings
+def given_weights(config: Config, structure: Structure) -> list[float | None]:
+    """Each tensor's weight, or None where it is to have an equal say."""
+    weights = [config.tensors[name].weight for name in structure.tensors]
+    return [weight if weight != "auto" else 1.0 if len(weights) == 1 else None for weight in weights]
+
+
+def _for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]:
+    """A setting that is one value for all modes, a mapping, or a list of the modes for which it is true."""
+    if not isinstance(given, Mapping | list):
+        return dict.fromkeys(modes, given)
+    for mode in given:
+        if mode not in modes:
+            raise InputError(f'{key}: there is no mode "{mode}". The modes are {", ".join(modes)}.')
+    return dict.fromkeys(given, True) if isinstance(given, list) else dict(given)
+
+
+def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTensor:
+    if modes == tensor.modes:
+        return tensor
+    for n, chunk in enumerate(tensor.chunks):
+        tensor.chunks[n] = Entries((*chunk.coords, np.zeros_like(chunk.values, np.uint16)), chunk.values)
+    return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))
+
+
+def _check_data(tensor: PackedTensor, dataset: Dataset, loss: Loss) -> None:
+    """It judges by statistics that every process has, so all of them raise alike."""
+    subject = f"Tensor {tensor.name}"
+    if cell := tensor.outside_domain:
+        is_listed = bool(cell.value) or tensor.absent == "missing"
+        refuse_cell(subject, cell, dataset.modes[tensor.name], dataset.labels, loss, is_listed)
+    if not tensor.stats.largest:
+        raise InputError(f"{subject} is empty: its values are all missing, or add up to zero. Check the input.")
+    check_range(subject, tensor.stats.largest, tensor.backend.dtype)
+
+
+def _paths(stats: Sequence[TensorStats], losses: Sequence[Loss], zeros: str | None) -> list[Summation]:
+    """How each tensor's loss is summed."""
+    open_ended = [each for each, loss in zip(stats, losses, strict=True) if each.zeros and not loss.zero_sum]
+    are_few = all(
+        each.zeros <= max(_ZEROS_ALWAYS_SUMMED, _ZEROS_SUMMED_PER_NONZERO * each.listed) for each in open_ended
+    )
+    visited: Summation = "all cells" if zeros == "all" or (zeros is None and are_few) else "fixed sample"
+    if visited == "all cells" and any(each.zeros > _MOST_ZEROS_SUMMED for each in open_ended):
+        raise InputError(f"solver.zeros: all cannot visit more than {_MOST_ZEROS_SUMMED:.0e} cells. Use sample.")
+    return [
+        "listed cells" if not each.zeros else "closed form" if loss.zero_sum else visited
+        for each, loss in zip(stats, losses, strict=True)
+    ]

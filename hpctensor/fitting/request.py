@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpctensor.config import Config, SolverConfig, TensorConfig, read_yaml, validate
+import numpy as np
+
+from hpctensor.config import Config, TensorConfig, read_yaml, validate
+from hpctensor.config.values import KINDS_OF_START, Matrices
+from hpctensor.cp.ktensor import Ktensors, imported
 from hpctensor.errors import InputError
 from hpctensor.io.files import reading
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.solvers import SolverConfig
 
 
 def is_configuration(path: str | os.PathLike) -> bool:
@@ -38,7 +43,46 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
             raise InputError(
                 f"{origin}: the rank is not given. Say how many components to find, as in --rank 10 or rank=10."
             )
+    if "init" in content:
+        content["init"] = _start_from_memory(content["init"], comm)
+    with comm.agreement():
         return validate(content, folder, origin)
+
+
+def _start_from_memory(given: Any, comm: Communicator) -> Any:
+    """A `Model`, or process 0's model of pyttb or TensorLy, or its matrices, made known to all. Collective."""
+    if isinstance(content := getattr(given, "_content", None), Ktensors):
+        given = content.gathered()
+    with comm.agreement():
+        if not comm.is_root or isinstance(given, Ktensors | Matrices):
+            pass
+        elif (factors := getattr(given, "factor_matrices", None) or getattr(given, "factors", None)) is not None:
+            given = _weighted(given.weights, factors)
+        elif isinstance(given, Mapping):
+            given = Matrices({mode: _matrix(matrix) for mode, matrix in given.items()})
+        elif isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], list) and np.ndim(given[0]) < 2:
+            given = _weighted(*given)
+        elif isinstance(given, list | tuple):
+            given = Matrices([None if matrix is None else _matrix(matrix) for matrix in given])
+    return comm.broadcast(given)
+
+
+def _weighted(weights: Any, factors: Any) -> Ktensors:
+    matrices = list(map(_matrix, factors))
+    weights = np.ones(matrices[0].shape[1]) if weights is None else _matrix([weights])[0]
+    if any(matrix.shape[1] != len(weights) for matrix in matrices):
+        raise InputError("init: the matrices need a column for each weight.")
+    return imported(weights, matrices)
+
+
+def _matrix(given: Any) -> np.ndarray:
+    try:
+        matrix = np.array(given.get() if hasattr(given, "__cuda_array_interface__") else given, float)
+    except (TypeError, ValueError):
+        matrix = np.zeros(0)
+    if matrix.ndim != 2 or not np.isfinite(matrix).all():
+        raise InputError("init: a factor has to be a matrix of finite numbers, with a column for each component.")
+    return matrix
 
 
 def _read(path: Path, comm: Communicator) -> dict[str, Any]:
@@ -52,7 +96,7 @@ def _read(path: Path, comm: Communicator) -> dict[str, Any]:
 
 def _from_working_folder(key: str, value: Any) -> Any:
     """An output or a start that is given beside a configuration is not found from the configuration's folder."""
-    is_word = key == "init" and str(value).strip().lower() in ("auto", "marginals", "random")
+    is_word = key == "init" and str(value).strip().lower() in KINDS_OF_START
     is_path = key in ("output", "init") and isinstance(value, str | os.PathLike) and not is_word
     return Path(value).expanduser().absolute() if is_path else value
 

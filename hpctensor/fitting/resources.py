@@ -14,12 +14,12 @@ from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.method import DEFAULT_MEMORY
-from hpctensor.fitting.starts import EXTRA_RANK
+from hpctensor.fitting.race import EXTRA_RANK
 from hpctensor.io.checkpoint import read_record
 from hpctensor.io.models import is_model, model_paths
 from hpctensor.io.outputs import check_outputs, claimed_outputs, remove_leftovers, with_matches
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.solvers.lbfgs import DEFAULT_MEMORY
 from hpctensor.tensor import Dataset, index_type
 
 _WORKING_VECTORS = 10
@@ -127,7 +127,11 @@ def entry_bytes(shape: Sequence[int]) -> int:
 
 def solver_bytes_per_row(config: Config) -> int:
     widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
-    return (_WORKING_VECTORS + 2 * (config.solver.memory or DEFAULT_MEMORY)) * widest * np.dtype(config.dtype).itemsize
+    return (
+        (_WORKING_VECTORS + 2 * (config.solver.model_dump()["memory"] or DEFAULT_MEMORY))
+        * widest
+        * np.dtype(config.dtype).itemsize
+    )
 
 
 def _gigabytes(count: int) -> str:

@@ -1,130 +1,285 @@
-"""Finds a good minimum at a few times the cost of one start.
+"""Starting points. A row's value depends on the seed, the mode and the row, never on who owns it."""
 
-Several starts race, and the worse half drops out after each lap. The first start has extra components,
-and sheds the least useful ones: that separates components which an ordinary start would merge.
-"""
-
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
-from hpctensor.backends.hashing import derive_key
-from hpctensor.config import SolverConfig
-from hpctensor.fitting.driver import Descent, Driver, Limits
-from hpctensor.fitting.initial import balanced, marginal_factors, random_factors, scaled_to_data
-from hpctensor.fitting.method import DEFAULT_MEMORY, best_rate, make_solver
-from hpctensor.fitting.problem import Problem
-from hpctensor.fitting.refits import lifted, most_useful, poisson_stand_in
-from hpctensor.objective.coupled import Objective
-from hpctensor.solvers.als import ALS
-from hpctensor.solvers.base import Solver
-from hpctensor.tensor import Array
+import numpy as np
 
-EXTRA_RANK = 0.5
+from hpctensor.backends.hashing import derive_key, uniform
+from hpctensor.config.values import Matrices
+from hpctensor.cp.ktensor import IMPORTED, Ktensors
+from hpctensor.cp.structure import Structure
+from hpctensor.errors import InputError
+from hpctensor.io.labels import are_indices, match_rows
+from hpctensor.io.models import read_model
+from hpctensor.objective.data import TensorStats
+from hpctensor.objective.objective import Objective
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Array, Dataset
 
-_WARM_SWEEPS = 4
-_LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
+# Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
+_LEAST_MASS = 1e-3
+# How far the other components together move a model from its baseline, at the start.
+_SMALL = 0.3
+_LARGE_OFFSET = 5
+# Of a random start: what is added to another fit's square roots, and what rows get that a given model lacks.
+_LIFT, _NEW_ROWS = 0.01, 0.1
+
+
+def random_factors(objective: Objective, rank: int, key: int) -> Array:
+    """Uniform in [0, 1), except in rows of which nothing is observed."""
+    layout, xp = objective.layout, objective.backend.xp
+    factors = objective.backend.zeros((layout.size, rank))
+    for factor, ownership, rows in zip(layout.factors, layout.ownership, layout.rows, strict=True):
+        counters = xp.asarray(ownership.owned)[:, None] * rank + xp.arange(rank)
+        factors[rows] = uniform(derive_key(key, zlib.crc32(factor.name.encode())), counters)
+    factors *= xp.asarray(observed_rows(objective))
+    return factors
+
+
+def observed_rows(objective: Objective) -> np.ndarray:
+    """A column that says for each row of the buffer whether any of its cells is observed."""
+    layout = objective.layout
+    observed = np.zeros((layout.size, 1), bool)
+    for term, modes, spans in zip(objective.terms, layout.modes, layout.spans, strict=True):
+        for n, coverage, span in zip(modes, term.data.row_coverage, spans, strict=True):
+            ids = layout.ownership[n].owned
+            observed[layout.rows[n], 0] |= (coverage > 0) & (ids >= span.start) & (ids < span.stop)
+    return observed
+
+
+def marginal_factors(objective: Objective, rank: int, key: int) -> Array:
+    """Random factors whose rows follow the data's marginal sums, scaled to the size of the data."""
+    layout = objective.layout
+    factors, profile = random_factors(objective, rank, key), np.zeros((layout.size, 1))
+    if any(_needs_offset(objective, t) for t in range(len(objective.terms))):
+        return _around_baseline(objective, factors)
+    for term, modes, spans in zip(objective.terms, layout.modes, layout.spans, strict=True):
+        stats = term.data.stats
+        for n, mass, coverage, span in zip(modes, term.data.row_mass, term.data.row_coverage, spans, strict=True):
+            relative_coverage = np.maximum(coverage * (stats.cells / stats.observed), 1e-300)
+            profile[layout.rows[n], 0] += mass * len(span) / stats.mass / relative_coverage + _LEAST_MASS
+    factors *= objective.backend.to_device(profile)[0]
+    return scaled_to_data(objective, factors)
+
+
+def scaled_to_data(objective: Objective, factors: Array, only_nonnegative: bool = False) -> Array:
+    """Matches the mean of each positive model to its baseline, or for real models to the mean size of the data.
+
+    Matching norms would overshoot on sparse data, and the first steps would then wipe out bounded components.
+    """
+    moments, growth = objective.layout.moments(factors), []
+    for t, term in enumerate(objective.terms):
+        stats = term.data.stats
+        level = term.scales.baseline if term.loss.nonnegative else stats.mass / stats.observed
+        unchanged = only_nonnegative and not term.loss.nonnegative
+        growth.append(1.0 if unchanged else level * stats.cells / moments.product(t)[1].sum())
+    balanced(objective, factors, np.log(growth)[:, None])
+    for t, term in enumerate(objective.terms):
+        if term.data.stats.sum < 0 and not only_nonnegative:
+            _negate(objective, factors, t, slice(None))
+    return factors
+
+
+def balanced(objective: Objective, factors: Array, log_growth: Array = 0.0) -> Array:
+    """Makes each component's columns as equal in norm as they can be without changing the models.
+
+    Each tensor's model is also multiplied by the exponential of its `log_growth`.
+    """
+    layout = objective.layout
+    squares = objective.layout.moments(factors).squared_norms()
+    log_norms = np.log(np.where(squares > 0, squares, 1)) / 2
+    scales = layout.structure.balanced(layout.structure.incidence @ log_norms + log_growth) / np.exp(log_norms)
+    for rows, scale in zip(layout.rows, *objective.backend.to_device(scales), strict=True):
+        factors[rows] *= scale
+    return factors
+
+
+def _negate(objective: Objective, factors: Array, t: int, components: slice) -> None:
+    """Turns over components of a tensor's model, if it has a signed mode; best one that no other tensor shares."""
+    layout = objective.layout
+    if signed := [n for n in layout.modes[t] if not layout.factors[n].nonnegative]:
+        factors[layout.rows[max(signed, key=layout.structure.is_private)], components] *= -1
+
+
+def _needs_offset(objective: Objective, t: int) -> bool:
+    """True for models of logarithms, and for data that hardly vary about their mean."""
+    term = objective.terms[t]
+    mean, deviation = _mean_and_deviation(term.data.stats)
+    return not term.loss.nonnegative and (term.scales.baseline != 0 or abs(mean) > _LARGE_OFFSET * deviation)
+
+
+def _mean_and_deviation(stats: TensorStats) -> tuple[float, float]:
+    mean, mean_square = stats.sum / stats.observed, stats.sum_of_squares / stats.observed
+    return mean, math.sqrt(max(mean_square - mean * mean, 1e-12 * mean_square))
+
+
+def _around_baseline(objective: Objective, factors: Array) -> Array:
+    """The first component is each tensor's level, and the others are small, or they would all chase the level."""
+    layout = objective.layout
+    factors[:, 0] = factors[:, 0] > 0
+    for factor, rows in zip(layout.factors, layout.rows, strict=True):
+        if not factor.nonnegative:
+            factors[rows, 1:] -= 0.5 * factors[rows, :1]
+    moments, growth = objective.layout.moments(factors), []
+    for t, term in enumerate(objective.terms):
+        size = np.sqrt(moments.product(t)[0].diagonal() / term.data.stats.cells)
+        mean, deviation = _mean_and_deviation(term.data.stats)
+        level = term.scales.baseline or mean or deviation
+        spread = _SMALL * (level if term.loss.nonnegative else 1 if term.scales.baseline else deviation)
+        growth.append(np.append(abs(level), np.full(len(size) - 1, spread / len(size) ** 0.5)) / size)
+        if level < 0:
+            _negate(objective, factors, t, slice(1))
+    return balanced(objective, factors, np.log(growth))
+
+
+def most_useful(objective: Objective, x: Array, rank: int) -> Array:
+    """Drops, one by one, the component that the others come closest to making up."""
+    moments = objective.layout.moments(x)
+    grams = [moments.product(t)[0] for t in range(len(objective.terms))]
+    overlap = np.sum([gram / max(gram.trace(), 1e-300) for gram in grams], axis=0)
+    inverse = np.linalg.inv(overlap + np.diag(1e-6 * overlap.diagonal() + 1e-30))
+    kept = list(range(x.shape[1]))
+    while len(kept) > rank:
+        dropped = kept.pop(int(np.argmax(inverse.diagonal()[kept])))
+        # What is left is the inverse of the overlaps of the components that remain.
+        inverse -= np.outer(inverse[dropped], inverse[dropped] / inverse[dropped, dropped])
+    # Two copies of one component tie, and processors may round the tie differently.
+    return x.take(objective.backend.xp.asarray(objective.comm.broadcast(kept)), axis=1)
+
+
+def lifted(objective: Objective, x: Array, key: int) -> Array:
+    """Makes a start of another fit's result, by moving square roots off zero, where they would stay."""
+    layout = objective.layout
+    if not any(factor.sqrt_parametrized for factor in layout.factors):
+        return x
+    factors = balanced(objective, layout.to_factors(x))
+    lift = marginal_factors(objective, x.shape[1], key)
+    for factor, rows in zip(layout.factors, layout.rows, strict=True):
+        if factor.sqrt_parametrized:
+            factors[rows] += _LIFT * lift[rows]
+    return layout.to_unknowns(scaled_to_data(objective, factors, only_nonnegative=True))
 
 
 @dataclass(frozen=True)
-class Solution:
-    descent: Descent
-    starts: int
-    settings: SolverConfig
+class GivenStart:
+    """The factors that `init` gives, for some modes or for all."""
 
+    factors: dict[str, np.ndarray]
+    rows: dict[str, np.ndarray]
+    """For each of the data's rows, the given one, or -1."""
+    weights: dict[str, np.ndarray]
 
-def solve(problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> Solution:
-    search, limits = _Search(problem, objective, settings, driver), Limits(settings.max_iterations, settings.tolerance)
-    stand_in = None if problem.config.init == "random" or problem.saved else poisson_stand_in(problem, objective)
-    if stand_in is None:
-        return Solution(search.race("solving", limits), search.starts, search.settings())
-    scouting = SolverConfig(method="lbfgs", memory=settings.memory or DEFAULT_MEMORY)
-    scout = _Search(problem, stand_in, scouting, driver)
-    fitted = scout.race("starting from a Poisson fit", Limits(limits.most_iterations, _LAST_LAP.tolerance))
-    descent = search.descend("solving", lambda: lifted(objective, fitted.take(), search.key), limits)
-    return Solution(descent, scout.starts, search.settings())
-
-
-class _Search:
-    def __init__(self, problem: Problem, objective: Objective, settings: SolverConfig, driver: Driver) -> None:
-        self._problem, self._objective, self._settings, self._driver = problem, objective, settings, driver
-        given = problem.config.starts
-        self.starts = given if given != "auto" else 1 if problem.saved else _starts_worth_making(objective, settings)
-        self.key = derive_key(problem.config.seed)
-
-    def race(self, name: str, limits: Limits) -> Descent:
-        if self.starts == 1:
-            return self.descend(name, partial(self._begin, 0), limits)
-        field: dict[int, Descent] = {}
-        for start in range(self.starts):
-            begin = partial(self._begin, start) if start or self._problem.saved else self._wide_beginning(limits)
-            field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
-            field = _leaders(field, (self.starts + 1) // 2)
-            if self._driver.hurried:
-                break
-        while len(field) > 1:
-            lap = _LAP if len(field) > 2 else _LAST_LAP
-            for start, so_far in field.items():
-                stage = f"start {start + 1}, among the best {len(field)}"
-                field[start] = self.descend(stage, so_far.take, _within(limits, lap, so_far), so_far)
-            field = _leaders(field, (len(field) + 1) // 2)
-        [winner] = field.values()
-        return self.descend(name, winner.take, limits, winner)
-
-    def descend(self, name: str, begin: Callable[[], Array], limits: Limits, earlier: Descent | None = None) -> Descent:
-        def solver_at(x: Array) -> Solver:
-            return make_solver(self._problem, self._objective, self.settings(x), zlib.crc32(name.encode()))
-
-        return self._driver.descend(name, begin, solver_at, limits, earlier)
-
-    def settings(self, x: Array = None) -> SolverConfig:
-        """If the method needs a rate and none was given, the first call finds one by trial from `x`."""
-        if self._settings.method not in ("adam", "sgd") or self._settings.rate:
-            return self._settings
-        rate = self._driver.find_once("rate", lambda: best_rate(self._problem, self._objective, self._settings, x))
-        return self._settings.model_copy(update={"rate": rate})
-
-    def _begin(self, start: int, extra_rank: int = 0) -> Array:
-        objective, config = self._objective, self._problem.config
-        rank, key = config.rank + extra_rank, derive_key(config.seed, start)
-        if self._problem.saved and not start:
-            factors = self._problem.saved.to_factors(objective, rank, key)
-            return lifted(objective, objective.layout.to_unknowns(factors), key)
-        if config.init == "random":
-            return objective.layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
+    def __call__(self, objective: Objective, rank: int, start: int, key: int) -> Array:
+        """The unknowns of a start. All but the first keep only the fixed factors."""
+        layout, backend = objective.layout, objective.backend
         factors = marginal_factors(objective, rank, key)
-        if self._settings.method == "lbfgs" and all(term.is_plain_least_squares for term in objective.terms):
-            factors = balanced(objective, ALS(objective).sweep(factors, _WARM_SWEEPS))
-        return objective.layout.to_unknowns(factors)
-
-    def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:
-        rank = self._problem.config.rank
-        extra = max(int(EXTRA_RANK * rank), 2)
-        begin: Callable[[], Array] = partial(self._begin, 0, extra)
-        for wide, narrower, lap in ((rank + extra, rank + extra // 2, _LAP), (rank + extra // 2, rank, _SHORT_LAP)):
-            descent = self.descend(f"start 1 of {self.starts}, at rank {wide}", begin, _within(limits, lap))
-            begin = partial(self._shed, descent, narrower)
-        return begin
-
-    def _shed(self, descent: Descent, rank: int) -> Array:
-        return lifted(self._objective, most_useful(self._objective, descent.take(), rank), self.key)
-
-
-def _starts_worth_making(objective: Objective, settings: SolverConfig) -> int:
-    """Small tensors are cheap to try again, and their noise makes more minima."""
-    if settings.method in ("adam", "sgd") or any(term.path == "fixed sample" for term in objective.terms):
-        return 1
-    return 8 if sum(term.data.totals.listed for term in objective.terms) <= 10**6 else 3
-
-
-def _within(limits: Limits, lap: Limits, earlier: Descent | None = None) -> Limits:
-    done = len(earlier.trace) if earlier else 0
-    return Limits(min(limits.most_iterations, done + lap.most_iterations), max(limits.tolerance, lap.tolerance))
+        norms = np.sqrt(layout.moments(factors).squared_norms())
+        taken = [
+            factor.name for factor in layout.factors if factor.name in self.factors and (factor.is_fixed or not start)
+        ]
+        is_whole = len(taken) == sum(not factor.is_weights for factor in layout.factors)
+        for factor, ownership, rows, norm in zip(layout.factors, layout.ownership, layout.rows, norms, strict=True):
+            if factor.name in taken:
+                given = self.rows[factor.name][ownership.owned]
+                new = backend.to_host(factors[rows]) * (_NEW_ROWS / np.where(norm > 0, norm, 1))
+                [factors[rows]] = backend.to_device(np.where(given[:, None] < 0, new, self.factors[factor.name][given]))
+            elif is_whole:
+                factors[rows] = 1
+        for term, modes in zip(objective.terms, layout.modes, strict=True):
+            free = [n for n in modes if not layout.factors[n].is_fixed]
+            own = max(free, key=lambda n: (layout.structure.is_private(n), not layout.factors[n].nonnegative))
+            factors[layout.rows[own]] *= backend.to_device(self.weights[term.data.name] if is_whole else np.ones(rank))[
+                0
+            ]
+        for factor, rows in zip(layout.factors, layout.rows, strict=True):
+            if factor.nonnegative:
+                factors[rows] = abs(factors[rows])
+        if not is_whole:
+            balanced(objective, factors, _log_growth_to_data(objective, factors))
+        return lifted(objective, layout.to_unknowns(balanced(objective, factors)), key)
 
 
-def _leaders(field: dict[int, Descent], count: int) -> dict[int, Descent]:
-    ranked = sorted(field.items(), key=lambda entry: entry[1].value)
-    for _, loser in ranked[count:]:
-        loser.x = None
-    return dict(ranked[:count])
+def _log_growth_to_data(objective: Objective, factors: Array) -> np.ndarray:
+    """What gives each model the root mean square of its data's mean. It takes factors of any signs."""
+    moments = objective.layout.moments(factors)
+    stats = [term.data.stats for term in objective.terms]
+    sizes = [math.sqrt(max(moments.product(t)[0].sum() / own.cells, 1e-300)) for t, own in enumerate(stats)]
+    return np.log([[own.mass / own.observed / size] for own, size in zip(stats, sizes, strict=True)])
+
+
+def read_start(init: Path | Ktensors, rank: int, comm: Communicator) -> Ktensors:
+    """Collective."""
+    with comm.agreement():
+        model = read_model(init) if isinstance(init, Path) else init
+    if model.rank != rank:
+        raise InputError(f"init: {name_of(init)} has rank {model.rank}, not {rank}. Set rank to {model.rank}.")
+    return model
+
+
+def name_of(init: object) -> str:
+    return str(init) if isinstance(init, Path) else "the model"
+
+
+def given_start(
+    init: str | Path | Ktensors | Matrices, rank: int, structure: Structure, dataset: Dataset, comm: Communicator
+) -> GivenStart | None:
+    """What `init` gives for these data, unless it only names a kind of start. Collective."""
+    start: GivenStart | None
+    if isinstance(init, Matrices):
+        start = _from_matrices(init, rank, dataset)
+    else:
+        start = None if isinstance(init, str) else _from_model(name_of(init), read_start(init, rank, comm), dataset)
+    for factor in (factor for factor in structure.factors if factor.is_fixed):
+        if start is None or (mode := factor.name) not in start.factors:
+            raise InputError(f"constraints.{factor.name}: fixed needs its values. Give them as init.")
+        if (lacking := start.rows[mode] < 0).any():
+            label = dataset.labels[mode][lacking.argmax()]
+            raise InputError(
+                f'constraints.{mode}: it is fixed, but init has no row "{label}". Leave that out of the data.'
+            )
+        if factor.nonnegative and (start.factors[mode] < 0).any():
+            raise InputError(f"constraints.{mode}: it is fixed at negative values, but has to be nonnegative.")
+    return start
+
+
+def _from_matrices(given: Matrices, rank: int, dataset: Dataset) -> GivenStart:
+    """Matrices go by their modes' names, or in the order in which the modes are first named. Rows go by position."""
+    modes = list(dataset.labels)
+    if not (by_name := given.by_name(modes)).keys() <= set(modes):
+        raise InputError(f"init: give a matrix, or None, for each of the modes {', '.join(modes)}.")
+    for mode, matrix in by_name.items():
+        if matrix.shape != (shape := (len(dataset.labels[mode]), rank)):
+            raise InputError(f"init: the matrix for mode {mode} has the shape {matrix.shape}, not {shape}.")
+    rows = {mode: np.arange(len(matrix)) for mode, matrix in by_name.items()}
+    return GivenStart(by_name, rows, {tensor.name: np.ones(rank) for tensor in dataset.tensors})
+
+
+def _from_model(origin: str, model: Ktensors, dataset: Dataset) -> GivenStart:
+    """Tensors and modes go by name, and rows by label. A lone tensor may have another name, and an imported one any."""
+    factors, rows, weights = {}, {}, {}
+    for tensor in dataset.tensors:
+        name = next(iter(model.modes)) if len(model.modes) == len(dataset.tensors) == 1 else tensor.name
+        modes = model.modes.get(name, ())
+        if len(modes) != len(tensor.modes):
+            raise InputError(f"init: {origin} has no tensor like {tensor.name}, of {len(tensor.modes)} modes.")
+        weights[tensor.name] = model.weights[name]
+        for mode, saved in zip(tensor.modes, tensor.modes if set(modes) == set(tensor.modes) else modes, strict=True):
+            factors[mode] = model.factors[saved].whole()
+            rows[mode] = _saved_rows(origin, model, saved, mode, dataset.labels)
+    return GivenStart(factors, rows, weights)
+
+
+def _saved_rows(origin: str, model: Ktensors, saved: str, mode: str, labels: Mapping[str, np.ndarray]) -> np.ndarray:
+    theirs, ours = model.labels[saved], labels[mode]
+    if len(theirs) == len(ours) and (model.status == IMPORTED or (are_indices(theirs) and are_indices(ours))):
+        return np.arange(len(ours))
+    if model.status == IMPORTED:
+        raise InputError(f"init: {origin} has {len(theirs):,} rows for mode {mode}, and the data have {len(ours):,}.")
+    rows = match_rows(ours, theirs)
+    if (rows < 0).all():
+        raise InputError(f"init: {origin} has none of the labels of mode {mode}. Start from a model of such data.")
+    return rows

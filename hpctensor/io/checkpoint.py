@@ -9,10 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from hpctensor.cp.ktensor import Rows
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
-from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctensor.cp.ktensor import Rows
 from hpctensor.io.outputs import ShieldedFile, root_writer
-from hpctensor.ktensor import Rows
 from hpctensor.parallel.communicator import Communicator
 
 

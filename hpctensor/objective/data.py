@@ -1,48 +1,101 @@
-"""A tensor's block, packed for the kernels, with the totals that the objective needs."""
+"""A tensor's entries on this process, packed for the kernels, with the statistics that the objective needs."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from hpctensor.backends.base import Backend, Tile
-from hpctensor.backends.tiling import arrange, sorted_tiles
-from hpctensor.objective.loss import Loss
-from hpctensor.objective.tally import Tally, Totals
+from hpctensor.backends.base import Arrangement, Backend, Tile
+from hpctensor.backends.tiling import arrange, run_starts, sorted_tiles
+from hpctensor.objective.domain import BadCell, first_outside_domain, first_unlisted
+from hpctensor.objective.losses import Loss
 from hpctensor.parallel.blocks import Block
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership
-from hpctensor.tensor import Absent, Entries, SparseTensor
+from hpctensor.tensor import Absent, Array, Entries, SparseTensor
 
 
 class Cells(NamedTuple):
     listed: Entries
     missing: Entries
+    """Cells marked NaN, each with the value 1."""
+
+    @staticmethod
+    def of(entries: Entries, absent: Absent) -> "Cells":
+        """Leaves out what the unlisted cells are anyway."""
+        unknown = np.isnan(entries.values)
+        useless = unknown if absent == "missing" else unknown | (entries.values == 0)
+        if not useless.any():
+            return Cells(entries, entries[:0])
+        missing = entries[:0] if absent == "missing" else entries[unknown]
+        return Cells(entries[~useless], Entries(missing.coords, np.ones_like(missing.values, dtype=np.float32)))
+
+    def sums(self, backend: Backend) -> np.ndarray:
+        """This process's share of what `TensorStats.of` takes."""
+        x = self.listed.values.astype(float)
+        with np.errstate(over="ignore"):
+            sums = backend.to_host(np.stack([x.sum(), x @ x, abs(x).sum()]))
+        return np.array([len(x), len(self.missing), *sums])
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """Counts and sums over the whole tensor."""
+
+    cells: int
+    listed: int
+    zeros: int
+    """Cells that are zero because they are not listed."""
+    sum: float
+    sum_of_squares: float
+    mass: float
+    """The sum of absolute values."""
+    largest: float = 0.0
+    typical_model: float = 1.0
+    """About what a model's value is at a listed cell."""
+    imbalance: float = 1.0
+    """The largest block's entries over the mean."""
+
+    @staticmethod
+    def of(sums: np.ndarray, cells: int, absent: Absent) -> "TensorStats":
+        listed, marked, total, squares, mass = sums.tolist()
+        zeros = cells - int(listed) - int(marked) if absent == "zero" else 0
+        return TensorStats(cells, int(listed), zeros, total, squares, mass)
+
+    @property
+    def observed(self) -> int:
+        return self.listed + self.zeros
+
+    @property
+    def missing(self) -> int:
+        return self.cells - self.observed
 
 
 @dataclass(frozen=True)
 class PackedTensor:
+    """A block of a tensor that is fitted, or this process's cells of a stream's slice."""
+
     name: str
-    modes: tuple[str, ...]
-    spans: tuple[range, ...]
     absent: Absent
-    grid: tuple[int, ...]
-    block_rows: list[np.ndarray]
-    block_counts: list[np.ndarray]
     listed: list[Tile]
     missing: list[Tile]
-    """Cells marked NaN, each with the value 1."""
-    coordinates: Cells | None
-    """The cells once more, unpacked, where zeros are sampled or summed."""
-    totals: Totals
-    row_mass: list[np.ndarray]
-    """For each mode, the sum of absolute values in each row owned here."""
-    row_coverage: list[np.ndarray]
+    cells: Cells | None
+    """The same once more, unpacked, where zeros are sampled or summed, and in a stream."""
+    stats: TensorStats
+    backend: Backend
+    comm: Communicator
+    grid: tuple[int, ...] = ()
+    block_rows: Sequence[np.ndarray] = ()
+    """For each mode, the local rows that lie in the block."""
+    block_counts: Sequence[np.ndarray] = ()
+    row_mass: list[np.ndarray] = field(default_factory=list)
+    """In a fit, for each mode, the sum of absolute values in each row owned here."""
+    row_coverage: list[np.ndarray] = field(default_factory=list)
     """Likewise, the share of the row's cells that are observed."""
-    outside_domain: tuple[tuple[int, ...], float] | None
-    """The first cell that the loss does not admit, by global row ids, and its value."""
+    outside_domain: BadCell | None = None
+    """The first cell that the loss does not admit, by global row ids."""
 
 
 def pack_tensor(
@@ -50,50 +103,94 @@ def pack_tensor(
     block: Block,
     factors: Sequence[Ownership],
     loss: Loss,
-    keep_coordinates: bool,
+    keep_cells: bool,
     backend: Backend,
     comm: Communicator,
 ) -> PackedTensor:
-    arrangement, only_listed = arrange(block.row_counts), tensor.absent == "missing"
-    tally = Tally(factors, only_listed, backend)
-    listed_tiles: list[Tile] = []
-    missing_tiles: list[Tile] = []
+    """Uses up the block's chunks. Collective."""
+    arrangement = arrange(block.row_counts)
+    marginals = _Marginals(factors, tensor.absent, backend)
+    listed: list[Tile] = []
+    missing: list[Tile] = []
     nothing = Entries(tuple(backend.xp.zeros(0, np.uint16) for _ in factors), backend.xp.zeros(0, np.float32))
     kept = [Cells(nothing, nothing)]
+    sums = np.zeros(5)
+    bad = []
     for entries in sorted_tiles(block.chunks, block.row_counts, arrangement, backend):
-        cells = _split(entries, only_listed)
-        tally.add(cells.listed, cells.missing, arrangement, loss)
-        listed_tiles += backend.pack(cells.listed, arrangement)
-        missing_tiles += backend.pack(cells.missing, arrangement)
-        if keep_coordinates:
+        cells = Cells.of(entries, tensor.absent)
+        sums += cells.sums(backend)
+        marginals.add(cells, arrangement)
+        bad.append(first_outside_domain(cells.listed, loss))
+        listed += backend.pack(cells.listed, arrangement)
+        missing += backend.pack(cells.missing, arrangement)
+        if keep_cells:
             kept.append(cells)
-    coordinates = Cells(*map(Entries.join, zip(*kept, strict=True)))
-    if not only_listed and not loss.admits(np.zeros(1)).all():
-        tally.note_first_unlisted(Entries.join(coordinates), block.rows)
+    joined = Cells(*map(Entries.join, zip(*kept, strict=True)))
+    if tensor.absent == "zero" and not loss.admits(np.zeros(1)).all():
+        bad.append(first_unlisted([backend.to_host(index) for index in Entries.join(joined).coords], block.rows))
+    first = min((cell.renumbered([factor.local for factor in factors]) for cell in bad if cell), default=None)
+
     shape = [len(span) for span in tensor.spans]
-    row_mass, row_coverage = tally.rows(shape, comm)
+    stats = TensorStats.of(comm.sum(sums), math.prod(shape), tensor.absent)
+    largest, fullest, busy_cells = comm.max([marginals.largest, sums[0], block.busy_cells]).tolist()
+    stats = replace(
+        stats,
+        largest=largest,
+        typical_model=stats.mass / max(stats.listed, busy_cells if stats.zeros else 1),
+        imbalance=fullest * comm.size / max(stats.listed, 1),
+    )
     return PackedTensor(
-        name=tensor.name,
-        modes=tensor.modes,
-        spans=tensor.spans,
-        absent=tensor.absent,
-        grid=block.grid,
-        block_rows=block.rows,
-        block_counts=block.row_counts,
-        listed=listed_tiles,
-        missing=missing_tiles,
-        coordinates=coordinates if keep_coordinates else None,
-        totals=tally.totals(math.prod(shape), block.busy_cells, comm),
-        row_mass=row_mass,
-        row_coverage=row_coverage,
-        outside_domain=tally.first_outside_domain(comm),
+        tensor.name,
+        tensor.absent,
+        listed,
+        missing,
+        joined if keep_cells else None,
+        stats,
+        backend,
+        comm,
+        block.grid,
+        block.rows,
+        block.row_counts,
+        *marginals.of_owned_rows(shape, comm),
+        outside_domain=min(filter(None, comm.allgather(first)), default=None),
     )
 
 
-def _split(entries: Entries, only_listed: bool) -> Cells:
-    unknown = np.isnan(entries.values)
-    useless = unknown if only_listed else unknown | (entries.values == 0)
-    if not useless.any():
-        return Cells(entries, entries[:0])
-    missing = entries[:0] if only_listed else entries[unknown]
-    return Cells(entries[~useless], Entries(missing.coords, np.ones_like(missing.values, dtype=np.float32)))
+class _Marginals:
+    """Adds up each row's mass and its marked cells tile by tile, while each tile's coordinates are at hand."""
+
+    def __init__(self, factors: Sequence[Ownership], absent: Absent, backend: Backend) -> None:
+        self._factors, self._absent, self._backend = factors, absent, backend
+        self._rows = [backend.xp.zeros((2, len(factor.local))) for factor in factors]
+        self.largest = 0.0
+
+    def add(self, cells: Cells, arrangement: Arrangement) -> None:
+        if len(cells.listed):
+            sizes = abs(cells.listed.values.astype(float))
+            self.largest = max(self.largest, float(sizes.max()))
+            self._add_masses(cells.listed.coords, sizes, arrangement)
+        marked = cells.listed if self._absent == "missing" else cells.missing
+        for rows, index in zip(self._rows, marked.coords, strict=True):
+            self._backend.xp.add.at(rows[1], index, 1.0)
+
+    def _add_masses(self, coords: Sequence[Array], sizes: Array, arrangement: Arrangement) -> None:
+        # Additions to one row wait for each other, so each run is added up first.
+        add = self._backend.xp.add
+        starts = run_starts([coords[mode] for mode in arrangement.outer])
+        of_runs = add.reduceat(sizes, starts)
+        for mode in arrangement.outer:
+            add.at(self._rows[mode][0], coords[mode].take(starts), of_runs)
+        for mode in arrangement.inner:
+            add.at(self._rows[mode][0], coords[mode], sizes)
+
+    def of_owned_rows(self, shape: Sequence[int], comm: Communicator) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each mode, the rows' masses; and likewise their coverage."""
+        mass, coverage = [], []
+        for factor, local, length in zip(self._factors, self._rows, shape, strict=True):
+            everywhere = np.zeros((2, factor.length))
+            everywhere[:, factor.local] = self._backend.to_host(local)
+            sums, marked = comm.sum(everywhere)[:, factor.owned]
+            share = marked / float(math.prod(shape) // length)
+            mass.append(sums)
+            coverage.append(share if self._absent == "missing" else 1 - share)
+        return mass, coverage

@@ -1,14 +1,16 @@
 """One tensor's term of the objective, and the scales that make different losses and units comparable."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from hpctensor.objective.data import PackedTensor
-from hpctensor.objective.loss import Loss
-from hpctensor.objective.sums import Part, Summation
-from hpctensor.parallel.communicator import Communicator
+from hpctensor.objective.losses import Loss
+from hpctensor.objective.sampling import Sampler
+from hpctensor.objective.sums import Part, Summation, exact_parts
 
 # Far enough above the 1e-10 that losses add to the model for it not to distort their shape.
 _SMALLEST_TYPICAL_VALUE = 1e-6
@@ -16,15 +18,15 @@ _SMALLEST_TYPICAL_VALUE = 1e-6
 
 @dataclass(frozen=True)
 class Scales:
-    baseline: float
+    baseline: float = 0.0
     """The constant model that a fit is measured against."""
-    floor: float
+    floor: float = 0.0
     """The loss of a model that fits every cell perfectly."""
-    spread: float
+    spread: float = 1.0
     """How far the baseline's loss lies above the floor. For least squares, the data's squared norm."""
-    stiffness: float
+    stiffness: float = 1.0
     """The loss's second derivative at the baseline, times the baseline if the model is nonnegative."""
-    stiffening: float
+    stiffening: float = 0.0
     """For a nonnegative model, the power of its level that the stiffness follows: 0 for Poisson, -1 for gamma."""
 
 
@@ -33,9 +35,22 @@ class Term:
     data: PackedTensor
     loss: Loss
     weight: float
-    scales: Scales
     path: Summation
-    parts: list[Part]
+    parts: Sequence[Part]
+    scales: Scales = field(default_factory=Scales)
+    """Only the solvers of a fit need them, so a stream does not `measure` its slices."""
+
+    @classmethod
+    def measured(cls, data: PackedTensor, loss: Loss, weight: float | None, path: Summation) -> "Term":
+        """With no weight given, it adds about 1 to the objective. A fixed sample is left to be drawn. Collective."""
+        loss = loss.for_models_of_size(data.stats.typical_model)
+        scales = data.comm.broadcast(measure(data, loss))
+        parts = [] if path == "fixed sample" else exact_parts(data, loss, path)
+        return cls(data, loss, weight or 1 / scales.spread, path, parts, scales)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.data)
 
     @property
     def zero_sum(self) -> str | None:
@@ -43,7 +58,7 @@ class Term:
 
     @property
     def is_plain_least_squares(self) -> bool:
-        return self.loss.zero_sum == "squares" and not self.data.totals.missing
+        return self.loss.zero_sum == "squares" and not self.data.stats.missing
 
     def rounding_error(self, loss: float, dtype: np.dtype) -> float:
         """How much of this loss may be rounding error."""
@@ -52,17 +67,17 @@ class Term:
             # A sum of residuals: nothing cancels, and the errors of single cells average out.
             residuals = max(loss - self.scales.floor, 0)
             return (
-                precision * math.sqrt(residuals * size / self.data.totals.listed)
+                precision * math.sqrt(residuals * size / self.data.stats.listed)
                 + precision**2 * size
                 + 1e-14 * abs(loss)
             )
         return size * max(precision / 4, 1e-14)
 
 
-def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
-    totals = data.totals
+def measure(data: PackedTensor, loss: Loss) -> Scales:
+    stats = data.stats
     # Shrunk by one cell, so that data that are all ones have finite odds.
-    mean = totals.sum / (totals.observed + 1)
+    mean = stats.sum / (stats.observed + 1)
     typical = max(mean, _SMALLEST_TYPICAL_VALUE) if loss.nonnegative else mean
     baseline = loss.baseline(typical) * (mean / typical if loss.nonnegative else 1)
 
@@ -70,14 +85,15 @@ def measure(data: PackedTensor, loss: Loss, comm: Communicator) -> Scales:
         with np.errstate(all="ignore"):
             return [float(loss.value(x, m).sum()) for m in (loss.best_fit(x), np.full_like(x, baseline))]
 
-    sums = comm.sum(sum((np.array(losses(tile.values.astype(float))) for tile in data.listed), np.zeros(2)))
-    if totals.zeros:
-        sums += float(totals.zeros) * np.array(losses(np.zeros(1)))
-    floor, spread = float(sums[0]), float(sums[1] - sums[0])
+    sums = data.comm.sum(sum((np.array(losses(tile.values.astype(float))) for tile in data.listed), np.zeros(2)))
+    if stats.zeros:
+        sums += float(stats.zeros) * np.array(losses(np.zeros(1)))
+    floor = float(sums[0])
+    spread = float(sums[1] - sums[0])
     stiffness = _stiffness(loss, typical)
     stiffening = round(float(np.log2(stiffness / _stiffness(loss, typical / 2))), 1) if loss.nonnegative else 0.0
     stiffness *= (mean / typical) ** stiffening if stiffening else 1
-    return Scales(baseline, floor, spread if spread > 0 else float(totals.listed), stiffness, max(stiffening, -1.0))
+    return Scales(baseline, floor, spread if spread > 0 else float(stats.listed), stiffness, max(stiffening, -1.0))
 
 
 def _stiffness(loss: Loss, datum: float) -> float:

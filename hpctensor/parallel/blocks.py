@@ -40,6 +40,8 @@ class Placement:
     """Whether a block needs all its rows, and not only those that its entries touch."""
     keep_empty_rows: Collection[str]
     """The tensors whose rows count even if no entry touches them. Other such rows are left out of the problem."""
+    fixed: Collection[str] = ()
+    """The modes whose rows all count, since a fit cannot make them zero."""
 
     def shape(self, tensor: SparseTensor) -> list[int]:
         return [self.lengths[mode] for mode in tensor.modes]
@@ -49,7 +51,7 @@ class Placement:
 
     def mark_kept(self, kept: dict[str, np.ndarray], tensor: SparseTensor, totals: Sequence[np.ndarray]) -> None:
         for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
-            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows
+            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.fixed
             kept[mode] |= counts > 0
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
-from hpctensor.ktensor import Ktensors
 from hpctensor.report.charts import MOST_NAMED, Scale, lines, named_bars, scale_of
 from hpctensor.report.modes import mode_settings, view_of
 from hpctensor.report.panels import ORANGE, Panel, in_rows, printable

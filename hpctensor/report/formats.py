@@ -13,8 +13,8 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
-from hpctensor.ktensor import Ktensors
 from hpctensor.report.cards import Card, component_cards, run_card, stream_card, tensor_shares
 from hpctensor.report.panels import (
     GUTTER,

@@ -1,77 +1,83 @@
-"""Alternating least squares, with coordinate descent (HALS) for factors that have a bound or an L1 penalty."""
+"""Alternating least squares, with coordinate descent (HALS) for factors that have a bound or a corner."""
 
-import time
-from dataclasses import replace
+import numpy as np
 
-from hpctensor.backends.base import INNER_PRODUCT
-from hpctensor.objective.coupled import Objective
-from hpctensor.objective.moments import Moments, local_moments
-from hpctensor.objective.penalties import penalty
-from hpctensor.objective.preconditioner import row_hessian
-from hpctensor.parallel.exchange import RowExchange
-from hpctensor.solvers.base import Frozen, State
-from hpctensor.solvers.rows import minimise_rows
+from hpctensor.backends.base import INNER_PRODUCT, Backend
+from hpctensor.cp.constraints import Constraints
+from hpctensor.cp.factors import Factors
+from hpctensor.cp.penalties import penalty
+from hpctensor.objective.objective import Objective
+from hpctensor.objective.sums import OverEntries
+from hpctensor.solvers.base import Frozen, Solver, State
+from hpctensor.solvers.preconditioner import damped_inverse, loss_hessian
 from hpctensor.tensor import Array
 
+COORDINATE_SWEEPS = 3
 
-class ALS:
-    """For least squares with no missing cells."""
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        self._exchanges = [
-            RowExchange([factor.ownership], objective.backend, objective.comm) for factor in objective.layout.factors
-        ]
+class ALS(Solver):
+    name = "als"
+    scope = "the gaussian loss with no missing cells"
+
+    @classmethod
+    def supports(cls, objective: Objective) -> bool:
+        return all(term.is_plain_least_squares for term in objective.terms)
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x, with_gradient=False))
 
-    def freeze(self, state: State) -> Frozen:
-        return Frozen({}, {})
-
     def step(self, state: State) -> State:
-        return self.start(self.sweep(state.point.x, 1))
+        return self.start(sweep(self.objective, state.point.x, 1))
 
-    def judge(self, state: State, least_gain: float) -> State:
-        return replace(state, status="converged")
 
-    def sweep(self, start: Array, times: int) -> Array:
-        objective, layout = self.objective, self.objective.layout
-        x = objective.backend.zeros(start.shape)
-        x[:] = start
-        local = objective.exchange.split(objective.exchange.expand(x))
-        moments = objective.moments(x)
-        # Signed factors go first: a bounded one that meets the wrong signs goes to zero, and stays there.
-        order = sorted(range(len(layout.factors)), key=lambda n: layout.factors[n].nonnegative)
-        for _ in range(times):
-            for n in order:
-                exchange = self._exchanges[n]
-                self._solve(n, x, exchange.fold(self._mttkrp(n, local)), moments)
-                local[n] = exchange.expand(x[layout.rows[n]])
-        return x
-
-    def _mttkrp(self, n: int, local: list[Array]) -> Array:
-        """The data's part of the gradient in one factor."""
-        objective, start = self.objective, time.perf_counter()
-        partial = objective.backend.zeros(local[n].shape)
-        listed = sum(term.data.totals.listed for term in objective.terms)
-        for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
-            if n in modes:
-                outputs = [partial if mode == n else None for mode in modes]
-                factors = [local[mode] for mode in modes]
-                objective.backend.mttkrp(term.data.listed, factors, outputs, INNER_PRODUCT, -2 * term.weight)
-                objective.work.passes += term.data.totals.listed / listed
-        objective.work.kernel_seconds += time.perf_counter() - start
-        return partial
-
-    def _solve(self, n: int, x: Array, from_data: Array, moments: Moments) -> None:
-        """Updates one factor in `x`, and its `moments`."""
-        objective, layout = self.objective, self.objective.layout
-        factor, cost, offset = layout.factors[n], penalty(moments), layout.rows[n].start
-        numbers, segments = zip(*layout.segments_of[n], strict=True)
-        for segment in segments:
-            hessian = row_hessian(objective, moments, cost, segment)
+def sweep(objective: Objective, start: Array, times: int) -> Array:
+    """Solves for each factor in turn, so many times over."""
+    layout, backend = objective.layout, objective.backend
+    factors = Factors(layout, backend.zeros(start.shape))
+    factors.buffer[:] = start
+    parts = [[OverEntries(backend, term.data.listed, INNER_PRODUCT, -2.0)] for term in objective.terms]
+    listed = np.array([term.data.stats.listed for term in objective.terms])
+    free = [n for n, factor in enumerate(layout.factors) if not factor.is_fixed]
+    # Signed factors go first: a bounded one that meets the wrong signs goes to zero, and stays there.
+    for n in sorted(free, key=lambda n: layout.factors[n].nonnegative) * times:
+        from_data = objective.factor_gradient(parts, factors, n)
+        objective.work.passes += listed[layout.structure.incidence[:, n] > 0].sum() / listed.sum()
+        constraints = penalty(factors.moments).constraints[n]
+        offset = layout.rows[n].start
+        for segment in layout.segments_of[n]:
+            hessian = loss_hessian(objective, factors.moments, segment)
             linear = from_data[segment.rows.start - offset : segment.rows.stop - offset]
-            minimise_rows(x[segment.rows], hessian, linear, cost.l1[n], factor.nonnegative, objective.backend)
-        flat = objective.add_up(local_moments(objective.backend, layout, x, segments))
-        moments.table[list(numbers)] = flat.reshape(len(numbers), *moments.table.shape[1:])
+            minimise_rows(factors.buffer[segment.rows], hessian, linear, constraints, backend)
+        factors.refresh(n)
+    return factors.buffer
+
+
+def minimise_rows(rows: Array, hessian: np.ndarray, linear: Array, constraints: Constraints, backend: Backend) -> None:
+    """Lowers `a @ hessian @ a / 2 + linear @ a` and the penalties in each row `a`, in place.
+
+    With smooth constraints alone it is a Newton step, and else a few sweeps of HALS (Cichocki and Phan, 2009).
+    """
+    hessian, linear = with_smooth_penalties(rows, hessian, linear, constraints, backend)
+    if not constraints.nonsmooth:
+        # Enough to keep a rank that is too high from blowing up, and too little to move a solution.
+        damping = float(np.finfo(backend.dtype).eps) ** 0.6
+        matrix, inverse = backend.to_device(hessian, damped_inverse(hessian, damping))
+        rows -= (rows @ matrix + linear) @ inverse
+        return
+    [matrix] = backend.to_device(hessian)
+    columns = [
+        (r, 1 / size, constraints.of_column(r)) for r, size in enumerate(hessian.diagonal().tolist()) if size > 0
+    ]
+    for r, step, own in columns * COORDINATE_SWEEPS:
+        target = rows[:, r] - step * (rows @ matrix[r] + linear[:, r])
+        rows[:, r : r + 1] = own.prox(target[:, None], step)
+
+
+def with_smooth_penalties(
+    rows: Array, hessian: np.ndarray, linear: Array, constraints: Constraints, backend: Backend
+) -> tuple[np.ndarray, Array]:
+    """Adds to a quadratic the one that has the smooth penalties' gradient and curvature at these rows."""
+    if not constraints.smooth:
+        return hessian, linear
+    curvature = constraints.curvature(len(hessian))
+    return hessian + np.diag(curvature), linear + constraints.gradient(rows) - rows * backend.to_device(curvature)[0]

@@ -1,26 +1,45 @@
-"""Damped Gauss-Newton (Levenberg-Marquardt), for least squares with no missing cells, bounds or L1."""
+"""Damped Gauss-Newton (Levenberg-Marquardt), for least squares with no missing cells, bounds or corners.
 
+The Gauss-Newton matrix maps `[A G] @ C`, a mix of a factor's columns and its gradient's, to another such mix. So a
+whole linear solve runs on the coefficients `C`, and needs nothing of the rows but the Gram matrix of `[A G]`.
+"""
+
+import math
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
-from hpctensor.backends.dense import add_products
-from hpctensor.objective.coupled import Objective, Point
-from hpctensor.objective.curvature import Curvature
-from hpctensor.solvers.base import Frozen, State
+from hpctensor.backends.dense import add_products, cross
+from hpctensor.objective.objective import Objective, Point
+from hpctensor.solvers.als import ALS
+from hpctensor.solvers.base import Frozen, Solver, State
+from hpctensor.solvers.preconditioner import damped_inverse, row_hessian
 from hpctensor.tensor import Array
 
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 1e-9, 1e12
 _INNER_TOLERANCE = 1e-2
 # A rough step will do while there is damping. Without, it is a swamp or a close fit, and accuracy pays.
 _INNER_STEPS, _INNER_STEPS_UNDAMPED, _NEXT_TO_NO_DAMPING = 10, 30, 1e-4
+# It takes half the passes of L-BFGS, but its inner steps cost the rank cubed for each factor.
+_RANK_OF_NO_ACCOUNT, _NONZEROS_PER_RANK_SQUARED = 16, 50
 
 
-class GaussNewton:
+class GaussNewton(Solver):
     """Its memory is the damping, as a share of the Hessian's diagonal."""
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
+    name = "gauss_newton"
+    scope = "the gaussian loss with no missing cells, nonnegative or l1"
+
+    @classmethod
+    def supports(cls, objective: Objective) -> bool:
+        return ALS.supports(objective) and not any(factor.nonsmooth for factor in objective.layout.factors)
+
+    @classmethod
+    def is_preferred(cls, objective: Objective, rank: int) -> bool:
+        listed = sum(term.data.stats.listed for term in objective.terms)
+        enough = _NONZEROS_PER_RANK_SQUARED * len(objective.layout.factors) * rank**2
+        return rank <= _RANK_OF_NO_ACCOUNT or listed >= enough
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x), (memory.facts if memory else {}).get("damping", _FIRST_DAMPING))
@@ -29,11 +48,12 @@ class GaussNewton:
         return Frozen({}, {"damping": state.memory})
 
     def step(self, state: State) -> State:
-        point, damping, growth = state.point, state.memory, 4.0
+        point, damping, comm = state.point, state.memory, self.objective.comm
         curvature = Curvature(self.objective, point)
+        growth = 4.0
         while damping < _MOST_DAMPING:
-            step = _conjugate_gradients(curvature, damping)
-            promised = -curvature.dot(step, curvature.gradient + curvature.times(step) / 2)
+            # Solved once: on another processor, the same solve would round its way to another step.
+            step, promised = comm.broadcast(curvature.solve(damping) if comm.is_root else (np.zeros(0), 0.0))
             if not promised > self.objective.noise(point):
                 return replace(state, status="converged")
             with np.errstate(all="ignore"):
@@ -41,32 +61,77 @@ class GaussNewton:
             if (kept := (point.value - trial.value) / promised) > 0:
                 # Nielsen's rule: the better the promise is kept, the less damping.
                 return State(trial, max(damping * max(1 / 3, 1 - (2 * kept - 1) ** 3), _LEAST_DAMPING))
-            damping, growth = damping * growth, 2 * growth
+            damping *= growth
+            growth *= 2
         return replace(state, status="stalled")
 
-    def judge(self, state: State, least_gain: float) -> State:
-        return replace(state, status="converged")
-
     def _moved(self, point: Point, step: np.ndarray) -> Array:
-        objective, rank = self.objective, point.x.shape[1]
-        x, layout = objective.backend.zeros(point.x.shape), objective.layout
-        for segment, (of_x, of_gradient) in zip(layout.segments, step.reshape(-1, 2, rank, rank), strict=True):
-            rows, matrices = segment.rows, map(objective.on_device, (of_x + np.eye(rank), of_gradient))
-            add_products(objective.backend, x[rows], *zip((point.x[rows], point.gradient[rows]), matrices, strict=True))
+        backend, rank = self.objective.backend, point.x.shape[1]
+        x = backend.zeros(point.x.shape)
+        [mixes] = backend.to_device((step + np.eye(2 * rank, rank)).reshape(-1, 2, rank, rank))
+        for segment in self.objective.layout.segments:
+            rows, (of_x, of_gradient) = segment.rows, mixes[segment.number]
+            add_products(backend, x[rows], (point.x[rows], of_x), (point.gradient[rows], of_gradient))
         return x
 
 
-def _conjugate_gradients(curvature: Curvature, damping: float) -> np.ndarray:
-    """Preconditioned by each factor's own block."""
-    inverses, residual = curvature.block_inverses(damping), -curvature.gradient
-    step, direction = np.zeros_like(residual), residual @ inverses
-    first = size = curvature.dot(residual, direction)
-    for _ in range(_INNER_STEPS if damping > _NEXT_TO_NO_DAMPING else _INNER_STEPS_UNDAMPED):
-        product = curvature.times(direction, damping)
-        if not (size > _INNER_TOLERANCE**2 * first and (bend := curvature.dot(direction, product)) > 0):
-            break
-        step, residual = step + size / bend * direction, residual - size / bend * product
-        preconditioned, earlier = residual @ inverses, size
-        size = curvature.dot(residual, preconditioned)
-        direction = preconditioned + size / earlier * direction
-    return step
+class Curvature:
+    """The Gauss-Newton matrix at a point. A vector is an array of segments x 2 rank x rank."""
+
+    def __init__(self, objective: Objective, point: Point) -> None:
+        """Makes one collective call."""
+        layout, segments = objective.layout, objective.layout.segments
+        self._rank = rank = point.x.shape[1]
+        own = [
+            cross(objective.backend, side[segment.rows], point.gradient[segment.rows]).ravel()
+            for side in (point.x, point.gradient)
+            for segment in segments
+        ]
+        mixed, of_gradient = layout.add_up(own).reshape(2, len(segments), rank, rank)
+        left = np.concatenate([point.moments.table[:, :-1], mixed.transpose(0, 2, 1)], axis=1)
+        self._grams = np.concatenate([left, np.concatenate([mixed, of_gradient], axis=1)], axis=2)
+        self._blocks = np.array([row_hessian(objective, point, segment) for segment in segments])
+        self._diagonals = self._blocks * np.eye(rank)
+        self._couplings = []
+        for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
+            grams = np.array([point.moments.of(n, t)[:-1] for n in modes])
+            between = np.zeros((len(modes), *grams.shape))
+            for n, m in combinations(range(len(modes)), 2):
+                between[n, m] = between[m, n] = math.prod(
+                    (gram for k, gram in enumerate(grams) if k not in (n, m)), start=2 * term.weight
+                )
+            covers = np.array([[s.factor == n and t in s.tensors for s in segments] for n in modes], float)
+            self._couplings.append((covers, between))
+        self.gradient = np.zeros((len(segments), 2 * rank, rank))
+        self.gradient[:, rank:] = np.eye(rank)
+
+    def dot(self, left: np.ndarray, right: np.ndarray) -> float:
+        return float(np.vdot(left, self._grams @ right))
+
+    def times(self, vector: np.ndarray, damping: float = 0.0) -> np.ndarray:
+        """The product with a vector. The damping is a share of the diagonal."""
+        rank = self._rank
+        product = vector @ (self._blocks + damping * self._diagonals)
+        overlaps = (vector.transpose(0, 2, 1) @ self._grams[:, :, :rank]).reshape(len(vector), -1)
+        for covers, between in self._couplings:
+            mixes = (between * (covers @ overlaps).reshape(-1, rank, rank)).sum(axis=1)
+            product[:, :rank] += (covers.T @ mixes.reshape(len(covers), -1)).reshape(-1, rank, rank)
+        return product
+
+    def solve(self, damping: float) -> tuple[np.ndarray, float]:
+        """A step by conjugate gradients, preconditioned by each factor's own block; and the gain that it promises."""
+        inverses = damped_inverse(self._blocks, damping)
+        residual = -self.gradient
+        step = np.zeros_like(residual)
+        direction = residual @ inverses
+        first = size = self.dot(residual, direction)
+        for _ in range(_INNER_STEPS if damping > _NEXT_TO_NO_DAMPING else _INNER_STEPS_UNDAMPED):
+            product = self.times(direction, damping)
+            if not (size > _INNER_TOLERANCE**2 * first and (bend := self.dot(direction, product)) > 0):
+                break
+            step = step + size / bend * direction
+            residual = residual - size / bend * product
+            preconditioned = residual @ inverses
+            earlier, size = size, self.dot(residual, preconditioned)
+            direction = preconditioned + size / earlier * direction
+        return step, -self.dot(step, self.gradient + self.times(step) / 2)

@@ -1,19 +1,22 @@
-"""Adam and plain SGD on sampled gradients, in epochs (Kolda and Hong, 2020).
+"""Adam and plain SGD on sampled gradients, in epochs (Kolda and Hong, 2020). Bounds and corners are met by the prox.
 
 One step of the solver is an epoch. An epoch that makes the objective worse is undone, and the rate falls.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from hpctensor.backends.hashing import derive_key
-from hpctensor.objective.coupled import Objective, Point
-from hpctensor.objective.preconditioner import Preconditioner, row_scale
-from hpctensor.objective.sampling import Sampler, Scheme
-from hpctensor.solvers.base import Frozen, State
+from hpctensor.cp.constraints import Constraints
+from hpctensor.objective.objective import Objective, Point
+from hpctensor.objective.sampling import Scheme
+from hpctensor.options import Count, Positive, Word
+from hpctensor.solvers.base import Frozen, Samples, SamplingOptions, Solver, State
+from hpctensor.solvers.preconditioner import Preconditioner, row_scale
 from hpctensor.tensor import Array
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
@@ -24,16 +27,21 @@ _CUTS_TO_CONVERGE, _CUTS_TO_GIVE_UP = 3, 12
 _SMALLEST_VISIBLE_GAIN = 1e-4
 
 
-@dataclass(frozen=True)
-class Schedule:
-    method: Literal["adam", "sgd"]
-    tolerance: float
-    epoch_steps: int
-    nonzero_samples: int
-    zero_samples: int = 0
-    sampling: Scheme = "stratified"
-    rate: float = 0.0
-    """For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."""
+def adam_step(mean: Array, mean_square: Array, gradient: Array, steps: Array) -> tuple[Array, Array]:
+    """Updates the moments in place (Kingma and Ba, 2015). Returns the direction uphill, and each entry's step."""
+    mean += (1 - _MOMENTUM) * (gradient - mean)
+    mean_square += (1 - _SQUARES_MOMENTUM) * (gradient * gradient - mean_square)
+    size = np.sqrt(mean_square + float(np.finfo(mean.dtype).tiny))
+    return mean / (1 - _MOMENTUM**steps), (1 - _SQUARES_MOMENTUM**steps) ** 0.5 / size
+
+
+class _Options(SamplingOptions):
+    sampling: Annotated[Scheme, Word] | None = Field(None, description="How zeros are told from the listed cells.")
+    nonzero_samples: Samples | None = Field(None, description="The listed cells drawn for each step and tensor.")
+    epoch_steps: Count | None = Field(None, description="The steps between two measurements of the objective.")
+    rate: Positive | None = Field(
+        None, description="For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."
+    )
 
 
 @dataclass(frozen=True)
@@ -48,96 +56,120 @@ class _Memory:
     has_progressed: bool = False
 
 
-class Stochastic:
-    def __init__(self, objective: Objective, samplers: Sequence[Sampler], schedule: Schedule, key: int) -> None:
-        self.objective, self.schedule, self._samplers, self._key = objective, schedule, samplers, key
-        self._row_scale = row_scale(objective)
-        listed = [term.data.totals.listed for term in objective.terms]
-        drawn = [
-            min(schedule.nonzero_samples, term.data.totals.listed)
-            + schedule.zero_samples * (term.data.totals.zeros > 0)
-            for term in objective.terms
-        ]
-        self._passes_per_step = sum(drawn) / sum(listed)
+class SGD(Solver):
+    name = "sgd"
+    Options = _Options
+    is_stochastic = True
+    tuned = ("rate",)
+
+    @classmethod
+    def defaults(cls, objective: Objective, rank: int) -> dict[str, Any]:
+        stats = [term.data.stats for term in objective.terms]
+        rows = sum(each.length for each in objective.layout.ownership)
+        # Enough to outweigh a step's work on the factors, and to reach most rows.
+        samples = min(max(max(each.listed for each in stats) // 20, 4 * rows, 10_000), 10**9)
+        defaults: dict[str, Any] = {"nonzero_samples": samples, "epoch_steps": 100}
+        if not any(each.zeros for each in stats):
+            return defaults
+        # Semi-stratified sampling subtracts missing cells, where nothing keeps the loss small.
+        scheme = "stratified" if any(each.zeros and each.missing for each in stats) else "semi_stratified"
+        return defaults | {"zero_samples": samples, "sampling": scheme}
+
+    def tune(self, option: str, x: Array) -> float:
+        """The rate that gains the most in a short trial."""
+        state = self.start(x)
+        steps = max(self.options.epoch_steps // 4, 1)
+        values = [self._epoch(state.point, replace(state.memory, rate=rate), steps)[0].value for rate in _RATES_TO_TRY]
+        # Of equals, and where all have diverged, the lowest rate wins.
+        return min(zip(np.nan_to_num(values, nan=np.finfo(float).max).tolist(), _RATES_TO_TRY, strict=True))[1]
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         point = self.objective.evaluate(x, with_gradient=False)
         if memory:
             return State(point, _Memory(**memory.arrays, **memory.facts))
-        return State(point, _Memory(np.zeros_like(x), np.zeros_like(x), 0, self.schedule.rate))
+        return State(point, _Memory(np.zeros_like(x), np.zeros_like(x), 0, self.options.rate))
 
     def freeze(self, state: State) -> Frozen:
         facts = dict(vars(state.memory))
         return Frozen({name: facts.pop(name) for name in ("mean", "mean_square")}, facts)
 
     def step(self, state: State) -> State:
-        point, before = state.point, state.memory
-        trial, memory = self._epoch(point, before, self.schedule.epoch_steps)
+        point, before, tolerance = state.point, state.memory, self.options.tolerance
+        trial, memory = self._epoch(point, before, self.options.epoch_steps)
         gain = point.value - trial.value if np.isfinite(trial.value) else -np.inf
-        visible = max(self.schedule.tolerance, _SMALLEST_VISIBLE_GAIN) * (point.value - self.objective.floor)
+        visible = max(tolerance, _SMALLEST_VISIBLE_GAIN) * (point.value - self.objective.floor)
         if gain < 0:
             trial, memory = point, replace(before, epochs=memory.epochs)
         if gain > visible:
             return State(trial, replace(memory, has_progressed=True))
         # Cuts of a rate that was too high or too low from the outset say nothing about convergence.
-        settling = memory.has_progressed or (-gain <= visible and self.schedule.rate >= min(_RATES_TO_TRY))
+        settling = memory.has_progressed or (-gain <= visible and self.options.rate >= min(_RATES_TO_TRY))
         memory = replace(
             memory,
             rate=memory.rate * _RATE_CUT,
             cuts=memory.cuts + 1,
             settling_cuts=memory.settling_cuts + int(settling),
         )
-        if self.schedule.tolerance and memory.settling_cuts >= _CUTS_TO_CONVERGE and -gain <= visible:
+        if tolerance and memory.settling_cuts >= _CUTS_TO_CONVERGE and -gain <= visible:
             return State(trial, memory, "converged")
-        return State(trial, memory, "stalled" if self.schedule.tolerance and memory.cuts >= _CUTS_TO_GIVE_UP else None)
+        return State(trial, memory, "stalled" if tolerance and memory.cuts >= _CUTS_TO_GIVE_UP else None)
 
-    def judge(self, state: State, least_gain: float) -> State:
+    def check_convergence(self, state: State, least_gain: float) -> State:
         """Epochs without gain only cut the rate; `step` says when that has gone far enough."""
         return state
 
-    def best_rate(self, x: Array) -> float:
-        """The rate that gains the most in a short trial."""
-        state, steps = self.start(x), max(self.schedule.epoch_steps // 4, 1)
-        values = [self._epoch(state.point, replace(state.memory, rate=rate), steps)[0].value for rate in _RATES_TO_TRY]
-        # Of equals, and where all have diverged, the lowest rate wins.
-        return min(zip(np.nan_to_num(values, nan=np.finfo(float).max).tolist(), _RATES_TO_TRY, strict=True))[1]
+    def sampled_gradient(self, x: Array, key: int) -> tuple[Array, Sequence[Constraints]]:
+        terms = self.objective.terms
+        scheme: Scheme = self.options.sampling or "stratified"
+        nonzeros, zeros = self.options.nonzero_samples, self.options.zero_samples or 0
+        samples = [
+            term.sampler.gradient_sample(term.loss, scheme, nonzeros, zeros, derive_key(key, t))
+            for t, term in enumerate(terms)
+        ]
+        drawn = sum(min(nonzeros, term.data.stats.listed) + zeros * (term.data.stats.zeros > 0) for term in terms)
+        self.objective.work.passes += drawn / sum(term.data.stats.listed for term in terms)
+        return self.objective.estimate_gradient(x, samples)
 
     def _epoch(self, point: Point, memory: _Memory, steps: int) -> tuple[Point, _Memory]:
-        layout, adam = self.objective.layout, self.schedule.method == "adam"
-        x, mean, mean_square = point.x.copy(), memory.mean.copy(), memory.mean_square.copy()
-        reach = memory.rate * (np.sqrt(np.square(x).mean(axis=1, keepdims=True)) if adam else self._newton_scale(point))
-        tiny = float(np.finfo(x.dtype).tiny)
+        layout = self.objective.layout
+        key = derive_key(self.seed, self.start_number)
+        x = point.x.copy()
+        memory = replace(memory, mean=memory.mean.copy(), mean_square=memory.mean_square.copy())
+        reach = memory.rate * self._scale(point)
         with np.errstate(all="ignore"):
             for step in range(1, steps + 1):
-                g = self.sampled_gradient(x, derive_key(self._key, memory.epochs, step))
-                if adam:
-                    mean += (1 - _MOMENTUM) * (g - mean)
-                    mean_square += (1 - _SQUARES_MOMENTUM) * (g * g - mean_square)
-                    t = memory.steps + step
-                    unbias = (1 - _SQUARES_MOMENTUM**t) ** 0.5 / (1 - _MOMENTUM**t)
-                    g = unbias * mean / np.sqrt(mean_square + tiny)
-                x -= reach * g
-                for factor, rows in zip(layout.factors, layout.rows, strict=True):
-                    if factor.bounded:
-                        np.maximum(x[rows], 0, out=x[rows])
+                gradient, constraints = self.sampled_gradient(x, derive_key(key, memory.epochs, step))
+                uphill, length = self._direction(gradient, memory, memory.steps + step)
+                length = reach * length
+                x -= length * uphill
+                for factor, rows, own in zip(layout.factors, layout.rows, constraints, strict=True):
+                    if factor.nonsmooth:
+                        x[rows] = own.prox(x[rows], length[rows])
             trial = self.objective.evaluate(x, with_gradient=False)
-        return trial, replace(
-            memory, mean=mean, mean_square=mean_square, steps=memory.steps + steps, epochs=memory.epochs + 1
-        )
+        return trial, replace(memory, steps=memory.steps + steps, epochs=memory.epochs + 1)
 
-    def sampled_gradient(self, x: Array, key: int) -> Array:
-        plan = self.schedule
-        samples = [
-            sampler.gradient_sample(
-                term.loss, plan.sampling, plan.nonzero_samples, plan.zero_samples, derive_key(key, t)
-            )
-            for t, (term, sampler) in enumerate(zip(self.objective.terms, self._samplers, strict=True))
-        ]
-        return self.objective.estimate_gradient(x, samples, self._passes_per_step)
-
-    def _newton_scale(self, point: Point) -> Array:
-        preconditioner, scale = Preconditioner(self.objective, point, self._row_scale), np.zeros_like(point.x)
-        for number, segment in enumerate(self.objective.layout.segments):
-            diagonal = preconditioner.diagonal(number)
+    def _scale(self, point: Point) -> Array:
+        """What the rate is a share of."""
+        preconditioner = Preconditioner(self.objective, point, row_scale(self.objective))
+        scale = np.zeros_like(point.x)
+        for segment in self.objective.layout.segments:
+            diagonal = preconditioner.diagonal(segment)
             scale[segment.rows] = (diagonal > 0) / np.maximum(diagonal, 1e-30)
         return scale
+
+    def _direction(self, gradient: Array, memory: _Memory, steps: int) -> tuple[Array, Array]:
+        return gradient, 1.0
+
+
+class Adam(SGD):
+    name = "adam"
+
+    @classmethod
+    def is_preferred(cls, objective: Objective, rank: int) -> bool:
+        return any(term.path == "fixed sample" for term in objective.terms)
+
+    def _scale(self, point: Point) -> Array:
+        return np.sqrt(np.square(point.x).mean(axis=1, keepdims=True))
+
+    def _direction(self, gradient: Array, memory: _Memory, steps: int) -> tuple[Array, Array]:
+        return adam_step(memory.mean, memory.mean_square, gradient, steps)

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.fitting.checkpoints import refuse_checkpoint
-from hpctensor.fitting.identity import flattened, settings_difference, settings_of
+from hpctensor.cp.ktensor import LocalRows, Rows
+from hpctensor.fitting.checkpoints import flattened, refuse_checkpoint, settings_difference, settings_of
 from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
 from hpctensor.io.dates import DAY_ORDERS
 from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
-from hpctensor.ktensor import LocalRows, Rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import homes
 from hpctensor.streaming.tracker import Tracker

@@ -1,127 +1,98 @@
 """A stream's model in the standard form of any other."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from hpctensor.config import SolverConfig
-from hpctensor.fitting.components import Components
-from hpctensor.fitting.summary import describe_components
+from hpctensor.cp.ktensor import Components, Ktensors, standard_form
+from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
-from hpctensor.ktensor import Ktensors
+from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
+from hpctensor.solvers import SolverConfig
 from hpctensor.streaming.tracker import Tracker
+from hpctensor.streaming.warmup import label_array
 
 
 def stream_result(
     tracker: Tracker,
     left_out: dict[str, dict[str, int]] | None = None,
     facts: dict[str, Any] | None = None,
-    global_losses: tuple[np.ndarray, dict[str, float]] | None = None,
+    global_losses: tuple[np.ndarray, np.ndarray] | None = None,
     seconds_reading: float = 0.0,
 ) -> Ktensors:
     """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
     assert tracker.start is not None
-    ledger, (components, labels) = tracker.ledger, _components(tracker)
-    series = ledger.series | ({"global_loss": global_losses[0]} if global_losses else {})
-    tensors: dict[str, dict[str, Any]] = {}
-    for name, member in tracker.basis.members.items():
-        totals, modes = ledger.totals.get(name, {}), tracker.outlines[name].modes
-        shape = [len(labels[mode]) for mode in modes]
-        loss, size = global_losses[1][name] if global_losses else totals.get("loss", 0.0), totals.get("size") or 1.0
-        nonzeros = int(totals.get("nonzeros", 0))
-        quality = {"squares": "fit", "total": "loss_per_event", None: "loss_per_nonzero"}[member.loss.zero_sum]
-        tensors[name] = {
-            "modes": list(modes),
-            "shape": shape,
-            "nonzeros": nonzeros,
-            "missing": int(
-                totals.get("missing", 0) if member.absent == "zero" else np.prod(shape, dtype=object) - nonzeros
-            ),
-            "sum": totals.get("sum", 0.0),
-            "left_out": (left_out or {}).get(name, {}),
-            "loss": member.loss.name,
-            "weight": member.weight,
-            "exact": member.absent == "missing" or bool(member.zero_sum),
-            "loss_value": loss,
-            quality: 1 - (max(loss, 0) / size) ** 0.5 if quality == "fit" else loss / size,
-        }
-    summary = {
-        "status": "streamed",
-        "rank": tracker.config.rank,
+    model, log = tracker.model, tracker.ledger
+    components, labels = _components(tracker)
+    series = log.series | ({"global_loss": global_losses[0]} if global_losses else {})
+    tensors = []
+    for t, tensor in enumerate(model.tensors):
+        totals = dict.fromkeys(("nonzeros", "missing", "sum", "size", "loss"), 0.0) | log.totals.get(tensor.name, {})
+        modes = tracker.outlines[tensor.name].modes
+        spans = tuple(range(len(labels[mode])) for mode in modes)
+        cells, listed = math.prod(map(len, spans)), int(totals["nonzeros"])
+        zeros = cells - listed - int(totals["missing"]) if tensor.absent == "zero" else 0
+        tensors.append(
+            TensorResult(
+                name=tensor.name,
+                modes=modes,
+                spans=spans,
+                stats=TensorStats(cells, listed, zeros, totals["sum"], sum_of_squares=totals["size"], mass=math.nan),
+                loss=tensor.loss,
+                weight=tensor.weight,
+                loss_value=float(global_losses[1][t]) if global_losses else totals["loss"],
+                is_exact=tensor.path != "fixed sample",
+                standardization=tracker.standardizations.get(tensor.name),
+                left_out=(left_out or {}).get(tensor.name, {}),
+            )
+        )
+    summary: dict[str, Any] = {
         "stream": {
             **tracker.settings.model_dump(exclude_none=True),
-            "slices": len(ledger),
+            "slices": len(log),
             "warmup_slices": tracker.start["slices"],
             "losses": "global" if global_losses else "local",
-            "anomalies": ledger.anomalies,
+            "anomalies": log.anomalies,
             **(facts or {}),
         },
-        "tensors": tensors,
         "overlaps": {},
-        "components": describe_components(components, labels),
-        "backend": tracker.backend.name,
-        "hardware": tracker.backend.description,
-        "processes": tracker.comm.size,
         "seconds": {
             "reading": seconds_reading,
             "warming up": tracker.start["seconds"],
             "streaming": float(series["seconds"].sum()),
         },
     }
-    return Ktensors(
-        factors=components.factors,
-        labels=labels,
-        weights=components.weights,
-        modes={name: tracker.outlines[name].modes for name in tensors},
-        losses={name: tensor["loss"] for name, tensor in tensors.items()},
-        history=tracker.start["history"],
-        status="streamed",
-        config=_resolved_config(tracker, tracker.start["config"]),
-        summary=tracker.comm.broadcast(summary),
-        stream=series,
+    if global_losses:
+        penalty = model.penalty(model.sums_of(log.time_rows)).value
+        summary["objective"] = sum(tensor.weight * tensor.loss_value for tensor in tensors) + penalty
+    keys: dict[str, Any] = {"stream": tracker.settings}
+    if search := tracker.start["config"]:
+        keys |= {"starts": search["starts"], "solver": SolverConfig.model_validate(search["solver"])}
+        keys |= {"init": "marginals"} if tracker.config.init == "auto" else {}
+    config, history = tracker.config.model_copy(update=keys), tracker.start["history"]
+    return replace(
+        assemble(config, model.layout, components, labels, tensors, "streamed", history, summary), stream=series
     )
 
 
 def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
-    basis, streamed, comm = tracker.basis, tracker.settings.mode, tracker.comm
-    factors = {mode: basis.backend.to_host(factor) for mode, factor in basis.factors.items()}
-    factors[streamed] = tracker.ledger.time_rows.astype(basis.backend.dtype)
-    scales = {
-        mode: np.linalg.norm(factor.astype(float), axis=0) * np.where(factor.sum(axis=0) < 0, -1, 1)
-        for mode, factor in factors.items()
-    }
-    weights = {}
-    for name, member in basis.members.items():
-        weights[name] = member.signs * np.prod([scales[mode] for mode in (streamed, *member.modes)], axis=0)
-        shared = {mode for other in basis.members.values() if other is not member for mode in other.modes}
-        if own := [m for m in member.modes if m in tracker.book.labels and m not in shared | basis.nonnegative]:
-            scales[own[-1]], weights[name] = scales[own[-1]] * np.where(weights[name] < 0, -1, 1), abs(weights[name])
-    squares = np.array(list(weights.values())) ** 2
-    shares = (squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-300)).mean(axis=0)
-    order, labels, unit = np.argsort(-shares, kind="stable"), {}, {}
-    for mode in dict.fromkeys(mode for name in basis.members for mode in tracker.outlines[name].modes):
-        factor = factors[mode]
-        if mode == streamed:
-            is_text = isinstance(tracker.ledger.labels[0], str)
-            labels[mode], rows = np.array(tracker.ledger.labels, object if is_text else None), np.arange(len(factor))
-        else:
-            rows = sort_order(tracker.book.labels[mode][: len(factor)])
-            labels[mode] = tracker.book.labels[mode][rows]
-        ids = np.arange(comm.index, len(factor), comm.size)
-        own_rows = factor[rows[ids]] / np.where(scales[mode] == 0, 1, scales[mode]).astype(factor.dtype)
-        unit[mode] = SpreadRows(own_rows[:, order], ids, len(factor), comm)
-    return Components(unit, {name: own[order] for name, own in weights.items()}, shares[order], False), labels
-
-
-def _resolved_config(tracker: Tracker, of_warmup: dict[str, Any]) -> str:
-    config = tracker.config
-    tensors = {
-        name: config.tensors[name].model_copy(update={"weight": member.weight})
-        for name, member in tracker.basis.members.items()
-    }
-    update = {"backend": tracker.backend.name, "stream": tracker.settings, "tensors": tensors}
-    if of_warmup:
-        update |= {"starts": of_warmup["starts"], "solver": SolverConfig.model_validate(of_warmup["solver"])}
-        update |= {"init": "marginals"} if config.init == "auto" else {}
-    return config.model_copy(update=update).to_yaml()
+    """The factors, and the labels, in the order of the labels."""
+    model, comm = tracker.model, tracker.comm
+    factors, labels = [], {}
+    for n, factor in enumerate(model.structure.factors):
+        own = model.layout.spread(n, model.factors[n])
+        if n == model.time:
+            labels[factor.name] = label_array(tracker.ledger.labels)
+            rows = tracker.ledger.time_rows.astype(model.backend.dtype)
+            ids = np.arange(comm.index, len(rows), comm.size)
+            own = SpreadRows(rows[ids], ids, len(rows), comm)
+        elif not factor.is_weights:
+            order = sort_order(tracker.book.labels[factor.name][: own.length])
+            labels[factor.name] = tracker.book.labels[factor.name][order]
+            ids = np.argsort(order)[own.ids]
+            own = replace(own, rows=own.rows[np.argsort(ids)], ids=np.sort(ids))
+        factors.append(own)
+    return standard_form(model.structure, factors), labels

@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,15 +9,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.driver import Observer, Progress
 from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
-from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.streaming.checkpoint import FOLLOWED, Checkpointer, load_state
-from hpctensor.streaming.ledger import normalised
+from hpctensor.streaming.monitor import normalised
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.follow import FollowedFiles
@@ -94,12 +93,13 @@ def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) ->
         if checkpointer.check():
             break
     listener.report_all(tracker.warm_up())
-    per_slice, totals = np.full(len(tracker.ledger), np.nan), Counter(dict.fromkeys(tracker.outlines, 0.0))
+    per_slice = np.full(len(tracker.ledger), np.nan)
+    totals = np.zeros(len(tracker.outlines))
     for number, piece in zip(range(len(per_slice)), replay.slices(), strict=False):
-        terms, losses = tracker.losses(piece, number)
-        per_slice[number] = np.nan if (loss := normalised(terms, losses)) is None else loss
-        totals.update(dict(zip(piece.entries, losses.tolist(), strict=True)))
-    return stream_result(tracker, replay.left_out, {}, (per_slice, dict(totals)), seconds_reading)
+        objective, losses = tracker.losses(piece, number)
+        per_slice[number] = np.nan if (loss := normalised(objective, losses)) is None else loss
+        totals += losses
+    return stream_result(tracker, replay.left_out, {}, (per_slice, totals), seconds_reading)
 
 
 class Follower:

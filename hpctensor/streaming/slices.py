@@ -1,4 +1,4 @@
-"""Slices of tensors, with each cell on the one process that its coordinates pick."""
+"""Slices of tensors, with each cell on the one process that its coordinates pick, and the labels of their rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from hpctensor.backends.base import Arrangement
 from hpctensor.backends.hashing import cell_keys
 from hpctensor.backends.reference import NumpyBackend
 from hpctensor.backends.tiling import run_starts, sorted_tiles
+from hpctensor.io.labels import find_rows, joined
 from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Entries
+from hpctensor.tensor import Absent, Array, Dataset, Entries, SparseTensor, index_type
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,24 @@ class Slice:
     """The rows that each mode has so far."""
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a tensor before there is a model."""
+
+    modes: tuple[str, ...]
+    absent: Absent
+
+
 def no_entries(order: int) -> Entries:
     return Entries((np.zeros(0, np.uint16),) * order, np.zeros(0, np.float32))
 
 
 def homes(coords: Sequence[np.ndarray], comm: Communicator) -> np.ndarray:
     return cell_keys(coords) % np.uint64(comm.size)
+
+
+def is_home(coords: Sequence[Array], comm: Communicator) -> Array:
+    return homes(coords, comm) == comm.index
 
 
 def send_home(chunks: list[Entries], order: int, comm: Communicator) -> list[Entries]:
@@ -58,3 +71,38 @@ def cut_into_slices(chunks: list[Entries], shape: Sequence[int], comm: Communica
     for tile in sorted_tiles(chunks, count_rows(chunks, shape), arrangement, NumpyBackend(np.dtype(float))):
         for start, stop in pairwise([*run_starts(tile.coords[-1:]).tolist(), len(tile)]):
             yield int(tile.coords[-1][start]), Entries(tile.coords[:-1], tile.values)[start:stop]
+
+
+class LabelBook:
+    """A stream's labels, the same on every process. A row keeps its number for good, so new labels go at the end."""
+
+    def __init__(self) -> None:
+        self.labels: dict[str, np.ndarray] = {}
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {mode: len(labels) for mode, labels in self.labels.items()}
+
+    def enter(self, mode: str, labels: np.ndarray) -> np.ndarray:
+        """The row of each label."""
+        known = self.labels.get(mode, labels[:0])
+        rows = find_rows(labels, known)
+        new = rows < 0
+        rows[new] = len(known) + np.arange(new.sum())
+        self.labels[mode] = joined(known, labels[new]) if new.any() else known
+        return rows
+
+    def renumber(self, tensor: SparseTensor, dataset: Dataset, streamed: str) -> tuple[list[Entries], list[int]]:
+        """The tensor's chunks, which it uses up, and its shape: in the book's rows, and with the streamed mode last."""
+        spatial = [mode for mode in tensor.modes if mode != streamed]
+        moves = [self.enter(mode, dataset.labels[mode]) for mode in spatial]
+        shape = [len(self.labels[mode]) for mode in spatial]
+        moves = [move.astype(index_type(rows)) for move, rows in zip(moves, shape, strict=True)]
+        chunks = []
+        while tensor.chunks:
+            chunk = tensor.chunks.pop()
+            coords = dict(zip(tensor.modes, chunk.coords, strict=True))
+            times = coords.get(streamed, np.zeros(len(chunk), np.uint16))
+            moved = (move.take(coords[mode]) for move, mode in zip(moves, spatial, strict=True))
+            chunks.append(Entries((*moved, times), chunk.values))
+        return chunks, [*shape, len(dataset.labels.get(streamed, [0]))]

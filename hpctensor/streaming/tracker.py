@@ -1,37 +1,39 @@
 """Takes slices one by one: first for the warm-up, and then each to update the model."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.backends.hashing import derive_key
-from hpctensor.config import Config, StreamConfig, read_yaml
+from hpctensor.config import Config, StreamConfig
+from hpctensor.cp.ktensor import Ktensors
+from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
+from hpctensor.fitting.checkpoints import open_checkpoint
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.saved import read_start
+from hpctensor.fitting.pipeline import fit_dataset
+from hpctensor.fitting.problem import structure_of
+from hpctensor.fitting.resources import discard_checkpoint
+from hpctensor.fitting.starts import read_start
 from hpctensor.fitting.supervision import StopRequests
-from hpctensor.ktensor import Ktensors
+from hpctensor.objective.domain import check_values, check_zeros
+from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.streaming.anomaly import Detector
-from hpctensor.streaming.basis import Outline
-from hpctensor.streaming.labels import LabelBook
-from hpctensor.streaming.ledger import SERIES, Ledger, normalised
-from hpctensor.streaming.method import make_updater, resolve, stream_settings
-from hpctensor.streaming.screening import check_values, check_zeros
-from hpctensor.streaming.slices import Slice
-from hpctensor.streaming.temporal import solve_time_row
-from hpctensor.streaming.terms import Term, terms_of
-from hpctensor.streaming.updater import Seen
-from hpctensor.streaming.warmup import check_saved, fit_slices, make_basis, unpack
+from hpctensor.streaming.methods import UPDATERS, resolve, stream_settings
+from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
+from hpctensor.streaming.monitor import SERIES, AnomalyDetector, SliceLog, normalised
+from hpctensor.streaming.slices import LabelBook, Outline, Slice
+from hpctensor.streaming.time_row import solve_time_row
+from hpctensor.streaming.warmup import check_saved, dataset_of, tensor_facts, warmup_config
+from hpctensor.tensor import Standardization
 
 Report = dict[str, Any]
 """What a slice brought, as plain data that JSON can hold."""
 
 _USUAL_DECAY = 0.9
-_MEMBER_FACTS = "weight", "signs", "typical", "observed"
+_TENSOR_FACTS = "weight", "typical", "observed"
 
 
 class Tracker:
@@ -43,8 +45,10 @@ class Tracker:
         self.config, self.settings, self.backend, self.comm = config, stream_settings(config), backend, comm
         self._stops, self._observer, self._key = stops, observer, derive_key(config.seed)
         self.outlines: dict[str, Outline] = {}
-        self.book, self._detector = LabelBook(), Detector()
-        self.ledger = Ledger(np.zeros((0, len(SERIES) + config.rank)))
+        self.standardizations: dict[str, Standardization] = {}
+        self.book = LabelBook()
+        self._detector = AnomalyDetector()
+        self.ledger = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
         self.waiting: list[Slice] = []
         self._filled: list[list[str]] = []
         """For each waiting slice, the tensors that have cells in it."""
@@ -53,7 +57,7 @@ class Tracker:
 
     def open_saved(self) -> None:
         """A saved model's rows come first, so this is called before any labels are entered."""
-        if isinstance(self.config.init, Path) and not self.settings.warmup:
+        if not self.settings.warmup:
             self._saved = read_start(self.config.init, self.config.rank, self.comm)
             for mode, labels in self._saved.labels.items():
                 if mode != self.settings.mode:
@@ -63,9 +67,8 @@ class Tracker:
         """Gives no report until the warm-up is over, and then one for each of its slices."""
         listed = self.screen(piece)
         if self.start is None and not self.settings.warmup:
-            assert isinstance(self.config.init, Path)
             self._check_all_seen()
-            check_saved(self.config.init, self._saved, self.outlines)
+            check_saved(self.config, self._saved, self.outlines)
             self._begin(self._saved)
         if self.start is not None:
             return [self._advance(piece)]
@@ -93,15 +96,21 @@ class Tracker:
         if not self._filled:
             raise InputError("The stream has had no slice with any cell in it, so there is no model. Check the input.")
         self._check_all_seen()
-        streamed, began = self.settings.mode, time.perf_counter()
-        facts = self.outlines, self.book.labels, self.backend, self._stops, self.comm, self._observer
+        began = time.perf_counter()
+        config, comm = warmup_config(self.config), self.comm
         observed = [piece for piece in self.waiting if piece.entries]
-        return self._begin(fit_slices(self.config, streamed, observed, *facts), time.perf_counter() - began)
+        dataset = dataset_of(observed, self.settings.mode, self.outlines, self.book.labels)
+        record = open_checkpoint(config, comm)
+        fitted, keys = fit_dataset(config, dataset, self.backend, record, self._stops, comm, self._observer)
+        discard_checkpoint(config, comm)
+        search = keys.model_dump(mode="json", include={"starts", "solver"}, exclude_none=True)
+        return self._begin(fitted.gathered(), search, time.perf_counter() - began)
 
-    def losses(self, piece: Slice, number: int) -> tuple[list[Term], np.ndarray]:
-        """A past slice's losses under the factors as they are now. Sampled zeros are drawn afresh."""
-        terms = terms_of(piece, derive_key(self._key, number, 1), self.basis)
-        return terms, self._measure(terms, self.ledger.time_rows[number])
+    def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
+        """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
+        objective = self.model.objective_of(piece, derive_key(self._key, number, 1))
+        self.model.set_time_row(self.ledger.time_rows[number])
+        return objective, objective.losses(self.model.factors)
 
     def freeze(self) -> dict[str, Any]:
         frozen = {
@@ -113,11 +122,12 @@ class Tracker:
         }
         if self.start is None:
             return frozen
-        members = self.basis.members.items()
+        model = self.model
         return frozen | {
             "settings": self.settings.model_dump(),
-            "members": {name: {fact: getattr(member, fact) for fact in _MEMBER_FACTS} for name, member in members},
-            "factors": {mode: self.backend.to_host(factor) for mode, factor in self.basis.factors.items()},
+            "members": {each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} for each in model.tensors},
+            "factors": {model.structure.names[n]: model.gathered(n, model.factors[n]) for n in model.spatial},
+            "time_sums": model.time_sums,
             "usual": self._usual,
             "updater": self._updater.freeze(),
             "recent": self._detector.recent,
@@ -132,10 +142,18 @@ class Tracker:
             self.open_saved()
             return
         self.settings = StreamConfig.model_validate(frozen["settings"])
-        self.basis = make_basis(frozen, self.config, self.settings.mode, self.outlines, self.backend, self.comm)
-        self._updater = make_updater(self.settings, self.basis, self._key)
+        structure = self._structure()
+        _fold_signs_into_factors(frozen, structure, self.settings.mode)
+        self.model = self._model(structure, frozen["members"], frozen["factors"])
+        self._updater = UPDATERS[self.settings.method](self.model, self.settings, self._key)
         self._updater.thaw(frozen["updater"])
-        self._usual, self._detector.recent, self.ledger = frozen["usual"], frozen["recent"], Ledger(**frozen["ledger"])
+        self._usual = frozen["usual"]
+        self._detector.recent = frozen["recent"]
+        self.ledger = SliceLog(**frozen["ledger"])
+        if "time_sums" in frozen:
+            self.model.time_sums = frozen["time_sums"]
+        else:
+            self._count_time_rows([self._usual, *self.ledger.time_rows])
 
     def _check_all_seen(self) -> None:
         if unseen := [name for name in self.config.tensors if name not in self.outlines]:
@@ -143,61 +161,103 @@ class Tracker:
                 f"Tensor {unseen[0]} has had no slice, and the stream cannot start without. Check its input."
             )
 
-    def _begin(self, model: Ktensors, seconds: float = 0.0) -> list[Report]:
-        unpacked, rows = unpack(model, self.config, self.settings.mode, self.outlines)
-        self.basis = make_basis(unpacked, self.config, self.settings.mode, self.outlines, self.backend, self.comm)
-        entries = sum(tensor.get("nonzeros", 0) for tensor in model.summary["tensors"].values())
-        self.settings = resolve(self.settings, self.basis, entries / len(rows))
-        self._updater = make_updater(self.settings, self.basis, self._key)
+    def _structure(self) -> Structure:
+        return structure_of(self.config, {name: outline.modes for name, outline in self.outlines.items()})
+
+    def _model(self, structure: Structure, facts: dict[str, Any], factors: dict[str, np.ndarray]) -> StreamModel:
+        tensors = []
+        for name, outline in self.outlines.items():
+            loss = self.config.tensors[name].loss.for_models_of_size(facts[name]["typical"])
+            tensors.append(StreamedTensor(name, outline.absent, loss, **facts[name]))
+        return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
+
+    def _begin(self, fitted: Ktensors, search: dict[str, Any] | None = None, seconds: float = 0.0) -> list[Report]:
+        """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
+        structure = self._structure()
+        factors = {
+            factor.name: abs(whole) if factor.nonnegative else whole
+            for factor, whole in zip(structure.factors, fitted.as_fitted(structure), strict=True)
+        }
+        rows = self.comm.broadcast(factors.pop(self.settings.mode))
+        facts = self.comm.broadcast({name: tensor_facts(fitted, self.config, name) for name in self.outlines})
+        self.model = self._model(structure, facts, factors)
+        entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
+        self.settings = resolve(self.settings, self.model, entries / len(rows))
+        self._updater = UPDATERS[self.settings.method](self.model, self.settings, self._key)
         self._usual = rows[rows.any(axis=1)].mean(axis=0)
+        self._count_time_rows(rows)
         slices, self.waiting, self._filled = self.waiting, [], []
         if slices:
             # A slice that no tensor has was left out of the fit, and gets no weights.
-            fitted, rows = rows, np.zeros((len(slices), rows.shape[1]))
-            rows[[bool(piece.entries) for piece in slices]] = fitted
+            of_observed, rows = rows, np.zeros((len(slices), rows.shape[1]))
+            rows[[bool(piece.entries) for piece in slices]] = of_observed
         past = [Seen(n, row, slices[n]) if slices else Seen(n - len(rows), row, None) for n, row in enumerate(rows)]
         self._updater.prime(past)
-        resolved = read_yaml(model.config, "the warm-up") if slices else {}
         self.start = {
             "slices": len(slices),
             "seconds": seconds,
-            "history": model.history if slices else {name: series[:0] for name, series in model.history.items()},
-            "config": {key: resolved[key] for key in ("init", "starts", "solver") if key in resolved},
+            "history": fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()},
+            "config": search or {},
         }
         reports = []
         for number, piece in enumerate(slices):
-            terms = terms_of(piece, derive_key(self._key, number), self.basis)
-            self._detector.judge(terms, rows[number], self.book.labels, self.basis)
-            reports.append(self._record(piece, terms, rows[number], (0.0, []), None))
+            objective = self.model.objective_of(piece, derive_key(self._key, number))
+            self.model.set_time_row(rows[number])
+            self._detector.score(objective, self.model, self.book.labels)
+            reports.append(self._record(piece, objective, rows[number], (0.0, []), None))
         return reports
 
     def _advance(self, piece: Slice) -> Report:
-        began, basis, number = time.perf_counter(), self.basis, len(self.ledger)
-        basis.grow(piece.lengths)
-        terms = terms_of(piece, derive_key(self._key, number), basis)
-        row = solve_time_row(terms, self._usual, self.settings.mode in basis.nonnegative, basis)
-        verdict = self._detector.judge(terms, row, self.book.labels, basis)
+        began = time.perf_counter()
+        model, number = self.model, len(self.ledger)
+        model.grow(piece.lengths)
+        objective = model.objective_of(piece, derive_key(self._key, number))
+        row = solve_time_row(objective, model, self._usual)
+        model.set_time_row(row)
+        verdict = self._detector.score(objective, model, self.book.labels)
         # A slice with no model has no gradient either, and should not make the past fade.
         if row.any():
-            self._updater.update(Seen(number, row, piece), terms)
+            self._count_time_rows([row])
+            self._updater.update(Seen(number, row, piece), objective)
             self._usual = _USUAL_DECAY * self._usual + (1 - _USUAL_DECAY) * row
-        return self._record(piece, terms, row, verdict, began)
+        return self._record(piece, objective, row, verdict, began)
+
+    def _count_time_rows(self, rows: Any) -> None:
+        """Enters them in the penalties."""
+        for row in rows if self.model.structure.is_penalised else ():
+            if row.any():
+                self.model.time_sums = self._updater.decay * self.model.time_sums + self.model.sums_of(row[None])
 
     def _record(
-        self, piece: Slice, terms: list[Term], row: np.ndarray, verdict: tuple[float, list], began: float | None
+        self, piece: Slice, objective: Objective, row: np.ndarray, verdict: tuple[float, list], began: float | None
     ) -> Report:
-        losses = self._measure(terms, row)
+        losses = objective.losses(self.model.factors)
         report = {
             "slice": piece.label,
             "warmup": began is None,
-            "nonzeros": int(sum(term.count for term in terms)),
-            "local_loss": normalised(terms, losses),
+            "nonzeros": sum(term.data.stats.listed for term in objective.terms),
+            "local_loss": normalised(objective, losses),
             "anomaly": verdict[0],
             "cells": verdict[1],
             "seconds": 0.0 if began is None else float(self.comm.max([time.perf_counter() - began])[0]),
         }
-        self.ledger.add(report, row, terms, losses)
+        self.ledger.add(report, row, objective.terms, losses)
         return report
 
-    def _measure(self, terms: list[Term], row: np.ndarray) -> np.ndarray:
-        return self.comm.sum([term.loss(row) for term in terms])
+
+def _fold_signs_into_factors(frozen: dict[str, Any], structure: Structure, streamed: str) -> None:
+    """Migrates the state of a release in which each tensor had a sign for each component, beside its factors."""
+    signs = [frozen["members"][name].pop("signs", None) for name in structure.tensors]
+    if signs[0] is None:
+        return
+    turns = dict(zip(structure.names, structure.signs(np.array(signs) < 0), strict=True))
+    updater = frozen["updater"]
+    is_adam = frozen["settings"]["method"] != "running_sums"
+    for mode, factor in frozen["factors"].items():
+        factor *= turns[mode]
+        (updater["adam"][0][mode] if is_adam else updater[mode]["linear"])[:] *= turns[mode]
+        if not is_adam:
+            updater[mode]["quadratic"] *= np.outer(turns[mode], turns[mode])
+    kept = [row for _, row, _ in updater["history"]["kept"]] if is_adam and updater["history"] else []
+    for rows in (frozen["usual"], frozen["ledger"]["table"][:, len(SERIES) :], *kept):
+        rows *= turns[streamed]

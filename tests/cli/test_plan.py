@@ -50,7 +50,7 @@ def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("method", "expected"), [("lbfgs", 6), ("gauss_newton", 5)])
+@pytest.mark.parametrize(("method", "expected"), [("lbfgs", 6), ("gauss_newton", 6)])
 def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
     def calls(count):
         data = [clustered((20, 30, 30), 2000, t) if comm.is_root else None for t in range(count)]

@@ -15,9 +15,9 @@ from matplotlib import dates
 
 import hpctensor as ht
 from hpctensor.cli.files import report
+from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.labels import WEEKDAYS
 from hpctensor.io.models.result import write_result
-from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.report.charts import extremes
 from hpctensor.report.formats import plot, write_html
 from hpctensor.report.panels import GUTTER, ROW_WIDTH, Panel, fitted, in_rows, width_of

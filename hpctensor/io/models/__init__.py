@@ -7,14 +7,14 @@ from typing import Any
 
 import h5py
 
+from hpctensor.cp.ktensor import IMPORTED, Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_compression, compression_of, create_bytes, reading, tensor_paths
 from hpctensor.io.hdf5 import open_hdf5
-from hpctensor.io.models.ktensor_text import IMPORTED, is_ktensor, ktensor_text, read_ktensor
+from hpctensor.io.models.ktensor_text import is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
 from hpctensor.io.models.result import read_result, read_summary, write_result
 from hpctensor.io.outputs import claimed_outputs, root_writer
-from hpctensor.ktensor import Ktensors
 from hpctensor.parallel.communicator import Communicator
 
 _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv"} | dict.fromkeys((".ktensor", ".tns", ".txt"), "ktensor")
@@ -42,11 +42,6 @@ def read_model(path: Path) -> Ktensors:
         if is_ktensor(path):
             return read_ktensor(path)
     raise InputError(f"{path} is not a model. Name a file that `hpctensor fit` wrote, or `ktensor` text.")
-
-
-def goes_by_position(model: Ktensors) -> bool:
-    """Whether it came from `ktensor` text, so that its names and labels (1, 2, ...) are only stand-ins."""
-    return model.status == IMPORTED
 
 
 def check_model_name(path: Path) -> None:

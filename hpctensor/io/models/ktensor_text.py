@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctensor.cp.ktensor import Ktensors, imported
 from hpctensor.errors import InputError
 from hpctensor.io.files import open_bytes
-from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.tensor import MAX_ORDER
 
-IMPORTED = "imported"
 """The status of a model that was read from text."""
 
 _MOST_HEAD_CHARACTERS = 2**16
@@ -43,7 +42,7 @@ def read_ktensor(path: Path) -> Ktensors:
             lines.expect(f"{rows} {rank}, the factor's size by the header", f"{rows} {rank}")
             factors.append(lines.numbers(rows, rank, f"a factor's row of {rank} numbers"))
         lines.expect_end()
-    return _in_standard_form(weights, factors)
+    return imported(weights, factors)
 
 
 def ktensor_text(model: Ktensors, tensor: str) -> Iterator[str]:
@@ -118,25 +117,3 @@ class _Lines:
 
     def _mismatch(self, what: str, words: list[str]) -> InputError:
         return self.error(f"expected {what}, but found {' '.join(words)[:60]!r}")
-
-
-def _in_standard_form(weights: np.ndarray, factors: list[np.ndarray]) -> Ktensors:
-    """With unit columns and the largest component first, as every model is."""
-    norms = [np.hypot.reduce(factor, axis=0, initial=0.0) for factor in factors]
-    weights = weights * np.prod(norms, axis=0)
-    order, modes = np.argsort(-abs(weights), kind="stable"), tuple(f"mode{n}" for n in range(len(factors)))
-    shape = [len(factor) for factor in factors]
-    return Ktensors(
-        factors={
-            mode: LocalRows((factor / np.where(norm > 0, norm, 1))[:, order])
-            for mode, factor, norm in zip(modes, factors, norms, strict=True)
-        },
-        labels={mode: np.arange(1, rows + 1) for mode, rows in zip(modes, shape, strict=True)},
-        weights={"x": weights[order]},
-        modes={"x": modes},
-        losses={"x": "gaussian"},
-        history={name: np.zeros(0) for name in ("objective", "seconds", "passes")},
-        status=IMPORTED,
-        config="",
-        summary={"status": IMPORTED, "rank": len(weights), "tensors": {"x": {"modes": list(modes), "shape": shape}}},
-    )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpctensor.ktensor import Ktensors
+from hpctensor.cp.ktensor import Ktensors
 
 if TYPE_CHECKING:
     import polars as pl

@@ -1,19 +1,22 @@
 """The result file. Its layout is in docs/results.md, and every later version must read this one."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_format_version, reading
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
-from hpctensor.ktensor import Ktensors, LocalRows
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Standardization
 
 FORMAT_VERSION = 1
 
@@ -32,20 +35,77 @@ def read_summary(path: Path) -> dict[str, Any]:
 def read_result(path: Path) -> Ktensors:
     with _opened(path) as file:
         weights = dict(file["weights"].items())
+        summary = json.loads(file.attrs["summary"])
+        scales, tensors, time = _read_fit(file["fit"]) if "fit" in file else _migrated_fit(summary)
         return Ktensors(
             factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
-            labels={
-                mode: (x.asstr() if h5py.check_string_dtype(x.dtype) else x)[:] for mode, x in file["labels"].items()
-            },
+            labels={mode: _read_labels(stored) for mode, stored in file["labels"].items()},
             weights={name: stored[:] for name, stored in weights.items()},
             modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
             losses={name: stored.attrs["loss"] for name, stored in weights.items()},
             history={name: series[:] for name, series in file["history"].items()},
             status=file.attrs["status"],
             config=file.attrs["config"],
-            summary=json.loads(file.attrs["summary"]),
+            summary=summary,
             stream={name: series[:] for name, series in file.get("stream", {}).items()},
+            scales=scales,
+            tensors=tensors,
+            time=time,
         )
+
+
+_Fit = tuple[dict[str, np.ndarray], dict[str, FittedTensor], TimeAxis | None]
+
+
+def _read_fit(group: h5py.Group) -> _Fit:
+    tensors = {}
+    for name, stored in group["tensors"].items():
+        standardization = None
+        if (own := stored.get("standardization")) is not None:
+            standardization = Standardization(
+                own.attrs["mode"], _read_labels(own["labels"]), own["means"][:], own["deviations"][:]
+            )
+        weight, nonzeros, observed = (stored.attrs[fact].item() for fact in ("weight", "nonzeros", "observed"))
+        tensors[name] = FittedTensor(
+            tuple(starmap(range, stored.attrs["spans"].tolist())), weight, nonzeros, observed, standardization
+        )
+    scales = dict(zip(group["scales"].attrs["factors"], group["scales"][:], strict=True))
+    return scales, tensors, TimeAxis(**group["time"].attrs) if "time" in group else None
+
+
+def _migrated_fit(summary: dict[str, Any]) -> _Fit:
+    """Files from before the group `fit` have most of it in their summaries, but no scales and no standardization."""
+    tensors = {}
+    for name, facts in summary.get("tensors", {}).items():
+        spans = starmap(range, facts["spans"]) if "spans" in facts else map(range, facts["shape"])
+        observed = 1 - facts.get("missing", 0) / math.prod(facts["shape"])
+        tensors[name] = FittedTensor(tuple(spans), facts.get("weight", 1.0), facts.get("nonzeros", 0), observed)
+    return {}, tensors, TimeAxis(summary["stream"]["mode"]) if "stream" in summary else None
+
+
+def _write_fit(group: h5py.Group, model: Ktensors) -> None:
+    group["scales"] = np.array(list(model.scales.values())).reshape(-1, model.rank)
+    group["scales"].attrs["factors"] = np.array(list(model.scales), h5py.string_dtype())
+    group.create_group("tensors", track_order=True)
+    for name, tensor in model.tensors.items():
+        stored = group["tensors"].create_group(name)
+        stored.attrs["spans"] = [(span.start, span.stop) for span in tensor.spans]
+        stored.attrs.update(weight=tensor.weight, nonzeros=tensor.nonzeros, observed=tensor.observed)
+        if standardization := tensor.standardization:
+            own = stored.create_group("standardization")
+            own.attrs["mode"] = standardization.mode
+            own.update(means=standardization.means, deviations=standardization.deviations)
+            _write_labels(own, "labels", standardization.labels)
+    if model.time:
+        group.create_group("time").attrs.update({key: value for key, value in vars(model.time).items() if value})
+
+
+def _read_labels(stored: h5py.Dataset) -> np.ndarray:
+    return (stored.asstr() if h5py.check_string_dtype(stored.dtype) else stored)[:]
+
+
+def _write_labels(group: h5py.Group, name: str, labels: np.ndarray) -> None:
+    group.create_dataset(name, data=labels, dtype=h5py.string_dtype() if labels.dtype == object else labels.dtype)
 
 
 @contextmanager
@@ -68,10 +128,11 @@ def _write_record(file: h5py.File, model: Ktensors) -> None:
     file.create_group("factors", track_order=True)
     labels, weights, history = (file.create_group(name, track_order=True) for name in ("labels", "weights", "history"))
     for mode, names in model.labels.items():
-        labels.create_dataset(mode, data=names, dtype=h5py.string_dtype() if names.dtype == object else names.dtype)
+        _write_labels(labels, mode, names)
     for name, values in model.weights.items():
         weights[name] = values
         weights[name].attrs.update(modes=np.array(model.modes[name], h5py.string_dtype()), loss=model.losses[name])
     history.update(model.history)
+    _write_fit(file.create_group("fit"), model)
     if model.stream:
         file.create_group("stream", track_order=True).update(model.stream)

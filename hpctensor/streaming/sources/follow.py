@@ -16,7 +16,7 @@ from hpctensor.io.modes import Mode
 from hpctensor.io.sources import Source
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
-from hpctensor.streaming.screening import check_values
+from hpctensor.objective.domain import check_values
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.buffer import SliceBuffer
 from hpctensor.streaming.sources.slicing import Timeline, bins_of, outline_of, slice_tensor, without_empty_bins

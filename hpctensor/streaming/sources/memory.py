@@ -9,8 +9,7 @@ from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import read_array
-from hpctensor.streaming.basis import Outline
-from hpctensor.streaming.slices import Slice, cut_into_slices, no_entries
+from hpctensor.streaming.slices import Outline, Slice, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset, Entries, SparseTensor

@@ -10,8 +10,7 @@ from hpctensor.errors import InputError
 from hpctensor.io.modes import Mode
 from hpctensor.io.sources import Source
 from hpctensor.io.tables.bins import bin_grid, on_clock
-from hpctensor.streaming.basis import Outline
-from hpctensor.streaming.slices import cut_into_slices
+from hpctensor.streaming.slices import Outline, cut_into_slices
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 

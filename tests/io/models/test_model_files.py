@@ -13,8 +13,8 @@ from oracles import dense, reconstruct
 from rigs import launch
 
 import hpctensor as ht
-from hpctensor.io.models import goes_by_position, is_model, read_model
-from hpctensor.ktensor import Ktensors, LocalRows
+from hpctensor.cp.ktensor import Ktensors, LocalRows
+from hpctensor.io.models import is_model, read_model
 from hpctensor.parallel import ownership
 
 TEXT = "ktensor\n2\n2 1\n2\n1 2\nmatrix\n2\n2 2\n1 2\n3 4\nmatrix\n2\n1 2\n5 6\n"
@@ -99,7 +99,7 @@ def test_a_text_model_goes_by_position_even_as_a_result_file(tmp_path, awkward):
     (tmp_path / "m.txt").write_text(TEXT)
     ht.load(tmp_path / "m.txt").save(tmp_path / "text.h5")
     awkward.save(tmp_path / "own.h5")
-    assert [goes_by_position(read_model(tmp_path / name)) for name in ("text.h5", "own.h5")] == [True, False]
+    assert [read_model(tmp_path / name).status == "imported" for name in ("text.h5", "own.h5")] == [True, False]
 
 
 def test_pyttb_reads_what_we_write(tmp_path, awkward):

@@ -1,0 +1,44 @@
+"""How alike components are: between two fits, and within one."""
+
+from itertools import combinations
+
+import numpy as np
+
+from hpctensor.cp.ktensor import Components
+
+_CANCELLING, _DUPLICATED, _EMPTY = -0.8, 0.98, 1e-12
+
+
+def match_score(one: Components, other: Components) -> float:
+    """The mean, over the best pairing of components, of the product over modes of absolute cosines. Collective."""
+    from scipy.optimize import linear_sum_assignment
+
+    likeness = np.prod([abs(cosines) for cosines in _cosines(one, other).values()], axis=0)
+    return float(likeness[linear_sum_assignment(likeness, maximize=True)].mean())
+
+
+def flaws(fit: Components, modes: dict[str, tuple[str, ...]]) -> dict[str, list]:
+    """The signs of a rank that is too high, with components numbered from 1. Collective."""
+    cosines, is_empty = _cosines(fit, fit), fit.shares < _EMPTY
+    overlaps = [np.outer(w, w) * np.prod([cosines[m] for m in modes[name]], axis=0) for name, w in fit.weights.items()]
+    overlap = np.sum([each / max(each.sum(), 1e-300) for each in overlaps], axis=0)
+    norms = np.sqrt(np.where(is_empty, np.inf, overlap.diagonal()))
+    congruence = overlap / np.outer(norms, norms)
+    # Two components that agree in all modes but one are one component, cut in two.
+    likeness = np.sort(abs(np.array(list(cosines.values()))), axis=0)[1:].prod(axis=0)
+    pairs = list(combinations(np.flatnonzero(~is_empty).tolist(), 2))
+    return {
+        "degenerate": [[r + 1, s + 1] for r, s in pairs if congruence[r, s] < _CANCELLING],
+        "duplicated": [
+            [r + 1, s + 1] for r, s in pairs if likeness[r, s] > _DUPLICATED and congruence[r, s] >= _CANCELLING
+        ],
+        "empty": (np.flatnonzero(is_empty) + 1).tolist(),
+    }
+
+
+def _cosines(one: Components, other: Components) -> dict[str, np.ndarray]:
+    """Both are fits of one problem, so each process has the same rows of both."""
+    return {
+        mode: factor.comm.sum(factor.rows.T.astype(float) @ other.factors[mode].rows)
+        for mode, factor in one.factors.items()
+    }

@@ -1,0 +1,201 @@
+"""The factors as one buffer on each process, which holds the rows that it owns; and their moments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from hpctensor.backends.base import Backend
+from hpctensor.backends.dense import moments, sum_over_pieces
+from hpctensor.cp.constraints import Constraint
+from hpctensor.cp.structure import Structure
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.exchange import RowExchange
+from hpctensor.parallel.ownership import Ownership, SpreadRows
+from hpctensor.tensor import Array
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows of one factor that the same tensors cover. Most factors are a single segment."""
+
+    number: int
+    factor: int
+    rows: slice
+    tensors: tuple[int, ...]
+
+
+class Layout:
+    """Where each row of a structure's factors lies. Methods that add over processes are collective."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        ownership: Mapping[str, Ownership],
+        backend: Backend,
+        comm: Communicator,
+        spans: Sequence[Sequence[range]] | None = None,
+    ) -> None:
+        """`spans` are the rows that each tensor covers in each of its modes. By default it covers all."""
+        self.structure, self.backend, self.comm = structure, backend, comm
+        self.factors, self.modes = structure.factors, structure.modes
+        self.ownership = [ownership[name] for name in structure.names]
+        self.spans = spans or [[range(self.ownership[n].length) for n in modes] for modes in self.modes]
+        starts = np.cumsum([0, *(len(each.owned) for each in self.ownership)]).tolist()
+        self.rows = [slice(start, stop) for start, stop in pairwise(starts)]
+        self.size = starts[-1]
+        self.segments: list[Segment] = []
+        for n in range(len(self.factors)):
+            self._add_segments(n)
+        self.segments_of = [[s for s in self.segments if s.factor == n] for n in range(len(self.factors))]
+        self._roots = [rows for rows, factor in zip(self.rows, self.factors, strict=True) if factor.sqrt_parametrized]
+
+    @cached_property
+    def exchange(self) -> RowExchange:
+        return RowExchange(self.ownership, self.backend, self.comm)
+
+    @cached_property
+    def exchanges(self) -> list[RowExchange]:
+        """One for each factor alone."""
+        return [RowExchange([each], self.backend, self.comm) for each in self.ownership]
+
+    def scatter(self, wholes: Sequence[np.ndarray]) -> Array:
+        """The buffer, from whole factors on the host."""
+        owned = np.concatenate([whole[each.owned] for whole, each in zip(wholes, self.ownership, strict=True)])
+        buffer = self.backend.zeros(owned.shape)
+        [buffer[:]] = self.backend.to_device(owned)
+        return buffer
+
+    def spread(self, n: int, rows: Array) -> SpreadRows:
+        """The rows that are owned here of factor `n`, or of any array like it, as part of a whole on the host."""
+        return SpreadRows(self.backend.to_host(rows), self.ownership[n].owned, self.ownership[n].length, self.comm)
+
+    def to_factors(self, unknowns: Array) -> Array:
+        if not self._roots:
+            return unknowns
+        if len(self._roots) == len(self.factors):
+            return unknowns * unknowns
+        factors = unknowns.copy()
+        for rows in self._roots:
+            factors[rows] *= unknowns[rows]
+        return factors
+
+    def to_unknowns(self, factors: Array) -> Array:
+        unknowns = factors.copy() if self._roots else factors
+        for rows in self._roots:
+            unknowns[rows] = np.sqrt(factors[rows])
+        return unknowns
+
+    def apply_chain_rule(self, gradient: Array, unknowns: Array) -> None:
+        for rows in self._roots:
+            gradient[rows] *= 2 * unknowns[rows]
+
+    def add_up(self, pieces: Sequence[Array]) -> np.ndarray:
+        """Joins small device arrays, and adds them over processes: one read and one collective call."""
+        return self.comm.sum(self.backend.to_host(np.concatenate(pieces)))
+
+    def moments(self, buffer: Array) -> "Moments":
+        return Moments(self, self.add_up(self.local_moments(buffer)), buffer.shape[1])
+
+    def local_moments(self, buffer: Array, factors: Sequence[int] | None = None) -> list[Array]:
+        """This process's share of the `Moments` of some factors, or of all, ready to be added up."""
+        chosen = range(len(self.factors)) if factors is None else factors
+        tables = [moments(self.backend, buffer[s.rows]).ravel() for n in chosen for s in self.segments_of[n]]
+        return tables + [self._cost(each, buffer[self.rows[n]]) for n in chosen for each in self.factors[n].penalties]
+
+    def _cost(self, penalty: Constraint, rows: Array) -> Array:
+        return sum_over_pieces(self.backend, lambda part: penalty.value(rows[part]), rows.shape)
+
+    def _add_segments(self, n: int) -> None:
+        spans = {t: self.spans[t][modes.index(n)] for t, modes in enumerate(self.modes) if n in modes}
+        edges = sorted({edge for span in spans.values() for edge in (span.start, span.stop)})
+        starts = (self.rows[n].start + np.searchsorted(self.ownership[n].owned, edges)).tolist()
+        for edge, bounds in zip(edges[:-1], pairwise(starts), strict=True):
+            tensors = tuple(t for t, span in spans.items() if edge in span)
+            self.segments.append(Segment(len(self.segments), n, slice(*bounds), tensors))
+
+
+class Moments:
+    """Rank-sized sums over the rows of all processes, from which every closed form follows."""
+
+    def __init__(self, layout: Layout, flat: np.ndarray, rank: int) -> None:
+        self.layout, self.rank = layout, rank
+        size = len(layout.segments) * (rank + 1) * rank
+        self.table = flat[:size].reshape(-1, rank + 1, rank)
+        """For each segment, its Gram matrix above its column sums."""
+        costs = iter(flat[size:].reshape(-1, rank))
+        self.costs = [[next(costs) for _ in factor.penalties] for factor in layout.factors]
+        """For each factor and each of its penalties, the value on each column."""
+
+    def of(self, factor: int, tensor: int | None = None) -> np.ndarray:
+        """A factor's Gram matrix above its column sums, over the tensor's rows or over all."""
+        tables = [self.table[s.number] for s in self.layout.segments_of[factor] if tensor in (None, *s.tensors)]
+        return sum(tables[1:], tables[0])
+
+    def product(self, tensor: int, without: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The elementwise products, over the tensor's factors, of their Gram matrices and of their sums."""
+        product = np.ones(self.table.shape[1:])
+        for factor in self.layout.modes[tensor]:
+            if factor != without:
+                product *= self.of(factor, tensor)
+        return product[:-1], product[-1]
+
+    def squared_norms(self) -> np.ndarray:
+        """The squared norm of each column of each factor."""
+        return np.array([self.of(factor).diagonal() for factor in range(len(self.layout.factors))])
+
+    def replace(self, factor: int, flat: np.ndarray) -> None:
+        """Takes the sums of one factor's `local_moments`."""
+        segments = self.layout.segments_of[factor]
+        size = len(segments) * (self.rank + 1) * self.rank
+        self.table[segments[0].number : segments[-1].number + 1] = flat[:size].reshape(-1, self.rank + 1, self.rank)
+        self.costs[factor] = list(flat[size:].reshape(-1, self.rank))
+
+
+class Factors:
+    """A buffer with its moments, and with the rows that the local entries touch. Its methods are collective."""
+
+    def __init__(self, layout: Layout, buffer: Array) -> None:
+        self.layout, self.buffer = layout, buffer
+
+    def __getitem__(self, n: int) -> Array:
+        return self.buffer[self.layout.rows[n]]
+
+    @cached_property
+    def local(self) -> list[Array]:
+        return self.layout.exchange.split(self.layout.exchange.expand(self.buffer))
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self.layout.moments(self.buffer)
+
+    def add_up(self, sums: Sequence[Array]) -> np.ndarray:
+        """Adds numbers over processes. If the moments are not known yet, the same call finds them."""
+        layout = self.layout
+        # A tensor with no entries here gives a plain 0, which would have to be uploaded.
+        scalars = [layout.backend.xp.zeros(1) + total for total in sums]
+        if "moments" in vars(self):
+            return layout.add_up(scalars)
+        flat = layout.add_up(scalars + layout.local_moments(self.buffer))
+        self.moments = Moments(layout, flat[len(sums) :], self.buffer.shape[1])
+        return flat[: len(sums)]
+
+    def assign(self, n: int, whole: np.ndarray) -> None:
+        """Sets a short factor of one segment, which every process knows whole, with no communication."""
+        layout, ownership = self.layout, self.layout.ownership[n]
+        self[n][:], local = layout.backend.to_device(whole[ownership.owned], whole[ownership.local])
+        if "local" in vars(self):
+            self.local[n] = local
+        if "moments" in vars(self):
+            costs = [each.value(whole) for each in layout.factors[n].penalties]
+            self.moments.replace(n, np.concatenate([(whole.T @ whole).ravel(), whole.sum(axis=0), *costs]))
+
+    def refresh(self, n: int) -> None:
+        """Brings the copies and the moments up to date, after factor `n` has been changed in place."""
+        layout = self.layout
+        if "local" in vars(self):
+            self.local[n] = layout.exchanges[n].expand(self[n])
+        if "moments" in vars(self):
+            self.moments.replace(n, layout.add_up(layout.local_moments(self.buffer, [n])))

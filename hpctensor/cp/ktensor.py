@@ -1,0 +1,193 @@
+"""A fitted model as plain data, its standard form, and its values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from hpctensor.backends.base import slices
+from hpctensor.backends.reference import NUMBERS_IN_CACHE
+from hpctensor.cp.penalties import cheapest_scales
+from hpctensor.cp.structure import Structure
+from hpctensor.parallel.ownership import SpreadRows
+from hpctensor.tensor import Array, Standardization
+
+IMPORTED = "imported"
+"""The status of a model that another program fitted. Its names and labels (1, 2, ...) are only stand-ins."""
+
+
+class Rows(Protocol):
+    """A factor matrix, which may be spread over the processes of a job. Its methods are then collective."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """Consecutive bounded pieces. Only on the first process do they hold anything."""
+
+    def whole(self) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class LocalRows:
+    matrix: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape[0], self.matrix.shape[1]
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        yield self.matrix
+
+    def whole(self) -> np.ndarray:
+        return self.matrix
+
+
+@dataclass(frozen=True)
+class FittedTensor:
+    """What a model keeps of a tensor that it was fitted to."""
+
+    spans: tuple[range, ...]
+    """For each mode, the rows that the tensor covered."""
+    weight: float = 1.0
+    """Its weight in the objective."""
+    nonzeros: int = 0
+    observed: float = 1.0
+    """The share of its cells that were not missing."""
+    standardization: Standardization | None = None
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    mode: str
+    every: str | None = None
+    """The width of a bin, such as 1d, where the rows are bins of time."""
+
+
+@dataclass(frozen=True)
+class Ktensors:
+    """Kruskal tensors that share factors, with the record of their fit. It is what a result file holds."""
+
+    factors: Mapping[str, Rows]
+    labels: dict[str, np.ndarray]
+    weights: dict[str, np.ndarray]
+    modes: dict[str, tuple[str, ...]]
+    losses: dict[str, str]
+    history: dict[str, np.ndarray]
+    status: str
+    config: str
+    summary: dict[str, Any]
+    """For people and their scripts. The package reads nothing back from it."""
+    stream: dict[str, np.ndarray] = field(default_factory=dict)
+    """After a stream, series with an entry for each row of the streamed mode."""
+    scales: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each factor of the structure, what its unit columns were multiplied by in the fit, if that is known."""
+    tensors: dict[str, FittedTensor] = field(default_factory=dict)
+    time: TimeAxis | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(next(iter(self.weights.values())))
+
+    def fitted_to(self, tensor: str) -> FittedTensor:
+        """Where nothing is recorded, the tensor is taken to have covered every row."""
+        return self.tensors.get(tensor) or FittedTensor(tuple(range(len(self.labels[m])) for m in self.modes[tensor]))
+
+    def gathered(self) -> "Ktensors":
+        """The model with whole factors on every process. Collective."""
+        return replace(self, factors={mode: LocalRows(factor.whole()) for mode, factor in self.factors.items()})
+
+    def as_fitted(self, structure: Structure) -> list[np.ndarray]:
+        """The structure's factors with the weights shared among them, as the fit left them. Collective."""
+        units = [
+            np.ones((1, self.rank)) if factor.is_weights else self.factors[factor.name].whole().astype(float)
+            for factor in structure.factors
+        ]
+        stored = np.array([self.scales.get(name, np.zeros(self.rank)) for name in structure.names])
+        is_signed = np.array([[not factor.nonnegative] for factor in structure.factors])
+        if set(self.scales) == set(structure.names) and (is_signed | (stored >= 0)).all():
+            scales = stored
+        else:
+            weights = np.array([self.weights[tensor] for tensor in structure.tensors])
+            sizes = np.maximum(abs(weights), 1e-12 * abs(weights).max(axis=1, keepdims=True) + 1e-300)
+            scales = structure.balanced(np.log(sizes)) * structure.signs(weights < 0)
+            scales = cheapest_scales(structure, units, scales) if structure.is_penalised else scales
+        return [unit * scale for unit, scale in zip(units, scales, strict=True)]
+
+
+@dataclass(frozen=True)
+class Components:
+    """Factors in their standard form: unit columns, settled signs, and the largest component first."""
+
+    factors: dict[str, SpreadRows]
+    weights: dict[str, np.ndarray]
+    scales: dict[str, np.ndarray]
+    shares: np.ndarray
+    """Each component's part of the squared weights, averaged over the tensors."""
+
+
+def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Components:
+    """Collective."""
+    comm = factors[0].comm
+    own = [
+        [np.einsum("ir,ir->r", f.rows, f.rows, dtype=float), np.einsum("ir->r", f.rows, dtype=float)] for f in factors
+    ]
+    squares, sums = comm.sum(own).transpose(1, 0, 2)
+    # Columns are turned to have positive sums; where a weight is then negative, one of them turns back.
+    scales = np.sqrt(squares) * np.where(sums < 0, -1, 1)
+    for modes in structure.modes:
+        signed = [n for n in modes if not structure.factors[n].nonnegative and not structure.factors[n].is_weights]
+        if turnable := [n for n in signed if structure.is_private(n) and not structure.factors[n].is_fixed]:
+            scales[turnable[-1]] *= np.where(scales[list(modes)].prod(axis=0) < 0, -1, 1)
+    weights = np.array([scales[list(modes)].prod(axis=0) for modes in structure.modes])
+    shares = (weights**2 / np.maximum((weights**2).sum(axis=1, keepdims=True), 1e-300)).mean(axis=0)
+    order = np.argsort(-shares, kind="stable")
+    units = {
+        factor.name: replace(own, rows=own.rows[:, order] / np.where(scale == 0, 1, scale).astype(own.rows.dtype))
+        for factor, own, scale in zip(structure.factors, factors, scales[:, order], strict=True)
+        if not factor.is_weights
+    }
+    return Components(
+        factors=units,
+        weights=dict(zip(structure.tensors, weights[:, order], strict=True)),
+        scales=dict(zip(structure.names, scales[:, order], strict=True)),
+        shares=shares[order],
+    )
+
+
+def imported(weights: np.ndarray, factors: Sequence[np.ndarray]) -> Ktensors:
+    """A model of bare matrices, with unit columns and the largest component first. Its signs are left alone."""
+    norms = [np.hypot.reduce(factor, axis=0, initial=0.0) for factor in factors]
+    weights = weights * np.prod(norms, axis=0)
+    order = np.argsort(-abs(weights), kind="stable")
+    modes = tuple(f"mode{n}" for n in range(len(factors)))
+    shape = [len(factor) for factor in factors]
+    return Ktensors(
+        factors={
+            mode: LocalRows((factor / np.where(norm > 0, norm, 1))[:, order])
+            for mode, factor, norm in zip(modes, factors, norms, strict=True)
+        },
+        labels={mode: np.arange(1, rows + 1) for mode, rows in zip(modes, shape, strict=True)},
+        weights={"x": weights[order]},
+        modes={"x": modes},
+        losses={"x": "gaussian"},
+        history={name: np.zeros(0) for name in ("objective", "seconds", "passes")},
+        status=IMPORTED,
+        config="",
+        summary={"status": IMPORTED, "rank": len(weights), "tensors": {"x": {"modes": list(modes), "shape": shape}}},
+    )
+
+
+def khatri_rao_rows(factors: Sequence[Array], coords: Sequence[Array]) -> Array:
+    """For each cell, the elementwise product of its factors' rows: cells x rank, in float64."""
+    product = factors[0].take(coords[0], axis=0).astype(float, copy=False)
+    for factor, index in zip(factors[1:], coords[1:], strict=True):
+        product *= factor if len(factor) == 1 else factor.take(index, axis=0)
+    return product
+
+
+def values_at(factors: Sequence[Array], weights: Array, coords: Sequence[Array]) -> Array:
+    """The model's value at each cell, a few cells at a time."""
+    parts = slices(len(coords[0]), len(weights), NUMBERS_IN_CACHE)
+    return np.concatenate([khatri_rao_rows(factors, [index[part] for index in coords]) @ weights for part in parts])

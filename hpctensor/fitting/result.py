@@ -1,0 +1,172 @@
+"""Puts what a fit or a stream has found into a model, with a summary that JSON can hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpctensor.config import Config
+from hpctensor.cp.factors import Layout
+from hpctensor.cp.ktensor import Components, FittedTensor, Ktensors, TimeAxis, standard_form
+from hpctensor.objective.data import TensorStats
+from hpctensor.objective.losses import Loss
+from hpctensor.objective.objective import Objective
+from hpctensor.tensor import Array, Standardization
+
+_TOP_LABELS = 4
+
+
+@dataclass(frozen=True)
+class TensorResult:
+    """How one tensor was fitted."""
+
+    name: str
+    modes: tuple[str, ...]
+    spans: tuple[range, ...]
+    stats: TensorStats
+    loss: Loss
+    weight: float
+    loss_value: float
+    is_exact: bool
+    left_out: dict[str, int]
+    standardization: Standardization | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """More for the summary."""
+
+    @property
+    def record(self) -> FittedTensor:
+        observed = self.stats.observed / self.stats.cells
+        return FittedTensor(self.spans, self.weight, self.stats.listed, observed, self.standardization)
+
+    def described(self, labels: dict[str, np.ndarray]) -> dict[str, Any]:
+        stats, value = self.stats, self.loss_value
+        if self.loss.zero_sum == "squares":
+            quality = {"fit": 1 - (max(value, 0) / (stats.sum_of_squares or 1)) ** 0.5}
+        else:
+            quality = {"loss_per_nonzero": value / (stats.listed or 1)}
+            quality |= {"loss_per_event": value / (stats.sum or 1)} if self.loss.zero_sum == "total" else {}
+        return {
+            "modes": list(self.modes),
+            "shape": [len(labels[mode]) for mode in self.modes],
+            "spans": [[span.start, span.stop] for span in self.spans],
+            "nonzeros": stats.listed,
+            "missing": stats.missing,
+            "sum": stats.sum,
+            "left_out": self.left_out,
+            "loss": self.loss.name,
+            "weight": self.weight,
+            "exact": self.is_exact,
+            "loss_value": value,
+            **quality,
+            **self.facts,
+        }
+
+
+def assemble(
+    config: Config,
+    layout: Layout,
+    components: Components,
+    labels: dict[str, np.ndarray],
+    tensors: Sequence[TensorResult],
+    status: str,
+    history: dict[str, np.ndarray],
+    facts: dict[str, Any],
+) -> Ktensors:
+    """The model. `facts` go into its summary. Collective."""
+    backend, comm = layout.backend, layout.comm
+    summary = {
+        "status": status,
+        "rank": config.rank,
+        "tensors": {tensor.name: tensor.described(labels) for tensor in tensors},
+        "components": _described(components, labels),
+        "backend": backend.name,
+        "hardware": backend.description,
+        "processes": comm.size,
+    }
+    weighted = {t.name: config.tensors[t.name].model_copy(update={"weight": t.weight}) for t in tensors}
+    return Ktensors(
+        factors=components.factors,
+        labels=labels,
+        weights=components.weights,
+        modes={tensor.name: tensor.modes for tensor in tensors},
+        losses={tensor.name: tensor.loss.name for tensor in tensors},
+        history=history,
+        status=status,
+        config=config.model_copy(update={"backend": backend.name, "tensors": weighted}).to_yaml(),
+        summary=comm.broadcast(summary | facts),
+        scales=components.scales,
+        tensors={tensor.name: tensor.record for tensor in tensors},
+        time=_time_axis(config, is_streamed=status == "streamed"),
+    )
+
+
+def components_of(objective: Objective, x: Array) -> Components:
+    """The standard form of a fit's unknowns. Collective."""
+    layout = objective.layout
+    buffer = layout.to_factors(x)
+    factors = [buffer[rows] for rows in layout.rows]
+    if has_svd_form(objective):
+        moments = layout.moments(buffer)
+        grams = [moments.of(n)[:-1] for n in range(len(factors))]
+        # The signs of eigenvectors depend on the processor, so one process finds them.
+        turns = layout.comm.broadcast(_turns_to_svd(objective, grams) if layout.comm.is_root else [])
+        factors = [rows @ turn for rows, turn in zip(factors, layout.backend.to_device(*turns), strict=True)]
+    return standard_form(layout.structure, [layout.spread(n, rows) for n, rows in enumerate(factors)])
+
+
+def has_svd_form(objective: Objective) -> bool:
+    """Whether it is least squares of matrices alone, with no constraint but a ridge: any rotation then fits alike."""
+    layout = objective.layout
+    return (
+        all(len(modes) == 2 for modes in layout.modes)
+        and all(constraint.name == "ridge" for factor in layout.factors for constraint in factor.given)
+        and all(term.loss.zero_sum == "squares" for term in objective.terms)
+    )
+
+
+def _turns_to_svd(objective: Objective, grams: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For each factor, what makes it the singular vectors of the weighted models laid side by side."""
+    layout = objective.layout
+    # Every matrix has a factor of its own, or it would have a third mode for its weights.
+    opposite: dict[int, dict[int, float]] = {}
+    for term, (first, second) in zip(objective.terms, layout.modes, strict=True):
+        shared, own = (first, second) if layout.structure.is_private(second) else (second, first)
+        opposite.setdefault(shared, {})[own] = term.weight
+    turns: dict[int, np.ndarray] = {}
+    for shared, weights in opposite.items():
+        norms = np.sqrt(np.where(grams[shared].diagonal() > 0, grams[shared].diagonal(), 1))
+        values, vectors = np.linalg.eigh(grams[shared] / norms / norms[:, None])
+        alive = values > 100 * np.finfo(layout.backend.dtype).eps
+        roots = np.sqrt(np.where(alive, values, 1))
+        to_orthonormal = vectors / norms[:, None] / roots * alive
+        compensation = vectors * norms[:, None] * roots * alive
+        _, turn = np.linalg.eigh(compensation.T @ sum(w * grams[n] for n, w in weights.items()) @ compensation)
+        turns |= {shared: to_orthonormal @ turn} | dict.fromkeys(weights, compensation @ turn)
+    return [turns[n] for n in range(len(grams))]
+
+
+def _described(components: Components, labels: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    largest = {mode: factor.largest(_TOP_LABELS) for mode, factor in components.factors.items()}
+    return [
+        {
+            "share": share,
+            # Labels far below a component's leading one would only mislead.
+            "top": {
+                mode: labels[mode][ids[abs(values[:, r]) > 0.1 * abs(values[0, r]), r]].tolist()
+                for mode, (ids, values) in largest.items()
+            },
+        }
+        for r, share in enumerate(components.shares.tolist())
+    ]
+
+
+def _time_axis(config: Config, is_streamed: bool) -> TimeAxis | None:
+    """The streamed mode, or else the first that is made of consecutive bins of time."""
+    widths = {}
+    for tensor in config.tensors.values():
+        for mode, keys in (*tensor.table_modes.items(), *tensor.labelled_modes.items()):
+            if isinstance(keys.every, str) and not getattr(keys, "part", None):
+                widths[mode] = keys.every
+    time = config.stream.mode if is_streamed and config.stream else next(iter(widths), None)
+    return None if time is None else TimeAxis(time, widths.get(time))

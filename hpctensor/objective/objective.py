@@ -1,0 +1,217 @@
+"""The objective: the weighted losses of all the tensors, plus the penalties.
+
+Its scalars steer the solvers, so every process has to find the same bits. They are therefore added by `math.fsum`,
+and never by BLAS, whose rounding depends on the processor.
+"""
+
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from hpctensor.backends.base import Backend
+from hpctensor.backends.dense import add_products
+from hpctensor.backends.hashing import derive_key
+from hpctensor.cp.constraints import Constraints
+from hpctensor.cp.factors import Factors, Layout, Moments, Segment
+from hpctensor.cp.penalties import Penalty, penalty
+from hpctensor.objective.sums import Part
+from hpctensor.objective.term import Term
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Array
+
+Parts = Sequence[Sequence[Part]]
+"""For each tensor, the parts of one sum."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """The objective at one value of the unknowns."""
+
+    x: Array
+    value: float
+    gradient: Array
+    """Without the penalties that have a corner."""
+    losses: np.ndarray
+    """For each tensor, unweighted."""
+    moments: Moments
+    penalty: Penalty
+
+
+@dataclass
+class Work:
+    passes: float = 0.0
+    kernel_seconds: float = 0.0
+    gradient_bytes: int = 0
+    """The rows that this process sent for the latest gradient."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """It has a term for each tensor of the layout's structure. Its methods are collective."""
+
+    layout: Layout
+    terms: Sequence[Term]
+    work: Work = field(default_factory=Work)
+
+    @property
+    def backend(self) -> Backend:
+        return self.layout.backend
+
+    @property
+    def comm(self) -> Communicator:
+        return self.layout.comm
+
+    @cached_property
+    def floor(self) -> float:
+        """The objective of a perfect fit. Progress is relative to the height above it."""
+        return self.weighted([term.scales.floor for term in self.terms])
+
+    def weighted(self, losses: Sequence[float] | np.ndarray) -> float:
+        products = [float(term.weight * loss) for term, loss in zip(self.terms, losses, strict=True)]
+        return math.fsum(products) if math.isfinite(sum(products)) else math.nan
+
+    def noise(self, point: Point) -> float:
+        """The change in the objective that rounding alone can cause."""
+        pairs = zip(self.terms, point.losses, strict=True)
+        errors = [term.rounding_error(loss, self.backend.dtype) for term, loss in pairs]
+        return self.weighted(errors) + 1e-14 * point.penalty.value
+
+    @property
+    def fixed_sample_size(self) -> int:
+        """Ten zeros for each nonzero and a million at least, falling to two for each as tensors grow large."""
+        listed = max(term.data.stats.listed for term in self.terms)
+        return min(max(10 * listed, 10**6), max(2 * listed, 10**7), 10**9)
+
+    def resampled(self, zero_samples: int | None, seed: int, draw: int) -> "Objective":
+        """The objective with new draws for its fixed samples."""
+        zero_samples = zero_samples or self.fixed_sample_size
+        terms = list(self.terms)
+        for t, term in enumerate(terms):
+            if term.path == "fixed sample":
+                sample = term.sampler.fixed_sample(term.loss, zero_samples, derive_key(seed, draw, t))
+                terms[t] = replace(term, parts=sample)
+        return replace(self, terms=terms)
+
+    def evaluate(self, x: Array, with_gradient: bool = True) -> Point:
+        sent = self.comm.row_bytes_sent
+        factors = Factors(self.layout, self.layout.to_factors(x))
+        sums, gradient = self._sum_parts(self._parts, factors, self._free if with_gradient else ())
+        self.work.passes += 1
+        losses = self._losses(factors.add_up(sums), factors.moments)
+        cost = penalty(factors.moments)
+        if with_gradient:
+            self.work.gradient_bytes = self.comm.row_bytes_sent - sent
+            self._add_closed_forms(gradient, factors, self._free)
+            self.add_penalties(gradient, factors, cost, self._free)
+            self.layout.apply_chain_rule(gradient, x)
+        return Point(x, self.weighted(losses) + cost.value, gradient, losses, factors.moments, cost)
+
+    def estimate_gradient(self, x: Array, samples: Parts) -> tuple[Array, Sequence[Constraints]]:
+        """The gradient from a sample of each tensor, and the constraints. Without penalties, nothing is read back."""
+        factors = Factors(self.layout, self.layout.to_factors(x))
+        _, gradient = self._sum_parts(samples, factors, self._free)
+        constraints = [factor.constraints for factor in self.layout.factors]
+        if self.layout.structure.is_penalised:
+            cost = penalty(factors.moments)
+            self.add_penalties(gradient, factors, cost, self._free)
+            constraints = cost.constraints
+        self.layout.apply_chain_rule(gradient, x)
+        return gradient, constraints
+
+    def losses(self, factors: Factors) -> np.ndarray:
+        """Each tensor's loss, unweighted."""
+        return self._losses(self.sums(self._parts, factors), factors.moments)
+
+    def loss_gradient(self, factors: Factors, wanted: Collection[int]) -> Array:
+        """The gradient of the weighted losses in the factors that are wanted. In the others it is zero."""
+        _, gradient = self._sum_parts(self._parts, factors, wanted)
+        self._add_closed_forms(gradient, factors, wanted)
+        return gradient
+
+    def sums(self, parts: Parts, factors: Factors) -> np.ndarray:
+        """Other sums than the losses, one for each tensor, weighted."""
+        return factors.add_up(self._sum_parts(parts, factors, ())[0])
+
+    def factor_gradient(self, parts: Parts, factors: Factors, n: int) -> Array:
+        """The gradient of weighted sums in the rows that are owned here of one factor."""
+        partial = self.backend.zeros(factors.local[n].shape)
+        users = [own if n in modes else () for own, modes in zip(parts, self.layout.modes, strict=True)]
+        self._run(users, factors, [partial if m == n else None for m in range(len(factors.local))])
+        return self.layout.exchanges[n].fold(partial)
+
+    def closed_form(self, segment: Segment, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+        """`Q` and `c`, where `rows @ Q + c` is the gradient of the sums over zeros that have a closed form."""
+        quadratic = np.zeros((moments.rank, moments.rank))
+        linear = np.zeros(moments.rank)
+        for t in segment.tensors:
+            if (term := self.terms[t]).zero_sum:
+                grams, sums = moments.product(t, without=segment.factor)
+                if term.zero_sum == "squares":
+                    quadratic += 2 * term.weight * grams
+                else:
+                    linear += term.weight * sums
+        return quadratic, linear
+
+    def add_penalties(self, gradient: Array, factors: Factors, cost: Penalty, wanted: Collection[int]) -> None:
+        """Adds the gradient of the smooth penalties."""
+        for n in wanted:
+            if cost.constraints[n].smooth:
+                _add_gradient(gradient[self.layout.rows[n]], cost.constraints[n], factors[n], self.backend)
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return [term.parts for term in self.terms]
+
+    @cached_property
+    def _free(self) -> list[int]:
+        return [n for n, factor in enumerate(self.layout.factors) if not factor.is_fixed]
+
+    def _sum_parts(self, parts: Parts, factors: Factors, wanted: Collection[int]) -> tuple[list[Array], Array]:
+        if not wanted:
+            return self._run(parts, factors, [None] * len(factors.local)), None
+        exchange = self.layout.exchange
+        partial = self.backend.zeros((exchange.local_rows, factors.buffer.shape[1]))
+        sums = self._run(parts, factors, [g if n in wanted else None for n, g in enumerate(exchange.split(partial))])
+        return sums, exchange.fold(partial)
+
+    def _run(self, parts: Parts, factors: Factors, gradients: Sequence[Array | None]) -> list[Array]:
+        local = factors.local
+        start = time.perf_counter()
+        sums = [
+            sum(part.add([local[n] for n in modes], [gradients[n] for n in modes], term.weight) for part in own)
+            for term, modes, own in zip(self.terms, self.layout.modes, parts, strict=True)
+        ]
+        self.work.kernel_seconds += time.perf_counter() - start
+        return sums
+
+    def _losses(self, weighted_sums: np.ndarray, moments: Moments) -> np.ndarray:
+        losses = weighted_sums / [term.weight for term in self.terms]
+        for t, term in enumerate(self.terms):
+            if term.zero_sum == "squares":
+                losses[t] += term.data.stats.sum_of_squares + moments.product(t)[0].sum()
+            elif term.zero_sum == "total":
+                losses[t] += moments.product(t)[1].sum()
+        return losses
+
+    def _add_closed_forms(self, gradient: Array, factors: Factors, wanted: Collection[int]) -> None:
+        if not any(term.zero_sum for term in self.terms):
+            return
+        segments = [segment for n in wanted for segment in self.layout.segments_of[n]]
+        forms = [self.closed_form(segment, factors.moments) for segment in segments]
+        on_device = self.backend.to_device(*(array for form in forms for array in form))
+        for k, (segment, (quadratic, linear)) in enumerate(zip(segments, forms, strict=True)):
+            if quadratic.any():
+                add_products(self.backend, gradient[segment.rows], (factors.buffer[segment.rows], on_device[2 * k]))
+            if linear.any():
+                gradient[segment.rows] += on_device[2 * k + 1]
+
+
+def _add_gradient(target: Array, constraints: Constraints, rows: Array, backend: Backend) -> None:
+    def of_piece(part: slice) -> None:
+        target[part] += constraints.gradient(rows[part])
+
+    backend.over_pieces(of_piece, *rows.shape)

@@ -1,0 +1,131 @@
+"""An approximate inverse Hessian that acts row by row, and so needs no communication.
+
+For least squares it is exact for each factor on its own. For square roots it is the scaling of EM.
+"""
+
+import numpy as np
+
+from hpctensor.cp.factors import Moments, Segment
+from hpctensor.objective.objective import Objective, Point
+from hpctensor.objective.term import Term
+from hpctensor.tensor import Array
+
+_DAMPING = 1e-4
+_LOWEST_LEVEL = 1e-9
+
+
+class Preconditioner:
+    def __init__(self, objective: Objective, point: Point, row_scale: Array | None) -> None:
+        self._objective, self._row_scale = objective, row_scale
+        layout = objective.layout
+        on_host = [_coefficients(objective, point, segment) for segment in layout.segments]
+        uploaded = iter(objective.backend.to_device(*(array for own in on_host for array in own)))
+        self._inverses: list[Array | None] = []
+        self._diagonals: list[Array] = []
+        for segment, own in zip(layout.segments, on_host, strict=True):
+            matrix, *vectors = (next(uploaded) for _ in own)
+            if layout.factors[segment.factor].sqrt_parametrized:
+                self._inverses.append(None)
+                self._diagonals.append(_root_curvature(objective, point, segment, matrix, vectors))
+            else:
+                self._inverses.append(matrix)
+                self._diagonals.append(vectors[0])
+
+    def apply(self, piece: Array, first_row: int, result: Array) -> None:
+        """Adds to `result` its product with a piece of a vector."""
+        layout = self._objective.layout
+        products = layout.backend.products((layout.size, piece.shape[1]))
+        if self._row_scale is not None:
+            piece = piece * self._row_scale[first_row : first_row + len(piece)]
+        for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
+            start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
+            if start >= stop:
+                continue
+            within = slice(start - first_row, stop - first_row)
+            if inverse is not None:
+                products.add_product(result[within], piece[within], inverse)
+            else:
+                result[within] += piece[within] / diagonal[start - segment.rows.start : stop - segment.rows.start]
+
+    def diagonal(self, segment: Segment) -> Array:
+        """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
+        diagonal = self._diagonals[segment.number]
+        return diagonal if self._row_scale is None else diagonal / self._row_scale[segment.rows]
+
+
+def row_scale(objective: Objective) -> Array | None:
+    """A row with few observed cells has little curvature, and can take a longer step."""
+    if not any(term.data.stats.missing for term in objective.terms):
+        return None
+    coverage, tensors = np.zeros((2, objective.layout.size, 1))
+    for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
+        stats = term.data.stats
+        for n, observed in zip(modes, term.data.row_coverage, strict=True):
+            coverage[objective.layout.rows[n], 0] += observed * (stats.cells / stats.observed)
+            tensors[objective.layout.rows[n]] += 1
+    return objective.backend.to_device(tensors / np.maximum(coverage, 1e-3))[0]
+
+
+def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
+    """Damped in proportion to the diagonal, so that the components' scales do not matter. Dead ones get 0."""
+    diagonal = hessian.diagonal(axis1=-2, axis2=-1)
+    scale = (diagonal > 0) / np.sqrt(np.maximum(diagonal, 1e-300))
+    rows, columns = scale[..., None], scale[..., None, :]
+    return rows * np.linalg.inv(rows * hessian * columns + damping * np.eye(hessian.shape[-1])) * columns
+
+
+def loss_hessian(objective: Objective, moments: Moments, segment: Segment) -> np.ndarray:
+    """A row's Hessian under the losses whose models are real."""
+    hessian = np.zeros((moments.rank, moments.rank))
+    for t in segment.tensors:
+        if not (term := objective.terms[t]).loss.nonnegative:
+            hessian += _strength(term) * moments.product(t, without=segment.factor)[0]
+    return hessian
+
+
+def row_hessian(objective: Objective, point: Point, segment: Segment) -> np.ndarray:
+    """The same with the smooth penalties. A fixed factor gets zeros, so that `damped_inverse` leaves it alone."""
+    curvature = point.penalty.constraints[segment.factor].curvature(point.moments.rank)
+    hessian = loss_hessian(objective, point.moments, segment) + np.diag(curvature)
+    return hessian * (not objective.layout.factors[segment.factor].is_fixed)
+
+
+def _coefficients(objective: Objective, point: Point, segment: Segment) -> list[np.ndarray]:
+    """A matrix and some vectors: the inverse Hessian and the diagonal, or what `_root_curvature` takes."""
+    layout, n = objective.layout, segment.factor
+    if not layout.factors[n].sqrt_parametrized:
+        hessian = row_hessian(objective, point, segment)
+        for t in segment.tensors:
+            # Where a constraint rules out square roots, the loss is taken to curve as it does at its baseline.
+            if (term := objective.terms[t]).loss.nonnegative and not layout.factors[n].is_fixed:
+                hessian += _strength(term) / term.scales.baseline * point.moments.product(t, without=n)[0]
+        return [damped_inverse(hessian, _DAMPING), hessian.diagonal()]
+    arrays = [abs(loss_hessian(objective, point.moments, segment))]
+    for t in segment.tensors:
+        if (term := objective.terms[t]).loss.nonnegative:
+            sums = point.moments.product(t, without=n)[1]
+            rows = len(layout.spans[t][layout.modes[t].index(n)])
+            arrays += [_strength(term) * sums, sums * rows / (term.data.stats.cells * term.scales.baseline)]
+    return arrays
+
+
+def _root_curvature(objective: Objective, point: Point, segment: Segment, hessian: Array, vectors: list) -> Array:
+    """The second derivative in each square root: four times the denominator of its multiplicative update."""
+    roots = point.x[segment.rows]
+    terms = [objective.terms[t] for t in segment.tensors]
+    denominator: Array = 1e-30
+    if (constraints := point.penalty.constraints[segment.factor]).smooth:
+        denominator = denominator + np.maximum(constraints.gradient(np.square(roots)), 0)
+    if not all(term.loss.nonnegative for term in terms):
+        denominator = denominator + np.square(roots) @ hessian
+    positive = [term for term in terms if term.loss.nonnegative]
+    for term, addend, to_level in zip(positive, vectors[::2], vectors[1::2], strict=True):
+        if term.scales.stiffening:
+            level = np.maximum(np.square(roots) @ to_level, _LOWEST_LEVEL)
+            addend = addend * level[:, None] ** term.scales.stiffening
+        denominator = denominator + addend
+    return np.broadcast_to(4 * denominator, roots.shape)
+
+
+def _strength(term: Term) -> float:
+    return term.weight * term.scales.stiffness * (term.data.stats.observed / term.data.stats.cells)

@@ -1,0 +1,51 @@
+"""Ways to update a stream's factors from a slice, and the choice among them."""
+
+from hpctensor.config import Config, StreamConfig
+from hpctensor.config.stream import STREAM_METHODS
+from hpctensor.errors import InputError
+from hpctensor.streaming.methods.gradient_steps import OnlineGCP, OnlineSGD, Rehearsal
+from hpctensor.streaming.methods.running_sums import RunningSums, can_be_summed
+from hpctensor.streaming.model import StreamModel, Updater
+
+UPDATERS: dict[str, type[Updater]] = {
+    "running_sums": RunningSums,
+    "rehearsal": Rehearsal,
+    "online_gcp": OnlineGCP,
+    "online_sgd": OnlineSGD,
+}
+
+_SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN = 100, 20
+_FEWEST_WARMUP_SLICES = 10
+
+
+def stream_settings(config: Config) -> StreamConfig:
+    """The keys under `stream`, with the length of the warm-up settled."""
+    if config.stream is None:
+        raise InputError("stream.mode: this key is needed. Name the mode along which slices arrive, as in {mode: day}.")
+    if config.exchange != "auto":
+        raise InputError("exchange would be ignored, since in a stream every process needs all the rows. Remove it.")
+    if any(constraint.is_fixed for constraint in config.constraints.get(config.stream.mode, [])):
+        raise InputError(f"constraints.{config.stream.mode}: the streamed mode cannot be fixed. Remove that.")
+    warmup = config.stream.warmup
+    if warmup == 0 and not config.starts_from_model:
+        raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")
+    if warmup is None:
+        warmup = 0 if config.starts_from_model else max(config.rank, _FEWEST_WARMUP_SLICES)
+    return config.stream.model_copy(update={"warmup": warmup})
+
+
+def resolve(given: StreamConfig, model: StreamModel, entries_per_slice: float) -> StreamConfig:
+    """`auto` is the first method that suits the tensors and uses every key given."""
+    unsuited = [tensor.name for tensor in model.tensors if not can_be_summed(tensor)]
+    if given.method == "running_sums" and unsuited:
+        raise InputError(
+            f"stream.method: running_sums cannot take tensor {unsuited[0]}. It is for losses of nonnegative models, "
+            "and for least squares with few missing cells. Use auto."
+        )
+    methods = [method for method in STREAM_METHODS if not given.keys_ignored_by(method)]
+    method = given.method if given.method != "auto" else next(m for m in methods if m != "running_sums" or not unsuited)
+    unknowns = model.rank * sum(map(model.length, model.spatial))
+    memory = max(_SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN * unknowns / max(entries_per_slice, 1))
+    decay = 1 - float(f"{1 / memory:.1g}")
+    defaults = {key: decay if value is None else value for key, value in STREAM_METHODS[method].items()}
+    return given.model_copy(update=defaults | given.model_dump(exclude_none=True) | {"method": method})

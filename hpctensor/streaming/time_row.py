@@ -1,0 +1,115 @@
+"""A slice's time row, with the other factors fixed: projected Newton steps on `rank` unknowns."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctensor.backends.reference import NumpyBackend
+from hpctensor.cp.constraints import Constraints
+from hpctensor.cp.ktensor import khatri_rao_rows
+from hpctensor.objective.objective import Objective
+from hpctensor.objective.sums import OverEntries
+from hpctensor.solvers.preconditioner import damped_inverse
+from hpctensor.streaming.model import StreamModel
+
+_MOST_STEPS, _MOST_TRIALS = 60, 25
+_TOLERANCE = 1e-9
+_DIFFERENCE = 1e-5
+# In usual time rows: how far a step may go where the loss has next to no curvature.
+_REACH = 10
+_HOST = NumpyBackend(np.dtype(float))
+
+
+class _Quadratic(NamedTuple):
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+
+def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) -> np.ndarray:
+    """The row with the least objective, starting from `usual`. Collective."""
+    if all(
+        not term.data.stats.listed and (not term.data.stats.zeros or term.loss.favours_zero) for term in objective.terms
+    ):
+        return np.zeros_like(usual)
+    comm = model.comm
+    constraints = model.penalty(backend=_HOST).constraints[model.time]
+    at = _RowObjective(objective, model, constraints)
+    # The first process steers, and the others only add their cells: apart, their steps could round differently.
+    if comm.is_root:
+        row = _newton(lambda row: at(comm.broadcast(row)), usual, constraints)
+        comm.broadcast(None)
+        return comm.broadcast(row)
+    while (row := comm.broadcast(usual)) is not None:
+        at(row)
+    return comm.broadcast(usual)
+
+
+def _newton(at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints) -> np.ndarray:
+    row, here = usual, at(usual)
+    least_gain = _TOLERANCE * (row @ here.hessian @ row + abs(row) @ abs(here.gradient))
+    for _ in range(_MOST_STEPS):
+        slope, low, high = constraints.piece(row, here.gradient)
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        gradient = here.gradient + slope
+        # Those that their own Newton step would take to the end of their piece go straight there.
+        direction = np.where(gradient < 0, high, low) - row
+        with np.errstate(invalid="ignore"):
+            free = ~(abs(direction) * here.hessian.diagonal() <= abs(gradient))
+        damping = np.diag(abs(gradient) / (_REACH * (abs(usual).max() + abs(row))))
+        direction[free] = -damped_inverse((here.hessian + damping)[free][:, free], 1e-12) @ gradient[free]
+        for trial in range(_MOST_TRIALS):
+            moved = np.minimum(np.maximum(row + direction / 2**trial, low), high)
+            if -gradient @ direction / 2**trial <= least_gain:
+                return row if trial else moved
+            if (there := at(moved)).value < here.value:
+                break
+        else:
+            break
+        row, here = moved, there
+    return row
+
+
+class _RowObjective:
+    """The objective as a function of the time row alone, up to a constant, with its derivatives."""
+
+    def __init__(self, objective: Objective, model: StreamModel, constraints: Constraints) -> None:
+        self._model, self._constraints = model, constraints
+        [segment] = model.layout.segments_of[model.time]
+        self._quadratic, self._linear = objective.closed_form(segment, model.factors.moments)
+        self._parts = []
+        for term, tensor, modes in zip(objective.terms, model.tensors, model.layout.modes, strict=True):
+            others = [k for k, n in enumerate(modes) if n != model.time]
+            for part in term.parts:
+                assert isinstance(part, OverEntries) and part.cells is not None
+                if len(part.cells):
+                    factors = [model.factors.local[modes[k]] for k in others]
+                    design = khatri_rao_rows(factors, [part.cells.coords[k] for k in others])
+                    self._parts.append((term, tensor.typical, part, design, part.cells.values))
+
+    def __call__(self, row: np.ndarray) -> _Quadratic:
+        """Where the loss is concave in a cell, that cell adds nothing to the Hessian. Collective."""
+        backend, rank = self._model.backend, len(row)
+        sums = backend.xp.zeros((rank + 2, rank))
+        on_device = backend.xp.asarray(row)
+        with np.errstate(all="ignore"):
+            for term, typical, part, design, x in self._parts:
+                m = design @ on_device
+                step = _DIFFERENCE * (m + term.loss.epsilon if term.loss.nonnegative else abs(m) + typical)
+                slope = part.integrand.slope(x, m)
+                curvature = (part.integrand.slope(x, m + step) - slope) / step
+                curvature = curvature if term.zero_sum else np.maximum(curvature, 0)
+                weight = term.weight * part.scale
+                sums[0, 0] += weight * part.integrand.value(x, m).sum()  # type: ignore[misc]
+                sums[1] += weight * (slope @ design)
+                sums[2:] += weight * ((design.T * curvature) @ design)
+        sums = self._model.comm.sum(backend.to_host(sums))
+        value = sums[0, 0] + (self._quadratic @ row / 2 + self._linear) @ row
+        gradient = sums[1] + self._quadratic @ row + self._linear
+        hessian = sums[2:] + self._quadratic
+        if self._model.structure.is_penalised:
+            value += sum(each.value(row[None]).sum() for each in self._constraints if each.is_penalty)
+            gradient += np.ravel(self._constraints.gradient(row[None]))
+            hessian += np.diag(self._constraints.curvature(rank))
+        return _Quadratic(value, gradient, hessian)
