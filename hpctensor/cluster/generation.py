@@ -58,7 +58,7 @@ class Recipe:
         return [self.lengths[mode] for mode in self.tensors[name].modes]
 
     def check(self, comm: Communicator) -> None:
-        """Local: nodes may differ in memory."""
+        """Refuses sizes that cannot be drawn. Each process judges for itself, since nodes may differ in memory."""
         for mode, rows in self.lengths.items():
             if not 1 <= rows <= MAX_ROWS:
                 raise InputError(f"{mode} would have {rows:,} rows. Give a mode 1 to {MAX_ROWS:,}.")
@@ -136,8 +136,9 @@ def generate_files(
     comm: Communicator,
     report: Callable[[str, int], None],
 ) -> dict[str, Any]:
-    """Collective. `report` hears of a tensor's name and the number of its nonzeros drawn so far.
+    """Draws and writes the tensors, on all the processes together.
 
+    `report` hears of a tensor's name and the number of its nonzeros drawn so far.
     No file among `inputs` is ever replaced.
     """
     check_tensor_name(output)

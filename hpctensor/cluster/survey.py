@@ -72,7 +72,7 @@ def survey_launcher() -> Launcher:
 
 
 def survey_process(comm: Communicator, mpi: dict[str, Any] | None) -> Process:
-    """Collective."""
+    """What this process runs on. Every process has to call it."""
     obstacle = gpu_obstacle()
     gpus = {} if obstacle else visible_gpus()
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")

@@ -76,14 +76,14 @@ def _has_run_before(config: Config) -> bool:
 
 
 def choose_backend(config: Config, threads: int, comm: Communicator) -> Backend:
-    """Collective. `auto` will take GPUs once their back end has been run on one."""
+    """Makes the back end on every process. `auto` will take GPUs once their back end has been run on one."""
     name = "cpu" if config.backend == "auto" else config.backend
     with comm.agreement():
         return make_backend(name, config.dtype, threads, comm.index_on_node)
 
 
 def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> None:
-    """Collective. It comes before anything as long as a factor is allocated."""
+    """Refuses on every process a problem that would not fit, before anything as long as a factor is allocated."""
     listed = comm.sum([sum(map(len, tensor.chunks)) for tensor in dataset.tensors]).tolist()
     rows = dict.fromkeys(dataset.labels, 0)
     held = 0
