@@ -336,7 +336,13 @@ def write_first_layout_files(logs):
     logs.write("4.csv", rows(4, first=1) + rows(1, count=1))
 
 
-@pytest.mark.parametrize("change", ["none", "moved", "rotated", "unpacked"])
+@pytest.mark.parametrize(
+    ("change", "in_any_job"),
+    [
+        *((change, "alone") for change in ("none", "moved", "rotated", "unpacked")),
+        pytest.param("moved", "job", marks=pytest.mark.mpi),
+    ],
+)
 def test_a_checkpoint_that_knew_files_by_name_goes_on(logs, change, in_any_job):
     def put_checkpoint():
         shutil.copy(Path(__file__).with_name("followed1.checkpoint"), logs.path / "m.h5.checkpoint")
