@@ -245,6 +245,8 @@ class _FollowedTensor:
 
     def _read_replacement(self, file: str, match: Match) -> list[ReadDataset]:
         """Reads a file that has replaced a taken one, if it is all later. Any other could repeat that one's rows."""
+        former = self.log.taken[match.number]
+        former.is_edited |= former.content.head == match.content.head
         rewritten = f"{file} was rewritten after it was taken"
         try:
             datasets = self._read(Path(file))
@@ -252,9 +254,9 @@ class _FollowedTensor:
             raise
         except InputError as error:
             raise InputError(f"{rewritten}, and cannot be read: {error}") from error
-        if self._span(datasets[0])[0] <= self.log.taken[match.number].last:
+        if self._span(datasets[0])[0] <= former.last:
             raise InputError(
-                f"{rewritten}, and may repeat its rows. Give new rows a new name, or append them. "
+                f"{rewritten}, and may repeat its rows. Append new rows, or give them a file of their own. "
                 f"If logs are rotated, have tensors.{self._name}.path match the rotated ones too."
             )
         return datasets

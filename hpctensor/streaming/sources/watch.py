@@ -77,11 +77,15 @@ class Watcher:
         quiet = {name for name, (_, since) in self._changed.items() if _is_quiet(Path(name), now - since)}
         busy = _open_for_writing() if quiet else set()
         finished = {name for name in quiet if os.path.realpath(name) not in busy}
-        names = list(natural_order(self._changed))
-        blocker = next((name for name in names if name not in finished and name not in known), "")
-        self._watch_blocker(blocker, now)
-        names = names[: names.index(blocker)] if blocker else names
-        return [(name, self.present[name]) for name in names if name in finished]
+        ready: list[tuple[str, Stamp]] = []
+        blockers: list[str] = []
+        for name in natural_order(self._changed):
+            if name not in finished:
+                blockers += [name] * (name not in known)
+            elif all(_is_rotated(name, blocker) for blocker in blockers):
+                ready.append((name, self.present[name]))
+        self._watch_blocker(blockers[0] if blockers else "", now)
+        return ready
 
     def _watch_blocker(self, name: str, now: float) -> None:
         if name != self._blocker:
@@ -124,6 +128,8 @@ class TakenFile:
     """The digests of shorter copies."""
     last: float = -math.inf
     """The position of its latest slice."""
+    is_edited: bool = False
+    """Whether a file that begins alike has replaced it. That one is refused under any name that it gets later."""
     rows: int = 0
     late: int = 0
     stray: int = 0
@@ -195,6 +201,9 @@ class FileLog:
                 other = Path(self.taken[number].name)
                 if other != path and content.digest in _digests(other, place, [content.size], to_end=False).values():
                     return match("part", number)
+        for number in sorted(alike):
+            if self.taken[number].is_edited:
+                return Match(content, "replaces", number)
         number = self.numbers.get(name, self._packed_by_crc(name))
         if number is not None:
             former = self.taken[number]
@@ -322,6 +331,11 @@ def _running(digest: Any, file: IO[bytes], sizes: Iterable[int], to_end: bool = 
         if position < size:
             break
     return digests
+
+
+def _is_rotated(name: str, log: str) -> bool:
+    """Whether a name is one such as events.csv.1, which comes after its log's although its rows come before."""
+    return name.startswith(log) and not name[len(log)].isalnum()
 
 
 def _is_quiet(path: Path, seconds_unchanged: float) -> bool:

@@ -164,6 +164,13 @@ def test_a_file_that_is_open_or_in_mid_line_waits_and_holds_later_ones_back(tmp_
     assert len(watcher.ready({})) == 1
 
 
+def test_a_log_that_is_kept_open_does_not_hold_back_its_rotated_files(tmp_path):
+    for name in ("log.1", "log2"):
+        (tmp_path / name).write_text("a\n")
+    with (tmp_path / "log").open("w"):
+        assert [name for name, _ in watch.Watcher([tmp_path / "*"], [], print).ready({})] == [str(tmp_path / "log.1")]
+
+
 def test_a_rewritten_file_is_named_and_not_counted_twice(folder, follow):
     model, notices = follow(
         [("a.csv", HEADER + rows(0, 1, 2, 3)), lambda: (folder / "in/a.csv").write_text(HEADER * 999)]

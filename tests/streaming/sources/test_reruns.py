@@ -143,6 +143,8 @@ def test_a_file_that_is_edited_is_not_counted_again(logs, has_backup):
         shutil.copy(logs / "a.csv", logs / "a.csv.bak")
     logs.write("a.csv", rows(1, 2) + rows(3, first=1))
     assert logs.run() == 60 and "a.csv was rewritten" in logs.notices[-1]
+    compress(logs / "a.csv")
+    assert logs.run() == 60 and "a.csv.gz was rewritten" in logs.notices[-1]
 
 
 def test_a_name_that_is_used_again_for_later_slices_is_a_new_file(logs):
