@@ -73,6 +73,6 @@ def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(comm, backen
 def test_no_process_holds_a_whole_tensor_or_a_whole_long_factor(comm):
     rng, shape = np.random.default_rng(comm.index), (5, 30_000, 90_000)
     rig = Rig(Share(rng.integers(0, shape, (5000, 3)), np.ones(5000), shape), comm)
-    assert [factor.ownership.route for factor in rig.layout.factors] == ["allreduce", "alltoallv", "alltoallv"]
-    assert sum(len(tile.values) for tile in rig.problem.tensors[0].listed) < 5100
-    assert all(len(factor.ownership.local) < 5100 for factor in rig.layout.factors)
+    assert [each.route for each in rig.layout.ownership] == ["allreduce", "alltoallv", "alltoallv"]
+    assert sum(len(tile.values) for tile in rig.objective.terms[0].data.listed) < 5100
+    assert all(len(each.local) < 5100 for each in rig.layout.ownership)
