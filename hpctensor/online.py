@@ -85,7 +85,7 @@ class Stream:
 
     def __len__(self) -> int:
         """The slices taken so far."""
-        return len(self._tracker.ledger) + len(self._tracker.waiting)
+        return len(self._tracker.log) + len(self._tracker.waiting)
 
     def update(self, data: Any, label: Any = None) -> Report | None:
         """Takes the next slice, and returns its report, or None while the warm-up waits for more.

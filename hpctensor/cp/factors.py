@@ -155,7 +155,10 @@ class Moments:
 
 
 class Factors:
-    """A buffer with its moments, and with the rows that the local entries touch. Its methods are collective."""
+    """A buffer with its moments, and with the rows that the local entries touch.
+
+    Its methods are collective, and so is the first use of `local` and of `moments`.
+    """
 
     def __init__(self, layout: Layout, buffer: Array) -> None:
         self.layout, self.buffer = layout, buffer

@@ -25,7 +25,7 @@ def stream_result(
 ) -> Ktensors:
     """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
     assert tracker.start is not None
-    model, log = tracker.model, tracker.ledger
+    model, log = tracker.model, tracker.log
     components, labels = _components(tracker)
     series = log.series | ({"global_loss": global_losses[0]} if global_losses else {})
     tensors = []
@@ -85,8 +85,8 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
     for n, factor in enumerate(model.structure.factors):
         own = model.layout.spread(n, model.factors[n])
         if n == model.time:
-            labels[factor.name] = label_array(tracker.ledger.labels)
-            rows = tracker.ledger.time_rows.astype(model.backend.dtype)
+            labels[factor.name] = label_array(tracker.log.labels)
+            rows = tracker.log.time_rows.astype(model.backend.dtype)
             ids = np.arange(comm.index, len(rows), comm.size)
             own = SpreadRows(rows[ids], ids, len(rows), comm)
         elif not factor.is_weights:

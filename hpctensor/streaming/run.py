@@ -88,12 +88,12 @@ def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) ->
     for piece in replay.slices():
         tracker.screen(piece)
     seconds_reading = time.perf_counter() - began
-    for piece in replay.slices(len(tracker.ledger) + len(tracker.waiting)):
+    for piece in replay.slices(len(tracker.log) + len(tracker.waiting)):
         listener.report_all(tracker.update(piece))
         if checkpointer.check():
             break
     listener.report_all(tracker.warm_up())
-    per_slice = np.full(len(tracker.ledger), np.nan)
+    per_slice = np.full(len(tracker.log), np.nan)
     totals = np.zeros(len(tracker.outlines))
     for number, piece in zip(range(len(per_slice)), replay.slices(), strict=False):
         objective, losses = tracker.losses(piece, number)
@@ -111,7 +111,7 @@ class Follower:
         self._listener = listener
         self._files = FollowedFiles(tracker, checkpointer.resume_following(), listener.notify)
         checkpointer.parts[FOLLOWED] = self._files.freeze
-        self._published = len(tracker.ledger)
+        self._published = len(tracker.log)
         self._seconds_reading = 0.0
 
     def follow(self, idle: float) -> Ktensors:
@@ -136,7 +136,7 @@ class Follower:
                 has_taken = True
                 if self._checkpointer.check():
                     # With nowhere to save, the run winds up with the model that it has, which needs a slice.
-                    if not (len(self._tracker.ledger) or self._tracker.waiting):
+                    if not (len(self._tracker.log) or self._tracker.waiting):
                         self._close_slices(is_over=True)
                     return
             seconds = time.monotonic() - began
@@ -175,8 +175,8 @@ class Follower:
     def _publish(self) -> None:
         """Writes the result. Call it after a checkpoint, or a kill would leave an output that blocks a rerun."""
         tracker = self._tracker
-        if tracker.config.output and len(tracker.ledger) > self._published:
-            self._published = len(tracker.ledger)
+        if tracker.config.output and len(tracker.log) > self._published:
+            self._published = len(tracker.log)
             try:
                 write_model(tracker.config.output, self._result(), tracker.comm, overwrite=True)
             except InputError as error:

@@ -78,13 +78,14 @@ class _RowObjective:
         self._model, self._constraints = model, constraints
         [segment] = model.layout.segments_of[model.time]
         self._quadratic, self._linear = objective.closed_form(segment, model.factors.moments)
+        local = model.factors.local
         self._parts = []
         for term, tensor, modes in zip(objective.terms, model.tensors, model.layout.modes, strict=True):
             others = [k for k, n in enumerate(modes) if n != model.time]
             for part in term.parts:
                 assert isinstance(part, OverEntries) and part.cells is not None
                 if len(part.cells):
-                    factors = [model.factors.local[modes[k]] for k in others]
+                    factors = [local[modes[k]] for k in others]
                     design = khatri_rao_rows(factors, [part.cells.coords[k] for k in others])
                     self._parts.append((term, tensor.typical, part, design, part.cells.values))
 

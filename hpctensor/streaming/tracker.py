@@ -48,7 +48,7 @@ class Tracker:
         self.standardizations: dict[str, Standardization] = {}
         self.book = LabelBook()
         self._detector = AnomalyDetector()
-        self.ledger = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
+        self.log = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
         self.waiting: list[Slice] = []
         self._filled: list[list[str]] = []
         """For each waiting slice, the tensors that have cells in it."""
@@ -109,7 +109,7 @@ class Tracker:
     def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
         """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
         objective = self.model.objective_of(piece, derive_key(self._key, number, 1))
-        self.model.set_time_row(self.ledger.time_rows[number])
+        self.model.set_time_row(self.log.time_rows[number])
         return objective, objective.losses(self.model.factors)
 
     def freeze(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Tracker:
             "usual": self._usual,
             "updater": self._updater.freeze(),
             "recent": self._detector.recent,
-            "ledger": vars(self.ledger),
+            "ledger": vars(self.log),
         }
 
     def thaw(self, frozen: dict[str, Any]) -> None:
@@ -149,11 +149,11 @@ class Tracker:
         self._updater.thaw(frozen["updater"])
         self._usual = frozen["usual"]
         self._detector.recent = frozen["recent"]
-        self.ledger = SliceLog(**frozen["ledger"])
+        self.log = SliceLog(**frozen["ledger"])
         if "time_sums" in frozen:
             self.model.time_sums = frozen["time_sums"]
         else:
-            self._count_time_rows([self._usual, *self.ledger.time_rows])
+            self._count_time_rows([self._usual, *self.log.time_rows])
 
     def _check_all_seen(self) -> None:
         if unseen := [name for name in self.config.tensors if name not in self.outlines]:
@@ -209,7 +209,7 @@ class Tracker:
 
     def _advance(self, piece: Slice) -> Report:
         began = time.perf_counter()
-        model, number = self.model, len(self.ledger)
+        model, number = self.model, len(self.log)
         model.grow(piece.lengths)
         objective = model.objective_of(piece, derive_key(self._key, number))
         row = solve_time_row(objective, model, self._usual)
@@ -241,7 +241,7 @@ class Tracker:
             "cells": verdict[1],
             "seconds": 0.0 if began is None else float(self.comm.max([time.perf_counter() - began])[0]),
         }
-        self.ledger.add(report, row, objective.terms, losses)
+        self.log.add(report, row, objective.terms, losses)
         return report
 
 

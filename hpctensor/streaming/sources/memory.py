@@ -74,7 +74,7 @@ def _array(name: str, source: Source, tracker: Tracker) -> Dataset:
 
 
 def _checked(label: Any, tracker: Tracker) -> Any:
-    earlier = [piece.label for piece in tracker.waiting] or tracker.ledger.labels
+    earlier = [piece.label for piece in tracker.waiting] or tracker.log.labels
     label = len(earlier) if label is None else label.item() if isinstance(label, np.number) else label
     label = label if isinstance(label, int | float) else getattr(label, "isoformat", label.__str__)()
     if earlier and isinstance(label, str) != isinstance(earlier[-1], str):
