@@ -8,8 +8,8 @@ import numpy as np
 
 import hpctensor as ht
 from hpctensor.backends.choice import make_backend
+from hpctensor.config.request import load_config
 from hpctensor.fitting.problem import build_objective, structure_of
-from hpctensor.fitting.request import load_config
 from hpctensor.fitting.starts import marginal_factors
 from hpctensor.io.cells import combined
 from hpctensor.io.dataset import read_dataset

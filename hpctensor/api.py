@@ -7,10 +7,10 @@ from typing import Any
 
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
+from hpctensor.config.request import load_config
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
-from hpctensor.fitting.request import load_config
 from hpctensor.fitting.resources import claimed_files, discard_checkpoint
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.io.models import read_model

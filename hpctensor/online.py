@@ -10,11 +10,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from threadpoolctl import ThreadpoolController
 
-from hpctensor.config import StreamConfig
-from hpctensor.config.values import Duration
+from hpctensor.config.fields import Duration
+from hpctensor.config.request import load_stream_config
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.request import load_config
 from hpctensor.fitting.resources import choose_backend, claimed_files
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.model import Model
@@ -48,7 +47,10 @@ def stream(
     """
     job = job_of(comm)
     with job.abort_on_fault():
-        config, stops = load_config(source, _dotted(rank, settings), job), StopRequests()
+        config, stops = (
+            load_stream_config(source, settings if rank is None else {"rank": rank, **settings}, job),
+            StopRequests(),
+        )
         listener = Listener(progress or _ignore, on_slice or _ignore, warnings.warn if job.is_root else _ignore)
         with stops.listening(*(BATCH_SIGNALS if config.checkpoint_path else ())):
             content = run_stream(config, seconds_to_follow(follow, idle), overwrite, restart, stops, job, listener)
@@ -71,7 +73,7 @@ class Stream:
             source = {"tensors": {"x": {}}} if source is None else source
             if isinstance(source, Mapping) and "stream" not in {*source, *settings}:
                 settings = {"mode": "time", **settings}
-            config = load_config(source, _dotted(rank, settings), self._comm)
+            config = load_stream_config(source, settings if rank is None else {"rank": rank, **settings}, self._comm)
             backend = choose_backend(config, threads_per_process(self._comm), self._comm)
             self._tracker = Tracker(config, backend, StopRequests(), self._comm, _ignore)
             record = claim.enter_context(
@@ -130,11 +132,6 @@ def seconds_to_follow(follow: bool, idle: str | float | None) -> float | None:
         return TypeAdapter(Duration).validate_python(idle) if isinstance(idle, str) else idle
     except ValidationError:
         raise InputError(f"idle: give a duration such as 30s or 10min, not {idle!r}.") from None
-
-
-def _dotted(rank: int | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    dotted = {f"stream.{key}" if key in StreamConfig.model_fields else key: value for key, value in settings.items()}
-    return dotted if rank is None else {"rank": rank, **dotted}
 
 
 def _ignore(_: Any) -> None:

@@ -18,6 +18,7 @@ def _not_a_truth_value(given: Any) -> Any:
 
 
 Word = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
+"""For a choice among words, in any letter case."""
 Number = BeforeValidator(_not_a_truth_value)
 Count = Annotated[int, Field(gt=0, lt=2**63), Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from hpctensor.backends.choice import make_backend
+from hpctensor.config.request import load_config
 from hpctensor.fitting.problem import build_objective, structure_of
-from hpctensor.fitting.request import load_config
 from hpctensor.io.dataset import read_dataset
 from hpctensor.solvers import SOLVERS, resolve
 

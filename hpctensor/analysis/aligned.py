@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hpctensor.analysis.recorded import recorded_sources, recorded_standardization
+from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, match_rows
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor

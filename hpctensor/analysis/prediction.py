@@ -11,12 +11,12 @@ import polars as pl
 
 from hpctensor.analysis.queries import rows_in_table
 from hpctensor.analysis.recorded import one_tensor, recorded_sources
+from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors, values_at
-from hpctensor.errors import InputError
-from hpctensor.io.files import format_of, open_bytes, reading
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import format_of, open_bytes
 from hpctensor.io.labels import are_indices
 from hpctensor.io.models.labelled_csv import label_series
-from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
 
 

@@ -12,6 +12,7 @@ from hpctensor.analysis.aligned import read_aligned
 from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
+from hpctensor.config.request import is_configuration, load_config
 from hpctensor.cp.constraints import Fixed
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
@@ -20,7 +21,6 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Driver, Observer, Progress
 from hpctensor.fitting.problem import build_objective, structure_of
 from hpctensor.fitting.race import solve
-from hpctensor.fitting.request import is_configuration, load_config
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.starts import observed_rows
 from hpctensor.objective.losses import LOSSES

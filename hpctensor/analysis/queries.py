@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.config.modes import Mode
+from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
 from hpctensor.io.labels import as_text, match_rows
-from hpctensor.io.modes import Mode
 from hpctensor.io.reading import Axis
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
 from hpctensor.io.tables.columns import ColumnParser

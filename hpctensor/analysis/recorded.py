@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config, TensorConfig, read_yaml
+from hpctensor.config.request import is_configuration, load_config
+from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
-from hpctensor.fitting.request import is_configuration, load_config
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.files import format_of
-from hpctensor.io.sources import Source
 from hpctensor.objective.losses import LOSSES, Loss
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Standardization

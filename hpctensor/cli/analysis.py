@@ -57,7 +57,7 @@ def select_rank(
         from dataclasses import asdict
 
         from hpctensor.analysis.selection import checked_ranks, try_ranks
-        from hpctensor.fitting.request import load_config
+        from hpctensor.config.request import load_config
         from hpctensor.io.files import stem_of
         from hpctensor.io.outputs import claimed_outputs, whole_file
 
@@ -168,7 +168,7 @@ def _opened_model(
     """Yields the model, with the output claimed for the block. Entering is collective."""
     from hpctensor.analysis.recorded import recorded_sources
     from hpctensor.cli.job import sources_of
-    from hpctensor.fitting.request import is_configuration
+    from hpctensor.config.request import is_configuration
     from hpctensor.io.files import check_compression, format_of
     from hpctensor.io.models import read_model
     from hpctensor.io.outputs import claimed_outputs

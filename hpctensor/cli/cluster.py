@@ -48,7 +48,7 @@ def generate(
     """Draw tensors of counts from a planted model, and save them with that model."""
     with job() as comm:
         from hpctensor.cluster.generation import generate_files, recipe_like, recipe_of_shape
-        from hpctensor.fitting.request import load_config
+        from hpctensor.config.request import load_config
 
         for flag, number in {"--nonzeros": nonzeros, "--longer": longer, "--denser": denser}.items():
             if number is not None and not 0 < number < math.inf:
@@ -99,8 +99,8 @@ def plan(
 ) -> None:
     """Say what a job would hold, send and take, without running it."""
     with job() as comm:
+        from hpctensor.config.request import load_config
         from hpctensor.fitting.estimate import Network, estimate_job
-        from hpctensor.fitting.request import load_config
         from hpctensor.io.dataset import read_dataset
         from hpctensor.parallel.communicator import threads_per_process
 

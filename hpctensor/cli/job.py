@@ -16,7 +16,7 @@ from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.config import Config
-    from hpctensor.io.sources import Source
+    from hpctensor.config.sources import Source
     from hpctensor.parallel.communicator import Communicator
 
 Rank = Annotated[int | None, typer.Option(help="The number of components.")]
@@ -106,7 +106,7 @@ def parse_ranges(text: str, flag: str) -> Iterator[int]:
 
 def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "Config":
     """The configuration of a command that writes a model."""
-    from hpctensor.fitting.request import load_config
+    from hpctensor.config.request import load_config
     from hpctensor.io.files import stem_of
     from hpctensor.io.outputs import check_outputs
 
@@ -117,7 +117,7 @@ def load_run(source: Path, settings: dict[str, Any], comm: "Communicator") -> "C
 
 
 def sources_of(path: Path, assignments: list[str] | None, comm: "Communicator") -> "Mapping[str, Source]":
-    from hpctensor.fitting.request import load_config
+    from hpctensor.config.request import load_config
 
     # Reading needs no rank, so none is asked for.
     return load_config(path, {"rank": 1, **parse_assignments(assignments)}, comm).tensors

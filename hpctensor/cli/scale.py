@@ -58,7 +58,7 @@ def scale(
             read_study,
             write_jobs,
         )
-        from hpctensor.fitting.request import load_config
+        from hpctensor.config.request import load_config
         from hpctensor.io.files import find_files
 
         if source.is_dir():

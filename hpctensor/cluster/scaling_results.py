@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from hpctensor.cluster.scaling_study import Run, Study, write_text
-from hpctensor.errors import InputError
-from hpctensor.io.files import reading
+from hpctensor.errors import InputError, reading
 from hpctensor.io.outputs import claimed_outputs, whole_file
 from hpctensor.parallel.communicator import Communicator
 

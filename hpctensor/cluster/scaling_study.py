@@ -13,8 +13,7 @@ from pathlib import Path
 
 from hpctensor.cluster.launching import run_for
 from hpctensor.config import Config
-from hpctensor.errors import InputError
-from hpctensor.io.files import reading
+from hpctensor.errors import InputError, reading
 from hpctensor.io.outputs import claimed_outputs, whole_file, writing
 from hpctensor.parallel.communicator import Communicator
 

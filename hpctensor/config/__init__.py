@@ -1,7 +1,7 @@
 """The configuration of a run."""
 
 from hpctensor.config.keys import Config, TensorConfig
-from hpctensor.config.parsing import validate
+from hpctensor.config.schema import validate
 from hpctensor.config.stream import StreamConfig
 from hpctensor.config.yaml_text import as_yaml, read_yaml
 

@@ -3,74 +3,79 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-)
+from pydantic import BeforeValidator, Field
 
+from hpctensor.config.fields import AutoCount, AutoDuration, AutoPositive, Duration, Name, Strengths, expecting
+from hpctensor.config.sources import Source
 from hpctensor.config.stream import StreamConfig
-from hpctensor.config.values import (
-    AutoCount,
-    AutoDuration,
-    AutoPositive,
-    ConstraintList,
-    Duration,
-    Init,
-    LossValue,
-    Strengths,
-    expecting,
-)
+from hpctensor.config.values import ConstraintList, Init, LossValue
 from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.ktensor import Ktensors
-from hpctensor.io.sources import Name, Source
 from hpctensor.objective.losses import Gaussian
-from hpctensor.options import Count, Number, Word
+from hpctensor.options import Count, Keys, Number, Word
 from hpctensor.parallel.ownership import Route
 from hpctensor.solvers import SolverConfig
 
 MAX_RANK = 1024
 
 
-class CheckpointConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    every: Duration = 600.0
-    path: Path | None = None
+class CheckpointConfig(Keys):
+    every: Duration = Field(default=600.0, description="The time between two checkpoints.")
+    path: Path | None = Field(
+        default=None, description="The checkpoint file. By default, the output's name and .checkpoint."
+    )
 
 
 class TensorConfig(Source):
-    loss: LossValue = Gaussian()
-    weight: AutoPositive = "auto"
+    loss: LossValue = Field(default=Gaussian(), description="How a cell's misfit is measured.")
+    weight: AutoPositive = Field(
+        default="auto", description="The tensor's weight in the objective. auto gives each tensor an equal say."
+    )
 
 
-class Config(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    rank: Annotated[Count, Field(le=MAX_RANK)]
-    seed: Annotated[int, Number] = 0
-    output: Path | None = None
-    backend: Annotated[Literal["auto", "cpu", "gpu", "numpy"], Word] = "auto"
-    dtype: Annotated[Literal["float64", "float32"], Word] = "float64"
-    nonnegative: Annotated[bool | list[str], expecting("true, false or a list of modes")] = False
-    ridge: Strengths = 0.0
-    l1: Strengths = 0.0
-    constraints: dict[str, ConstraintList] = Field(default_factory=dict)
-    init: Init = "auto"
-    starts: AutoCount = "auto"
+class Config(Keys):
+    rank: Annotated[Count, Field(le=MAX_RANK)] = Field(description="The number of components.")
+    seed: Annotated[int, Number] = Field(
+        default=0, description="The same seed gives the same start, on any number of processes."
+    )
+    output: Path | None = Field(default=None, description="The model file to write.")
+    backend: Annotated[Literal["auto", "cpu", "gpu", "numpy"], Word] = Field(
+        default="auto",
+        description="Where to compute. auto takes a GPU if there is one, and numpy is the slow reference.",
+    )
+    dtype: Annotated[Literal["float64", "float32"], Word] = Field(
+        default="float64", description="The factors' precision. float32 halves their memory."
+    )
+    nonnegative: Annotated[bool | list[str], expecting("true, false or a list of modes")] = Field(
+        default=False, description="Whether factors are kept at 0 or above: for all modes, or for those listed."
+    )
+    ridge: Strengths = Field(
+        default=0.0, description="The strength of the penalty on squares: one number, or one for each mode."
+    )
+    l1: Strengths = Field(
+        default=0.0, description="The strength of the penalty on absolute values: one number, or one for each mode."
+    )
+    constraints: dict[str, ConstraintList] = Field(
+        default_factory=dict, description="For each mode, a constraint or a list of them."
+    )
+    init: Init = Field(default="auto", description="How to start, or the path of a saved model to start from.")
+    starts: AutoCount = Field(default="auto", description="How many starts to try.")
     exchange: Annotated[
-        Literal["auto"] | Route | dict[str, Route],
-        expecting("auto, allreduce, alltoallv, or {mode: one of those two}"),
-    ] = "auto"
-    solver: SolverConfig = SolverConfig()
+        Literal["auto"] | Route | dict[str, Route], expecting("auto, allreduce, alltoallv, or {mode: one of those two}")
+    ] = Field(default="auto", description="How processes exchange rows: for all modes, or for each.")
+    solver: SolverConfig = Field(default=SolverConfig(), description="The method and its options.")
     checkpoint: Annotated[
         CheckpointConfig | None,
         BeforeValidator(lambda given: None if given is False else {} if given is True else given),
-    ] = CheckpointConfig()
-    time_limit: AutoDuration = "auto"
-    tensors: Annotated[dict[Name, TensorConfig], Field(min_length=1)]
-    stream: StreamConfig | None = None
+    ] = Field(default=CheckpointConfig(), description="When and where to write checkpoints. false writes none.")
+    time_limit: AutoDuration = Field(
+        default="auto",
+        description="When to write a checkpoint and stop, as in 90min. auto is the end of the Slurm job.",
+    )
+    tensors: Annotated[dict[Name, TensorConfig], Field(min_length=1)] = Field(
+        description="The tensors, by name. Modes with the same name are coupled."
+    )
+    stream: StreamConfig | None = Field(default=None, description="How slices are taken. Only streams read it.")
 
     @property
     def checkpoint_path(self) -> Path | None:

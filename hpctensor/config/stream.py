@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from hpctensor.config.values import Duration, expecting
-from hpctensor.options import Count, Number, Positive, Strength, Word
+from hpctensor.config.fields import Duration, expecting
+from hpctensor.options import Count, Keys, Number, Positive, Strength, Word
 
 STREAM_METHODS: dict[str, dict[str, Any]] = {
     "running_sums": {"decay": None},
@@ -17,20 +17,28 @@ STREAM_METHODS: dict[str, dict[str, Any]] = {
 """Each method's keys and their defaults, in the order that `auto` prefers. None is chosen from the data."""
 
 
-class StreamConfig(BaseModel):
+class StreamConfig(Keys):
     """A key left as None is chosen from the data, if the method uses it."""
 
-    model_config = ConfigDict(extra="forbid")
-
-    mode: str
-    warmup: Annotated[int, Field(ge=0), Number] | None = None
-    method: Annotated[Literal["auto", "running_sums", "rehearsal", "online_gcp", "online_sgd"], Word] = "auto"
-    decay: Annotated[Positive, Field(le=1)] | None = None
-    window: Annotated[Count, Field(le=10_000)] | None = None
-    history_weight: Strength | None = None
-    steps: Count | None = None
-    rate: Positive | None = None
-    lateness: Annotated[Strength | Duration, expecting("a duration such as 2h, or a number of 0 or more")] = 0.0
+    mode: str = Field(description="The mode along which slices arrive.")
+    warmup: Annotated[int, Field(ge=0), Number] | None = Field(
+        default=None, description="How many slices are fitted at once, before updates begin."
+    )
+    method: Annotated[Literal["auto", "running_sums", "rehearsal", "online_gcp", "online_sgd"], Word] = Field(
+        default="auto", description="How a slice updates the model."
+    )
+    decay: Annotated[Positive, Field(le=1)] | None = Field(
+        default=None, description="What is left of the past's weight after one more slice."
+    )
+    window: Annotated[Count, Field(le=10000)] | None = Field(default=None, description="How many past slices are kept.")
+    history_weight: Strength | None = Field(default=None, description="The past's weight in online_gcp.")
+    steps: Count | None = Field(default=None, description="Adam's steps on each slice.")
+    rate: Positive | None = Field(
+        default=None, description="The length of Adam's steps, as a share of the entries' size."
+    )
+    lateness: Annotated[Strength | Duration, expecting("a duration such as 2h, or a number of 0 or more")] = Field(
+        default=0.0, description="How long a slice stays open, in the data's time."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -1,15 +1,14 @@
-"""The kinds of value that a configuration holds, as users write them."""
+"""Losses, constraints and starts, read from a configuration and written back to one."""
 
 import copy
 import dataclasses
 import hashlib
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import (
@@ -18,33 +17,17 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     ValidationInfo,
-    ValidatorFunctionWrapHandler,
     WithJsonSchema,
-    WrapValidator,
 )
 
 from hpctensor.backends.formulas import spell
 from hpctensor.cp.constraints import CONSTRAINTS, Constraint
 from hpctensor.cp.ktensor import Ktensors
-from hpctensor.io.durations import SECONDS, counted_in
 from hpctensor.objective.losses import LOSSES, Loss
-from hpctensor.options import Count, Positive, Strength
 
 _LOSS_NAME: dict[str, Any] = {"enum": list(LOSSES)}
 _LOSS_WITH_PARAMETER = {"type": "object", "properties": {"name": _LOSS_NAME}, "required": ["name"]}
 _LOSS_FORMS = {"anyOf": [_LOSS_NAME, _LOSS_WITH_PARAMETER | {"additionalProperties": {"type": "number"}}]}
-
-
-def expecting(forms: str) -> WrapValidator:
-    """One message for a key that takes several forms, where pydantic would give one for each."""
-
-    def validate(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(given)
-        except ValidationError:
-            raise ValueError(f"give {forms}, not {given!r}") from None
-
-    return WrapValidator(validate)
 
 
 def _read_loss(given: Any) -> Loss:
@@ -154,23 +137,5 @@ Init = Annotated[
     PlainValidator(_read_init),
     PlainSerializer(_write_init),
     WithJsonSchema({"anyOf": [{"enum": list(KINDS_OF_START)}, {"type": "string", "format": "path"}]}),
-]
-Strengths = Annotated[Strength | dict[str, Strength], expecting("a number of 0 or more, or {mode: number}")]
-AutoCount = Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")]
-AutoPositive = Annotated[Literal["auto"] | Positive, expecting("auto or a number above 0")]
-
-
-def _read_duration(given: Any) -> float:
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(given).strip()):
-        units = ("d", "h", "min", "s")
-        return sum(float(count or 0) * SECONDS[unit] for count, unit in zip(clock.groups(), units, strict=True))
-    if (seconds := counted_in(SECONDS, str(given))) is None:
-        raise ValueError(f"give a duration such as 90s, 10min, 1.5h or 01:30:00, not {given!r}")
-    return float(seconds)
-
-
-Duration = Annotated[float, PlainValidator(_read_duration, json_schema_input_type=str)]
-AutoDuration = Annotated[
-    Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given), json_schema_input_type=str)
 ]
 LossValue = Annotated[Any, PlainValidator(_read_loss), PlainSerializer(_write_loss), WithJsonSchema(_LOSS_FORMS)]

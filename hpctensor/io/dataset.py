@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import row_statistics
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import match_rows
 from hpctensor.io.labels.coupling import JoinedMode, join
 from hpctensor.io.reading import Reading
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias, TypeVar
 
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, reading
 from hpctensor.parallel.communicator import Communicator
 
 T = TypeVar("T")
@@ -96,20 +96,6 @@ def _parquet_files(folder: Path) -> list[Path]:
     """Spark and Hive keep their own files, and unfinished ones, under names that start with _ or a full stop."""
     paths = [path for path in folder.rglob("*") if format_of(path) == "parquet" and path.is_file()]
     return sorted(path for path in paths if not any(part[0] in "_." for part in path.relative_to(folder).parts))
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Blames the file for what goes wrong in the block. Every decompressor has errors of its own."""
-    try:
-        yield
-    except (InputError, MemoryError, ImportError):
-        raise
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"{path} cannot be read: {reason}. Check that it is whole, readable, and what its name says."
-        ) from error
 
 
 @contextmanager

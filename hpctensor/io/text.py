@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import open_bytes, own_ranges, packing_of, reading, survey
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import open_bytes, own_ranges, packing_of, survey
 from hpctensor.parallel.communicator import Communicator
 
 BLOCK_BYTES = 2**21

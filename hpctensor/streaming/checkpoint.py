@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config
+from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import LocalRows, Rows
 from hpctensor.fitting.checkpoints import flattened, refuse_checkpoint, settings_difference, settings_of
 from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
-from hpctensor.io.dates import DAY_ORDERS
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import homes
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Entries
+from hpctensor.times import DAY_ORDERS
 
 # No name of a mode or a tensor has a slash, so these cannot be mistaken for one.
 _ARRAY, _TEXT, _ENTRIES = "/array", "/text", "/entries"

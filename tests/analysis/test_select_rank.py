@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 import hpctensor as ht
 from hpctensor.analysis import holdout
 from hpctensor.cli.analysis import select_rank
+from hpctensor.config.sources import Source
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 from hpctensor.objective.losses import Gaussian
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import SpreadRows

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import hpctensor as ht
 from hpctensor.cli import app
+from hpctensor.config.sources import Source
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 
 # The last rows are empty, so that only a header can tell the shape and the base.
 CUBE = np.pad(np.random.default_rng(0).normal(size=(2, 3, 2)) * [1, 0], (0, 1))

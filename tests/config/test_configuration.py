@@ -9,9 +9,9 @@ from jsonschema import Draft202012Validator
 
 from hpctensor.cli.files import schema
 from hpctensor.config import read_yaml, validate
+from hpctensor.config.modes import Mode
 from hpctensor.config.schema import json_schema
 from hpctensor.errors import InputError
-from hpctensor.io.modes import Mode
 
 SHORTHANDS = """
 rank: 2
@@ -96,6 +96,30 @@ def test_a_misspelt_key_gets_advice(right, wrong, words):
         checked(text)
     assert words in str(raised.value)
     assert not suits_the_schema(text)
+
+
+def test_every_key_says_what_it_is_for():
+    models = [json_schema(), *json_schema()["$defs"].values()]
+    forms = [item for model in models for item in model.get("properties", {}).items()]
+    assert len(forms) > 80
+    assert [key for key, form in forms if not form.get("description", "").endswith(".")] == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("rank: 2", "", "rank: this key is needed. Add it. (rank: The number of components.)"),
+        ("mode: day, ", "", "(mode: The mode along which slices arrive.)"),
+        ("memory: auto", "memory: -1", "(memory: The steps that L-BFGS remembers.)"),
+        ("[0, 1.5, .inf]", "[0, far]", "(edges: The edges of bins."),
+        ("every: 0.002", "every: wide", "(every: The width of a bin"),
+        ("checkpoint: false", "checkpoint: {every: often}", "(every: The time between two checkpoints.)"),
+    ],
+)
+def test_a_missing_or_wrong_value_is_told_what_its_key_is_for(right, wrong, words):
+    with pytest.raises(InputError) as raised:
+        checked(SHORTHANDS.replace(right, wrong))
+    assert words in str(raised.value)
 
 
 @given(

@@ -3,10 +3,10 @@ from collections import defaultdict
 import pytest
 from xopen import xopen
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io import text
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import hpctensor as ht
+from hpctensor.config.sources import Source
 from hpctensor.io.cells import describe
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 from hpctensor.io.text import TextFile
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from hpctensor.io.sources import Source
+from hpctensor.config.sources import Source
 
 
 @pytest.fixture

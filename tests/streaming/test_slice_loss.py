@@ -7,8 +7,8 @@ from scipy.optimize import minimize
 
 from hpctensor.backends.choice import make_backend
 from hpctensor.config import StreamConfig
+from hpctensor.config.request import load_config
 from hpctensor.fitting.problem import structure_of
-from hpctensor.fitting.request import load_config
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP
 from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
 from hpctensor.streaming.slices import Slice, is_home

@@ -11,7 +11,7 @@ from datetime import datetime
 
 import numpy as np
 
-from hpctensor.io.dates import ISO_TIME
+from hpctensor.times import ISO_TIME
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 WHOLE_WITH_ZEROS = r"^(-?[0-9]+)[.,]00?$"

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.config.modes import ListedMode, Names
+from hpctensor.config.sources import Condition, Source
 from hpctensor.errors import InputError
-from hpctensor.io.conditions import Condition
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import as_text, match_rows
-from hpctensor.io.modes import ListedMode, Names
 from hpctensor.io.reading import Axis
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.bins import counted_bins
 from hpctensor.io.tables.columns import ColumnParser, labels_of_file
 from hpctensor.io.tables.formats import MISSING_VALUES

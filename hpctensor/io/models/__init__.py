@@ -8,8 +8,8 @@ from typing import Any
 import h5py
 
 from hpctensor.cp.ktensor import IMPORTED, Ktensors
-from hpctensor.errors import InputError
-from hpctensor.io.files import check_compression, compression_of, create_bytes, reading, tensor_paths
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import check_compression, compression_of, create_bytes, tensor_paths
 from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.models.ktensor_text import is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv

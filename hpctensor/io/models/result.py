@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
-from hpctensor.errors import InputError
-from hpctensor.io.files import check_format_version, reading
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Standardization

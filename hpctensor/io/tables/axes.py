@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
+from hpctensor.config.modes import Mode
 from hpctensor.io.labels import as_text, compound_label, find_rows, natural_order
-from hpctensor.io.modes import Mode
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
 from hpctensor.io.tables.columns import ColumnParser, label_array

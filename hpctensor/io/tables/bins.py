@@ -7,13 +7,12 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from hpctensor.config.modes import Bins, Mode
 from hpctensor.errors import InputError
-from hpctensor.io.bin_keys import Bins
-from hpctensor.io.durations import DAY
 from hpctensor.io.labels import WEEKDAYS, label_text
-from hpctensor.io.modes import Mode
 from hpctensor.io.reading import NUMBER_BYTES, TEXT_BYTES, Axis, check_length
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.times import DAY
 
 MAX_BINS = 50_000_000
 A_MONDAY = np.datetime64("1970-01-05", "us")

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import polars as pl
 
+from hpctensor.config.modes import TimeFormat
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
-from hpctensor.io.bin_keys import TimeFormat
 from hpctensor.io.labels import WHOLE_WITH_ZEROS
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.bins import on_clock
 from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.tables.times import read_times

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
 from hpctensor.io.labels import kind_of_labels
 from hpctensor.io.reading import Axis, Reading
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.axes import Cause, ModeIndexer
 from hpctensor.io.tables.columns import ColumnParser
 from hpctensor.io.tables.header import Selection

@@ -10,11 +10,11 @@ from typing import Literal
 
 import polars as pl
 
-from hpctensor.errors import InputError
-from hpctensor.io.fields import number_in
-from hpctensor.io.files import compression_of, open_bytes, own_ranges, reading, survey
+from hpctensor.config.fields import number_in
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import compression_of, open_bytes, own_ranges, survey
 from hpctensor.io.labels import natural_order
-from hpctensor.io.sources import Source
 from hpctensor.io.tables import formats
 from hpctensor.io.tables.delimited import Header, find_header, top_of
 from hpctensor.io.tables.formats import MISSING_VALUES, JsonKeys, Rows

@@ -24,7 +24,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from hpctensor.errors import InputError
-from hpctensor.io.dates import DayOrder
+from hpctensor.times import DayOrder
 
 
 class AmbiguousSpelling(InputError):

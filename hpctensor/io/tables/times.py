@@ -9,14 +9,12 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
+from hpctensor.config.fields import number_in
+from hpctensor.config.modes import Mode, TimeFormat
 from hpctensor.errors import InputError
-from hpctensor.io.bin_keys import TimeFormat
-from hpctensor.io.dates import DAY_ORDERS, TIME_PARTS, DayOrder, partial_format, read_day
-from hpctensor.io.durations import SECONDS
-from hpctensor.io.fields import number_in
-from hpctensor.io.modes import Mode
 from hpctensor.io.tables.spelling import AmbiguousSpelling
 from hpctensor.io.tables.table import Table
+from hpctensor.times import DAY_ORDERS, SECONDS, TIME_PARTS, DayOrder, partial_format, read_day
 
 _MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 10**3} | {unit: size * 10**6 for unit, size in SECONDS.items()}
 _YEARS = np.array(["0001", "10000"], "datetime64[us]").astype(np.int64)

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
+from hpctensor.config.fields import number_in
+from hpctensor.config.sources import Condition, Value
 from hpctensor.errors import InputError
-from hpctensor.io.conditions import Condition, Value
-from hpctensor.io.fields import number_in
 from hpctensor.io.labels import label_text
 from hpctensor.io.tables.columns import ColumnParser, tidied, with_mark
 from hpctensor.io.tables.table import cell_texts

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import format_of, open_bytes, packing_of, reading
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import format_of, open_bytes, packing_of
 from hpctensor.io.reading import Reading
-from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import read_indexed
 from hpctensor.io.tensors.binary import read_genten, read_splatt
 from hpctensor.io.tensors.matlab import read_mat

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.reading import NUMBER_BYTES, Axis, Reading, check_length, mode_names
-from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Absent, Entries, Share
 

@@ -11,10 +11,10 @@ from typing import IO, Literal
 
 import numpy as np
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import open_bytes, own_ranges, packing_of, reading
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import open_bytes, own_ranges, packing_of
 from hpctensor.io.reading import check_order
-from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import IndexedTensor, dense_entries
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries

@@ -7,12 +7,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import check_format_version, own_ranges, reading
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import check_format_version, own_ranges
 from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
-from hpctensor.io.sources import Source
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, index_type
 

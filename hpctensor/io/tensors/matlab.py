@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import reading
-from hpctensor.io.sources import Source
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError, reading
 from hpctensor.io.tensors.arrays import IndexedTensor, dense_chunks
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries

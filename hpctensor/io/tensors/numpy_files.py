@@ -13,10 +13,10 @@ from typing import IO, TypeAlias
 import numpy as np
 from numpy.lib import format as npy_format
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import open_bytes
 from hpctensor.io.reading import check_order
-from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import IndexedTensor, absent_for
 from hpctensor.io.tensors.binary import StoredArray, column_entries, damaged, dense_tensor
 from hpctensor.parallel.communicator import Communicator

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import survey
 from hpctensor.io.reading import NUMBER_BYTES, Reading, check_length, mode_names
-from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import checked_modes, dense_entries, index_axes
 from hpctensor.io.tensors.text_headers import COMMENT, Header, read_header
 from hpctensor.io.text import Block, Task, TextFile

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.config.modes import Mode
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import ReadDataset, read_dataset
 from hpctensor.io.labels import as_text, match_rows
-from hpctensor.io.modes import Mode
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 from hpctensor.objective.domain import check_values

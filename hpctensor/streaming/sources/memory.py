@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.streaming.slices import Outline, Slice, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.config.modes import Mode
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
-from hpctensor.io.modes import Mode
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.bins import bin_grid, on_clock
 from hpctensor.streaming.slices import Outline, cut_into_slices
 from hpctensor.streaming.tracker import Tracker

@@ -17,8 +17,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 import psutil
 
-from hpctensor.errors import InputError
-from hpctensor.io.files import compression_of, find_files, format_of, open_bytes, packing_of, reading
+from hpctensor.errors import InputError, reading
+from hpctensor.io.files import compression_of, find_files, format_of, open_bytes, packing_of
 from hpctensor.io.labels import natural_order
 
 QUIET_SECONDS = 1.0

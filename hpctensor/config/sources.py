@@ -1,11 +1,14 @@
 """Where a tensor comes from: the keys of a `tensors` entry that concern reading."""
 
 from collections.abc import Mapping
+from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
+import numpy as np
 from pydantic import (
+    BeforeValidator,
     Field,
     PositiveInt,
     PrivateAttr,
@@ -16,17 +19,75 @@ from pydantic import (
     model_validator,
 )
 
-from hpctensor.io.conditions import Where
-from hpctensor.io.fields import Cell, CellList, Column, Encoding, Keys, Name, Word, absolute, listed
-from hpctensor.io.modes import ListedMode, ListedModes, Mode, TableModes
+from hpctensor.config.fields import Cell, CellList, Column, Encoding, Point, absolute, listed
+from hpctensor.config.modes import ListedMode, ListedModes, Mode, TableModes, TimeFormat
+from hpctensor.options import Keys, Word
 from hpctensor.tensor import MAX_ORDER, Absent
-
-__all__ = ["Name", "Source"]
+from hpctensor.times import ISO_TIME
 
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
 _TABLE_KEYS = ("where", "value", "timezone", "decimal", "missing_values", "quotes", "sheet")
 _STATISTICS = ("count", "sum", "mean", "max")
 _Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
+Value = bool | int | float | str
+_Written = str | float | bool
+
+
+def _read_cells(given: Any) -> list[Value]:
+    cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in listed(given)]
+    if not cells or not all(isinstance(cell, Value | date) for cell in cells):
+        raise ValueError("give a value, or a list of values")
+    return [str(cell) if isinstance(cell, date) else cell for cell in cells]
+
+
+_Cells = Annotated[list[Value], BeforeValidator(_read_cells, json_schema_input_type=_Written | list[_Written])]
+
+
+class Condition(TimeFormat):
+    """What a row's cell has to satisfy: every key that is given."""
+
+    among: _Cells | None = Field(default=None, alias="in", description="The values to keep.")
+    not_among: _Cells | None = Field(default=None, alias="not", description="The values to leave out.")
+    above: Point | None = Field(default=None, description="Keeps values above this.")
+    below: Point | None = Field(default=None, description="Keeps values below this.")
+    at_least: Point | None = Field(default=None, description="Keeps this value and those above.")
+    at_most: Point | None = Field(default=None, description="Keeps this value and those below.")
+
+    @property
+    def bounds(self) -> dict[str, float | datetime]:
+        keys = ("above", "below", "at_least", "at_most")
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+    @property
+    def cells(self) -> list[Value]:
+        return (self.among or []) + (self.not_among or [])
+
+    @property
+    def is_time(self) -> bool:
+        bounds = (isinstance(bound, datetime) for bound in self.bounds.values())
+        return all(bounds) and all(ISO_TIME.fullmatch(str(cell)) for cell in self.cells)
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        if not self.bounds and not self.cells:
+            raise ValueError("give a value, a list, or any of in, not, above, below, at_least and at_most")
+        if self.is_time:
+            np.array(self.cells, "datetime64[us]")  # refuses 2023-02-30
+        elif self.has_format or any(isinstance(bound, datetime) for bound in self.bounds.values()):
+            raise ValueError("compare a column with times alone, such as 2023-01-31, or with no time, format or unit")
+        return self
+
+
+def _expand_condition(given: Any) -> Any:
+    return given if isinstance(given, dict | Condition) else {"in": given}
+
+
+Where = dict[
+    Column,
+    Annotated[
+        Condition, BeforeValidator(_expand_condition, json_schema_input_type=_Written | list[_Written] | Condition)
+    ],
+]
 
 
 class Source(Keys):
@@ -36,22 +97,33 @@ class Source(Keys):
     """
 
     # Each validator sees only the fields above its own.
-    path: list[Path] | None = None
-    """Absolute paths or patterns."""
-    data: Any = Field(None, exclude=True, repr=False)
-    modes: dict[str, Mode] | list[str] | None = None
-    where: Where | None = None
-    absent: Annotated[Absent, Word] | None = None
-    value: str | dict[str, str] | None = None
-    timezone: str | None = None
-    decimal: Literal[".", ","] | None = None
-    missing_values: CellList | None = None
-    encoding: Encoding | None = None
-    quotes: bool | None = None
-    sheet: Cell | None = None
-    shape: list[PositiveInt] | None = None
-    index_base: Literal[0, 1] | None = None
-    array: str | None = None
+    path: list[Path] | None = Field(
+        default=None, description="The file, pattern or list of files, from the configuration's folder."
+    )
+    data: Any = Field(default=None, exclude=True, repr=False, description="An array, a Share or a table in memory.")
+    modes: dict[str, Mode] | list[str] | None = Field(
+        default=None, description="For a table, a mapping from names to columns. For a tensor file, a list of names."
+    )
+    where: Where | None = Field(
+        default=None, description="For each column, the value, list of values or condition that a row must satisfy."
+    )
+    absent: Annotated[Absent, Word] | None = Field(default=None, description="What a cell that is not listed is.")
+    value: str | dict[str, str] | None = Field(
+        default=None, description="What a cell holds, from the table's rows that fall in it."
+    )
+    timezone: str | None = Field(
+        default=None, description="The zone in which to bin times that carry an offset, such as America/New_York."
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark, where no row settles it.")
+    missing_values: CellList | None = Field(default=None, description="The texts that stand for an empty cell.")
+    encoding: Encoding | None = Field(
+        default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
+    )
+    quotes: bool | None = Field(default=None, description="Whether quotation marks enclose fields.")
+    sheet: Cell | None = Field(default=None, description="A workbook's sheet.")
+    shape: list[PositiveInt] | None = Field(default=None, description="The length of each mode.")
+    index_base: Literal[0, 1] | None = Field(default=None, description="The number of the first row.")
+    array: str | None = Field(default=None, description="Which array or variable of the file to read.")
     _labelled: dict[str, ListedMode] = PrivateAttr({})
 
     @property

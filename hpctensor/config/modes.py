@@ -1,42 +1,110 @@
 """How columns of a table become a mode, and how the rows of a tensor file get their labels."""
 
 import re
-from datetime import datetime
+from datetime import datetime, time
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from hpctensor.io.bin_keys import Bins, TimeFormat
-from hpctensor.io.durations import DAY
-from hpctensor.io.fields import Column, Columns, Encoding, File, Keys, Name, Point, Word
+from hpctensor.config.fields import Column, Columns, Encoding, File, Name, Point, Time, Width
+from hpctensor.options import Keys, Word
+from hpctensor.times import DAY, MONTHS, SECONDS, counted_in, unit_of
 
 _COLUMNS = TypeAdapter(Columns)
+Unit = Annotated[Literal["ns", "us", "ms", "s", "min", "h", "d", "w"], BeforeValidator(lambda word: unit_of(str(word)))]
+
+
+class TimeFormat(Keys):
+    """How a column writes times: as text in a `format`, or as a number of `unit` since `origin`."""
+
+    format: str | None = Field(default=None, description="How times are written, as for strptime: %d/%m/%Y %H:%M.")
+    unit: Unit | None = Field(default=None, description="What a time that is written as a number counts.")
+    origin: Time | None = Field(default=None, description="The time that is written as 0. By default 1970-01-01.")
+
+    @property
+    def has_format(self) -> bool:
+        return bool(self.format or self.unit)
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        if self.format and self.unit:
+            raise ValueError("`format` is for text, and `unit` for numbers. Remove one of them")
+        if self.origin and not self.unit:
+            raise ValueError("`origin` needs the `unit` that the numbers count, such as s")
+        return self
+
+
+class Bins(Keys):
+    """Bins of one width, in numbers or in time."""
+
+    every: Width | None = Field(
+        default=None, description="The width of a bin: a number such as 0.5, or a length of time such as 15min."
+    )
+    start: Point | None = Field(default=None, alias="from", description="Where the first bin starts.")
+
+    @property
+    def is_time(self) -> bool:
+        return isinstance(self.every, str)
+
+    @property
+    def seconds(self) -> int:
+        """The width of a time bin, or 0 if it is counted in months."""
+        return int(counted_in(SECONDS, str(self.every)) or 0)
+
+    @property
+    def months(self) -> int:
+        return int(counted_in(MONTHS, str(self.every)) or 0)
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        start = self.start
+        if self.months and isinstance(start, datetime) and (start.day, start.time()) != (1, time()):
+            raise ValueError("bins of months or years need a `from` on the first of a month")
+        return self
 
 
 class Names(Keys):
     """A table that gives the name to `show` for each label in its column `key`."""
 
-    path: File
-    key: Column
-    show: Columns
-    encoding: Encoding | None = None
+    path: File = Field(description="The table of names, from the configuration's folder.")
+    key: Column = Field(description="The column that holds the labels.")
+    show: Columns = Field(description="The columns that hold the names.")
+    encoding: Encoding | None = Field(
+        default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
+    )
 
 
 class Mode(TimeFormat, Bins):
     """A row for each distinct value, for each bin (`every`, `edges`), or for each `part` of a time."""
 
-    column: Column | None = None
-    columns: Columns | None = None
-    across: Literal["rest"] | Columns | None = None
-    excepted: Columns | None = Field(None, alias="except")
-    type: Annotated[Literal["text", "number"], Word] | None = None
-    standardize: bool | None = None
-    part: Annotated[Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"], Word] | None = None
-    edges: Annotated[list[float], Field(min_length=2)] | None = None
-    until: Point | None = None
-    empty_bins: Annotated[Literal["keep", "drop"], Word] | None = None
-    names: Names | None = None
+    column: Column | None = Field(default=None, description="A row for each distinct value or bin of this column.")
+    columns: Columns | None = Field(
+        default=None,
+        description="A row for each combination of these columns' values, or with `every` for each cell of a grid.",
+    )
+    across: Literal["rest"] | Columns | None = Field(
+        default=None,
+        description="A row for each of these columns, whose cells hold the values. rest is every other column.",
+    )
+    excepted: Columns | None = Field(default=None, alias="except", description="Columns that across: rest passes over.")
+    type: Annotated[Literal["text", "number"], Word] | None = Field(
+        default=None, description="Whether labels are read as text or as numbers."
+    )
+    standardize: bool | None = Field(
+        default=None, description="Gives each column under `across` a mean of 0 and a variance of 1."
+    )
+    part: Annotated[Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"], Word] | None = Field(
+        default=None, description="A row for each such part of a time."
+    )
+    edges: Annotated[list[float], Field(min_length=2)] | None = Field(
+        default=None, description="The edges of bins. Each bin includes its lower edge."
+    )
+    until: Point | None = Field(default=None, description="Where the last bin ends. Not included.")
+    empty_bins: Annotated[Literal["keep", "drop"], Word] | None = Field(
+        default=None, description="Whether bins of `every` that hold no row become rows."
+    )
+    names: Names | None = Field(default=None, description="A table with a name to show for each label.")
 
     @property
     def is_time(self) -> bool:
@@ -116,9 +184,11 @@ class Mode(TimeFormat, Bins):
 class ListedMode(Bins):
     """A mode of a tensor file or an array. Its rows are labelled by a file's lines, or as bins."""
 
-    name: Name
-    labels: File | None = None
-    encoding: Encoding | None = None
+    name: Name = Field(description="The mode's name.")
+    labels: File | None = Field(default=None, description="A text file with a label on each line.")
+    encoding: Encoding | None = Field(
+        default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
+    )
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

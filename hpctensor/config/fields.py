@@ -1,21 +1,39 @@
-"""The kinds of value that the keys of a source hold, as users write them."""
+"""The plain kinds of value that keys hold, as users write them: names, paths, times and durations."""
 
 import math
 import os
+import re
 from datetime import date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from hpctensor.io.dates import read_time
-from hpctensor.io.durations import MONTHS, SECONDS, counted_in, in_largest_unit
+from hpctensor.options import Count, Positive, Strength
+from hpctensor.times import MONTHS, SECONDS, counted_in, in_largest_unit, read_time
 
 _WIDEST = 10**12  # seconds; more would overflow a count of microseconds
 
 
-class Keys(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+def expecting(forms: str) -> WrapValidator:
+    """One message for a key that takes several forms, where pydantic would give one for each."""
+
+    def validate(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(given)
+        except ValidationError:
+            raise ValueError(f"give {forms}, not {given!r}") from None
+
+    return WrapValidator(validate)
 
 
 def number_in(given: Any) -> float | None:
@@ -97,8 +115,15 @@ def _read_width(given: Any) -> float | str:
     raise ValueError(f'"{given}" is not a number, nor a whole number of s, min, h, d, w, mo or y (as in 15min)')
 
 
-Word = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
-"""For a choice among words, in any letter case."""
+def _read_duration(given: Any) -> float:
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(given).strip()):
+        units = ("d", "h", "min", "s")
+        return sum(float(count or 0) * SECONDS[unit] for count, unit in zip(clock.groups(), units, strict=True))
+    if (seconds := counted_in(SECONDS, str(given))) is None:
+        raise ValueError(f"give a duration such as 90s, 10min, 1.5h or 01:30:00, not {given!r}")
+    return float(seconds)
+
+
 Name = Annotated[str, AfterValidator(_check_name)]
 """The name of a mode or a tensor, which has to serve in an HDF5 file."""
 Column = Annotated[str, BeforeValidator(_read_column, json_schema_input_type=str | float)]
@@ -115,3 +140,10 @@ Encoding = Annotated[str, AfterValidator(_check_encoding)]
 Time = Annotated[datetime, BeforeValidator(_read_time, json_schema_input_type=str)]
 Point = Annotated[float | datetime, BeforeValidator(_read_point, json_schema_input_type=float | str)]
 Width = Annotated[float | str, BeforeValidator(_read_width)]
+Strengths = Annotated[Strength | dict[str, Strength], expecting("a number of 0 or more, or {mode: number}")]
+AutoCount = Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")]
+AutoPositive = Annotated[Literal["auto"] | Positive, expecting("auto or a number above 0")]
+Duration = Annotated[float, PlainValidator(_read_duration, json_schema_input_type=str)]
+AutoDuration = Annotated[
+    Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given), json_schema_input_type=str)
+]

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.config import Config, TensorConfig, read_yaml, validate
+from hpctensor.config.keys import Config, TensorConfig
+from hpctensor.config.schema import validate
+from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import KINDS_OF_START, Matrices
+from hpctensor.config.yaml_text import read_yaml
 from hpctensor.cp.ktensor import Ktensors, imported
-from hpctensor.errors import InputError
-from hpctensor.io.files import reading
+from hpctensor.errors import InputError, reading
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SolverConfig
 
@@ -47,6 +49,12 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
         content["init"] = _start_from_memory(content["init"], comm)
     with comm.agreement():
         return validate(content, folder, origin)
+
+
+def load_stream_config(source: Any, settings: Mapping[str, Any], comm: Communicator) -> Config:
+    """As `load_config`, where a key under `stream` needs no `stream.` before it, and comes before a solver's."""
+    dotted = {f"stream.{key}" if key in StreamConfig.model_fields else key: value for key, value in settings.items()}
+    return load_config(source, dotted, comm)
 
 
 def _start_from_memory(given: Any, comm: Communicator) -> Any:

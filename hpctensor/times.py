@@ -1,9 +1,15 @@
-"""The forms in which people write dates, for the columns of tables and for the keys of a configuration alike."""
+"""Lengths of time and dates as people write them, in the columns of tables and the keys of a configuration alike."""
 
 import re
 from contextlib import suppress
 from datetime import date, datetime
+from fractions import Fraction
 from typing import Literal, TypeAlias
+
+DAY = 86_400
+SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": DAY, "w": 7 * DAY}
+MONTHS = {"mo": 1, "y": 12}
+_WORDS = {"second": "s", "sec": "s", "minute": "min", "hour": "h", "day": "d", "week": "w", "month": "mo", "year": "y"}
 
 DayOrder: TypeAlias = Literal["mdy", "dmy", "ymd"]
 
@@ -27,6 +33,23 @@ _MONTH_NUMBERS = {"SEPT": 9} | {
 _YEARS = {r"\d{4}": "%Y"}
 _MONTHS = {r"\d{4}-\d\d": "%Y-%m", r"\d\d?/\d{4}": "%m/%Y", r"[A-Za-z]+ \d{4}": "%B %Y", r"[A-Za-z]+-\d{4}": "%B-%Y"}
 _CLOCKS = {r"\d\d?:\d\d": "%H:%M", r"\d\d?:\d\d:\d\d": "%H:%M:%S", r"\d\d?:\d\d [APap][Mm]": "%I:%M %p"}
+
+
+def unit_of(word: str) -> str:
+    """The short form of a unit: h for Hours."""
+    word = word.strip().lower()
+    return _WORDS.get(word.removesuffix("s"), "min" if word == "mins" else word)
+
+
+def counted_in(units: dict[str, int], text: str) -> Fraction | None:
+    """A duration such as 1.5h, in `SECONDS` or in `MONTHS`. None if it is no such thing."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) *([a-z]+)", text.strip().lower())
+    return Fraction(match[1]) * units[unit] if match and (unit := unit_of(match[2])) in units else None
+
+
+def in_largest_unit(units: dict[str, int], count: int) -> str:
+    unit = next(unit for unit in reversed(units) if count % units[unit] == 0)
+    return f"{count // units[unit]}{unit}"
 
 
 def read_day(text: str, order: DayOrder | None) -> date | None:
