@@ -1,5 +1,6 @@
 """Sparse tensors as plain data."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -34,6 +35,9 @@ class Entries:
         coords = zip(*(part.coords for part in parts), strict=True)
         return Entries(tuple(map(np.concatenate, coords)), np.concatenate([part.values for part in parts]))
 
+    def on_host(self) -> "Entries":
+        return Entries(tuple(map(on_host, self.coords)), on_host(self.values))
+
     def narrowed(self) -> "Entries":
         """The same entries in the smallest types that hold them exactly."""
         with np.errstate(over="ignore"):
@@ -43,6 +47,15 @@ class Entries:
             tuple(index.astype(index_type(int(index.max()) + 1 if len(self) else 0)) for index in self.coords),
             single if exact else self.values.astype(np.float64),
         )
+
+
+def module_of(array: Array) -> Any:
+    """NumPy, or CuPy for an array on a GPU."""
+    return np if isinstance(array, np.ndarray) else sys.modules["cupy"]
+
+
+def on_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
 
 
 def index_type(rows: int) -> np.dtype:

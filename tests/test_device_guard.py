@@ -236,7 +236,6 @@ def plain_iterations(source, settings):
     return [counted.reads[span[1]] for span in plain], [counted.uploads[span[2]] for span in plain]
 
 
-@pytest.mark.xfail(strict=False, reason="L-BFGS reads its dot products, its slope and its new point apart")
 @pytest.mark.parametrize("solver", ITERATIONS)
 def test_an_iteration_reads_from_the_device_at_most_twice(solver):
     for source in (counts(), coupled(3)):
@@ -244,7 +243,6 @@ def test_an_iteration_reads_from_the_device_at_most_twice(solver):
         assert len(reads) <= 2, [read.where for read in reads]
 
 
-@pytest.mark.xfail(strict=False, reason="each factor's small matrices are uploaded one by one")
 @pytest.mark.parametrize("solver", ITERATIONS)
 def test_an_iterations_uploads_do_not_grow_with_the_modes_or_tensors(solver):
     few, *many = (
@@ -255,7 +253,6 @@ def test_an_iterations_uploads_do_not_grow_with_the_modes_or_tensors(solver):
         assert len(uploads) <= len(few), [upload.where for upload in uploads]
 
 
-@pytest.mark.xfail(strict=False, reason="a device array is copied to the host when it is read")
 @pytest.mark.parametrize("kind", ["dense", "share", "coo", "csr"])
 def test_a_device_array_does_not_pass_through_the_host(guard, kind):
     from cupyx.scipy import sparse

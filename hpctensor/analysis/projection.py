@@ -98,7 +98,8 @@ def _with_others_fixed(
     free = {mode: [constraint for constraint in config.constraints.get(mode, []) if not constraint.is_fixed]}
     whole = structure_of(config.model_copy(update={"constraints": config.constraints | free}), model.modes, positive)
     wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
-    constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend).constraints[n]
+    means = np.array([rows.mean(axis=0) for rows in wholes])
+    constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend, means).constraints[n]
     factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
     factors[mode] = Factor(mode, tuple(constraints), any(source.loss.nonnegative for source in config.tensors.values()))
     structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors)

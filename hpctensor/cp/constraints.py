@@ -48,6 +48,8 @@ class Constraint:
     """The penalty's second derivative in one entry, or a bound on it."""
     is_fixed = False
     """Whether the factor stays at its start."""
+    is_about_mean = False
+    """Whether it draws rows towards their mean, through `pooled` and `about`. Rows with no data then get a value."""
 
     @property
     def name(self) -> str:
@@ -68,6 +70,14 @@ class Constraint:
     def gradient(self, rows: Array) -> Array:
         """The derivative of `value` in each entry. At a corner, it is the one from above."""
         return np.zeros_like(rows)
+
+    def pooled(self, value: np.ndarray, sums: np.ndarray, rows: int) -> np.ndarray:
+        """The penalty on each column, from `value` and the column sums, each added over all of so many rows."""
+        return value
+
+    def about(self, mean: Array) -> "Constraint":
+        """The constraint with the factor's mean row held at this one."""
+        return self
 
     def prox(self, rows: Array, step: Array) -> Array:
         """The allowed `a` that minimises `step * value(a) + (a - rows)^2 / 2`. The step broadcasts against the rows."""
@@ -101,7 +111,7 @@ class Ridge(Constraint):
         return 2 * self.strength
 
     def value(self, rows: Array) -> Array:
-        return self.strength * _column_sums(rows * rows)
+        return self.strength * column_sums(rows * rows)
 
     def gradient(self, rows: Array) -> Array:
         return 2 * self.strength * rows
@@ -119,7 +129,7 @@ class L1(Constraint):
         return nonnegative
 
     def value(self, rows: Array) -> Array:
-        return self.strength * _column_sums(abs(rows))
+        return self.strength * column_sums(abs(rows))
 
     def gradient(self, rows: Array) -> Array:
         return self.strength * (np.sign(rows) + (rows == 0))
@@ -219,7 +229,7 @@ class Constraints:
         return replace(self, nonsmooth=tuple(c.of_column(r) if isinstance(c, Scaled) else c for c in self.nonsmooth))
 
 
-def _column_sums(rows: Array) -> Array:
+def column_sums(rows: Array) -> Array:
     # A product, since both NumPy and CuPy are slow to add along the long axis of a narrow array.
     return np.dot(np.ones_like(rows, float, shape=len(rows)), rows.astype(float, copy=False))
 

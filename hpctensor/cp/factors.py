@@ -61,6 +61,11 @@ class Layout:
         """One for each factor alone."""
         return [RowExchange([each], self.backend, self.comm) for each in self.ownership]
 
+    @cached_property
+    def row_counts(self) -> list[int]:
+        """For each factor, the rows that are part of the problem, over all processes."""
+        return self.comm.sum([len(each.owned) for each in self.ownership]).tolist()
+
     def scatter(self, wholes: Sequence[np.ndarray]) -> Array:
         """The buffer, from whole factors on the host."""
         owned = np.concatenate([whole[each.owned] for whole, each in zip(wholes, self.ownership, strict=True)])

@@ -7,6 +7,7 @@ scale were shared equally among the penalised ones. Where every mode has a penal
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from hpctensor.backends.base import Backend
 from hpctensor.cp.constraints import Constraint, Constraints, Ridge, Scaled
 from hpctensor.cp.factors import Moments
 from hpctensor.cp.structure import Structure
+from hpctensor.tensor import Array
 
 Costs = Sequence[Sequence[np.ndarray]]
 """For each factor and each of its penalties, a number for each component."""
@@ -31,8 +33,17 @@ def penalty(moments: Moments) -> Penalty:
     layout = moments.layout
     if not layout.structure.is_penalised:
         return Penalty(0.0, [factor.constraints for factor in layout.factors])
-    weighed = layout.comm.broadcast(weigh(layout.structure, moments.squared_norms(), moments.costs))
-    return scaled_constraints(layout.structure, *weighed, layout.backend)
+    sums = np.array([moments.of(n)[-1] for n in range(len(layout.factors))])
+    costs = _pooled(layout.structure, moments.costs, sums, layout.row_counts)
+    weighed = layout.comm.broadcast(weigh(layout.structure, moments.squared_norms(), costs))
+    return scaled_constraints(layout.structure, *weighed, layout.backend, sums / np.array(layout.row_counts)[:, None])
+
+
+def _pooled(structure: Structure, costs: Costs, sums: Any, row_counts: Sequence[int]) -> Costs:
+    return [
+        [each.pooled(cost, sums[n], row_counts[n]) for each, cost in zip(factor.penalties, costs[n], strict=True)]
+        for n, factor in enumerate(structure.factors)
+    ]
 
 
 def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.ndarray, Costs, np.ndarray]:
@@ -44,10 +55,11 @@ def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.n
     value, ridge = np.zeros(squares.shape[1]), np.zeros_like(squares)
     penalised = {n for n, factor in enumerate(structure.factors) if factor.penalties}
     for modes in structure.modes:
-        free = [n for n in modes if n not in penalised]
+        # A penalty of degree 0 does not stop its factor from absorbing the scale.
+        free = [n for n in modes if not any(each.degree for each in structure.factors[n].penalties)]
         for n in sorted(penalised.intersection(modes)):
             for each, cost, multiplier in zip(structure.factors[n].penalties, costs[n], multipliers[n], strict=True):
-                power = each.degree / (2 * (len(modes) - len(free)))
+                power = each.degree and each.degree / (2 * (len(modes) - len(free)))
                 here = squares[free].prod(axis=0) ** power / structure.incidence[:, n].sum()
                 multiplier += here
                 value += here * cost
@@ -56,19 +68,25 @@ def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.n
 
 
 def scaled_constraints(
-    structure: Structure, value: np.ndarray, multipliers: Costs, ridge: np.ndarray, backend: Backend
+    structure: Structure,
+    value: np.ndarray,
+    multipliers: Costs,
+    ridge: np.ndarray,
+    backend: Backend,
+    means: np.ndarray | None = None,
 ) -> Penalty:
-    """The penalty that `weigh` has found."""
+    """The penalty that `weigh` has found. `means` are the factors' mean rows, which some penalties draw towards."""
     on_host = np.array([row for own, induced in zip(multipliers, ridge, strict=True) for row in (*own, induced)])
-    rows = zip(on_host, *backend.to_device(on_host), strict=True)
+    on_device, means = backend.to_device(on_host, np.zeros_like(ridge) if means is None else means)
+    rows = zip(on_host, on_device, strict=True)
 
-    def scaled(constraints: Sequence[Constraint]) -> tuple[Constraint, ...]:
-        return tuple(Scaled(each, *next(rows)) if each.is_penalty else each for each in constraints)
+    def scaled(constraints: Sequence[Constraint], mean: Array) -> tuple[Constraint, ...]:
+        return tuple(Scaled(each.about(mean), *next(rows)) if each.is_penalty else each for each in constraints)
 
     constraints = []
-    for factor, induced in zip(structure.factors, ridge, strict=True):
-        smooth, nonsmooth = scaled(factor.constraints.smooth), scaled(factor.constraints.nonsmooth)
-        unit_ridge = scaled([Ridge(1.0)])
+    for factor, induced, mean in zip(structure.factors, ridge, means, strict=True):
+        smooth, nonsmooth = scaled(factor.constraints.smooth, mean), scaled(factor.constraints.nonsmooth, mean)
+        unit_ridge = scaled([Ridge(1.0)], mean)
         constraints.append(Constraints(smooth + unit_ridge * bool(induced.any() and not factor.is_fixed), nonsmooth))
     return Penalty(float(value.sum()), constraints)
 
@@ -77,7 +95,8 @@ def plain_costs(structure: Structure, factors: Sequence[np.ndarray]) -> tuple[np
     """What `weigh` takes, from whole factors on the host."""
     squares = np.array([np.square(rows, dtype=float).sum(axis=0) for rows in factors])
     pairs = zip(structure.factors, factors, strict=True)
-    return squares, [[each.value(rows) for each in factor.penalties] for factor, rows in pairs]
+    costs = [[each.value(rows) for each in factor.penalties] for factor, rows in pairs]
+    return squares, _pooled(structure, costs, [rows.sum(axis=0) for rows in factors], list(map(len, factors)))
 
 
 def cheapest_scales(structure: Structure, units: Sequence[np.ndarray], scales: np.ndarray) -> np.ndarray:

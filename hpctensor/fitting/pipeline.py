@@ -32,7 +32,8 @@ def run_fit(
     threads = threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
     observer(Progress("reading"))
-    dataset = read_dataset(config.tensors, comm, threads)
+    # Entries that have to go to other processes pass through the host.
+    dataset = read_dataset(config.tensors, comm, threads, keep_on_device=backend.name == "gpu" and comm.size == 1)
     return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)[0]
 
 

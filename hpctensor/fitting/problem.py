@@ -54,7 +54,7 @@ def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Plac
         # If one tensor's zeros turn out to need sampling, every tensor is sampled.
         visit_zeros=bool(solver and solver.is_stochastic) or not all(f.zero_sum for f in losses_at_zeros.values()),
         keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
-        fixed={factor.name for factor in structure.factors if factor.is_fixed},
+        whole_modes={factor.name for factor in structure.factors if factor.is_fixed},
     )
 
 

@@ -20,7 +20,7 @@ from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, Standardization, index_type
+from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, Standardization, index_type, module_of
 
 
 @dataclass
@@ -37,6 +37,7 @@ def read_dataset(
     spelling: Spelling | None = None,
     standardizations: Mapping[str, Standardization] | None = None,
     named_as: Mapping[str, Source] | None = None,
+    keep_on_device: bool = False,
 ) -> ReadDataset:
     """Each process reads its part of every tensor, on at most `threads` threads. Collective.
 
@@ -51,7 +52,7 @@ def read_dataset(
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)
-    readings, spelling = _read(sources, files, spelling or Spelling(), comm)
+    readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, comm)
     for name, reading in readings.items():
         _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
         for mode, keys in sources[name].labelled_modes.items():
@@ -93,7 +94,11 @@ def _files(name: str, source: Source) -> list[Path]:
 
 
 def _read(
-    sources: Mapping[str, Source], files: dict[str, list[Path]], spelling: Spelling, comm: Communicator
+    sources: Mapping[str, Source],
+    files: dict[str, list[Path]],
+    spelling: Spelling,
+    keep_on_device: bool,
+    comm: Communicator,
 ) -> tuple[dict[str, Reading], Spelling]:
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
     tasks: list[Task] = []
@@ -109,7 +114,7 @@ def _read(
             own_tasks, finish[name] = tensor_reader(key, source, paths, comm)
             tasks += own_tasks
         else:
-            finish[name] = partial(read_array, key, source, comm)
+            finish[name] = partial(read_array, key, source, comm, keep_on_device)
     spellings: dict[str, dict[str, ColumnSpelling]] = {}
     for users in tables.values():
         from hpctensor.io.tables.events import columns_of, tabulate
@@ -174,7 +179,10 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> Spars
         chunk = reading.chunks.pop()
         if reading.absent == "zero" and not chunk.values.all():
             chunk = chunk[chunk.values != 0]
-        coords = (index if move is None else move[index] for index, move in zip(chunk.coords, moves, strict=True))
+        xp = module_of(chunk.values)
+        coords = (
+            index if move is None else xp.asarray(move)[index] for index, move in zip(chunk.coords, moves, strict=True)
+        )
         chunk = Entries(tuple(coords), chunk.values)
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode].spans[name] for mode in reading.axes)
@@ -183,7 +191,7 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> Spars
 
 def _narrow(chunk: Entries) -> Entries:
     """`narrowed`, without a copy of any array that would keep its type."""
-    coords = (np.ascontiguousarray(index, index_type(int(index.max()) + 1)) for index in chunk.coords)
+    coords = (module_of(index).ascontiguousarray(index, index_type(int(index.max()) + 1)) for index in chunk.coords)
     if chunk.values.dtype == np.float32:
         return Entries(tuple(coords), chunk.values)
     narrowed = Entries((), chunk.values).narrowed().values

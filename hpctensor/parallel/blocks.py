@@ -11,7 +11,7 @@ from hpctensor.backends.tiling import effective_length
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.grid import Grid, even_out, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
-from hpctensor.tensor import Entries, SparseTensor, index_type
+from hpctensor.tensor import Entries, SparseTensor, index_type, module_of, on_host
 
 _MOST_ARRIVALS = 2**24
 
@@ -40,8 +40,8 @@ class Placement:
     """Whether a block needs all its rows, and not only those that its entries touch."""
     keep_empty_rows: Collection[str]
     """The tensors whose rows count even if no entry touches them. Other such rows are left out of the problem."""
-    fixed: Collection[str] = ()
-    """The modes whose rows all count, since a fit cannot make them zero."""
+    whole_modes: Collection[str] = ()
+    """The modes whose rows all count, since a constraint keeps them from being zero."""
 
     def shape(self, tensor: SparseTensor) -> list[int]:
         return [self.lengths[mode] for mode in tensor.modes]
@@ -51,12 +51,13 @@ class Placement:
 
     def mark_kept(self, kept: dict[str, np.ndarray], tensor: SparseTensor, totals: Sequence[np.ndarray]) -> None:
         for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
-            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.fixed
+            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.whole_modes
             kept[mode] |= counts > 0
 
 
 def fit_grid(tensor: SparseTensor, totals: Sequence[np.ndarray], processes: int, comm: Communicator) -> Grid:
-    return even_out(plan_grid(totals, processes), totals, tensor.chunks, comm)
+    # Planned once: on other processors, grids of equal cost would round to another winner.
+    return even_out(comm.broadcast(plan_grid(totals, processes)), totals, tensor.chunks, comm)
 
 
 def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], dict[str, Ownership]]:
@@ -93,7 +94,10 @@ def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarr
     counts = [np.zeros(length, np.int64) for length in shape]
     for chunk in chunks:
         for total, index in zip(counts, chunk.coords, strict=True):
-            np.add.at(total, index, 1)
+            if isinstance(index, np.ndarray):
+                np.add.at(total, index, 1)
+            else:
+                total += on_host(np.bincount(index.astype(np.int32), minlength=len(total)))
     return counts
 
 
@@ -118,4 +122,5 @@ def _renumber(chunks: list[Entries], factors: Sequence[Ownership]) -> None:
         positions.append(np.zeros(factor.length, index_type(len(factor.local))))
         positions[-1][factor.local] = np.arange(len(factor.local))
     for n, chunk in enumerate(chunks):
+        positions = list(map(module_of(chunk.values).asarray, positions))
         chunks[n] = Entries(tuple(map(np.take, positions, chunk.coords)), chunk.values)

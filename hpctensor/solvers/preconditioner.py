@@ -18,10 +18,12 @@ class Preconditioner:
     def __init__(self, objective: Objective, point: Point, row_scale: Array | None) -> None:
         self._objective, self._row_scale = objective, row_scale
         layout = objective.layout
-        on_host = [_coefficients(objective, point, segment) for segment in layout.segments]
+        on_host = [_coefficients(objective, point, segment, row_scale is not None) for segment in layout.segments]
         uploaded = iter(objective.backend.to_device(*(array for own in on_host for array in own)))
         self._inverses: list[Array | None] = []
         self._diagonals: list[Array] = []
+        self._penalty_shares: list[list[Array]] = []
+        """Where rows differ in coverage and have a penalty: its share of each eigenvalue and diagonal entry."""
         for segment, own in zip(layout.segments, on_host, strict=True):
             matrix, *vectors = (next(uploaded) for _ in own)
             if layout.factors[segment.factor].sqrt_parametrized:
@@ -30,27 +32,34 @@ class Preconditioner:
             else:
                 self._inverses.append(matrix)
                 self._diagonals.append(vectors[0])
+            self._penalty_shares.append([] if self._inverses[-1] is None else vectors[1:])
 
     def apply(self, piece: Array, first_row: int, result: Array) -> None:
         """Adds to `result` its product with a piece of a vector."""
         layout = self._objective.layout
         products = layout.backend.products((layout.size, piece.shape[1]))
-        if self._row_scale is not None:
-            piece = piece * self._row_scale[first_row : first_row + len(piece)]
         for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
             start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
             if start >= stop:
                 continue
             within = slice(start - first_row, stop - first_row)
+            rows, scale = piece[within], None if self._row_scale is None else self._row_scale[start:stop]
+            if shares := self._penalty_shares[segment.number]:
+                rows = (rows @ inverse.T) / (shares[0] + (1 - shares[0]) / scale)  # type: ignore[union-attr]
+            elif scale is not None:
+                rows = rows * scale
             if inverse is not None:
-                products.add_product(result[within], piece[within], inverse)
+                products.add_product(result[within], rows, inverse)
             else:
-                result[within] += piece[within] / diagonal[start - segment.rows.start : stop - segment.rows.start]
+                result[within] += rows / diagonal[start - segment.rows.start : stop - segment.rows.start]
 
     def diagonal(self, segment: Segment) -> Array:
         """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
         diagonal = self._diagonals[segment.number]
-        return diagonal if self._row_scale is None else diagonal / self._row_scale[segment.rows]
+        if self._row_scale is None:
+            return diagonal
+        share = shares[1] if (shares := self._penalty_shares[segment.number]) else 0
+        return diagonal * (share + (1 - share) / self._row_scale[segment.rows])
 
 
 def row_scale(objective: Objective) -> Array | None:
@@ -90,8 +99,8 @@ def row_hessian(objective: Objective, point: Point, segment: Segment) -> np.ndar
     return hessian * (not objective.layout.factors[segment.factor].is_fixed)
 
 
-def _coefficients(objective: Objective, point: Point, segment: Segment) -> list[np.ndarray]:
-    """A matrix and some vectors: the inverse Hessian and the diagonal, or what `_root_curvature` takes."""
+def _coefficients(objective: Objective, point: Point, segment: Segment, is_uneven: bool) -> list[np.ndarray]:
+    """A matrix and some vectors: the inverse Hessian and the diagonal, `_pencil`, or what `_root_curvature` takes."""
     layout, n = objective.layout, segment.factor
     if not layout.factors[n].sqrt_parametrized:
         hessian = row_hessian(objective, point, segment)
@@ -99,6 +108,8 @@ def _coefficients(objective: Objective, point: Point, segment: Segment) -> list[
             # Where a constraint rules out square roots, the loss is taken to curve as it does at its baseline.
             if (term := objective.terms[t]).loss.nonnegative and not layout.factors[n].is_fixed:
                 hessian += _strength(term) / term.scales.baseline * point.moments.product(t, without=n)[0]
+        if is_uneven and (curvature := point.penalty.constraints[n].curvature(len(hessian))).any():
+            return _pencil(hessian, curvature)
         return [damped_inverse(hessian, _DAMPING), hessian.diagonal()]
     arrays = [abs(loss_hessian(objective, point.moments, segment))]
     for t in segment.tensors:
@@ -107,6 +118,21 @@ def _coefficients(objective: Objective, point: Point, segment: Segment) -> list[
             rows = len(layout.spans[t][layout.modes[t].index(n)])
             arrays += [_strength(term) * sums, sums * rows / (term.data.stats.cells * term.scales.baseline)]
     return arrays
+
+
+def _pencil(hessian: np.ndarray, penalty: np.ndarray) -> list[np.ndarray]:
+    """Diagonalises the losses' part of a Hessian and the penalty's at once, since only the first follows the coverage.
+
+    A row of coverage `c` has the inverse `V.T @ diag(1 / (p + c (1 - p))) @ V`. It returns `V`, the diagonal, `p`, and
+    the penalty's share of the diagonal.
+    """
+    diagonal = np.maximum(hessian.diagonal(), 1e-300)
+    scale = 1 / np.sqrt(diagonal)
+    whitening = (
+        np.linalg.inv(np.linalg.cholesky(scale[:, None] * hessian * scale + _DAMPING * np.eye(len(scale)))) * scale
+    )
+    shares, vectors = np.linalg.eigh(whitening * penalty @ whitening.T)
+    return [vectors.T @ whitening, diagonal, np.clip(shares, 0, 1), penalty / diagonal]
 
 
 def _root_curvature(objective: Objective, point: Point, segment: Segment, hessian: Array, vectors: list) -> Array:

@@ -14,7 +14,7 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.reading import NUMBER_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Absent, Entries, Share
+from hpctensor.tensor import CHUNK_ENTRIES, Absent, Array, Entries, Share, module_of, on_host
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class IndexedTensor:
     """The number by which the format calls the first row. The entries count from 0 all the same."""
 
 
-def read_array(key: str, source: Source, comm: Communicator) -> Reading:
-    """Takes every process's `Share`, or else the whole tensor from process 0."""
+def read_array(key: str, source: Source, comm: Communicator, keep_on_device: bool = False) -> Reading:
+    """Takes every process's `Share`, or else the whole tensor from process 0. A CuPy array is checked on its GPU."""
     subject = f"{key}.data"
     shared = bool(comm.max([int(isinstance(source.data, Share))])[0])
     data = source.data if shared or comm.is_root else None
@@ -45,7 +45,10 @@ def read_array(key: str, source: Source, comm: Communicator) -> Reading:
     (shape, absent), *others = wholes
     if others:
         raise InputError(f"{subject} has the shapes {shape} and {others[0][0]}. Give that of the whole tensor.")
-    return read_indexed(own or IndexedTensor(shape, (), absent), subject, key, source, comm)
+    reading = read_indexed(own or IndexedTensor(shape, (), absent), subject, key, source, comm)
+    if not keep_on_device:
+        reading.chunks = [chunk.on_host() for chunk in reading.chunks]
+    return reading
 
 
 def _unpack(data: Any, subject: str) -> IndexedTensor:
@@ -68,11 +71,13 @@ def _unpack(data: Any, subject: str) -> IndexedTensor:
 
 
 def _listed(coords: Any, values: Any, given_shape: Any, subject: str, absent: Absent = "zero") -> IndexedTensor:
-    shape = _numbers(given_shape, subject)
+    shape = on_host(_numbers(given_shape, subject))
     if shape.ndim != 1 or (shape % 1 != 0).any() or (shape < 0).any():
         raise InputError(f"{subject} has the shape {given_shape}. Give a whole number for each mode.")
     values = _numbers(values, subject)
     coords = tuple(_numbers(index, subject) for index in coords)
+    if any(isinstance(index, np.ndarray) != isinstance(values, np.ndarray) for index in coords):
+        coords, values = tuple(map(on_host, coords)), on_host(values)
     fits = len(coords) == len(shape) and all(index.shape == values.shape for index in coords)
     if values.ndim != 1 or (not fits and (values.size or any(index.size for index in coords))):
         raise InputError(f"{subject} needs a list of values, and a row of {len(shape)} indices for each.")
@@ -80,12 +85,11 @@ def _listed(coords: Any, values: Any, given_shape: Any, subject: str, absent: Ab
     return IndexedTensor(tuple(map(int, shape)), chunks, absent)
 
 
-def _numbers(data: Any, subject: str) -> np.ndarray:
-    """An array of real numbers on the host."""
-    if hasattr(data, "get") and not hasattr(data, "keys"):  # CuPy
-        data = data.get()
+def _numbers(data: Any, subject: str) -> Array:
+    """An array of real numbers, on the host or a GPU."""
+    is_cupy = hasattr(data, "get") and hasattr(data, "device")
     try:
-        array = np.asanyarray(data)
+        array = data if is_cupy else np.asanyarray(data)
     except (ValueError, TypeError):
         array = np.array(None)
     if array.dtype.kind not in "biuf" or hasattr(data, "columns"):
@@ -93,13 +97,14 @@ def _numbers(data: Any, subject: str) -> np.ndarray:
             f"{subject}: this {type(data).__name__} is not an array of real numbers. "
             "Pass a NumPy, CuPy, SciPy or pydata/sparse array, a pyttb tensor or a Share."
         )
-    return array if np.ma.isMaskedArray(array) else np.asarray(array)
+    return array if is_cupy or np.ma.isMaskedArray(array) else np.asarray(array)
 
 
 def dense_chunks(array: np.ndarray) -> Iterator[Entries]:
     """Every cell of an array, in bounded pieces and in the order in which it is stored."""
-    order: Literal["C", "F"] = "F" if array.flags.fnc else "C"
-    flat = array.reshape(-1, order=order) if array.flags.forc else array.flat
+    order: Literal["C", "F"] = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    is_strided = isinstance(array, np.ndarray) and not array.flags.forc
+    flat = array.flat if is_strided else (array.T if order == "F" else array).reshape(-1)
     for start in range(0, array.size, CHUNK_ENTRIES):
         yield dense_entries(flat[start : start + CHUNK_ENTRIES], start, array.shape, order)
 
@@ -134,7 +139,8 @@ def index_axes(modes: dict[str, int], base: int, declared: bool = True) -> dict[
 
 def dense_entries(values: np.ndarray, start: int, shape: Sequence[int], order: Literal["C", "F"]) -> Entries:
     """Consecutive cells of a dense array, the first of them at position `start`."""
-    return Entries(np.unravel_index(np.arange(start, start + len(values)), shape, order), values)
+    positions = module_of(values).arange(start, start + len(values))
+    return Entries(np.unravel_index(positions, shape, order), values)
 
 
 def absent_for(fill_value: Any, subject: object) -> Absent:
@@ -145,7 +151,8 @@ def absent_for(fill_value: Any, subject: object) -> Absent:
 
 
 def _floats(values: np.ndarray) -> np.ndarray:
-    return np.ma.filled(values.astype(np.float64, copy=False), np.nan)
+    floats = values.astype(np.float64, copy=False)
+    return floats.filled(np.nan) if isinstance(floats, np.ma.MaskedArray) else floats
 
 
 def _check_entries(chunk: Entries, modes: dict[str, int], base: int, subject: object) -> None:
@@ -155,7 +162,7 @@ def _check_entries(chunk: Entries, modes: dict[str, int], base: int, subject: ob
             inside &= index == np.floor(index)
         if not inside.all():
             raise InputError(
-                f"{subject}: index {index[inside.argmin()] + base:.15g} of {mode} is not a whole number "
+                f"{subject}: index {float(index[inside.argmin()]) + base:.15g} of {mode} is not a whole number "
                 f"from {base} to {rows - 1 + base}. Correct it, or the shape."
             )
     if (infinite := np.isinf(chunk.values)).any():
