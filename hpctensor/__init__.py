@@ -1,4 +1,8 @@
-"""Coupled and generalized CP decompositions of very large sparse tensors, over MPI, on CPUs and GPUs."""
+"""Coupled and generalized CP decompositions of very large sparse tensors, over MPI, on CPUs and GPUs.
+
+`fit` finds a `Model`, `select_rank` says which rank to ask for, and `stream` and `Stream` keep a model current. The
+examples in their help take `import numpy as np` and `import hpctensor as ht` as given.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

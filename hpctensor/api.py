@@ -1,13 +1,13 @@
 """The calls that Python users make."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
-from hpctensor.config.request import load_config
+from hpctensor.config.request import UNSET, given_keys, load_config
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
@@ -15,37 +15,119 @@ from hpctensor.fitting.resources import claimed_files, discard_checkpoint
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.io.models import read_model
 from hpctensor.model import Model
+from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator, job_of
+
+PerMode: TypeAlias = float | Mapping[str, float]
+LossChoice: TypeAlias = str | Mapping[str, Any] | Loss
+BackendChoice: TypeAlias = Literal["auto", "cpu", "gpu", "numpy"]
 
 
 def fit(
     source: Any,
     rank: int | None = None,
     *,
-    comm: Any = None,
+    loss: LossChoice = UNSET,
+    nonnegative: bool | Sequence[str] = UNSET,
+    ridge: PerMode = UNSET,
+    l1: PerMode = UNSET,
+    constraints: Mapping[str, Any] = UNSET,
+    init: Any = UNSET,
+    starts: int | Literal["auto"] = UNSET,
+    seed: int = UNSET,
+    modes: Sequence[Any] | Mapping[str, Any] = UNSET,
+    value: str | Mapping[str, str] = UNSET,
+    absent: Literal["zero", "missing"] = UNSET,
+    method: str = UNSET,
+    max_iterations: int = UNSET,
+    tolerance: float = UNSET,
+    backend: BackendChoice = UNSET,
+    dtype: Literal["float64", "float32"] = UNSET,
+    output: str | os.PathLike | None = UNSET,
     overwrite: bool = False,
     restart: bool = False,
     progress: Observer | None = None,
+    comm: Any = None,
     **settings: Any,
 ) -> Model:
-    """Fits a CP model. Under MPI, every process must call it.
+    """Fits a CP model to a tensor, or to several that share modes. Under MPI, every process must call it.
+
+    A keyword that is passed overrides the configuration. One left UNSET keeps the configuration's value, or else the
+    default that is given below.
 
     Args:
-        source: a YAML configuration, the same content as a dict, a tensor file, an array or a `Share`.
-        rank: the number of components.
-        comm: an mpi4py communicator. By default, all the processes of the job.
-        overwrite: whether the `output`, if there is one, may replace a file.
+        source: a NumPy, CuPy, SciPy, pydata or pyttb array, in which NaN is a missing cell; a `Share`; a data frame;
+            the path of a tensor file or a table; or a configuration, as the path of a YAML file or as a dict.
+        rank: the number of components. It is needed unless the configuration has it.
+        loss: "gaussian" (the default), "poisson", "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
+            "rayleigh", "negative_binomial" or "huber"; with a parameter, `{"name": "huber", "d": 2}`; or a `Loss`.
+        nonnegative: True, or a list of the modes to keep at 0 or above. By default, only where the loss needs it.
+        ridge: the strength of the penalty on squares, for all modes or as `{mode: strength}`. By default 0.
+        l1: the same for absolute values. It makes factors sparse.
+        constraints: for each mode, a constraint or a list of them: "nonnegative", `{"ridge": 0.1}`, `{"l1": 0.1}`, a
+            `Constraint`, or "fixed", which keeps the factor that `init` gives.
+        init: "marginals" (the default) or "random"; a `Model` or a saved one's path; a pyttb or TensorLy model; or
+            matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
+        starts: how many starts race. By default 8 for small tensors and 3 for large ones, or 1 from a given model.
+        seed: one seed gives the same starts on any number of processes. By default 0.
+        modes: the modes' names, which are "mode0", "mode1", ... by default. For a table, a mapping from names to
+            columns, such as `{"zone": "origin", "day": {"column": "pickup", "every": "1d"}}`.
+        value: what a cell holds of a table's rows: "count" (the default), "any", or `{"sum": column}`, and likewise
+            with "count", "mean" or "max".
+        absent: whether a cell that is not listed is "zero" or "missing". By default it is zero, except in a table of
+            means or maxima, or one whose values lie `across` its columns.
+        method: "lbfgs", "gauss_newton", "als", "adam" or "sgd". By default it is chosen for the problem.
+        max_iterations: the most iterations for each start. By default 500.
+        tolerance: the relative progress at which to stop. By default 1e-6.
+        backend: "cpu", "gpu", or "numpy", the slow reference. By default, a GPU if there is one.
+        dtype: "float64" (the default), or "float32", which halves the factors' memory.
+        output: a file to save the model in. Checkpoints are written beside it. By default nothing is written.
+        overwrite: whether the `output` may replace a file.
         restart: whether to discard a checkpoint, instead of resuming it.
-        progress: called on every process with a `Progress`, at each stage and iteration.
-        settings: any keys of the configuration, of its `solver`, or of its tensors, such as `loss`.
+        progress: called on every process at each stage and iteration, with an object that has `stage`, `iteration`,
+            `most_iterations` and `objective`.
+        comm: an mpi4py communicator. By default, all the processes of the job.
+        settings: any other key of a configuration, of its solver or of its tensors, such as `where` or `time_limit`.
+            A tensor's key applies to every tensor. `hpctensor schema` describes them all.
+
+    Returns:
+        The `Model`. Its `status` says whether it converged. A lone tensor is named "x".
 
     Raises:
         InputError: on every process, for bad input or settings.
         Interrupted: on every process, if the fit was stopped and a checkpoint written.
+
+    Examples:
+        >>> import numpy as np
+        >>> import hpctensor as ht
+        >>> x = np.einsum("i,j,k->ijk", [3.0, 4.0], [1.0, 2.0, 2.0], [0.6, 0.8])
+        >>> model = ht.fit(x, rank=1, nonnegative=True, modes=["shop", "item", "day"])
+        >>> model.weights["x"].round(2), model.factors["shop"].round(2).ravel()
+        (array([15.]), array([0.6, 0.8]))
+
+        Counts of a table's rows:
+
+        >>> import polars as pl
+        >>> sales = pl.DataFrame({"store": ["north", "north", "south"], "sku": ["tea", "jam", "tea"]})
+        >>> ht.fit(sales, 1, loss="poisson", modes={"shop": "store", "item": "sku"}).labels["item"].tolist()
+        ['jam', 'tea']
+
+        Two tensors that share a mode:
+
+        >>> tensors = {"sales": {"data": x, "modes": ["shop", "item", "day"]}}
+        >>> tensors["staff"] = {"data": np.outer([3.0, 4.0], [2.0, 1.0]), "modes": ["shop", "role"]}
+        >>> ht.fit({"tensors": tensors}, 1)
+        <Model of sales(shop x item x day), staff(shop x role), rank 1, converged>
+
+        Other data, with the shops' factor kept as it is:
+
+        >>> ht.fit(2 * x, 1, init=model, constraints={"mode0": "fixed"}).weights["x"].round(2)
+        array([30.])
     """
+    keys = given_keys(locals())
     job = job_of(comm)
     with job.abort_on_fault():
-        config = load_config(source, settings if rank is None else {"rank": rank, **settings}, job)
+        config = load_config(source, keys, job)
         stops = StopRequests()
         # With nowhere to put the work, a signal to end the program should simply end it.
         with stops.listening(*(BATCH_SIGNALS if config.output or config.checkpoint_path else ())):
@@ -67,26 +149,59 @@ def select_rank(
     source: Any,
     ranks: Iterable[int] = range(1, 11),
     *,
-    comm: Any = None,
+    loss: LossChoice = UNSET,
+    nonnegative: bool | Sequence[str] = UNSET,
+    starts: int | Literal["auto"] = UNSET,
+    seed: int = UNSET,
     progress: Observer | None = None,
+    comm: Any = None,
     **settings: Any,
 ) -> RankSelection:
-    """Judges each rank on held-out cells and by agreement between starts. Under MPI, every process must call it.
+    """Judges each rank on held-out cells and by agreement between fits. Under MPI, every process must call it.
 
-    The other arguments are those of `fit`. The result has `recommended`, `reason`, `trials` and `plot()`.
+    Args:
+        source: the data or a configuration, as for `fit`.
+        ranks: the ranks to try.
+        loss, nonnegative, progress, comm: as for `fit`.
+        starts: how many starts race in each fit. By default 2.
+        seed: it chooses the cells that are held out, as well as the starts.
+        settings: any other keyword of `fit`, except `rank` and those about its output.
+
+    Returns:
+        The `recommended` rank, the `reason` for it, and `trials`, which has each rank's `held_out_loss`,
+        `training_loss` and `match_score`. Its `plot()` draws them.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> x = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 10, 2))) + rng.normal(0, 0.01, (10, 10, 10))
+        >>> ht.select_rank(x, [1, 2, 3]).recommended
+        2
     """
+    keys = given_keys(locals())
     from hpctensor.analysis.selection import checked_ranks, try_ranks
 
     job = job_of(comm)
     with job.abort_on_fault():
-        for key in settings.keys() & {"rank", "output"}:
+        for key in keys.keys() & {"rank", "output"}:
             raise InputError(f"select_rank would ignore `{key}`. Remove it.")
         tried = checked_ranks(ranks)
         return try_ranks(
-            load_config(source, {**settings, "rank": tried[-1]}, job), tried, job, progress or (lambda _: None)
+            load_config(source, {**keys, "rank": tried[-1]}, job), tried, job, progress or (lambda _: None)
         )
 
 
 def load(path: str | os.PathLike) -> Model:
-    """Reads a result file, or `ktensor` text. Each process that calls it gets the whole model."""
+    """Reads a result file, or `ktensor` text. Each process that calls it gets the whole model.
+
+    Args:
+        path: a file that `fit`, `stream` or `Model.save` wrote, or a `ktensor` of pyttb, the Tensor Toolbox or GenTen.
+
+    Returns:
+        The `Model`.
+
+    Examples:
+        >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, output="m.h5")
+        >>> ht.load("m.h5").weights["x"].round(2)
+        array([15.])
+    """
     return Model(read_model(Path(path)))

@@ -9,6 +9,13 @@ class InputError(ValueError):
     """Bad input or configuration. The message says what is wrong, where, and what to do.
 
     It is raised on every process of a job, and the command line turns it into exit status 2.
+
+    Examples:
+        >>> try:
+        ...     ht.fit(np.ones((2, 3)), 1, nonnegative=["day"])
+        ... except ht.InputError as error:
+        ...     print(error)
+        nonnegative: there is no mode "day". The modes are mode0, mode1.
     """
 
 
@@ -16,6 +23,15 @@ class Interrupted(Exception):
     """A signal or a time limit stopped the fit, and a checkpoint was written. The same call goes on from it.
 
     It is raised on every process of a job, and the command line turns it into exit status 75.
+
+    Examples:
+        >>> x = np.random.default_rng(0).random((4, 3, 2))
+        >>> try:
+        ...     model = ht.fit(x, 1, output="m.h5", time_limit="0s")
+        ... except ht.Interrupted:
+        ...     model = ht.fit(x, 1, output="m.h5")
+        >>> model.status
+        'converged'
     """
 
 

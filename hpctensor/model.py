@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class Model:
     """A tensor's value at a cell is the sum, over components, of its weight times its modes' factor entries.
 
+    `fit`, `stream` and `load` make models. Under MPI, every process must call a fitted model's methods.
+
     Attributes:
         factors: for each mode, rows x rank, with columns of unit norm. Under MPI a factor is gathered when
             it is first asked for, so every process must ask.
@@ -34,6 +36,13 @@ class Model:
         status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed` or `imported`.
         config: the YAML of the run, with every `auto` resolved.
         summary: what `hpctensor fit --json` prints.
+
+    Examples:
+        >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+        >>> model.modes, model.factors
+        ({'x': ('shop', 'item')}, {'shop': (2, 1), 'item': (3, 1)})
+        >>> ((model.factors["shop"] * model.weights["x"]) @ model.factors["item"].T).round(2).tolist()
+        [[3.0, 6.0, 6.0], [4.0, 8.0, 8.0]]
     """
 
     def __init__(self, content: Ktensors, comm: Communicator | None = None) -> None:
@@ -45,21 +54,42 @@ class Model:
 
     @property
     def rank(self) -> int:
+        """The number of components."""
         return self._content.rank
 
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
-        """Writes a result file, or CSV or `ktensor` text if the name ends in .csv or .ktensor. Collective."""
+        """Writes the model to a file, which appears whole or not at all.
+
+        Args:
+            path: a name that ends in .csv gets a labelled table; in .ktensor, .tns or .txt, the text that pyttb and
+                GenTen read; and any other, a result file in HDF5.
+            overwrite: whether a file may be replaced.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.save("m.h5")
+            >>> ht.load("m.h5")
+            <Model of x(shop x item), rank 1, converged>
+        """
         with self._job() as comm:
             write_model(Path(path), self._content, comm, overwrite)
 
     def predict(self, cells: Any, tensor: str | None = None, **settings: Any) -> np.ndarray:
-        """The model's value at each of process 0's cells. Collective.
+        """Computes the model at given cells. Under MPI they are those of process 0.
 
         Args:
             cells: a table, as a file, a data frame or a dict of lists, with a column of labels for each mode or the
                 columns that the fit read; or an array with a row of 0-based indices for each cell.
             tensor: the one that is meant, in a coupled model.
             settings: keys that change how the table is read, such as `encoding`.
+
+        Returns:
+            A value for each cell, in their order.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.predict([[0, 0], [1, 2]]).round(2)
+            array([3., 8.])
         """
         from hpctensor.analysis.prediction import predictions
 
@@ -70,7 +100,23 @@ class Model:
     def worst_cells(
         self, data: Any = None, count: int = 20, tensor: str | None = None, **settings: Any
     ) -> "pl.DataFrame":
-        """The observed cells with the highest loss, in `data` or else in the files that were fitted. Collective."""
+        """Finds the observed cells that the model explains worst.
+
+        Args:
+            data: a file, an array or a table like the one that was fitted. By default, the files that were fitted.
+            count: how many cells to give.
+            tensor: the one that is meant, in a coupled model.
+            settings: keys that change how the data are read.
+
+        Returns:
+            A Polars frame with each cell's labels, `observed`, `prediction` and `loss`, the highest loss first.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> worst = model.worst_cells(np.array([[3.0, 6.0, 6.0], [4.0, 1.0, 8.0]]), count=1)
+            >>> worst.select("shop", "item", "observed").rows()
+            [(1, 1, 1.0)]
+        """
         from hpctensor.analysis.misfits import worst_cells
 
         with self._job() as comm:
@@ -79,10 +125,23 @@ class Model:
     def project(
         self, data: Any = None, mode: str | None = None, tensor: str | None = None, **settings: Any
     ) -> "Projection":
-        """The `labels` and factor `rows` of `mode` for new data, with the other modes held fixed. Collective.
+        """Fits one mode's rows to new data, with the other modes held fixed.
 
-        `data` is a file, an array or a table like the one that was fitted, a dict of those by tensor, or a
-        configuration's path.
+        Args:
+            data: a file, an array or a table like the one that was fitted, a dict of those by tensor, or a
+                configuration's path. By default, the files that were fitted.
+            mode: the mode that has new rows. After a stream it is the streamed one by default.
+            tensor: the one that the data belong to, if several use the mode.
+            settings: keys that replace those of the fit.
+
+        Returns:
+            The new `labels`, and their `rows` on the scale of the model's own factor; the solver's `status`; and
+            `left_out`, which counts the data that were not used.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.project(np.array([[6.0, 12.0, 12.0]]), "shop").rows.round(2)
+            array([[1.2]])
         """
         from hpctensor.analysis.projection import project
 
@@ -90,14 +149,38 @@ class Model:
             return project(self._content, data, mode, tensor, settings, comm, lambda _: None)
 
     def plot(self, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> "Figure":
-        """The report's plots, for the components numbered from 1, or else for the 50 largest. Collective."""
+        """Draws the report's plots.
+
+        Args:
+            components: their numbers, from 1. By default, the 50 largest.
+            modes: the modes to show. By default, all.
+
+        Returns:
+            A Matplotlib figure, with a row for each component.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.plot(components=[1], modes=["item"]).savefig("items.png")
+        """
         from hpctensor.report.formats import plot
 
         with self._job():
             return plot(self._content, components, modes)
 
     def to_polars(self, mode: str) -> "pl.DataFrame":
-        """A mode's labels, and a column for each component."""
+        """Gives one mode's factor as a table.
+
+        Args:
+            mode: the mode's name.
+
+        Returns:
+            A Polars frame with the labels, and a column for each component.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.to_polars("shop").columns
+            ['shop', 'component_1']
+        """
         from hpctensor.io.models.labelled_csv import labelled_frame
 
         if mode not in self.factors:
@@ -105,21 +188,57 @@ class Model:
         return labelled_frame(mode, self.labels[mode], self.factors[mode])
 
     def to_pandas(self, mode: str) -> Any:
-        """A mode's factor as a pandas data frame, with its labels as the index."""
+        """Gives one mode's factor as a table. It needs pandas.
+
+        Args:
+            mode: the mode's name.
+
+        Returns:
+            A pandas frame with the labels as its index, and a column for each component.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.to_pandas("shop")["component_1"].round(2).to_dict()
+            {0: 0.6, 1: 0.8}
+        """
         import pandas as pd
 
         names = self.to_polars(mode).columns[1:]
         return pd.DataFrame(self.factors[mode], pd.Index(self.labels[mode], name=mode), names, copy=True)
 
     def to_pyttb(self, tensor: str | None = None) -> Any:
-        """A `pyttb.ktensor`. In a coupled model, say of which tensor."""
+        """Gives one tensor's model to pyttb, which has to be installed.
+
+        Args:
+            tensor: the one that is meant, in a coupled model.
+
+        Returns:
+            A `pyttb.ktensor`.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> round(model.to_pyttb().norm(), 2)
+            15.0
+        """
         import pyttb
 
         weights, factors = self._parts_of(tensor)
         return pyttb.ktensor(factors, weights)
 
     def to_tensorly(self, tensor: str | None = None) -> Any:
-        """A TensorLy `CPTensor`, on TensorLy's current back end. In a coupled model, say of which tensor."""
+        """Gives one tensor's model to TensorLy, which has to be installed.
+
+        Args:
+            tensor: the one that is meant, in a coupled model.
+
+        Returns:
+            A `CPTensor`, on TensorLy's current back end.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.to_tensorly().shape
+            (2, 3)
+        """
         import tensorly as tl
 
         weights, factors = self._parts_of(tensor)

@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 class Keys(BaseModel):
     """A set of options, which refuses a key that it does not know."""
 
-    model_config = ConfigDict(extra="forbid")
+    # Validators are built on first use, so that importing stays quick.
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
 def _not_a_truth_value(given: Any) -> Any:

@@ -66,7 +66,15 @@ def index_type(rows: int) -> np.dtype:
 class Share:
     """This process's own part of a tensor that is spread over an MPI job.
 
-    `coords` holds a row of 0-based indices for each of `values`; `shape` is that of the whole tensor.
+    Args:
+        coords: a row of 0-based indices for each value.
+        values: the values of this process's cells. Those of a cell that is listed more than once add up.
+        shape: that of the whole tensor.
+
+    Examples:
+        >>> share = ht.Share(coords=np.array([[0, 1], [2, 1]]), values=np.array([3.0, 4.0]), shape=(3, 2))
+        >>> ht.fit(share, 1).weights["x"].round(2)
+        array([5.])
     """
 
     coords: Array

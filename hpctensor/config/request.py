@@ -18,12 +18,30 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SolverConfig
 
 
+class _Unset:
+    def __repr__(self) -> str:
+        return "UNSET"
+
+
+UNSET: Any = _Unset()
+"""The default of a keyword that leaves the configuration's value, or else the key's own default, in force."""
+
+
+def given_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """From the `locals()` of a public call, the keys that it was given, by name or among its `settings`."""
+    keys = {key for model in (Config, TensorConfig, SolverConfig, StreamConfig) for key in model.model_fields}
+    named = {key: value for key, value in arguments.items() if key in keys and value is not UNSET}
+    if named.get("rank") is None:
+        named.pop("rank", None)
+    return named | arguments["settings"]
+
+
 def is_configuration(path: str | os.PathLike) -> bool:
     return Path(path).suffix.lower() in (".yaml", ".yml")
 
 
 def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) -> Config:
-    """`settings` override the source by dotted key. Collective.
+    """`settings` override the source by dotted key. Every process must call it.
 
     A solver's key needs no `solver.` before it, and a tensor's key on its own applies to every tensor.
     """
@@ -38,7 +56,9 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
         content, origin = {"tensors": {"x": {"path": source}}}, str(source)
     with comm.agreement():
         # Whole mappings first, so that they do not undo the keys set within them.
-        for key, value in sorted(settings.items(), key=lambda setting: setting[0] not in ("solver", "tensors")):
+        for key, value in sorted(
+            settings.items(), key=lambda setting: setting[0] not in ("solver", "stream", "tensors")
+        ):
             for path in _paths(key, content):
                 content = _with(content, path, _from_working_folder(key, value), key)
         if "rank" not in content and not (isinstance(source, str | os.PathLike) and is_configuration(source)):
@@ -58,7 +78,7 @@ def load_stream_config(source: Any, settings: Mapping[str, Any], comm: Communica
 
 
 def _start_from_memory(given: Any, comm: Communicator) -> Any:
-    """A `Model`, or process 0's model of pyttb or TensorLy, or its matrices, made known to all. Collective."""
+    """A `Model`, or process 0's model of pyttb or TensorLy, or its matrices, made known to all."""
     if isinstance(content := getattr(given, "_content", None), Ktensors):
         given = content.gathered()
     with comm.agreement():

@@ -13,15 +13,16 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 from weakref import WeakKeyDictionary
-
-from filelock import SoftFileLease, Timeout
 
 from hpctensor.errors import InputError
 from hpctensor.io.files import find_files
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.words import escaped
+
+if TYPE_CHECKING:
+    from filelock import SoftFileLease
 
 P = ParamSpec("P")
 
@@ -29,7 +30,7 @@ P = ParamSpec("P")
 _LEASE_SECONDS = 60
 _HEARTBEAT_SECONDS = 1
 
-_claiming_threads: WeakKeyDictionary[SoftFileLease, int] = WeakKeyDictionary()
+_claiming_threads: WeakKeyDictionary["SoftFileLease", int] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -188,11 +189,13 @@ def remove_leftovers(path: Path) -> None:
 
 
 @contextmanager
-def _leased(path: Path) -> Iterator[SoftFileLease]:
+def _leased(path: Path) -> Iterator["SoftFileLease"]:
     """Holds this process's lease on `path`.
 
     A holder that died on this node is replaced at once. Any other is watched until it shows life or its lease lapses.
     """
+    from filelock import SoftFileLease, Timeout
+
     with writing(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file to write.")
@@ -227,7 +230,7 @@ def _leased(path: Path) -> Iterator[SoftFileLease]:
             lease.release()
 
 
-def _taken(path: Path, lease: SoftFileLease) -> InputError:
+def _taken(path: Path, lease: "SoftFileLease") -> InputError:
     holder = f"see {lease.lock_file}"
     if owner := lease.owner:
         # filelock adds a container's number to the host's name, after a question mark.

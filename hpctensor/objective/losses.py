@@ -20,6 +20,15 @@ class Loss(ABC):
 
     Write `value` and `slope` with arithmetic and NumPy's elementwise functions. They are called on arrays,
     and are also traced once, to be compiled into the CPU and GPU kernels.
+
+    Examples:
+        >>> class Cauchy(ht.Loss):
+        ...     def value(self, x, m):
+        ...         return np.log1p((m - x) ** 2)
+        ...     def slope(self, x, m):
+        ...         return 2 * (m - x) / (1 + (m - x) ** 2)
+        >>> ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, loss=Cauchy()).weights["x"].round(2)
+        array([15.])
     """
 
     nonnegative: bool = False
