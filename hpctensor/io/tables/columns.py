@@ -74,43 +74,51 @@ class ColumnParser:
         """A limit in the type of a column, and on its clock."""
         return on_clock(limit, self.source.timezone, own_key)
 
-    def labels(self, column: str, rows: np.ndarray, label_type: str | None, settle: bool = True) -> Labels:
-        """The labels in some rows, none of them empty. With `settle`, what they show holds for later files too."""
+    def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> Labels:
+        """The labels in some rows, none of them empty."""
         cells = (self._exact_numbers(column) if label_type == "number" else self.table.columns[column]).filter(rows)
         distinct, kinds = cells.unique(), self.table.kinds(column)
-        texts = cell_texts(distinct)
-        if "untyped" in kinds and label_type != "number":
-            texts = tidied(texts)
+        texts = tidied(distinct) if "untyped" in kinds and label_type != "number" else cell_texts(distinct)
+        if "untyped" in kinds and label_type is None:
             numbers = respelled(texts, self.source.decimal)
-            if label_type is None and self.table.comm.max([int((numbers != texts).any())])[0]:
-                label_type = self._label_type(column, rows)
-                texts = numbers if label_type == "number" else texts
-                if settle:
-                    self.table.learn(column, labels=label_type)
-                return Labels(cells, distinct, texts, "string" in kinds)
+            if self.table.comm.max([int((numbers != texts).any())])[0]:
+                self.table.learn(column, labels=self._label_type(column, rows))
+                texts = numbers if self.table.known(column).labels == "number" else texts
         return Labels(cells, distinct, texts, label_type == "text" or (label_type is None and "string" in kinds))
 
     def _label_type(self, column: str, rows: np.ndarray) -> str:
         """Whether 7.0 is a number. The first file to write one so decides, unless some file tells 7 from 7.0."""
-        if (known := self.table.known(column).labels) == "text":
+        known, decimal = self.table.known(column).labels, self.source.decimal
+        if known == "text":
             return known
-        parts = defaultdict(list)
-        for run, part in self.table.slices(column):
-            if run.kind == "untyped":
-                parts[run.file].append(self.table.columns[column][part].filter(rows[part]).unique())
-        own = {file: tidied(pl.concat(parts[file]).unique()) for file in parts}
-        styles = self._united({file: _styles(texts, self.source.decimal) for file, texts in own.items()})
-        # Only a file that writes one number in two ways can hold two spellings of one.
-        mixed = self._united({file: set(texts) for file, texts in own.items() if _is_mixed(styles[file])})
-        if any(_has_twins(pl.Series(list(texts)), self.source.decimal) for texts in mixed.values()):
+        everywhere = self._by_file(column, self.table.columns[column].is_not_null().to_numpy())
+        # Only a file that writes numbers in two ways can hold two spellings of one.
+        styles = self._united({file: _styles(texts, decimal) for file, texts in everywhere.items()})
+        mixed = self._united({file: set(texts) for file, texts in everywhere.items() if _is_mixed(styles[file])})
+        if any(_has_twins(pl.Series(list(texts)), decimal) for texts in mixed.values()):
             if known:
                 raise InputError(
                     f"{self.table.name}: {column} writes one number in two ways, as in 7 and 7.0, which earlier files "
                     "had as one label. Set the mode's type to text or number, and start again."
                 )
             return "text"
+        if known:
+            return known
+        if any("text" in found for found in styles.values()):
+            # It may stand only in rows that are left out, such as a row of totals.
+            styles = self._united(
+                {file: _styles(texts, decimal) for file, texts in self._by_file(column, rows).items()}
+            )
         first = next((styles[file] for file in sorted(styles) if "respelled" in styles[file]), {"text"})
-        return known or ("number" if _are_numbers(first) else "text")
+        return "number" if _are_numbers(first) else "text"
+
+    def _by_file(self, column: str, rows: np.ndarray) -> dict[int, pl.Series]:
+        """The distinct cells in some of this process's rows, for each file without types."""
+        parts = defaultdict(list)
+        for run, part in self.table.slices(column):
+            if run.kind == "untyped":
+                parts[run.file].append(self.table.columns[column][part].filter(rows[part]).unique())
+        return {file: tidied(pl.concat(parts[file]).unique()) for file in parts}
 
     def _united(self, own: dict[int, set[str]]) -> dict[int, set[str]]:
         """Each file's set, over all the processes that have read a part of it."""

@@ -120,7 +120,8 @@ class Records:
         return self.data[self.ends[row - 1] + 1 if row else 0 : self.ends[row] + 1]
 
     def columns(self, width: int, positions: list[int]) -> pl.DataFrame:
-        return self._parse(self.data, width, positions)
+        """Some columns, without the spaces round their cells."""
+        return self._parse(self.data, width, positions).select(pl.all().str.strip_chars())
 
     def cells(self, rows: list[int], width: int) -> Iterator[list[str]]:
         """Some records, each cut to `width` cells."""
@@ -196,13 +197,16 @@ class Header:
 
     def _header_like(self, data: bytes) -> list[int]:
         """Offsets in the rows that may be no events: files that were joined end to end repeat their headers."""
-        edge = re.escape(self.dialect.separator)
-        words = [max(self._wanted.values(), key=len), *([max(self.types, key=len)] if self.types else [])]
-        cell = "|".join("[ _]+".join(map(re.escape, word.split())) for word in words if word) or "#q2:"
-        pattern = f'(?im)^#{"" if self.is_zeek else "q2:"}|(?:^|{edge})[ "\ufeff]*(?:{cell})[ "]*(?:{edge}|$)'
-        # Polars rules a block out many times as fast as Python can search it.
-        text = pl.Series([data]).cast(pl.String)
-        if not text.str.contains(pattern).item():
+        text, edge = pl.Series([data]).cast(pl.String), re.escape(self.dialect.separator)
+        rows = [sorted(self._wanted.values(), key=len)[-3:], *([[max(self.types, key=len)]] if self.types else [])]
+        patterns = [f"^#{'' if self.is_zeek else 'q2:'}"] if b"#" in data else []
+        for names in rows:
+            # To find that a block lacks one word of the row is much quicker than to search it for a pattern.
+            words = [word for name in names for word in name.split() if word.isascii()]
+            if names[-1] and all(text.str.contains_any([word], ascii_case_insensitive=True).item() for word in words):
+                cell = "[ _]+".join(map(re.escape, names[-1].split()))
+                patterns.append(f'(?:^|{edge})[ "\ufeff]*{cell}[ "]*(?:{edge}|$)')
+        if not patterns or not text.str.contains(pattern := f"(?im){'|'.join(patterns)}").item():
             return []
         lines = text.str.split("\n").explode()
         starts = np.cumsum(lines.str.len_bytes().to_numpy().astype(np.int64) + 1) - 1
@@ -249,7 +253,9 @@ def find_header(top: Block, selection: Selection, quotes: bool | None, key: str)
         records = Records(top, Dialect(separator, quotes), None)
         for row in np.flatnonzero(records.lines <= last_line).tolist():
             [names] = records.cells([row], int(records.widths[row]))
-            found, is_split = len(sought & set(map(plain, names))), sum(map(bool, names)) > 1
+            # R gives the column of row names no heading at all.
+            found = len(sought & set(map(plain, names + [""] * separator.isspace())))
+            is_split = sum(map(bool, names)) > 1
             if any(names) and (separator != " " or (found == len(sought) and is_split)):
                 merit = found, separator != " ", is_split, -records.lines[row], len(names)
                 candidates.append((merit, separator, row, names, records))
@@ -303,7 +309,7 @@ def _looks_like_rows(cell: bytes, separator: bytes, width: int) -> bool:
 def _are_blank(frame: pl.DataFrame) -> np.ndarray:
     is_blank = np.ones(frame.height, bool)
     for cells in frame:
-        is_blank &= cells.str.contains(r"\S").ne_missing(True).to_numpy()
+        is_blank &= (cells.str.len_bytes().fill_null(0) == 0).to_numpy()
         if not is_blank.any():
             break
     return is_blank

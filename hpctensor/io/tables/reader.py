@@ -140,7 +140,7 @@ class TableReader:
         """The cells with null for each that stands for nothing. What `where` asks for by name is something."""
         series, gaps = cells.series, self._source.missing_values
         if cells.kind == "untyped":
-            series, gaps = series.str.strip_chars(), ["", *(usual if gaps is None else gaps)]
+            gaps = ["", *(usual if gaps is None else gaps)]
         named = self._source.named_cells.get(column, ())
         if not (gaps := [gap for gap in gaps or () if not gap or gap not in named]):
             return cells
@@ -149,7 +149,7 @@ class TableReader:
             is_gap = series.cast(pl.Float64).is_in(numbers)
         else:
             is_gap = cell_texts(series).is_in(gaps)
-        return Cells(series.set(is_gap.fill_null(False), None), cells.kind)
+        return Cells(series.set(is_gap.fill_null(False), None), cells.kind) if is_gap.any() else cells
 
 
 def _is_workbook(path: Path) -> bool:

@@ -20,7 +20,9 @@ _MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 10**3} | {unit: size * 10**6 for uni
 _YEARS = np.array(["0001", "10000"], "datetime64[us]").astype(np.int64)
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 # A format may name a zone by a directive, or spell one out.
-_ZONE_IN_FORMAT = re.compile(r"%Z|%[:#]*z|(?<![%A-Z])(?:Z|UTC|GMT|[A-Z]{1,3}[SDE]T)(?![A-Z])|[+-]\d\d:?\d\d$")
+_ZONE_IN_FORMAT = re.compile(
+    r"%Z|%[:#]*z|(?:(?<=%[A-Z])|(?<![%A-Z]))(?:Z|UTC|GMT|[A-Z]{1,3}[SDE]T)(?![A-Z])|[+-]\d\d:?\d\d$"
+)
 
 
 def read_times(

@@ -1,5 +1,7 @@
 """Finds the rows that satisfy a condition."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
@@ -7,7 +9,7 @@ from hpctensor.config.fields import number_in
 from hpctensor.config.sources import Condition, Value
 from hpctensor.errors import InputError
 from hpctensor.io.labels import label_text
-from hpctensor.io.tables.columns import ColumnParser, tidied, with_mark
+from hpctensor.io.tables.columns import ColumnParser, respelled, tidied, with_mark
 from hpctensor.io.tables.table import cell_texts
 
 _COMPARISONS = {"above": np.greater, "below": np.less, "at_least": np.greater_equal, "at_most": np.less_equal}
@@ -38,12 +40,17 @@ def _is_among(parser: ColumnParser, column: str, values: list[Value], key: str) 
     table, strings = parser.table, [value for value in values if isinstance(value, str)]
     types = [mode.type for mode in parser.source.table_modes.values() if column in mode.own_columns]
     label_type = next(filter(None, types), None)
-    # A cell that is named as text, such as Total, need not be a number.
-    is_named = cell_texts(table.columns[column]).is_in(strings).fill_null(False).to_numpy() if strings else False
-    rows = table.columns[column].is_not_null().to_numpy() & table.needed & ~np.asarray(is_named)
-    labels = ColumnParser(table.needing(rows), parser.source, parser.key).labels(column, rows, label_type, settle=False)
-    texts = labels.texts
-    matches = texts.is_in([*strings, *tidied(pl.Series(strings, dtype=pl.String))])
+    # A cell that is named by a word, such as Total, says nothing of whether the others are numbers.
+    words = [string for string in strings if number_in(string.replace(",", ".")) is None]
+    is_named = np.zeros(len(table.columns[column]), bool)
+    if words:
+        is_named = cell_texts(table.columns[column]).is_in(words).fill_null(False).to_numpy()
+    rows = table.columns[column].is_not_null().to_numpy() & table.needed & ~is_named
+    labels = replace(parser, table=table.needing(rows)).labels(column, rows, label_type)
+    texts, given = labels.texts, tidied(pl.Series(strings, dtype=pl.String))
+    if label_type is None and table.known(column).labels == "number":
+        given = respelled(given, parser.source.decimal)
+    matches = texts.is_in([*strings, *given])
     if truths := [str(value).lower() for value in values if isinstance(value, bool) or value in ("true", "false")]:
         matches |= texts.str.to_lowercase().is_in(truths)
     numbers = [value for value in values if not isinstance(value, str | bool)]
@@ -51,7 +58,7 @@ def _is_among(parser: ColumnParser, column: str, values: list[Value], key: str) 
         numbers += [number for value in strings if (number := number_in(value)) is not None and abs(number) < 2**53]
     if numbers:
         matches |= _has_value(texts, numbers, parser, key)
-    result = np.zeros(len(rows), bool) | is_named
+    result = is_named.copy()
     result[rows] = labels.spread(matches.to_numpy())
     return result
 

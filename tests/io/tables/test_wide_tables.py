@@ -7,6 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from marks import alone
 
+from hpctensor.io.dataset import read_dataset
+from hpctensor.io.sources import Source
+
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 WEATHER = "date,sky,temp,Rain\n2023-01-01 01:00,a,1,0\n2023-01-01 02:00,b,3,\n2023-01-03 00:00,c,8,4\n,d,9,9\n"
@@ -82,3 +85,18 @@ def test_a_header_may_be_longer_than_any_cell(save, read):
 @alone
 def test_mistakes_are_named(save, refusal, content, keys, words):
     assert words in refusal(save("t.csv", content), modes={"day": DAY, "v": keys})
+
+
+def test_means_and_deviations_are_returned_and_can_be_given(save, cells, comm):
+    def read(content, **given):
+        modes = {"id": "id", "v": {"across": "rest", "standardize": True}}
+        return read_dataset(
+            {"x": Source.model_validate({"path": save("t.csv", content), "modes": modes})}, comm, **given
+        )
+
+    fitted = read("id,p,q\nx,1,10\ny,5,30\n").standardizations
+    assert (fitted["x"].mode, fitted["x"].labels.tolist()) == ("v", ["p", "q"])
+    assert (fitted["x"].means.tolist(), fitted["x"].deviations.tolist()) == ([3, 20], [2, 10])
+    found = cells(read("id,r,q,p\nz,1,0,4\n", standardizations=fitted))
+    assert np.isnan(found.pop(("z", "r")))
+    assert found == {("z", "q"): -2, ("z", "p"): 0.5}
