@@ -11,7 +11,7 @@ from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, match_rows
+from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, find_rows, match_rows
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor
@@ -55,7 +55,7 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         moves = [
             np.arange(len(dataset.labels[mode]))
             if mode == free
-            else _model_rows(dataset.labels[mode], model.labels[mode], mode, source, recorded[name])
+            else _model_rows(dataset.labels[mode], model, mode, source, recorded[name])
             for mode in tensor.modes
         ]
         rows = [move[span.start : span.stop] for move, span in zip(moves, tensor.spans, strict=True)]
@@ -91,8 +91,21 @@ def _spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:
     )
 
 
-def _model_rows(labels: np.ndarray, known: np.ndarray, mode: str, source: Source, recorded: Source) -> np.ndarray:
+def rows_of_labels(labels: np.ndarray, model: Ktensors, mode: str, fitted: Source, are_written: bool) -> np.ndarray:
+    """The model's row for each label, or -1. `are_written` says that they come from text, and so have a spelling."""
+    known, use = model.labels[mode], fitted.table_modes.get(mode)
+    if are_written and known.dtype == object:
+        labels = as_text(labels)
+    if not (are_written and model.labels_as_written and fitted.path and use and not use.is_binned):
+        return match_rows(labels, known)
+    # Both sides were read as they were written, so 3.10 is not 3.1, and beside 250, 250.0 is another label.
+    rows, exact = match_rows(labels, known, by_value=False), find_rows(labels, known)
+    return np.where((exact < 0) & np.isin(rows, exact), -1, rows)
+
+
+def _model_rows(labels: np.ndarray, model: Ktensors, mode: str, source: Source, recorded: Source) -> np.ndarray:
     """Rows go by position where one side merely counts them: an array from 0, and most files from 1."""
+    known = model.labels[mode]
     if not source.table_modes and are_indices(labels):
         was_an_array = not recorded.path and not recorded.table_modes
         # A .tns file cannot show that its last rows are empty.
@@ -100,8 +113,7 @@ def _model_rows(labels: np.ndarray, known: np.ndarray, mode: str, source: Source
             return np.arange(len(labels))
         if not source.path or was_an_array:
             raise InputError(f"The data have {len(labels):,} rows of {mode}, but the model has {len(known):,}.")
-    is_written = source.table_modes and source.path and known.dtype == object
-    rows = match_rows(as_text(labels) if is_written else labels, known)
+    rows = rows_of_labels(labels, model, mode, recorded, bool(source.table_modes and source.path))
     shared = np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)
     if len(shared) and source.statistic[0] not in ("count", "sum"):
         first, second, *_ = labels[rows == shared[0]]

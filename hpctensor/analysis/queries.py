@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.analysis.aligned import rows_of_labels
 from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
-from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
@@ -54,14 +54,14 @@ def rows_in_table(
     rows: list[np.ndarray] = []
     used: dict[str, pl.Series] = {}
     for mode in model.modes[tensor]:
-        own, names = _rows_of(mode, parser, model.labels[mode], sources)
+        own, names = _rows_of(mode, parser, model, sources)
         rows.append(own)
         used |= {name: parser.table.columns[name].alias(name) for name in names}
     return rows, list(used.values())
 
 
 def _rows_of(
-    name: str, parser: ColumnParser, labels: np.ndarray, sources: Mapping[str, Source]
+    name: str, parser: ColumnParser, model: Ktensors, sources: Mapping[str, Source]
 ) -> tuple[np.ndarray, list[str]]:
     """From the columns that the fit read, or else from one with the mode's own name, which holds labels."""
     table, mode = parser.table, parser.source.table_modes.get(name)
@@ -76,21 +76,20 @@ def _rows_of(
             raise InputError(f"{table.locate(column, empty[0])} is empty. Fill it in, or remove the row.")
     if not len(table.columns[used[0]]):
         return np.zeros(0, np.int64), used
-    rows = np.full(1, -1)
+    rows, are_written = np.full(1, -1), table.kinds(used[0]) != {"value"}
     if list(map(plain, used)) == [plain(name)]:
         # As they are written, since these rows may be too few to show that 250.0 is a code.
-        label_type = None if table.kinds(used[0]) == {"value"} else "text"
+        label_type = "text" if are_written else None
         axis, places = distinct_rows(parser, used[0], np.ones(len(table.columns[used[0]]), bool), label_type)
-        rows = match_rows(axis.labels, labels)[places]
+        rows = rows_of_labels(axis.labels, model, name, parser.source, are_written)[places]
     # A number in a column called hour is an hour, and never a time to take the hour of.
     if (rows < 0).any() and mode and (has_raw or (len(raw) < 2 and not mode.part)):
         axis, places = _placed(name, mode.model_copy(update={"columns": used}), parser)
         # Names that are mistyped are not to be blamed on the table of names.
         with nullcontext() if has_raw and (rows < 0).all() else suppress(InputError):
             placed = shown(name, axis.labels, sources, table.comm)
-            as_written = labels.dtype == object and table.kinds(used[0]) != {"value"}
-            rows = match_rows(as_text(placed) if as_written else placed, labels)[places]
-    _refuse_unknown(table, used[0], rows < 0, name, labels)
+            rows = rows_of_labels(placed, model, name, parser.source, are_written)[places]
+    _refuse_unknown(table, used[0], rows < 0, name, model.labels[name])
     return rows, used
 
 

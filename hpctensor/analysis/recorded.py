@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config, TensorConfig, read_yaml
+from hpctensor.config.fields import number_in
 from hpctensor.config.request import is_configuration, load_config
-from hpctensor.config.sources import Source
+from hpctensor.config.sources import FILE_KEYS, MISSING_VALUES, Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.files import format_of
+from hpctensor.io.labels import label_text
 from hpctensor.objective.losses import LOSSES, Loss
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Standardization
@@ -39,10 +41,25 @@ def recorded_keys(model: Ktensors) -> dict[str, Any]:
         name: {"modes": list(modes), "loss": model.losses[name], **keys.get("tensors", {}).get(name, {})}
         for name, modes in model.modes.items()
     }
+    if not model.labels_as_written:
+        tensors = {name: _migrated(own) if isinstance(own["modes"], dict) else own for name, own in tensors.items()}
     kept = {key: keys[key] for key in ("seed", "nonnegative", "ridge", "l1", "constraints") if key in keys}
     # The machine at hand need not have a GPU.
     backend = "numpy" if keys.get("backend") == "numpy" else "auto"
     return {"rank": model.rank, "backend": backend, **kept, "tensors": tensors}
+
+
+def _migrated(keys: dict[str, Any]) -> dict[str, Any]:
+    """A table's keys from when NA was empty in typed columns too, and `where` recorded its numbers as text."""
+
+    def restored(cell: str) -> str | float:
+        return number if (number := number_in(cell)) is not None and label_text(number) == cell else cell
+
+    where = {
+        column: condition | {word: list(map(restored, condition[word])) for word in ("in", "not") if word in condition}
+        for column, condition in keys.get("where", {}).items()
+    }
+    return keys | {"missing_values": ["", *MISSING_VALUES], "where": where or None}
 
 
 def recorded_sources(model: Ktensors, settings: Mapping[str, Any], comm: Communicator) -> dict[str, TensorConfig]:
@@ -104,7 +121,7 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> d
             name: _without(mode, "until") if name == free or (column and mode.get("column") == column) else mode
             for name, mode in modes.items()
         }
-        return _without(keys, "path", *["encoding"] * (kind == "frame")) | origin | {"modes": modes}
+        return _without(keys, "path", *FILE_KEYS * (kind == "frame")) | origin | {"modes": modes}
     names = [mode["name"] if isinstance(mode, dict) else mode for mode in modes]
     kept = {key: keys[key] for key in ("loss", "weight", "absent") if key in keys}
     if isinstance(modes, dict) or kind in ("array", "frame"):

@@ -25,6 +25,10 @@ from hpctensor.options import Keys, Word
 from hpctensor.tensor import MAX_ORDER, Absent
 from hpctensor.times import ISO_TIME
 
+MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
+"""What stands for an empty cell in a text file, unless `missing_values` says otherwise."""
+FILE_KEYS = ("encoding", "quotes", "sheet")
+"""The keys that mean nothing for a table in memory."""
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
 _TABLE_KEYS = ("where", "value", "timezone", "decimal", "missing_values", "quotes", "sheet")
 _STATISTICS = ("count", "sum", "mean", "max")
@@ -221,7 +225,7 @@ class Source(Keys):
         if given is None or "modes" not in info.data:
             return given
         key, modes = info.field_name, info.data["modes"]
-        if info.data.get("data") is not None and (key == "encoding" or not isinstance(modes, dict)):
+        if info.data.get("data") is not None and (key in FILE_KEYS or not isinstance(modes, dict)):
             raise ValueError("has no effect on a tensor in memory. Remove it")
         if isinstance(modes, dict):
             if key in ("shape", "index_base", "array"):

@@ -85,6 +85,8 @@ class Ktensors:
     """For each factor of the structure, what its unit columns were multiplied by in the fit, if that is known."""
     tensors: dict[str, FittedTensor] = field(default_factory=dict)
     time: TimeAxis | None = None
+    labels_as_written: bool = True
+    """False for a model from when a table's labels became numbers wherever they could, as 3.10 did 3.1."""
 
     @property
     def rank(self) -> int:

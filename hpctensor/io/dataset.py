@@ -45,10 +45,8 @@ def read_dataset(
     those means and deviations, by label, whatever its keys say; a row that they lack gets missing values. A table's
     mode that has no `names` of its own takes those of `named_as`.
     """
-    # Polars looks at the first once, when it is imported, so the readers are imported no earlier.
+    # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
-    # Without this it panics on any Parquet file that has a column in a zone such as +05:30.
-    os.environ["POLARS_IGNORE_TIMEZONE_PARSE_ERROR"] = "1"
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)

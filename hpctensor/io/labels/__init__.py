@@ -88,16 +88,16 @@ def find_rows(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def match_rows(wanted: np.ndarray, labels: np.ndarray, by_value: bool = True) -> np.ndarray:
     """Like `find_rows`, but a label that is not there takes the row of its one twin, as "7.0" does that of "7".
 
-    Numbers have no spelling, so with `by_value` the text "1.50" also finds the number 1.5, and the other way round.
+    With `by_value`, "1.50" also finds the number 1.5 and the other way round, alone or as part of a compound label.
     """
     rows = find_rows(wanted, labels)
-    lost = np.flatnonzero(rows < 0)
-    if len(lost) and object in (wanted.dtype, labels.dtype):
-        key = _value_of if by_value and wanted.dtype != labels.dtype else _twin_of
-        twins: dict[Hashable, int] = {}
-        for row, twin in enumerate(map(key, as_text(labels))):
-            twins[twin] = -1 if twin in twins else row
-        rows[lost] = [twins.get(key(text), -1) for text in as_text(wanted[lost])]
+    keys = [_twin_of, *([_value_of if wanted.dtype != labels.dtype else _values_of_parts] if by_value else [])]
+    for key in keys if object in (wanted.dtype, labels.dtype) else []:
+        if len(lost := np.flatnonzero(rows < 0)):
+            twins: dict[Hashable, int] = {}
+            for row, twin in enumerate(map(key, as_text(labels))):
+                twins[twin] = -1 if twin in twins else row
+            rows[lost] = [twins.get(key(text), -1) for text in as_text(wanted[lost])]
     return rows
 
 
@@ -108,6 +108,10 @@ def _twin_of(text: str) -> Hashable:
         if ISO_TIME.match(text) and (instant := datetime.fromisoformat(text)).tzinfo:
             return instant
     return tuple(re.sub(WHOLE_WITH_ZEROS, r"\1", part) for part in text.split(", "))
+
+
+def _values_of_parts(text: str) -> Hashable:
+    return tuple(map(_value_of, text.split(", "))) if ", " in text else text
 
 
 def _value_of(text: str) -> Hashable:

@@ -10,14 +10,13 @@ import numpy as np
 import polars as pl
 
 from hpctensor.config.modes import ListedMode, Names
-from hpctensor.config.sources import Condition, Source
+from hpctensor.config.sources import MISSING_VALUES, Condition, Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import counted_bins
 from hpctensor.io.tables.columns import ColumnParser, labels_of_file
-from hpctensor.io.tables.formats import MISSING_VALUES
 from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import cell_texts

@@ -51,6 +51,7 @@ def read_result(path: Path) -> Ktensors:
             scales=scales,
             tensors=tensors,
             time=time,
+            labels_as_written=bool(file.attrs.get("labels_as_written")),
         )
 
 
@@ -124,6 +125,7 @@ def _write_record(file: h5py.File, model: Ktensors) -> None:
         status=model.status,
         config=model.config,
         summary=json.dumps(model.summary),
+        labels_as_written=int(model.labels_as_written),
     )
     file.create_group("factors", track_order=True)
     labels, weights, history = (file.create_group(name, track_order=True) for name in ("labels", "weights", "history"))

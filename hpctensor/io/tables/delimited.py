@@ -303,6 +303,7 @@ def _looks_like_rows(cell: bytes, separator: bytes, width: int) -> bool:
     first, *middle, last = cell.split(b"\n")
     inner = cell.replace(b"\n", separator).split(separator)[1:-1]
     are_full = all(line.count(separator) == width - 1 for line in (first + last, *filter(bytes.strip, middle)))
+    # One separator and one line break say little, unless it is a tab.
     return are_full and width > 1 and sum(map(bool, map(bytes.strip, inner))) >= (1 if separator == b"\t" else 2)
 
 

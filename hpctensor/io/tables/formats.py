@@ -1,9 +1,10 @@
 """Tables whose cells have types: Parquet, JSON Lines, workbooks and data frames."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -14,13 +15,14 @@ from uuid import UUID
 import numpy as np
 import polars as pl
 
+from hpctensor.config.sources import MISSING_VALUES
 from hpctensor.errors import InputError
 from hpctensor.io.labels import label_text
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.table import Cells
 from hpctensor.io.text import Block, TextFile
 
-MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
+_IGNORE_ZONES = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR"
 _MOST_TITLE_ROWS = 100
 _MOST_LINES_FOR_KEYS = 100_000
 
@@ -34,10 +36,26 @@ class Rows(NamedTuple):
     cells: dict[int, Cells]
 
 
+@contextmanager
+def _any_zone() -> Iterator[None]:
+    """Keeps Polars from panicking on a table that has a column in a zone such as +05:30, even an unused one."""
+    before = os.environ.get(_IGNORE_ZONES)
+    os.environ[_IGNORE_ZONES] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_IGNORE_ZONES]
+        else:
+            os.environ[_IGNORE_ZONES] = before
+
+
+@_any_zone()
 def parquet_length(path: Path) -> int:
     return _scan(path).select(pl.len()).collect().item()
 
 
+@_any_zone()
 def read_parquet(path: Path, rows: range, selection: Selection) -> Rows:
     """A folder called key=value gives a column that the file lacks, as in a partitioned data set."""
     names = _scan(path).collect_schema().names()
@@ -66,15 +84,17 @@ class JsonKeys(NamedTuple):
 
     def parse(self, block: Block) -> Rows:
         text = block.data.decode()
+        if "NaN" in text:  # which Python writes, though it is no JSON
+            text = re.sub(r'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or "null", text)
         lines = pl.Series(text.split("\n"))
         numbers = block.first_line + np.flatnonzero(lines.str.contains(r"\S").to_numpy())
         schema = {self.names[position]: pl.String for position in self.positions.all}
         frame = None if len(numbers) else pl.DataFrame(schema=schema)
         with suppress(pl.exceptions.PolarsError):
-            frame = pl.read_ndjson(block.data, schema=schema) if frame is None else frame
+            frame = pl.read_ndjson(text.encode(), schema=schema) if frame is None else frame
         if frame is None or frame.height != len(numbers) or lines.str.contains(r"^\s*[^\s{]").any():
             list(_objects(block))
-            raise block.error(block.first_line, "the JSON from here on cannot be read. Write NaN as null.")
+            raise block.error(block.first_line, "the JSON from here on cannot be read. Check it for Infinity.")
         cells = {}
         for position, series in zip(self.positions.all, frame, strict=True):
             keys = "|".join(re.escape(json.dumps(series.name, ensure_ascii=escaped)) for escaped in (False, True))
@@ -103,9 +123,9 @@ def _objects(block: Block) -> Iterator[tuple[int, dict[str, Any]]]:
         if text.strip():
             each = None
             with suppress(ValueError, RecursionError):
-                each = json.loads(text, parse_constant=int)  # NaN and Infinity are no JSON, and no integers
+                each = json.loads(text, parse_constant=["NaN"].index)  # which refuses Infinity
             if not isinstance(each, dict):
-                raise block.error(line, "this is not a JSON object. Write one on each line, with null for NaN.")
+                raise block.error(line, "this is not a JSON object. Write one on each line, with finite numbers.")
             yield line, each
 
 
@@ -121,7 +141,7 @@ def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str)
         raise InputError(f'{path} has no sheet "{sheet}". Set {key}.sheet to one of {", ".join(workbook.sheet_names)}.')
     candidates = []
     for name in workbook.sheet_names if sheet is None else [sheet]:
-        rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
         headers = [[_text_of(cell) for cell in row] for row in rows[:_MOST_TITLE_ROWS]]
         merits = [(len(selection.sought & set(map(plain, each))), sum(map(bool, each)) > 1) for each in headers]
         if merits:
@@ -143,6 +163,7 @@ def _typed_in(cell: Any) -> Any:
     return cell.strip() or None if isinstance(cell, str) else cell
 
 
+@_any_zone()
 def read_frame(frame: Any, selection: Selection, key: str) -> Rows:
     """Rows are counted from 0, as in Python. pandas and Arrow are known by their attributes, not imported."""
     place = f"{key}.data"

@@ -11,13 +11,13 @@ from typing import Literal
 import polars as pl
 
 from hpctensor.config.fields import number_in
-from hpctensor.config.sources import Source
+from hpctensor.config.sources import MISSING_VALUES, Source
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import compression_of, open_bytes, own_ranges, survey
 from hpctensor.io.labels import natural_order
 from hpctensor.io.tables import formats
 from hpctensor.io.tables.delimited import Header, find_header, top_of
-from hpctensor.io.tables.formats import MISSING_VALUES, JsonKeys, Rows
+from hpctensor.io.tables.formats import JsonKeys, Rows
 from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.spelling import ColumnSpelling
 from hpctensor.io.tables.table import VALUE, Batch, Cells, Melted, Table, cell_texts, melt, table_of
@@ -105,14 +105,8 @@ class TableReader:
     def _check_layouts(self, layouts: list[Header | JsonKeys | str | None]) -> None:
         if layouts and not any(layouts):
             raise InputError(f"{self._name} is empty. It needs a line of column names, and a line for each event.")
-        is_used = {
-            "encoding": any(isinstance(each, Header | JsonKeys) for each in layouts),
-            "quotes": any(isinstance(each, Header) for each in layouts),
-            "sheet": "workbook" in layouts,
-        }
-        for word, used in is_used.items():
-            if getattr(self._source, word) is not None and not used:
-                raise InputError(f"{self._key}.{word} has no effect on {self._name}. Remove it.")
+        if self._source.encoding and not any(isinstance(each, Header | JsonKeys) for each in layouts):
+            raise InputError(f"{self._key}.encoding has no effect on {self._name}. Remove it.")
 
     def _task(self, path: Path, layout: Header | JsonKeys) -> Task:
         if isinstance(layout, JsonKeys):

@@ -104,7 +104,9 @@ def _split_zone(times: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 def _in_form(table: Table, column: str, form: str, zone: str | None, key: str) -> pl.Series:
     text, pattern, advice = table.columns[column].cast(pl.String), form, f"Correct it, or {key}."
-    if len(zones := _ZONE_IN_FORMAT.findall(form)) == 1 or (len(zones) == 2 and zones[0] in ("UTC", "GMT")):
+    # A zone that is spelled out is the same in every row, so with no timezone its clock serves.
+    zones = _ZONE_IN_FORMAT.findall(form) if zone or re.search("%[:#]*[zZ]", form) else []
+    if len(zones) == 1 or (len(zones) == 2 and zones[0] in ("UTC", "GMT")):
         # Polars would skip a zone's name, and takes Z only under %#z.
         pattern = _ZONE_IN_FORMAT.sub("%#z", form).replace("%#z%#z", "%#z")
         text = text.str.replace(r"(?:UTC|GMT)([+-])(\d)\b", "${1}0${2}").str.replace(r"(?:UTC|GMT)([+-])", "${1}")

@@ -83,3 +83,13 @@ def test_labels_that_are_numbers_meet_ids_in_any_order(save, read, cells):
 )
 def test_labels_that_do_not_suit_the_rows_are_refused(save, refusal, labels, words):
     assert words in refusal(data=np.eye(2), modes=[{"name": "i", "labels": save("i.txt", labels)}, "j"])
+
+
+def test_numbers_meet_the_text_that_spells_them(save, read, cells):
+    def coupled(x, y):
+        return read(tensors={"x": x, "y": events(save("y.csv", "who,when\n" + "".join(f"{who},1\n" for who in y)))})
+
+    stored = {"data": np.array([[1], [2]]), "modes": [{"name": "who", "labels": save("who.txt", "1.5\n7\n")}, "k"]}
+    assert cells(coupled(stored, ["1.50", "7.00", "z"])) == {("1.50", 0): 1, ("7.00", 0): 2}
+    versions = events(save("x.csv", "who,when\n1.2,1\n1.9,1\n"))
+    assert coupled(versions, ["1.20", "1.9"]).labels["who"].tolist() == ["1.2", "1.20", "1.9"]

@@ -43,7 +43,8 @@ def test_any_dialect_gives_the_same_counts(save, read, cells, rows, separator, q
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=ending)
     writer.writerows([(" A", "b "), *rows, ("", "")])
-    dataset = read(save(name, start + text.getvalue()), modes=PLAIN)
+    may_be_rows = any("\n" in label and separator in label for label, _ in rows)
+    dataset = read(save(name, start + text.getvalue()), modes=PLAIN, quotes=may_be_rows or None)
     assert cells(dataset) == Counter(rows)
     assert dataset.tensors[0].left_out == {}
 

@@ -91,7 +91,9 @@ def test_empty_files_add_nothing(save, counts, parquet):
 
 
 def test_json_lines(save, counts, refusal):
-    lines = '{"b": 1, "c": {"d": [1]}}\n\n' * 5 + '{"a": 9007199254740993, "b": 1}\n{"b": 2, "a": 7.0, "c": 1}\n'
+    lines = (
+        '{"b": 1, "c": {"d": [1]}}\n{"a": NaN}\n' * 5 + '{"a": 9007199254740993, "b": 1}\n{"b": 2, "a": 7.0, "c": 1}\n'
+    )
     assert counts(save("t.jsonl.gz", lines)) == counts(save("t.json", lines)) == {2**53 + 1: 1, 7: 1}
     for wrong, words in [('{"a": 1, "b"', "not a JSON object"), ("7", "not a JSON"), ('{"a": [1]}', "a holds a list")]:
         message = refusal(save("t.jsonl", lines + wrong), modes=AB)

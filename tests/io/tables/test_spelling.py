@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
+from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.labels import label_text
-from hpctensor.io.sources import Source
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 
 LABELS = {"modes": {"a": "a", "b": "b"}}

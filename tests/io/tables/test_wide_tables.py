@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from marks import alone
 
+from hpctensor.config.sources import Source
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.sources import Source
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
