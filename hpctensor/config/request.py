@@ -81,13 +81,16 @@ def _start_from_memory(given: Any, comm: Communicator) -> Any:
     """A `Model`, or process 0's model of pyttb or TensorLy, or its matrices, made known to all."""
     if isinstance(content := getattr(given, "_content", None), Ktensors):
         given = content.gathered()
+    elif isinstance(given, Mapping) and not hasattr(given, "factors"):
+        # A `CPTensor` is a mapping too. Any other may be a `Model`'s factors, which all processes have to gather.
+        given = dict(given)
     with comm.agreement():
         if not comm.is_root or isinstance(given, Ktensors | Matrices):
             pass
         elif (factors := getattr(given, "factor_matrices", None) or getattr(given, "factors", None)) is not None:
             given = _weighted(given.weights, factors)
         elif isinstance(given, Mapping):
-            given = Matrices({mode: _matrix(matrix) for mode, matrix in given.items()})
+            given = Matrices({mode: _matrix(matrix) for mode, matrix in given.items() if matrix is not None})
         elif isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], list) and np.ndim(given[0]) < 2:
             given = _weighted(*given)
         elif isinstance(given, list | tuple):
@@ -97,6 +100,8 @@ def _start_from_memory(given: Any, comm: Communicator) -> Any:
 
 def _weighted(weights: Any, factors: Any) -> Ktensors:
     matrices = list(map(_matrix, factors))
+    if not matrices:
+        raise InputError("init: the model has no factors. Give a matrix for each mode.")
     weights = np.ones(matrices[0].shape[1]) if weights is None else _matrix([weights])[0]
     if any(matrix.shape[1] != len(weights) for matrix in matrices):
         raise InputError("init: the matrices need a column for each weight.")
@@ -105,7 +110,8 @@ def _weighted(weights: Any, factors: Any) -> Ktensors:
 
 def _matrix(given: Any) -> np.ndarray:
     try:
-        matrix = np.array(given.get() if hasattr(given, "__cuda_array_interface__") else given, float)
+        matrix = np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+        matrix = matrix.astype(float, casting="same_kind")
     except (TypeError, ValueError):
         matrix = np.zeros(0)
     if matrix.ndim != 2 or not np.isfinite(matrix).all():

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +23,7 @@ from pydantic import (
 from hpctensor.backends.formulas import spell
 from hpctensor.cp.constraints import CONSTRAINTS, Constraint
 from hpctensor.cp.ktensor import Ktensors
+from hpctensor.errors import InputError
 from hpctensor.objective.losses import LOSSES, Loss
 
 _LOSS_NAME: dict[str, Any] = {"enum": list(LOSSES)}
@@ -61,6 +62,10 @@ def _read_constraint(given: Any) -> Constraint:
         return given
     if isinstance(given, type):
         raise ValueError(f"give an instance of the constraint: {given.__name__}()")
+    if isinstance(given, str) and " from Python: " in given:
+        raise ValueError(
+            f"the model has a constraint from Python, {given[1:].split()[0]}. Pass it again as constraints="
+        )
     keys = {
         str(key).strip().lower(): value
         for key, value in (given.items() if isinstance(given, Mapping) else [(given, None)])
@@ -83,7 +88,9 @@ def _read_constraint(given: Any) -> Constraint:
 
 def _write_constraint(constraint: Constraint) -> Any:
     if type(constraint) not in CONSTRAINTS.values() or not dataclasses.is_dataclass(constraint):
-        return type(constraint).__name__
+        # A checkpoint has to tell two strengths apart. Other objects may print their addresses, which change.
+        plain = [item for item in vars(constraint).items() if isinstance(item[1], Real | str | tuple | np.ndarray)]
+        return f"<{type(constraint).__name__} from Python: {_digest(plain)}>"
     parameters = dataclasses.asdict(constraint)
     return {constraint.name: parameters.pop(next(iter(parameters))), **parameters} if parameters else constraint.name
 
@@ -95,10 +102,11 @@ class Matrices:
     given: Mapping[str, np.ndarray] | Sequence[np.ndarray | None]
 
     def by_name(self, modes: Sequence[str]) -> dict[str, np.ndarray]:
-        if isinstance(self.given, Mapping):
+        if isinstance(self.given, Mapping) and self.given.keys() <= set(modes):
             return dict(self.given)
-        names = modes if len(modes) == len(self.given) else map(str, range(len(self.given)))
-        return {mode: matrix for mode, matrix in zip(names, self.given, strict=True) if matrix is not None}
+        if isinstance(self.given, Mapping) or len(self.given) != len(modes):
+            raise InputError(f"init: give a matrix, or None, for each of the modes {', '.join(modes)}.")
+        return {mode: matrix for mode, matrix in zip(modes, self.given, strict=True) if matrix is not None}
 
 
 KINDS_OF_START = "auto", "marginals", "random"
@@ -119,10 +127,19 @@ def _write_init(init: str | Path | Ktensors | Matrices) -> str:
     if isinstance(init, str | Path):
         return str(init)
     if isinstance(init, Matrices):
-        arrays = list(init.by_name([]).values())
-    else:
-        arrays = [*init.weights.values(), *(factor.whole() for factor in init.factors.values())]
-    return f"<from memory: {hashlib.sha256(b''.join(array.tobytes() for array in arrays)).hexdigest()[:16]}>"
+        parts = init.given.items() if isinstance(init.given, Mapping) else enumerate(init.given)
+        return f"<from memory: {_digest(parts)}>"
+    factors = ((mode, factor.whole()) for mode, factor in init.factors.items())
+    return f"<from memory: {_digest([*init.weights.items(), *factors])}>"
+
+
+def _digest(parts: Iterable[tuple[Any, Any]]) -> str:
+    """Stands for named arrays and plain values."""
+    digest = hashlib.sha256()
+    for name, part in parts:
+        digest.update(repr(name).encode())
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return digest.hexdigest()[:16]
 
 
 _CONSTRAINT_FORMS = [{"enum": list(CONSTRAINTS)}, {"type": "object"}]

@@ -237,20 +237,19 @@ def given_start(
         if start is None or (mode := factor.name) not in start.factors:
             raise InputError(f"constraints.{factor.name}: fixed needs its values. Give them as init.")
         if (lacking := start.rows[mode] < 0).any():
-            label = dataset.labels[mode][lacking.argmax()]
-            raise InputError(
-                f'constraints.{mode}: it is fixed, but init has no row "{label}". Leave that out of the data.'
-            )
+            refuse_new_row(mode, dataset.labels[mode][lacking.argmax()])
         if factor.nonnegative and (start.factors[mode] < 0).any():
             raise InputError(f"constraints.{mode}: it is fixed at negative values, but has to be nonnegative.")
     return start
 
 
+def refuse_new_row(mode: str, label: object) -> None:
+    raise InputError(f'constraints.{mode}: it is fixed, but init has no row "{label}". Leave that out of the data.')
+
+
 def _from_matrices(given: Matrices, rank: int, dataset: Dataset) -> GivenStart:
     """Matrices go by their modes' names, or in the order in which the modes are first named. Rows go by position."""
-    modes = list(dataset.labels)
-    if not (by_name := given.by_name(modes)).keys() <= set(modes):
-        raise InputError(f"init: give a matrix, or None, for each of the modes {', '.join(modes)}.")
+    by_name = given.by_name(list(dataset.labels))
     for mode, matrix in by_name.items():
         if matrix.shape != (shape := (len(dataset.labels[mode]), rank)):
             raise InputError(f"init: the matrix for mode {mode} has the shape {matrix.shape}, not {shape}.")

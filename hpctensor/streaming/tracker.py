@@ -8,7 +8,8 @@ import numpy as np
 from hpctensor.backends.base import Backend
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config, StreamConfig
-from hpctensor.cp.ktensor import Ktensors
+from hpctensor.config.values import Matrices
+from hpctensor.cp.ktensor import IMPORTED, Ktensors
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.checkpoints import open_checkpoint
@@ -16,7 +17,7 @@ from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.problem import structure_of
 from hpctensor.fitting.resources import discard_checkpoint
-from hpctensor.fitting.starts import read_start
+from hpctensor.fitting.starts import read_start, refuse_new_row
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
@@ -26,7 +27,14 @@ from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
 from hpctensor.streaming.monitor import SERIES, AnomalyDetector, SliceLog, normalised
 from hpctensor.streaming.slices import LabelBook, Outline, Slice
 from hpctensor.streaming.time_row import solve_time_row
-from hpctensor.streaming.warmup import check_saved, dataset_of, tensor_facts, warmup_config
+from hpctensor.streaming.warmup import (
+    check_saved,
+    dataset_of,
+    matrices_for_warmup,
+    tensor_facts,
+    warmup_config,
+    with_names,
+)
 from hpctensor.tensor import Standardization
 
 Report = dict[str, Any]
@@ -60,7 +68,7 @@ class Tracker:
         if not self.settings.warmup:
             self._saved = read_start(self.config.init, self.config.rank, self.comm)
             for mode, labels in self._saved.labels.items():
-                if mode != self.settings.mode:
+                if mode != self.settings.mode and self._saved.status != IMPORTED:
                     self.book.enter(mode, labels)
 
     def update(self, piece: Slice) -> list[Report]:
@@ -68,8 +76,10 @@ class Tracker:
         listed = self.screen(piece)
         if self.start is None and not self.settings.warmup:
             self._check_all_seen()
-            check_saved(self.config, self._saved, self.outlines)
-            self._begin(self._saved)
+            saved = with_names(self._saved, self.config, self.outlines, self.book.labels)
+            check_saved(self.config, saved, self.outlines)
+            self._begin(saved)
+            self._check_fixed_modes(piece)
         if self.start is not None:
             return [self._advance(piece)]
         self.waiting.append(piece)
@@ -79,6 +89,8 @@ class Tracker:
 
     def screen(self, piece: Slice) -> list[str]:
         """Refuses a slice that a loss cannot take. Returns the tensors that have cells in it."""
+        if self.start is not None:
+            self._check_fixed_modes(piece)
         counts = self.comm.sum([len(entries) for entries in piece.entries.values()]).tolist()
         with self.comm.agreement():
             for (name, entries), count in zip(piece.entries.items(), counts, strict=True):
@@ -100,6 +112,9 @@ class Tracker:
         config, comm = warmup_config(self.config), self.comm
         observed = [piece for piece in self.waiting if piece.entries]
         dataset = dataset_of(observed, self.settings.mode, self.outlines, self.book.labels)
+        given = read_start(config.init, config.rank, comm) if config.starts_from_model else config.init
+        if isinstance(given, Matrices) or (isinstance(given, Ktensors) and given.status == IMPORTED):
+            config = config.model_copy(update={"init": matrices_for_warmup(given, config, dataset, self.settings.mode)})
         record = open_checkpoint(config, comm)
         fitted, keys = fit_dataset(config, dataset, self.backend, record, self._stops, comm, self._observer)
         discard_checkpoint(config, comm)
@@ -154,6 +169,12 @@ class Tracker:
             self.model.time_sums = frozen["time_sums"]
         else:
             self._count_time_rows([self._usual, *self.log.time_rows])
+
+    def _check_fixed_modes(self, piece: Slice) -> None:
+        """Refuses a new label in a fixed mode, whose row could only stay at zero."""
+        for n, factor in enumerate(self.model.structure.factors):
+            if factor.is_fixed and piece.lengths[factor.name] > self.model.length(n):
+                refuse_new_row(factor.name, self.book.labels[factor.name][self.model.length(n)])
 
     def _check_all_seen(self) -> None:
         if unseen := [name for name in self.config.tensors if name not in self.outlines]:

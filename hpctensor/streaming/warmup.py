@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from hpctensor.backends.tiling import effective_length
 from hpctensor.config import Config
 from hpctensor.config.keys import CheckpointConfig
-from hpctensor.cp.ktensor import Ktensors
+from hpctensor.config.values import Matrices
+from hpctensor.cp.ktensor import IMPORTED, Ktensors, Rows
 from hpctensor.errors import InputError
 from hpctensor.fitting.starts import name_of
+from hpctensor.io.labels import sort_order
 from hpctensor.streaming.slices import Outline, Slice
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
@@ -23,6 +26,49 @@ def warmup_config(config: Config) -> Config:
         update={"every": config.checkpoint.every}
     )
     return config.model_copy(update={"checkpoint": own})
+
+
+def matrices_for_warmup(given: Matrices | Ktensors, config: Config, dataset: Dataset, streamed: str) -> Matrices:
+    """A start with no labels, less the streamed mode: its rows are not those of the warm-up's slices."""
+    if isinstance(given, Ktensors):
+        given = Matrices([factor.whole() for factor in given.factors.values()])
+    matrices = given.by_name(list(dict.fromkeys(mode for modes in dataset.modes.values() for mode in modes)))
+    matrices.pop(streamed, None)
+    _check_positions(matrices, config, dataset.labels)
+    return Matrices(matrices)
+
+
+def with_names(
+    model: Ktensors, config: Config, outlines: Mapping[str, Outline], labels: Mapping[str, np.ndarray]
+) -> Ktensors:
+    """An imported model, under the names of the stream's one tensor. Its modes and rows go by position."""
+    [(name, outline), *others] = outlines.items()
+    if model.status != IMPORTED or others or len(outline.modes) != len(model.factors):
+        return model
+    factors = dict(zip(outline.modes, model.factors.values(), strict=True))
+    _check_positions({mode: factors[mode] for mode in labels}, config, labels)
+    return replace(
+        model,
+        factors=factors,
+        labels=dict(zip(outline.modes, model.labels.values(), strict=True)),
+        weights={name: next(iter(model.weights.values()))},
+        modes={name: outline.modes},
+    )
+
+
+def _check_positions(
+    factors: Mapping[str, np.ndarray | Rows], config: Config, labels: Mapping[str, np.ndarray]
+) -> None:
+    """A table's labels get their rows as they arrive, which need not be the order that a fit would give them."""
+    advice = "Start from a model that hpctensor fitted, which has labels."
+    for mode, factor in factors.items():
+        if (rows := factor.shape[0]) != (known := len(labels[mode])):
+            raise InputError(
+                f"init: it has {rows:,} rows for mode {mode}, and the stream starts with {known:,}. {advice}"
+            )
+        is_from_table = any(mode in tensor.table_modes for tensor in config.tensors.values())
+        if is_from_table and (sort_order(labels[mode]) != np.arange(rows)).any():
+            raise InputError(f"init: its rows go by position, but the labels of mode {mode} came in no order. {advice}")
 
 
 def dataset_of(
