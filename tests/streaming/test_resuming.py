@@ -68,6 +68,30 @@ def test_a_checkpoint_of_the_first_format_is_resumed(tmp_path):
     assert np.linalg.norm(reconstruct(model) - counts()) < 0.6 * np.linalg.norm(counts())
 
 
+def opposed_tensors():
+    """The second has no mode of its own, and the opposite sign in one component."""
+    a, b, time = planted((6, 5, 12), 2, np.random.default_rng(1))
+    return {"x": dense([a, b, time]), "y": dense([a, time], [-3.0, 2.0])}
+
+
+def opposed_stream(method, path):
+    tensors = {"x": {"modes": ["a", "b", "time"]}, "y": {"modes": ["a", "time"]}}
+    keys = {"backend": "numpy", "solver": {"method": "lbfgs", "tolerance": 0}, "checkpoint": {"path": path}}
+    return ht.Stream({"tensors": tensors}, 2, method=method, warmup=4, **keys)
+
+
+@pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
+def test_a_checkpoint_that_keeps_signs_apart_from_the_factors_is_resumed(method, tmp_path):
+    """Version 0.1.0 wrote these files from the first six slices."""
+    path = shutil.copy(Path(__file__).with_name(f"signs_{method}.checkpoint"), tmp_path)
+    stream, tensors = opposed_stream(method, path), opposed_tensors()
+    assert len(stream) == 6
+    for time in range(6, 12):
+        assert stream.update({name: x[..., time] for name, x in tensors.items()})["local_loss"] < 1e-3
+    for name, x in tensors.items():
+        assert np.linalg.norm(reconstruct(stream.model(), name) - x) < 0.005 * np.linalg.norm(x)
+
+
 def test_a_kill_loses_no_slice_and_counts_none_twice(tmp_path):
     np.save(tmp_path / "x.npy", counts(60))
     keys = "starts=1", "max_iterations=5", "stream.warmup=3", "checkpoint={every: 0.03s}"
