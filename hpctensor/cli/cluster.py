@@ -100,7 +100,7 @@ def plan(
     """Say what a job would hold, send and take, without running it."""
     with job() as comm:
         from hpctensor.config.request import load_config
-        from hpctensor.fitting.estimate import Network, estimate_job
+        from hpctensor.fitting.plan import Network, estimate_job
         from hpctensor.io.dataset import read_dataset
         from hpctensor.parallel.communicator import threads_per_process
 

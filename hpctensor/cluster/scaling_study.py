@@ -76,7 +76,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     """A command for the launcher, and the file that takes its standard output."""
 
     command: list[str]
@@ -103,16 +103,16 @@ class Study:
     def summaries(self, run: Run) -> list[Path]:
         return [self.folder / f"{run.name}.fit{repeat + 1}.json" for repeat in range(self.repeats)]
 
-    def launches(self, run: Run) -> Iterator[Launch]:
+    def launches(self, run: Run) -> Iterator[LaunchCommand]:
         program, source, scratch = [sys.executable, "-m", "hpctensor"], self.configuration(run), self.scratch(run)
         if run.size is not None:
             growth = "--longer" if run.series == "weak" else "--denser"
             like = ["--like", str(source), growth, repr(run.size), "--overwrite"]
-            yield Launch([*program, "generate", str(scratch / "data.h5"), *like], scratch / "generated.txt")
+            yield LaunchCommand([*program, "generate", str(scratch / "data.h5"), *like], scratch / "generated.txt")
             source = scratch / "data.yaml"
         options = ["--set", "checkpoint=false", "--output", str(scratch / "model.h5"), "--overwrite", "--json"]
         for summary in self.summaries(run):
-            yield Launch([*program, "fit", str(source), *options], summary)
+            yield LaunchCommand([*program, "fit", str(source), *options], summary)
 
 
 def plan_runs(series: Sequence[str], processes: Sequence[int], sizes: Sequence[float], tensors: int) -> list[Run]:

@@ -21,7 +21,7 @@ _MOST_BLOCKS_A_ROUND = 8
 
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     path: Path
     first_line: int
     data: bytes
@@ -30,11 +30,11 @@ class Block:
     def error(self, line: int, complaint: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {complaint}")
 
-    def after(self, line: int) -> "Block":
+    def after(self, line: int) -> "TextBlock":
         """The part of the block that follows a line."""
         if (skipped := line + 1 - self.first_line) <= 0:
             return self
-        return Block(self.path, line + 1, b"".join(self.data.split(b"\n", skipped)[skipped:]))
+        return TextBlock(self.path, line + 1, b"".join(self.data.split(b"\n", skipped)[skipped:]))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TextFile:
     whole_records: Callable[[bytes], int] = len
     """How many bytes of some lines make whole records. By default each line is one."""
 
-    def blocks(self, window: range | None = None, first_line: int = 1) -> Iterator[Block]:
+    def blocks(self, window: range | None = None, first_line: int = 1) -> Iterator[TextBlock]:
         """The whole file, or a range of bytes that starts and ends between records."""
         for data, _ in self._runs(window):
             if data:
@@ -56,7 +56,7 @@ class TextFile:
                 except UnicodeDecodeError as error:
                     line = first_line + data.count(b"\n", 0, error.start)
                     raise self._undecodable(f"{self.path}, line {line}") from None
-                yield Block(self.path, first_line, data)
+                yield TextBlock(self.path, first_line, data)
                 first_line += count(data, b"\n")
 
     def measure(self, window: range) -> tuple[int, int]:
@@ -127,7 +127,7 @@ class _Window(io.RawIOBase):
 
 class Task(NamedTuple):
     file: TextFile
-    take: Callable[[Block], None]
+    take: Callable[[TextBlock], None]
     """Local work on a block, which may raise an `InputError`."""
 
 

@@ -14,7 +14,7 @@ from hpctensor.backends.base import INNER_PRODUCT, Arrangement, CellDistribution
 from hpctensor.backends.choice import make_backend
 from hpctensor.backends.cpu.dense import CompiledProducts
 from hpctensor.backends.cpu.machine import Machine, host
-from hpctensor.backends.cpu.sparse import Variant, write_mttkrp
+from hpctensor.backends.cpu.sparse import CpuVariant, write_mttkrp
 from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
 from hpctensor.backends.hashing import cell_keys
@@ -178,7 +178,7 @@ def test_cpu_kernels_compile_to_other_machines_vectors(target):
     binding.initialize_all_asmprinters()
     machine = Machine(f"{processor}-unknown-linux-gnu", cpu, features)
     lanes, formulas = machine.vector_bytes // 8, (spell(CURVED.value), spell(CURVED.slope))
-    variant = Variant(2, ("uint32",) * 3, "float32", "float64", lanes, 4, (0, 1, 2), (2,), *formulas, False, lanes)
+    variant = CpuVariant(2, ("uint32",) * 3, "float32", "float64", lanes, 4, (0, 1, 2), (2,), *formulas, False, lanes)
     assembly = machine.assembly(write_mttkrp(variant))
     assert re.search(instruction, assembly) and not re.search(r"\n\s*(callq?|blr?)\s", assembly)
 

@@ -11,7 +11,7 @@ import numpy as np
 from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, CellDistribution, Integrand, T, slices
 from hpctensor.backends.cpu.dense import WIDEST, CompiledProducts, write_add_rows
 from hpctensor.backends.cpu.machine import Machine, address, host
-from hpctensor.backends.cpu.sparse import Runs, Variant, write_draw_cells, write_draw_positions, write_mttkrp
+from hpctensor.backends.cpu.sparse import CpuVariant, Runs, write_draw_cells, write_draw_positions, write_mttkrp
 from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
 from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
@@ -162,7 +162,7 @@ class CpuBackend(HostArrays):
         kernels = {
             types: self._machine.kernel(
                 write_mttkrp,
-                Variant(
+                CpuVariant(
                     outer_modes,
                     *types,
                     dtype=TYPE_NAMES[self.dtype],

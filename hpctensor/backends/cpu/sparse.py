@@ -57,7 +57,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Variant:
+class CpuVariant:
     """Everything that a kernel is specialised for. Modes are numbered in sort order, outer ones first."""
 
     outer_modes: int
@@ -88,12 +88,12 @@ class Row:
         return reduce(operator.add, self.vectors)
 
 
-def write_mttkrp(variant: Variant) -> Function:
+def write_mttkrp(variant: CpuVariant) -> Function:
     return _Writer(variant).write()
 
 
 class _Writer:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: CpuVariant) -> None:
         self._variant, modes = variant, range(len(variant.index_types))
         self._outer, self._inner = modes[: variant.outer_modes], modes[variant.outer_modes :]
         self._code = Function(

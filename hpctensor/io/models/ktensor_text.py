@@ -46,7 +46,7 @@ def read_ktensor(path: Path) -> Ktensors:
 
 
 def ktensor_text(model: Ktensors, tensor: str) -> Iterator[str]:
-    """Collective."""
+    """Yields the text in pieces. Every process has to take them all, and the first one gets their content."""
     import polars as pl
 
     weights, factors = model.weights[tensor], [model.factors[mode] for mode in model.modes[tensor]]

@@ -14,7 +14,7 @@ _LIKE_A_FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
 
 
 def labelled_csv(model: Ktensors) -> Iterator[str]:
-    """Collective."""
+    """Yields the table's text in pieces. Every process has to take them all, and the first one gets their content."""
     for number, (tensor, weights) in enumerate(model.weights.items()):
         # No mode has a slash in its name.
         yield csv_text(_frame(f"weights/{tensor}", np.array([tensor], object), weights[None]), header=number == 0)

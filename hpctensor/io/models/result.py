@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 
 def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
-    """Collective."""
+    """Writes the file from the first process, to which the others send their rows."""
     factors = ((f"factors/{mode}", factor) for mode, factor in model.factors.items())
     write_matrices(path, lambda file: _write_record(file, model), factors, comm)
 

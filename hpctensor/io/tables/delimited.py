@@ -15,7 +15,7 @@ import polars as pl
 
 from hpctensor.errors import InputError
 from hpctensor.io.tables.header import Positions, Selection, plain
-from hpctensor.io.text import Block, TextFile
+from hpctensor.io.text import TextBlock, TextFile
 
 _SEPARATORS = ",\t;| "
 _MOST_TITLE_LINES = 100
@@ -52,7 +52,7 @@ class Dialect:
             searched = cell.end()
         return len(data)
 
-    def regular(self, block: Block, key: str | None) -> bytes:
+    def regular(self, block: TextBlock, key: str | None) -> bytes:
         """The block as Polars reads it, with its lines as they were. With `key`, a quote left open is refused."""
         data = block.data
 
@@ -99,7 +99,7 @@ class Dialect:
 class Records:
     """Where the records of a block lie, and how many fields each has."""
 
-    def __init__(self, block: Block, dialect: Dialect, key: str | None) -> None:
+    def __init__(self, block: TextBlock, dialect: Dialect, key: str | None) -> None:
         self.data = dialect.regular(block, key)
         self._dialect = dialect
         codes = np.frombuffer(self.data, np.uint8)
@@ -154,6 +154,8 @@ class Records:
 
 @dataclass(frozen=True)
 class Header:
+    """What the first lines of a delimited file say about how to parse the rest."""
+
     key: str
     dialect: Dialect
     last_line: int
@@ -163,7 +165,7 @@ class Header:
     """The row of types under the names, if there is one."""
     is_zeek: bool = False
 
-    def parse(self, block: Block) -> tuple[np.ndarray, dict[int, pl.Series]]:
+    def parse(self, block: TextBlock) -> tuple[np.ndarray, dict[int, pl.Series]]:
         """The line number of each row, and the wanted columns by their position."""
         records = Records(block.after(self.last_line), self.dialect, self.key)
         frame = records.columns(len(self.names), self.positions.all)
@@ -212,7 +214,7 @@ class Header:
         starts = np.cumsum(lines.str.len_bytes().to_numpy().astype(np.int64) + 1) - 1
         return starts[lines.str.contains(pattern).to_numpy()].tolist()
 
-    def _is_header(self, cells: list[str], block: Block, line: int) -> bool:
+    def _is_header(self, cells: list[str], block: TextBlock, line: int) -> bool:
         if cells[0].startswith("#q2:") or cells == self.types:
             return True
         is_comment = self.is_zeek and cells[0].startswith("#")
@@ -228,7 +230,7 @@ class Header:
             )
         return False
 
-    def _refuse_swallowed_rows(self, records: Records, block: Block) -> None:
+    def _refuse_swallowed_rows(self, records: Records, block: TextBlock) -> None:
         """Two stray quotes in one column make a valid cell of all the rows between them."""
         for row in np.flatnonzero(records.heights > 1).tolist():
             for cell in re.findall(b'"((?:[^"]++|"")*+)"', records.text(row)):
@@ -240,7 +242,7 @@ class Header:
                     )
 
 
-def find_header(top: Block, selection: Selection, quotes: bool | None, key: str) -> Header:
+def find_header(top: TextBlock, selection: Selection, quotes: bool | None, key: str) -> Header:
     """The first record that names the wanted columns, under the separator that makes it do so."""
     sought = selection.sought
     candidates, last_line = [], _MOST_TITLE_LINES
@@ -279,10 +281,10 @@ def find_header(top: Block, selection: Selection, quotes: bool | None, key: str)
     return replace(header, types=second if is_types else None, is_zeek=is_zeek)
 
 
-def top_of(file: TextFile) -> Block:
+def top_of(file: TextFile) -> TextBlock:
     """The lines among which a header may be, and a few rows below."""
     lines = (line for block in file.blocks() for line in block.data.splitlines(keepends=True))
-    return Block(file.path, 1, b"".join(islice(lines, _MOST_TITLE_LINES + 20)))
+    return TextBlock(file.path, 1, b"".join(islice(lines, _MOST_TITLE_LINES + 20)))
 
 
 def _has_row_names(records: Records, rows: list[int], width: int, separator: str) -> bool:

@@ -39,7 +39,7 @@ def columns_of(sources: Mapping[str, Source]) -> Selection:
 
 
 def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) -> Reading:
-    """Collective."""
+    """Turns a table's rows into a tensor's entries and labels. Every process makes the call."""
     modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
     parser = ColumnParser(reader.table, source, key)
     causes = []

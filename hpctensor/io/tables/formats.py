@@ -19,21 +19,21 @@ from hpctensor.config.sources import MISSING_VALUES
 from hpctensor.errors import InputError
 from hpctensor.io.labels import label_text
 from hpctensor.io.tables.header import Positions, Selection, plain
-from hpctensor.io.tables.table import Cells
-from hpctensor.io.text import Block, TextFile
+from hpctensor.io.tables.table import ColumnCells
+from hpctensor.io.text import TextBlock, TextFile
 
 _IGNORE_ZONES = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR"
 _MOST_TITLE_ROWS = 100
 _MOST_LINES_FOR_KEYS = 100_000
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """Some rows of a file, with the wanted columns by their position."""
 
     place: str
     numbers: Sequence[int] | np.ndarray
     positions: Positions
-    cells: dict[int, Cells]
+    cells: dict[int, ColumnCells]
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def parquet_length(path: Path) -> int:
 
 
 @_any_zone()
-def read_parquet(path: Path, rows: range, selection: Selection) -> Rows:
+def read_parquet(path: Path, rows: range, selection: Selection) -> TableRows:
     """A folder called key=value gives a column that the file lacks, as in a partitioned data set."""
     names = _scan(path).collect_schema().names()
     lacking = selection.sought - set(map(plain, names))
@@ -68,8 +68,8 @@ def read_parquet(path: Path, rows: range, selection: Selection) -> Rows:
     cells = {at: _typed(series, f"{path}: {names[at]}") for at, series in zip(stored, frame, strict=True)}
     for position, value in enumerate(partition.values(), len(names)):
         text = None if value == "__HIVE_DEFAULT_PARTITION__" else value
-        cells[position] = Cells(pl.repeat(text, len(rows), dtype=pl.String, eager=True), "untyped")
-    return Rows(f"{path}, row", range(rows.start + 1, rows.stop + 1), positions, cells)
+        cells[position] = ColumnCells(pl.repeat(text, len(rows), dtype=pl.String, eager=True), "untyped")
+    return TableRows(f"{path}, row", range(rows.start + 1, rows.stop + 1), positions, cells)
 
 
 def _scan(path: Path) -> pl.LazyFrame:
@@ -82,7 +82,7 @@ class JsonKeys(NamedTuple):
     names: list[str]
     positions: Positions
 
-    def parse(self, block: Block) -> Rows:
+    def parse(self, block: TextBlock) -> TableRows:
         text = block.data.decode()
         if "NaN" in text:  # which Python writes, though it is no JSON
             text = re.sub(r'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or "null", text)
@@ -102,8 +102,8 @@ class JsonKeys(NamedTuple):
                 for line, each in _objects(block):
                     if isinstance(each.get(series.name), list | dict):
                         raise block.error(line, f"{series.name} holds a list or an object. Use numbers or text.")
-            cells[position] = Cells(series, "string" if re.search(rf'(?:{keys})\s*:\s*"', text) else "value")
-        return Rows(f"{block.path}, line", numbers, self.positions, cells)
+            cells[position] = ColumnCells(series, "string" if re.search(rf'(?:{keys})\s*:\s*"', text) else "value")
+        return TableRows(f"{block.path}, line", numbers, self.positions, cells)
 
 
 def find_keys(file: TextFile, selection: Selection) -> JsonKeys:
@@ -118,7 +118,7 @@ def find_keys(file: TextFile, selection: Selection) -> JsonKeys:
     return JsonKeys(list(names), selection.find(list(names), file.path))
 
 
-def _objects(block: Block) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(block: TextBlock) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, text in enumerate(block.data.splitlines(), block.first_line):
         if text.strip():
             each = None
@@ -129,7 +129,7 @@ def _objects(block: Block) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, each
 
 
-def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str) -> Rows:
+def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str) -> TableRows:
     """The sheet that is named, or the only one that has the wanted columns."""
     try:
         from python_calamine import CalamineWorkbook
@@ -155,7 +155,7 @@ def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str)
         raise InputError(f"{path} has these columns in the sheets {', '.join(alike)}. Set {key}.sheet.")
     numbers = [n for n in range(at + 1, len(rows)) if rows[n] != rows[at] and any(cell != "" for cell in rows[n])]
     cells = {position: _from_objects([_typed_in(rows[n][position]) for n in numbers]) for position in positions.all}
-    return Rows(f"{path}, sheet {name}, row", np.array(numbers, np.int64) + 1, positions, cells)
+    return TableRows(f"{path}, sheet {name}, row", np.array(numbers, np.int64) + 1, positions, cells)
 
 
 def _typed_in(cell: Any) -> Any:
@@ -164,7 +164,7 @@ def _typed_in(cell: Any) -> Any:
 
 
 @_any_zone()
-def read_frame(frame: Any, selection: Selection, key: str) -> Rows:
+def read_frame(frame: Any, selection: Selection, key: str) -> TableRows:
     """Rows are counted from 0, as in Python. pandas and Arrow are known by their attributes, not imported."""
     place = f"{key}.data"
     try:
@@ -185,28 +185,30 @@ def read_frame(frame: Any, selection: Selection, key: str) -> Rows:
     except (pl.exceptions.PolarsError, UnicodeError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"{place} cannot be read: {reason}. Use columns of numbers, text or times.") from None
-    return Rows(f"{place}, row", range(len(frame)), positions, cells)
+    return TableRows(f"{place}, row", range(len(frame)), positions, cells)
 
 
-def _from_pandas(column: Any, place: str) -> Cells:
+def _from_pandas(column: Any, place: str) -> ColumnCells:
     """By way of NumPy, since Polars' own conversion needs PyArrow and fails on a column of mixed objects."""
     if getattr(column.dtype, "tz", None):
-        return Cells(_from_pandas(column.dt.tz_convert(None), place).series.dt.replace_time_zone("UTC"), "value")
+        return ColumnCells(_from_pandas(column.dt.tz_convert(None), place).series.dt.replace_time_zone("UTC"), "value")
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufMm":
         unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(column.dtype.kind)
         return _typed(pl.Series(column.to_numpy(unit)), place)
     return _from_objects(column.astype(object).to_numpy(object, na_value=None).tolist())
 
 
-def _from_objects(values: list[Any]) -> Cells:
+def _from_objects(values: list[Any]) -> ColumnCells:
     """A column in which each cell has a type of its own. Among numbers or times, NA marks a gap."""
     types = set(map(type, values)) - {type(None)}
     if types == {str}:
-        return Cells(pl.Series(values, dtype=pl.String), "string")
+        return ColumnCells(pl.Series(values, dtype=pl.String), "string")
     if {value for value in values if isinstance(value, str)} <= set(MISSING_VALUES):
         texts = [None if value is None or isinstance(value, str) else _text_of(value) for value in values]
-        return Cells(pl.Series(texts, dtype=pl.String), "value")
-    return Cells(pl.Series([None if value is None else _text_of(value) for value in values], dtype=pl.String), "string")
+        return ColumnCells(pl.Series(texts, dtype=pl.String), "value")
+    return ColumnCells(
+        pl.Series([None if value is None else _text_of(value) for value in values], dtype=pl.String), "string"
+    )
 
 
 def _text_of(value: Any) -> str:
@@ -227,7 +229,7 @@ def _text_of(value: Any) -> str:
     return label_text(value)
 
 
-def _typed(series: pl.Series, place: str) -> Cells:
+def _typed(series: pl.Series, place: str) -> ColumnCells:
     """The column in one of a few types: integers, floats, times in UTC or on no clock, and text."""
     series = series.alias("")  # Polars takes a name such as ^a$ for a pattern
     dtype = series.dtype
@@ -236,11 +238,11 @@ def _typed(series: pl.Series, place: str) -> Cells:
     if dtype.is_nested() or dtype == pl.Object:
         raise InputError(f"{place} cannot be read, since it has the type {dtype}. Use numbers, text or times.")
     if dtype in (pl.String, pl.Categorical, pl.Enum):
-        return Cells(series.cast(pl.String), "string")
+        return ColumnCells(series.cast(pl.String), "string")
     if dtype == pl.Binary:
         distinct = series.drop_nulls().unique()
         texts = pl.Series(list(map(_text_of, distinct)), dtype=pl.String)
-        return Cells(series.replace_strict(distinct, texts, default=None, return_dtype=pl.String), "string")
+        return ColumnCells(series.replace_strict(distinct, texts, default=None, return_dtype=pl.String), "string")
     if isinstance(dtype, pl.Datetime) and dtype.time_zone:
         # By way of integers, since Polars can do nothing else with a zone such as +05:30.
         series = series.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC"))
@@ -253,4 +255,4 @@ def _typed(series: pl.Series, place: str) -> Cells:
         series = series.cast(pl.String).str.replace(r"(\.\d*[1-9])0+$|\.0+$", "$1")
     elif not dtype.is_integer() and dtype not in (pl.Date, pl.Datetime):
         series = series.cast(pl.String)
-    return Cells(series, "value")
+    return ColumnCells(series, "value")

@@ -17,11 +17,11 @@ from hpctensor.io.files import compression_of, open_bytes, own_ranges, survey
 from hpctensor.io.labels import natural_order
 from hpctensor.io.tables import formats
 from hpctensor.io.tables.delimited import Header, find_header, top_of
-from hpctensor.io.tables.formats import JsonKeys, Rows
+from hpctensor.io.tables.formats import JsonKeys, TableRows
 from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.spelling import ColumnSpelling
-from hpctensor.io.tables.table import VALUE, Batch, Cells, Melted, Table, cell_texts, melt, table_of
-from hpctensor.io.text import Block, Task, TextFile
+from hpctensor.io.tables.table import VALUE, Batch, ColumnCells, Melted, Table, cell_texts, melt, table_of
+from hpctensor.io.text import Task, TextBlock, TextFile
 from hpctensor.parallel.communicator import Communicator
 
 _ZEEK_MISSING_VALUES = ("-", "(empty)")
@@ -114,23 +114,23 @@ class TableReader:
         file = replace(self._text_file(path), whole_records=layout.dialect.whole_records)
         return Task(file, partial(self._take_delimited, layout))
 
-    def _take_delimited(self, header: Header, block: Block) -> None:
+    def _take_delimited(self, header: Header, block: TextBlock) -> None:
         lines, columns = header.parse(block)
-        cells = {position: Cells(series, "untyped") for position, series in columns.items()}
+        cells = {position: ColumnCells(series, "untyped") for position, series in columns.items()}
         gaps = MISSING_VALUES + _ZEEK_MISSING_VALUES * header.is_zeek
-        self._add(block.path, Rows(f"{block.path}, line", lines, header.positions, cells), gaps)
+        self._add(block.path, TableRows(f"{block.path}, line", lines, header.positions, cells), gaps)
 
-    def _add(self, path: Path, rows: Rows, gaps: Sequence[str] = MISSING_VALUES) -> None:
+    def _add(self, path: Path, rows: TableRows, gaps: Sequence[str] = MISSING_VALUES) -> None:
         columns = {name: self._emptied(rows.cells[at], name, gaps) for name, at in rows.positions.columns.items()}
         wide = [rows.cells[position] for position in rows.positions.across.values()]
         # A table may have thousands of columns, which are best dealt with in one go.
         if len({(cells.series.dtype, cells.kind) for cells in wide}) == 1:
-            wide = [Cells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
+            wide = [ColumnCells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
         melted = [self._emptied(cells, VALUE, gaps) for cells in wide]
         file = self._order.get(path, 0)
         self._batches.append(Batch(file, rows.place, rows.numbers, columns, list(rows.positions.across), melted))
 
-    def _emptied(self, cells: Cells, column: str, usual: Sequence[str]) -> Cells:
+    def _emptied(self, cells: ColumnCells, column: str, usual: Sequence[str]) -> ColumnCells:
         """The cells with null for each that stands for nothing. What `where` asks for by name is something."""
         series, gaps = cells.series, self._source.missing_values
         if cells.kind == "untyped":
@@ -143,7 +143,7 @@ class TableReader:
             is_gap = series.cast(pl.Float64).is_in(numbers)
         else:
             is_gap = cell_texts(series).is_in(gaps)
-        return Cells(series.set(is_gap.fill_null(False), None), cells.kind) if is_gap.any() else cells
+        return ColumnCells(series.set(is_gap.fill_null(False), None), cells.kind) if is_gap.any() else cells
 
 
 def _is_workbook(path: Path) -> bool:

@@ -19,7 +19,7 @@ Kind: TypeAlias = Literal["untyped", "string", "value"]
 """Cells are text from a file with no types, strings by their type, or values of another type, perhaps held as text."""
 
 
-class Cells(NamedTuple):
+class ColumnCells(NamedTuple):
     series: pl.Series
     """An empty cell is null."""
     kind: Kind
@@ -34,13 +34,13 @@ class Batch:
     place: str
     numbers: Sequence[int] | np.ndarray
     """The numbers of its lines or rows, for messages."""
-    columns: dict[str, Cells]
+    columns: dict[str, ColumnCells]
     across: list[str]
-    melted: list[Cells]
+    melted: list[ColumnCells]
     """The cells under the headings of `across`, column after column."""
 
 
-class Run(NamedTuple):
+class CellRun(NamedTuple):
     """Cells of a column that follow one another, and come from one file."""
 
     file: int
@@ -54,7 +54,7 @@ class Table:
     name: str
     columns: dict[str, pl.Series]
     """An empty cell is null."""
-    runs: dict[str, list[Run]]
+    runs: dict[str, list[CellRun]]
     locate: Callable[[str, int], str]
     """Where the cell of a column and a row stands, in words."""
     comm: Communicator
@@ -75,7 +75,7 @@ class Table:
         """The kinds of the column's cells, over all processes. Collective."""
         return set().union(*self.comm.allgather({run.kind for run in self.runs[column] if run.kind}))
 
-    def slices(self, column: str) -> Iterator[tuple[Run, slice]]:
+    def slices(self, column: str) -> Iterator[tuple[CellRun, slice]]:
         start = 0
         for run in self.runs[column]:
             yield run, slice(start, start := start + run.length)
@@ -177,7 +177,7 @@ def melt(table: Table, batches: list[Batch]) -> Melted:
         replace(
             wide,
             columns={HEADING: titles},
-            runs={HEADING: [Run(0, len(titles), "untyped")]},
+            runs={HEADING: [CellRun(0, len(titles), "untyped")]},
             locate=lambda *_: f"{table.name}: the heading",
             parsed={},
         ),
@@ -214,9 +214,9 @@ def _number_headings(batches: list[Batch], comm: Communicator) -> dict[str, int]
     return numbers
 
 
-def _joined(parts: list[tuple[int, Cells]], comm: Communicator) -> tuple[pl.Series, list[Run]]:
+def _joined(parts: list[tuple[int, ColumnCells]], comm: Communicator) -> tuple[pl.Series, list[CellRun]]:
     """A column keeps its type where all its parts agree on it, and is text otherwise. Collective."""
-    runs = [Run(file, len(cells.series), cells.kind if cells.series.count() else None) for file, cells in parts]
+    runs = [CellRun(file, len(cells.series), cells.kind if cells.series.count() else None) for file, cells in parts]
     series = [cells.series for _, cells in parts]
     types = set().union(*comm.allgather({part.dtype for part in series if part.count()}))
     dtype = types.pop() if len(types) == 1 else pl.String

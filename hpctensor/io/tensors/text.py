@@ -14,8 +14,8 @@ from hpctensor.errors import InputError
 from hpctensor.io.files import survey
 from hpctensor.io.reading import NUMBER_BYTES, Reading, check_length, mode_names
 from hpctensor.io.tensors.arrays import checked_modes, dense_entries, index_axes
-from hpctensor.io.tensors.text_headers import COMMENT, Header, read_header
-from hpctensor.io.text import Block, Task, TextFile
+from hpctensor.io.tensors.text_headers import COMMENT, TensorHeader, read_header
+from hpctensor.io.text import Task, TextBlock, TextFile
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import MAX_ROWS, Entries
 
@@ -43,7 +43,7 @@ def text_reader(
     return list(map(task, headers)), reader.finish
 
 
-def _checked_header(file: TextFile) -> Header | None:
+def _checked_header(file: TextFile) -> TensorHeader | None:
     """Refuses a first line that is no entry, before its number of words is taken for the order."""
     header = read_header(file)
     if header and header.first_entry:
@@ -54,7 +54,7 @@ def _checked_header(file: TextFile) -> Header | None:
 class CoordinateReader:
     """Reads files that together list one tensor: have it `take` their blocks, then `finish`. Collective."""
 
-    def __init__(self, header: Header, key: str, source: Source, comm: Communicator) -> None:
+    def __init__(self, header: TensorHeader, key: str, source: Source, comm: Communicator) -> None:
         self._header = header
         self._key = key
         self._source = source
@@ -69,7 +69,7 @@ class CoordinateReader:
         self._zero = ""  # where an index 0 stands
         self._largest = [(-1, "")] * header.order  # each mode's index, and where it stands
 
-    def take(self, block: Block) -> None:
+    def take(self, block: TextBlock) -> None:
         lines, entries = _parse_entries(block, self._header.order, self._header.has_values)
         if not entries:
             return
@@ -134,14 +134,14 @@ class DenseReader:
     A value's cell depends on how many come before it, which is known only when all blocks have been read.
     """
 
-    def __init__(self, header: Header, key: str, source: Source, comm: Communicator) -> None:
+    def __init__(self, header: TensorHeader, key: str, source: Source, comm: Communicator) -> None:
         self._header = header
         self._source = source
         self._comm = comm
         self._modes = checked_modes(header.shape or (), header.place, key, source, comm)
         self._values: dict[int, np.ndarray] = {}  # by the first line of their block
 
-    def take(self, block: Block) -> None:
+    def take(self, block: TextBlock) -> None:
         if len(values := _parse_values(block)):
             self._values[block.first_line] = values
 
@@ -171,7 +171,7 @@ def _mirrored(entries: Entries, sign: int) -> Entries:
     return Entries(others.coords[::-1], sign * others.values)
 
 
-def _check_one_triangle(chunks: Sequence[Entries], header: Header, comm: Communicator) -> None:
+def _check_one_triangle(chunks: Sequence[Entries], header: TensorHeader, comm: Communicator) -> None:
     """Mirroring a matrix that is listed in full would double it. Collective."""
     sides = [any(side(*chunk.coords).any() for chunk in chunks) for side in (np.less, np.greater)]
     if comm.max(list(map(int, sides))).all():
@@ -189,14 +189,14 @@ def _triangle_entries(values: np.ndarray, start: int, rows: int, sign: int) -> E
     return Entries((positions - starts[columns] + columns + (sign < 0), columns), values)
 
 
-def _parse_entries(block: Block, order: int, has_values: bool = True) -> tuple[Any, Entries]:
+def _parse_entries(block: TextBlock, order: int, has_values: bool = True) -> tuple[Any, Entries]:
     """The line number of each entry, and the entries with their indices as written. With no values, each is 1."""
     lines, columns = _parse_regular(block, order, has_values) or _parse_any(block, order, has_values)
     values = _finite(columns[order], lines, block) if has_values else np.ones(len(lines))
     return lines, Entries(tuple(columns[:order]), values)
 
 
-def _parse_values(block: Block) -> np.ndarray:
+def _parse_values(block: TextBlock) -> np.ndarray:
     """All the numbers, however many stand on a line."""
     if regular := _parse_regular(block, 0, True):
         lines, (values,) = regular
@@ -207,7 +207,7 @@ def _parse_values(block: Block) -> np.ndarray:
     return _finite(values, lines, block)
 
 
-def _parse_regular(block: Block, order: int, has_values: bool) -> tuple[Any, list[np.ndarray]] | None:
+def _parse_regular(block: TextBlock, order: int, has_values: bool) -> tuple[Any, list[np.ndarray]] | None:
     """The fast way, for lines with one space or one tab between numbers, and nothing else."""
     schema = {f"{mode}": pl.Int32 for mode in range(order)} | ({"value": pl.Float64} if has_values else {})
     separator = "\t" if b"\t" in block.data else " "
@@ -218,7 +218,7 @@ def _parse_regular(block: Block, order: int, has_values: bool) -> tuple[Any, lis
     return None
 
 
-def _parse_any(block: Block, order: int, has_values: bool) -> tuple[Any, list[np.ndarray]]:
+def _parse_any(block: TextBlock, order: int, has_values: bool) -> tuple[Any, list[np.ndarray]]:
     """Takes any spacing and comments, and can say what is wrong."""
     lines, words = _words(block)
     if len(wrong := (words.list.len() != order + has_values).arg_true()):
@@ -231,7 +231,7 @@ def _parse_any(block: Block, order: int, has_values: bool) -> tuple[Any, list[np
     return lines, [_cast(words.list.get(at), lines, block, at < order, advice) for at in range(order + has_values)]
 
 
-def _words(block: Block) -> tuple[np.ndarray, pl.Series]:
+def _words(block: TextBlock) -> tuple[np.ndarray, pl.Series]:
     """The numbers of the lines that are not blank or comments, and a list of words for each."""
     text = pl.Series([block.data.decode()]).str.split("\n").explode()
     words = text.str.replace(COMMENT, "").str.extract_all(r"\S+")
@@ -239,7 +239,7 @@ def _words(block: Block) -> tuple[np.ndarray, pl.Series]:
     return is_used.arg_true().to_numpy().astype(np.int64) + block.first_line, words.filter(is_used)
 
 
-def _cast(words: pl.Series, lines: np.ndarray, block: Block, whole: bool, advice: str) -> np.ndarray:
+def _cast(words: pl.Series, lines: np.ndarray, block: TextBlock, whole: bool, advice: str) -> np.ndarray:
     numbers = words.cast(pl.Float64, strict=False)
     if len(wrong := ((numbers % 1).ne_missing(0) if whole else numbers.is_null()).arg_true()):
         expected = "a whole number" if whole else "a number such as 1.5"
@@ -247,7 +247,7 @@ def _cast(words: pl.Series, lines: np.ndarray, block: Block, whole: bool, advice
     return numbers.to_numpy()
 
 
-def _finite(values: np.ndarray, lines: Any, block: Block) -> np.ndarray:
+def _finite(values: np.ndarray, lines: Any, block: TextBlock) -> np.ndarray:
     if (infinite := np.isinf(values)).any():
         complaint = "the value is infinite. Correct it, or write nan for a missing cell."
         raise block.error(lines[infinite.argmax()], complaint)

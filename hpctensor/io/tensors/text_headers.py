@@ -11,7 +11,7 @@ from typing import Literal
 
 from hpctensor.errors import InputError
 from hpctensor.io.files import format_of
-from hpctensor.io.text import Block, TextFile
+from hpctensor.io.text import TextBlock, TextFile
 
 # A per cent sign counts only at the start, or 50% would be read as 50.
 COMMENT = r"^\s*%.*|#.*|//.*"
@@ -28,7 +28,7 @@ _STATED_BASES = {"": None, "indices-start-at-zero": 0, "indices-start-at-one": 1
 
 
 @dataclass(frozen=True)
-class Header:
+class TensorHeader:
     """What the first lines of a text file say about its tensor."""
 
     place: str
@@ -44,10 +44,10 @@ class Header:
     mirror: int = 0
     """If a matrix lists one triangle only, what the other is multiplied by: 1 or -1."""
     separator: str = " "
-    first_entry: Block | None = None
+    first_entry: TextBlock | None = None
     """The line from which the order was counted, if the file does not state it."""
 
-    def body(self, block: Block) -> Block:
+    def body(self, block: TextBlock) -> TextBlock:
         """The part of a block that lies below the header, with white space between its numbers."""
         block = block.after(self.last_line)
         return (
@@ -107,7 +107,7 @@ def has_header(path: Path) -> bool:
     return first is not None and _header_reader(first) is not _frostt_header
 
 
-def read_header(file: TextFile) -> Header | None:
+def read_header(file: TextFile) -> TensorHeader | None:
     """Gives None for a file with nothing but comments in it."""
     lines = _lines_of(file)
     if (first := _first_line(lines)) is None:
@@ -125,13 +125,13 @@ def _first_line(lines: Iterator[Line]) -> Line | None:
     return next((line for line in lines if line.words or _MARKET_BANNER.match(line.text)), None)
 
 
-def _header_reader(first: Line) -> Callable[[Line, Iterator[Line]], Header]:
+def _header_reader(first: Line) -> Callable[[Line, Iterator[Line]], TensorHeader]:
     if _MARKET_BANNER.match(first.text):
         return _market_header
     return _toolbox_header if first.words[0].lower() in _TOOLBOX_WORDS else _frostt_header
 
 
-def _frostt_header(first: Line, lines: Iterator[Line]) -> Header:
+def _frostt_header(first: Line, lines: Iterator[Line]) -> TensorHeader:
     """FROSTT text has none, so the first entry gives the order. A data frame may have left column names and commas."""
     separator = next((mark for mark in ";," if _is_parted_by(mark, first)), " ")
     entry = _spaced(first, separator)
@@ -146,8 +146,8 @@ def _frostt_header(first: Line, lines: Iterator[Line]) -> Header:
         if len(entry.words) != len(names):
             raise entry.error(f"found {len(entry.words)} fields, under {len(names)} column names. Make them agree.")
     order = len(entry.words) - 1
-    example = Block(entry.path, entry.number, entry.text.encode())
-    return Header(f"{entry.place}: the entry", order, entry.number - 1, separator=separator, first_entry=example)
+    example = TextBlock(entry.path, entry.number, entry.text.encode())
+    return TensorHeader(f"{entry.place}: the entry", order, entry.number - 1, separator=separator, first_entry=example)
 
 
 def _is_parted_by(mark: str, line: Line) -> bool:
@@ -159,7 +159,7 @@ def _spaced(line: Line, separator: str) -> Line:
     return replace(line, text=line.text.replace(separator, " "))
 
 
-def _market_header(banner: Line, lines: Iterator[Line]) -> Header:
+def _market_header(banner: Line, lines: Iterator[Line]) -> TensorHeader:
     """Matrix Market has a banner, comments and the sizes, and then entries or the values of an array."""
     description = " ".join(_MARKET_BANNER.sub("", banner.text).lower().split())
     if not (match := _MARKET_KINDS.fullmatch(description)) or "array pattern" in description:
@@ -176,12 +176,14 @@ def _market_header(banner: Line, lines: Iterator[Line]) -> Header:
     if mirror and (len(shape) != 2 or shape[0] != shape[1]):
         raise line.error(f"a {symmetry} matrix has to be square. Correct the sizes, or the first line.")
     if is_listed:
-        return Header(line.place, len(shape), line.number, shape, numbers[-1], 1, None, field != "pattern", mirror)
+        return TensorHeader(
+            line.place, len(shape), line.number, shape, numbers[-1], 1, None, field != "pattern", mirror
+        )
     count = shape[0] * (shape[0] + mirror) // 2 if mirror else math.prod(shape)
-    return Header(line.place, len(shape), line.number, shape, count, 1, "F", mirror=mirror)
+    return TensorHeader(line.place, len(shape), line.number, shape, count, 1, "F", mirror=mirror)
 
 
-def _toolbox_header(first: Line, lines: Iterator[Line]) -> Header:
+def _toolbox_header(first: Line, lines: Iterator[Line]) -> TensorHeader:
     """The MATLAB Tensor Toolbox, pyttb and GenTen write a word, the order, the shape, and then the data."""
     word, _, statement = " ".join(first.words).lower().partition(" ")
     if word == "ktensor":
@@ -193,9 +195,9 @@ def _toolbox_header(first: Line, lines: Iterator[Line]) -> Header:
     line, shape = _next_numbers(lines, line, f"the lengths of {order} modes", order)
     if word == "sptensor":
         last, (count,) = _next_numbers(lines, line, "the number of entries", 1)
-        return Header(line.place, order, last.number, shape, count, base)
+        return TensorHeader(line.place, order, last.number, shape, count, base)
     by_columns = word == "tensor" or _is_from_matlab(line, lines)
-    return Header(line.place, order, line.number, shape, math.prod(shape), base, "F" if by_columns else "C")
+    return TensorHeader(line.place, order, line.number, shape, math.prod(shape), base, "F" if by_columns else "C")
 
 
 def _is_from_matlab(shape: Line, lines: Iterator[Line]) -> bool:
