@@ -50,9 +50,9 @@ class RankSelection:
     held_out_cells: dict[str, int]
 
     def plot(self) -> "Figure":
-        from hpctensor.analysis.rank_plot import rank_figure
+        from hpctensor.report.ranks import rank_figure
 
-        return rank_figure(self)
+        return rank_figure(self.trials, self.recommended, AGREEMENT)
 
 
 def recommend(

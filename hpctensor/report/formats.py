@@ -79,7 +79,7 @@ def _compact(tag: str) -> str:
     return re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))
 
 
-class _Sheet(Figure):
+class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows a plain Figure only once pyplot has been used."""
         return _png(self)
@@ -132,9 +132,9 @@ def _height(card: Card) -> float:
     return _HEADING + len(card.rows) * (PANEL_HEIGHT + 8) + 6
 
 
-def _sheet(cards: list[Card]) -> _Sheet:
+def _sheet(cards: list[Card]) -> NotebookFigure:
     across, down = ROW_WIDTH + 2 * _MARGIN, sum(map(_height, cards)) + 6
-    figure, top = _Sheet((across / 72, down / 72), _DPI), 0.0
+    figure, top = NotebookFigure((across / 72, down / 72), _DPI), 0.0
     for card in cards:
         if top:
             ends = [_MARGIN / across, 1 - _MARGIN / across]
