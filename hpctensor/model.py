@@ -30,6 +30,7 @@ class Model:
             it is first asked for, so every process must ask.
         labels: for each mode, a label for each row.
         weights: for each tensor, a weight for each component. Components are sorted largest first.
+        scales: for each mode, what its columns were multiplied by in the fit. Constraints hold at that scale.
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
         stream: after a stream, `local_loss`, `anomaly` and other series, for each row of the streamed mode.
@@ -50,6 +51,7 @@ class Model:
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
         self.labels, self.weights, self.modes = content.labels, content.weights, content.modes
         self.history, self.stream, self.status = content.history, content.stream, content.status
+        self.scales = content.scales
         self.config, self.summary = content.config, content.summary
 
     @property

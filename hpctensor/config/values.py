@@ -75,7 +75,7 @@ def _read_constraint(given: Any) -> Constraint:
             f"{given!r} is not a constraint. Choose from {', '.join(CONSTRAINTS)}, or pass a ht.Constraint"
         )
     first, fields = keys.pop(name), [field.name for field in dataclasses.fields(CONSTRAINTS[name])]
-    if first is not None and (fields or first is not True):
+    if first is not None and first is not True:
         keys[fields[0] if fields else name] = first
     try:
         if keys.keys() <= set(fields):

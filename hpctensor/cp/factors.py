@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.backends.dense import moments, sum_over_pieces
-from hpctensor.cp.constraints import Constraint
+from hpctensor.cp.constraints import Constraint, value_of
 from hpctensor.cp.structure import Structure
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
@@ -111,7 +111,9 @@ class Layout:
         return tables + [self._cost(each, buffer[self.rows[n]]) for n in chosen for each in self.factors[n].penalties]
 
     def _cost(self, penalty: Constraint, rows: Array) -> Array:
-        return sum_over_pieces(self.backend, lambda part: penalty.value(rows[part]), rows.shape)
+        if penalty.together == "factor":
+            return value_of(penalty, rows)
+        return sum_over_pieces(self.backend, lambda part: value_of(penalty, rows[part]), rows.shape)
 
     def _add_segments(self, n: int) -> None:
         spans = {t: self.spans[t][modes.index(n)] for t, modes in enumerate(self.modes) if n in modes}
@@ -197,7 +199,7 @@ class Factors:
         if "local" in vars(self):
             self.local[n] = local
         if "moments" in vars(self):
-            costs = [each.value(whole) for each in layout.factors[n].penalties]
+            costs = [value_of(each, whole) for each in layout.factors[n].penalties]
             self.moments.replace(n, np.concatenate([(whole.T @ whole).ravel(), whole.sum(axis=0), *costs]))
 
     def refresh(self, n: int) -> None:

@@ -137,9 +137,10 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
     ]
     squares, sums = comm.sum(own).transpose(1, 0, 2)
     # Columns are turned to have positive sums; where a weight is then negative, one of them turns back.
-    scales = np.sqrt(squares) * np.where(sums < 0, -1, 1)
+    may_turn = np.array([[not factor.fixes_sign] for factor in structure.factors])
+    scales = np.sqrt(squares) * np.where(may_turn & (sums < 0), -1, 1)
     for modes in structure.modes:
-        signed = [n for n in modes if not structure.factors[n].nonnegative and not structure.factors[n].is_weights]
+        signed = [n for n in modes if may_turn[n] and not structure.factors[n].is_weights]
         if turnable := [n for n in signed if structure.is_private(n) and not structure.factors[n].is_fixed]:
             scales[turnable[-1]] *= np.where(scales[list(modes)].prod(axis=0) < 0, -1, 1)
     weights = np.array([scales[list(modes)].prod(axis=0) for modes in structure.modes])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.cp.constraints import Constraint, Constraints, Ridge, Scaled
+from hpctensor.cp.constraints import Constraint, Constraints, Ridge, Scaled, value_of
 from hpctensor.cp.factors import Moments
 from hpctensor.cp.structure import Structure
 from hpctensor.tensor import Array
@@ -60,10 +60,13 @@ def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.n
         for n in sorted(penalised.intersection(modes)):
             for each, cost, multiplier in zip(structure.factors[n].penalties, costs[n], multipliers[n], strict=True):
                 power = each.degree and each.degree / (2 * (len(modes) - len(free)))
-                here = squares[free].prod(axis=0) ** power / structure.incidence[:, n].sum()
+                others = squares[free].prod(axis=0)
+                common = np.full_like(others, others.mean()) if each.mixes_columns else others
+                here = common**power / structure.incidence[:, n].sum()
                 multiplier += here
                 value += here * cost
-                ridge[free] += power * here * cost / np.maximum(squares[free], 1e-300)
+                caused = cost.sum() * others / max(others.sum(), 1e-300) if each.mixes_columns else cost
+                ridge[free] += power * here * caused / np.maximum(squares[free], 1e-300)
     return value, multipliers, ridge
 
 
@@ -95,7 +98,7 @@ def plain_costs(structure: Structure, factors: Sequence[np.ndarray]) -> tuple[np
     """What `weigh` takes, from whole factors on the host."""
     squares = np.array([np.square(rows, dtype=float).sum(axis=0) for rows in factors])
     pairs = zip(structure.factors, factors, strict=True)
-    costs = [[each.value(rows) for each in factor.penalties] for factor, rows in pairs]
+    costs = [[value_of(each, rows) for each in factor.penalties] for factor, rows in pairs]
     return squares, _pooled(structure, costs, [rows.sum(axis=0) for rows in factors], list(map(len, factors)))
 
 

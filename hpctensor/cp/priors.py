@@ -17,6 +17,7 @@ class _AboutMean(Constraint):
     strength: float
     mean: Any = None
     """The row to draw towards. Until `about` has set it, `value` gives only the sums that `pooled` takes."""
+    together = "entry"
     is_about_mean = True
 
     def about(self, mean: Array) -> Self:

@@ -1,13 +1,14 @@
 """Which factor each axis of each tensor uses, and what holds for each factor."""
 
+import copy
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from hpctensor.cp.constraints import Constraint, Constraints, Nonnegative
+from hpctensor.cp.constraints import Between, Constraint, Constraints, Nonnegative
 
 WEIGHTS_PREFIX = "weights/"
 """Begins the name of a tensor's private mode of length 1. No user's mode has a slash in its name."""
@@ -35,10 +36,36 @@ class Factor:
     @cached_property
     def constraints(self) -> Constraints:
         """Those that a solver has to heed. On a fixed factor, none has any effect."""
-        needed = (Nonnegative(),) if self.positive and Nonnegative() not in self.given else ()
-        members = () if self.is_fixed else sorted(self.given + needed, key=lambda each: not each.is_penalty)
-        smooth = tuple(constraint for constraint in members if constraint.is_smooth(self.nonnegative))
-        return Constraints(smooth, tuple(c for c in members if not c.is_smooth(self.nonnegative)))
+        if self.is_fixed:
+            return Constraints()
+        members = sorted((each.in_a_fit() for each in self.given), key=lambda each: not each.is_penalty)
+        smooth = Constraints(tuple(each for each in members if each.is_smooth(self.nonnegative)))
+        nonsmooth = [each for each in members if not each.is_smooth(self.nonnegative) and each != Nonnegative()]
+        nonsmooth += [Between(smooth.bounds)] if smooth.bounds != Constraint.bounds else []
+        nonsmooth += [Nonnegative()] if self.positive or Nonnegative() in members else []
+        return Constraints(smooth.smooth, tuple(nonsmooth))
+
+    @cached_property
+    def fixes_scale(self) -> bool:
+        return self.is_fixed or any(constraint.fixes_scale for constraint in self.constraints)
+
+    @cached_property
+    def fixes_sign(self) -> bool:
+        return self.nonnegative or any(constraint.fixes_sign for constraint in self.constraints)
+
+    @cached_property
+    def needs_order(self) -> bool:
+        return any(constraint.needs_order for constraint in self.constraints)
+
+    @cached_property
+    def is_undivided(self) -> bool:
+        """Whether one process has to own all of it."""
+        return any(constraint.together == "factor" for constraint in self.constraints)
+
+    @cached_property
+    def keeps_empty_rows(self) -> bool:
+        """Whether a row with no data may be anything but zero."""
+        return self.fixes_scale or self.is_undivided or any(each.is_about_mean for each in self.constraints)
 
     @cached_property
     def penalties(self) -> list[Constraint]:
@@ -48,6 +75,11 @@ class Factor:
     def sqrt_parametrized(self) -> bool:
         """Whether a fit's unknowns are its square roots: losses that are infinite at zero converge far faster so."""
         return self.positive and self.constraints.nonsmooth == (Nonnegative(),)
+
+    @property
+    def is_scaled_as_em(self) -> bool:
+        """Whether the loss curves the more in an entry, the smaller that is."""
+        return self.positive and not self.is_fixed
 
     @cached_property
     def nonsmooth(self) -> bool:
@@ -76,14 +108,14 @@ class Structure:
     ) -> "Structure":
         """From each tensor's modes, each mode's constraints, and the tensors whose models have to be positive.
 
-        A tensor with no free mode of its own gets one more, of a single row, or it could not take its own scale.
+        A tensor with no freely scaled mode of its own gets one more, of a single row, to take its scale.
         """
         uses = Counter(mode for own in modes.values() for mode in own)
         given = {mode: Factor(mode, tuple((constraints or {}).get(mode, ()))) for mode in uses}
         extended = {}
         for tensor, own in modes.items():
             extended[tensor] = tuple(own)
-            if all(uses[mode] > 1 or given[mode].is_fixed for mode in own):
+            if all(uses[mode] > 1 or given[mode].fixes_scale for mode in own):
                 name = WEIGHTS_PREFIX + tensor
                 # Signed weights could turn a nonnegative model negative.
                 given[name] = Factor(name, (Nonnegative(),) * all(given[mode].nonnegative for mode in own))
@@ -91,11 +123,26 @@ class Structure:
         above_zero = {mode for tensor in positive for mode in extended[tensor]}
         return cls(extended, {mode: Factor(mode, each.given, mode in above_zero) for mode, each in given.items()})
 
+    def with_constraints(self, change: Callable[[Factor, Constraint], Constraint]) -> "Structure":
+        """The same, with what `change` makes of each constraint that was given."""
+        changed = copy.copy(self)
+        changed.factors = [replace(f, given=tuple(change(f, each) for each in f.given)) for f in self.factors]
+        return changed
+
     def modes_of(self, tensor: str) -> tuple[str, ...]:
         return tuple(self.names[n] for n in self.modes[self.tensors.index(tensor)])
 
     def is_private(self, factor: int) -> bool:
         return self.incidence[:, factor].sum() == 1
+
+    def scale_taker(self, tensor: int) -> int:
+        """A factor that only this tensor uses, and whose columns may have any scale."""
+        return next(n for n in reversed(self.modes[tensor]) if self.is_private(n) and not self.factors[n].fixes_scale)
+
+    @property
+    def takes_any_rank(self) -> bool:
+        """A user's constraint may hold numbers for each component."""
+        return all(constraint.is_built_in for factor in self.factors for constraint in factor.constraints)
 
     @cached_property
     def is_penalised(self) -> bool:
@@ -107,7 +154,7 @@ class Structure:
 
     def signs(self, negative: np.ndarray) -> np.ndarray:
         """The signs of columns that make these weights negative, as far as signed factors can. Factors x rank."""
-        signed = [n for n, factor in enumerate(self.factors) if not factor.nonnegative]
+        signed = [n for n, factor in enumerate(self.factors) if not factor.fixes_sign]
         signed.sort(key=lambda n: not self.is_private(n))
         # Gaussian elimination modulo 2.
         system = np.hstack([self.incidence[:, signed], negative]).astype(bool)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Constraint, Nonnegative, Ridge
+from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
-from hpctensor.cp.structure import Structure
+from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
+from hpctensor.fitting.refusals import check_constraints, check_rows
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
 from hpctensor.objective.losses import Loss
@@ -39,7 +42,9 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
     for mode, given in _for_each_mode("constraints", config.constraints, names).items():
         constraints[mode] += [constraint for constraint in given if constraint not in constraints[mode]]
     positive = [name for name, tensor in config.tensors.items() if name in modes and tensor.loss.nonnegative]
-    return Structure.of(modes, constraints, [*positive, *also_positive])
+    structure = Structure.of(modes, constraints, [*positive, *also_positive])
+    check_constraints(structure)
+    return structure
 
 
 def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Placement:
@@ -54,7 +59,8 @@ def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Plac
         # If one tensor's zeros turn out to need sampling, every tensor is sampled.
         visit_zeros=bool(solver and solver.is_stochastic) or not all(f.zero_sum for f in losses_at_zeros.values()),
         keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
-        whole_modes={factor.name for factor in structure.factors if factor.is_fixed},
+        whole_modes={factor.name for factor in structure.factors if factor.keeps_empty_rows},
+        undivided=[factor.name for factor in structure.factors if factor.is_undivided],
     )
 
 
@@ -62,6 +68,8 @@ def build_objective(
     config: Config, structure: Structure, dataset: Dataset, backend: Backend, comm: Communicator
 ) -> Objective:
     """Distributes and packs the dataset's chunks, which it uses up. Collective."""
+    check_rows(config, structure, dataset.labels)
+    structure = structure.with_constraints(partial(_probed, dataset, config.rank))
     placement = placement_of(config, structure, dataset)
     blocks, ownership = distribute(placement, comm)
     losses = [config.tensors[tensor.name].loss for tensor in placement.tensors]
@@ -80,6 +88,12 @@ def given_weights(config: Config, structure: Structure) -> list[float | None]:
     """Each tensor's weight, or None where it is to have an equal say."""
     weights = [config.tensors[name].weight for name in structure.tensors]
     return [weight if weight != "auto" else 1.0 if len(weights) == 1 else None for weight in weights]
+
+
+def _probed(dataset: Dataset, rank: int, factor: Factor, constraint: Constraint) -> Constraint:
+    if constraint.is_built_in or not constraint.is_penalty:
+        return constraint
+    return with_degree(constraint, len(dataset.labels[factor.name]), rank)
 
 
 def _for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]:

@@ -13,13 +13,14 @@ from functools import partial
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
 from hpctensor.fitting.driver import Descent, Driver, Limits
+from hpctensor.fitting.feasible import feasible
 from hpctensor.fitting.problem import given_weights
 from hpctensor.fitting.starts import balanced, lifted, marginal_factors, most_useful, random_factors, scaled_to_data
 from hpctensor.objective.losses import Poisson
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
 from hpctensor.solvers import SOLVERS, SolverConfig, resolve
-from hpctensor.solvers.als import ALS, sweep
+from hpctensor.solvers.als import can_sweep, sweep
 from hpctensor.solvers.base import Solver
 from hpctensor.solvers.lbfgs import DEFAULT_MEMORY
 from hpctensor.tensor import Array
@@ -70,7 +71,8 @@ class _Search:
             return self.descend(name, partial(self._begin, 0), limits)
         field: dict[int, Descent] = {}
         for start in range(self.starts):
-            begin = partial(self._begin, start) if start or self._given else self._wide_beginning(limits)
+            is_wide = not start and not self._given and self._objective.layout.structure.takes_any_rank
+            begin = self._wide_beginning(limits) if is_wide else partial(self._begin, start)
             field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
             field = _leaders(field, (self.starts + 1) // 2)
             if self._driver.hurried:
@@ -88,7 +90,7 @@ class _Search:
         def solver_at(x: Array) -> Solver:
             return self._solver.create(self._objective, self.tuned(x), self._config.seed, zlib.crc32(name.encode()))
 
-        return self._driver.descend(name, lambda: self._within_bounds(begin()), solver_at, limits, earlier)
+        return self._driver.descend(name, lambda: feasible(self._objective, begin()), solver_at, limits, earlier)
 
     def tuned(self, x: Array = None) -> SolverConfig:
         """The settings, with the options that the solver finds by trial. The first call tries them from `x`."""
@@ -99,13 +101,6 @@ class _Search:
                 found[option] = self._driver.find_once(option, partial(trial.tune, option, x))
         return self._settings.model_copy(update=found)
 
-    def _within_bounds(self, x: Array) -> Array:
-        layout = self._objective.layout
-        for factor, rows in zip(layout.factors, layout.rows, strict=True):
-            for constraint in factor.constraints.nonsmooth if factor.nonsmooth else ():
-                x[rows] = x[rows] if constraint.is_penalty else constraint.prox(x[rows], 0.0)
-        return x
-
     def _begin(self, start: int, extra_rank: int = 0) -> Array:
         objective, layout = self._objective, self._objective.layout
         rank = self._config.rank + extra_rank
@@ -115,8 +110,8 @@ class _Search:
         if self._config.init == "random":
             return layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = marginal_factors(objective, rank, key)
-        if self._solver.warm_sweeps and ALS.supports(objective):
-            factors = balanced(objective, sweep(objective, factors, self._solver.warm_sweeps))
+        if self._solver.warm_sweeps and can_sweep(objective):
+            factors = balanced(objective, sweep(objective, factors, self._solver.warm_sweeps, is_start=True))
         return layout.to_unknowns(factors)
 
     def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:

@@ -101,7 +101,7 @@ def balanced(objective: Objective, factors: Array, log_growth: Array = 0.0) -> A
 def _negate(objective: Objective, factors: Array, t: int, components: slice) -> None:
     """Turns over components of a tensor's model, if it has a signed mode; best one that no other tensor shares."""
     layout = objective.layout
-    if signed := [n for n in layout.modes[t] if not layout.factors[n].nonnegative]:
+    if signed := [n for n in layout.modes[t] if not layout.factors[n].fixes_sign]:
         factors[layout.rows[max(signed, key=layout.structure.is_private)], components] *= -1
 
 

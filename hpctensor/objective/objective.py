@@ -214,4 +214,7 @@ def _add_gradient(target: Array, constraints: Constraints, rows: Array, backend:
     def of_piece(part: slice) -> None:
         target[part] += constraints.gradient(rows[part])
 
-    backend.over_pieces(of_piece, *rows.shape)
+    if any(each.together == "factor" for each in constraints.smooth):
+        of_piece(slice(None))
+    else:
+        backend.over_pieces(of_piece, *rows.shape)

@@ -42,6 +42,11 @@ class Placement:
     """The tensors whose rows count even if no entry touches them. Other such rows are left out of the problem."""
     whole_modes: Collection[str] = ()
     """The modes whose rows all count, since a constraint keeps them from being zero."""
+    undivided: Sequence[str] = ()
+    """The modes that one process has to own."""
+
+    def owner(self, mode: str, processes: int) -> int | None:
+        return self.undivided.index(mode) % processes if mode in self.undivided else None
 
     def shape(self, tensor: SparseTensor) -> list[int]:
         return [self.lengths[mode] for mode in tensor.modes]
@@ -78,7 +83,8 @@ def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], d
             needed[mode] |= mask if placement.visits_zeros_of(tensor) else mine > 0
         placed.append((grid.shape, chunks, counts, in_block, math.prod(map(effective_length, totals))))
     factors = {
-        mode: assign_rows(kept[mode], needed[mode] & kept[mode], placement.routes.get(mode), comm) for mode in kept
+        mode: assign_rows(rows, needed[mode] & rows, placement.routes.get(mode), comm, placement.owner(mode, comm.size))
+        for mode, rows in kept.items()
     }
     blocks = []
     for tensor, (grid_shape, chunks, counts, in_block, busy_cells) in zip(tensors, placed, strict=True):

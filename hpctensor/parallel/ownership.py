@@ -31,15 +31,21 @@ class Ownership:
     owner_of_local: np.ndarray
 
 
-def assign_rows(kept: np.ndarray, needed: np.ndarray, route: Route | None, comm: Communicator) -> Ownership:
-    """Shares out the `kept` rows, given the mask of those `needed` here. Rows not kept are zero."""
+def assign_rows(
+    kept: np.ndarray, needed: np.ndarray, route: Route | None, comm: Communicator, owner: int | None = None
+) -> Ownership:
+    """Shares out the `kept` rows, or gives them to one `owner`, from the mask of those `needed` here."""
     rows = np.flatnonzero(kept)
     route = route or cheaper_route(len(rows), int(comm.sum([needed.sum()])[0]), comm.size)
-    if route == "allreduce" or comm.size == 1:
+    is_everywhere = route == "allreduce" or comm.size == 1
+    if owner is not None:
+        owners = np.full(len(rows), owner)
+    elif is_everywhere:
         owners = even_owners(len(rows), comm.size)
-        return Ownership(len(kept), route, rows[owners == comm.index], rows, owners)
-    owners = comm.max(bids(rows, comm.index, needed[rows], comm.size)) % comm.size
-    return Ownership(len(kept), route, rows[owners == comm.index], rows[needed[rows]], owners[needed[rows]])
+    else:
+        owners = comm.max(bids(rows, comm.index, needed[rows], comm.size)) % comm.size
+    local = slice(None) if is_everywhere else needed[rows]
+    return Ownership(len(kept), route, rows[owners == comm.index], rows[local], owners[local])
 
 
 def even_owners(rows: int, processes: int) -> np.ndarray:

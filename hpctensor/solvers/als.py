@@ -1,9 +1,11 @@
 """Alternating least squares, with coordinate descent (HALS) for factors that have a bound or a corner."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hpctensor.backends.base import INNER_PRODUCT, Backend
-from hpctensor.cp.constraints import Constraints
+from hpctensor.cp.constraints import Constraint, Constraints, Nonnegative
 from hpctensor.cp.factors import Factors
 from hpctensor.cp.penalties import penalty
 from hpctensor.objective.objective import Objective
@@ -17,11 +19,11 @@ COORDINATE_SWEEPS = 3
 
 class ALS(Solver):
     name = "als"
-    scope = "the gaussian loss with no missing cells"
+    scope = "the gaussian loss with no missing cells, and constraints that take each entry alone"
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:
-        return all(term.is_plain_least_squares for term in objective.terms)
+        return can_sweep(objective) and all(_is_entrywise(c) for f in objective.layout.factors for c in f.constraints)
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x, with_gradient=False))
@@ -30,8 +32,26 @@ class ALS(Solver):
         return self.start(sweep(self.objective, state.point.x, 1))
 
 
-def sweep(objective: Objective, start: Array, times: int) -> Array:
-    """Solves for each factor in turn, so many times over."""
+def can_sweep(objective: Objective) -> bool:
+    return all(term.is_plain_least_squares for term in objective.terms)
+
+
+def _is_entrywise(constraint: Constraint) -> bool:
+    return constraint.together == "entry" and not constraint.is_joint
+
+
+def _relaxed(constraints: Constraints) -> Constraints:
+    """The entrywise part of them that leaves a column's scale free."""
+    kept = constraints.where(lambda each: _is_entrywise(each) and not each.fixes_scale)
+    return (
+        replace(kept, nonsmooth=(*kept.nonsmooth, Nonnegative()))
+        if constraints.bounds[0] >= 0 > kept.bounds[0]
+        else kept
+    )
+
+
+def sweep(objective: Objective, start: Array, times: int, is_start: bool = False) -> Array:
+    """Solves for each factor in turn, so many times over. For a start, the constraints are relaxed."""
     layout, backend = objective.layout, objective.backend
     factors = Factors(layout, backend.zeros(start.shape))
     factors.buffer[:] = start
@@ -43,6 +63,7 @@ def sweep(objective: Objective, start: Array, times: int) -> Array:
         from_data = objective.factor_gradient(parts, factors, n)
         objective.work.passes += listed[layout.structure.incidence[:, n] > 0].sum() / listed.sum()
         constraints = penalty(factors.moments).constraints[n]
+        constraints = _relaxed(constraints) if is_start else constraints
         offset = layout.rows[n].start
         for segment in layout.segments_of[n]:
             hessian = loss_hessian(objective, factors.moments, segment)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from hpctensor.objective.objective import Objective, Point
 from hpctensor.options import Count, Word
 from hpctensor.solvers.base import Frozen, SamplingOptions, Solver, State
 from hpctensor.solvers.preconditioner import Preconditioner, row_scale
+from hpctensor.solvers.proximal import GradientMapping
 from hpctensor.solvers.two_loop import CurvaturePairs
 from hpctensor.tensor import Array
 
@@ -22,7 +23,7 @@ _SHORT_MEMORY, _UNKNOWNS_IN_CACHE = 3, 2**20
 # A promised gain within this many times the rounding error cannot be told from none.
 _ROUNDING_MARGIN = 100
 _SUFFICIENT_DECREASE = 1e-4
-_MOST_TRIALS = 30
+_MOST_TRIALS, _TRIALS_BEFORE_A_PLAIN_STEP = 30, 5
 # Of what an entry would be if its row were shared evenly among the components.
 _NEAR_ZERO, _LONGEST_LIFT = 0.01, 0.1
 _PATIENCE = 10
@@ -37,6 +38,12 @@ class _Options(SamplingOptions):
     )
 
 
+class _Surroundings(NamedTuple):
+    point: Point
+    preconditioner: Preconditioner
+    mapping: GradientMapping
+
+
 class LBFGS(Solver):
     name = "lbfgs"
     Options = _Options
@@ -45,6 +52,7 @@ class LBFGS(Solver):
     def __init__(self, objective: Objective, options: _Options, seed: int = 0, start: int = 0) -> None:
         super().__init__(objective, options, seed, start)
         self._row_scale = row_scale(objective)
+        self._latest: _Surroundings | None = None
         layout = objective.layout
         # Each factor's own Newton step would undo the whole error, so together they must share it.
         self._first_step = 1 / max(sum(not layout.factors[n].is_fixed for n in modes) for modes in layout.modes)
@@ -75,14 +83,16 @@ class LBFGS(Solver):
 
     def step(self, state: State) -> State:
         point, pairs = state.point, state.memory
-        better, slope = self._search(point, pairs)
+        here = self._surroundings(point)
+        better, slope = self._search(here, pairs)
         if better is None and len(pairs):
             pairs.clear()
-            better, slope = self._search(point, pairs)
+            better, slope = self._search(here, pairs)
         if better is None:
             at_rounding_level = -slope <= _ROUNDING_MARGIN * self.objective.noise(point)
             return replace(state, status="converged" if at_rounding_level else "stalled")
-        pairs.remember(point.x, better.x, point.gradient, better.gradient)
+        gradient = self._surroundings(better).mapping.gradient if here.mapping else better.gradient
+        pairs.remember(point.x, better.x, here.mapping.gradient, gradient)
         return State(better, pairs)
 
     def check_convergence(self, state: State, least_gain: float) -> State:
@@ -91,21 +101,33 @@ class LBFGS(Solver):
         state.memory.clear()
         return State(better, state.memory)
 
-    def _search(self, point: Point, pairs: CurvaturePairs) -> tuple[Point | None, float]:
-        objective = self.objective
-        preconditioner = Preconditioner(objective, point, self._row_scale)
-        active = _active_set(objective, point, preconditioner, self._first_step)
-        direction, slope = pairs.direction(
-            active.gradient, preconditioner.apply, self._first_step, active.free, active.held
-        )
+    def _surroundings(self, point: Point) -> _Surroundings:
+        """Under a joint constraint they are needed at the end of one step and the start of the next, and so kept."""
+        if self._latest and self._latest.point is point:
+            return self._latest
+        preconditioner = Preconditioner(self.objective, point, self._row_scale)
+        mapping = GradientMapping(self.objective, point, preconditioner, self._first_step)
+        found = _Surroundings(point, preconditioner, mapping)
+        self._latest = found if mapping else None
+        return found
+
+    def _search(self, here: _Surroundings, pairs: CurvaturePairs) -> tuple[Point | None, float]:
+        objective, (point, preconditioner, mapping) = self.objective, here
+        active = _active_set(objective, here, self._first_step)
+        is_plain = mapping and not len(pairs)
+        gradient = mapping.without_joint(active.gradient) if is_plain else active.gradient
+        direction, slope = pairs.direction(gradient, preconditioner, self._first_step, active.free, active.held)
+        slope += mapping.make_plain(direction) if is_plain else 0
 
         def evaluate(step: float) -> Point:
             x = objective.backend.zeros(point.x.shape)
             elementwise(objective.backend, np.add, point.x, direction if step == 1 else float(step) * direction, x)
             active.project(x)
+            mapping.project(x, float(step))
             return objective.evaluate(x)
 
-        return _backtrack(evaluate, point.value, slope, objective.noise(point)), slope
+        trials = _TRIALS_BEFORE_A_PLAIN_STEP if mapping and not is_plain else _MOST_TRIALS
+        return _backtrack(evaluate, point.value, slope, objective.noise(point), trials), slope
 
     def _escape_zeros(self, point: Point, least_gain: float) -> Point | None:
         """A step in the factors themselves, if it gains at least so much.
@@ -173,10 +195,12 @@ class _Validated(Solver):
         return replace(state, status="converged") if len(state.memory[1]) == 1 else state
 
 
-def _backtrack(evaluate: Callable[[float], Point], value: float, slope: float, noise: float) -> Point | None:
+def _backtrack(
+    evaluate: Callable[[float], Point], value: float, slope: float, noise: float, trials: int = _MOST_TRIALS
+) -> Point | None:
     """Armijo's line search. It tries a whole step first, and gives up when the gain to be had is lost in rounding."""
     step = 1.0
-    for _ in range(_MOST_TRIALS):
+    for _ in range(trials):
         if not -step * slope > noise:
             break
         with np.errstate(all="ignore"):
@@ -209,12 +233,13 @@ class _ActiveSet:
                     within(x[rows], end, out=x[rows])
 
 
-def _active_set(objective: Objective, point: Point, preconditioner: Preconditioner, caution: float) -> _ActiveSet:
+def _active_set(objective: Objective, here: _Surroundings, caution: float) -> _ActiveSet:
     """A variable is held if `caution` times its own Newton step would take it to the end of its piece."""
-    layout = objective.layout
-    if not (segments := [segment for segment in layout.segments if layout.factors[segment.factor].nonsmooth]):
-        return _ActiveSet(point.gradient)
-    gradient = point.gradient.copy()
+    layout, (point, preconditioner, mapping) = objective.layout, here
+    has_pieces = [factor.nonsmooth and not factor.constraints.joint for factor in layout.factors]
+    if not (segments := [segment for segment in layout.segments if has_pieces[segment.factor]]):
+        return _ActiveSet(mapping.gradient)
+    gradient = mapping.gradient.copy()
     free = np.ones_like(point.x, dtype=bool)
     held = np.zeros_like(point.x)
     pieces = []

@@ -1,17 +1,22 @@
-"""An approximate inverse Hessian that acts row by row, and so needs no communication.
+"""An approximate inverse Hessian that needs no communication: it acts row by row, or on a factor that has one owner.
 
-For least squares it is exact for each factor on its own. For square roots it is the scaling of EM.
+For least squares it is exact for each factor on its own. For a positive model it is the scaling of EM.
 """
 
 import numpy as np
 
+from hpctensor.cp.constraints import Constraint, Scaled
 from hpctensor.cp.factors import Moments, Segment
 from hpctensor.objective.objective import Objective, Point
 from hpctensor.objective.term import Term
+from hpctensor.solvers.banded import BandedInverse, band_of
+from hpctensor.solvers.two_loop import Apply
 from hpctensor.tensor import Array
 
 _DAMPING = 1e-4
 _LOWEST_LEVEL = 1e-9
+# Of what an entry would be if its row were shared evenly among the components.
+_LEAST_SHARE = 0.05
 
 
 class Preconditioner:
@@ -26,13 +31,21 @@ class Preconditioner:
         """Where rows differ in coverage and have a penalty: its share of each eigenvalue and diagonal entry."""
         for segment, own in zip(layout.segments, on_host, strict=True):
             matrix, *vectors = (next(uploaded) for _ in own)
-            if layout.factors[segment.factor].sqrt_parametrized:
+            if layout.factors[segment.factor].is_scaled_as_em:
                 self._inverses.append(None)
-                self._diagonals.append(_root_curvature(objective, point, segment, matrix, vectors))
+                self._diagonals.append(_em_curvature(objective, point, segment, matrix, vectors))
             else:
                 self._inverses.append(matrix)
                 self._diagonals.append(vectors[0])
             self._penalty_shares.append([] if self._inverses[-1] is None else vectors[1:])
+        self._from_neighbours: dict[int, Array] = {}
+        """By segment, what a penalty that links rows adds to the diagonal."""
+        self.blocks = [
+            (layout.rows[n], self._linked(point, n, *each.unscaled()))
+            for n, constraints in enumerate(point.penalty.constraints)
+            for each in constraints.where(lambda each: each.has("hessian")).smooth[:1]
+            if isinstance(each, Scaled) and len(layout.ownership[n].owned)
+        ]
 
     def apply(self, piece: Array, first_row: int, result: Array) -> None:
         """Adds to `result` its product with a piece of a vector."""
@@ -40,7 +53,7 @@ class Preconditioner:
         products = layout.backend.products((layout.size, piece.shape[1]))
         for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
             start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
-            if start >= stop:
+            if start >= stop or segment.number in self._from_neighbours:
                 continue
             within = slice(start - first_row, stop - first_row)
             rows, scale = piece[within], None if self._row_scale is None else self._row_scale[start:stop]
@@ -56,10 +69,34 @@ class Preconditioner:
     def diagonal(self, segment: Segment) -> Array:
         """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
         diagonal = self._diagonals[segment.number]
-        if self._row_scale is None:
-            return diagonal
-        share = shares[1] if (shares := self._penalty_shares[segment.number]) else 0
-        return diagonal * (share + (1 - share) / self._row_scale[segment.rows])
+        if self._row_scale is not None:
+            share = shares[1] if (shares := self._penalty_shares[segment.number]) else 0
+            diagonal = diagonal * (share + (1 - share) / self._row_scale[segment.rows])
+        linked = self._from_neighbours.get(segment.number)
+        return diagonal if linked is None else diagonal + linked
+
+    def _linked(self, point: Point, n: int, penalty: Constraint, strengths: np.ndarray) -> Apply:
+        """The product for a factor that is owned here, and whose penalty links its rows."""
+        layout, backend = self._objective.layout, self._objective.backend
+        factor, rows, segments = layout.factors[n], layout.rows[n], layout.segments_of[n]
+        band = band_of(penalty, rows.stop - rows.start)
+        own = backend.to_host(np.concatenate([np.zeros_like(point.x[s.rows]) + self.diagonal(s) for s in segments]))
+        scales = np.sqrt(strengths) * (2 * backend.to_host(point.x[rows]) if factor.sqrt_parametrized else 1)
+        if factor.is_scaled_as_em:
+            inverse = BandedInverse(band, own.astype(float), np.broadcast_to(scales, own.shape))
+        else:
+            hessian = np.mean([row_hessian(self._objective, point, segment) for segment in segments], axis=0)
+            weights = (own / np.maximum(hessian.diagonal(), 1e-300)).mean(axis=1)
+            inverse = BandedInverse.of_rows(band, hessian + _DAMPING * np.diag(hessian.diagonal()), weights, strengths)
+        [added] = backend.to_device(band.diagonal[:, None] * scales * scales)
+        self._from_neighbours |= {
+            s.number: added[s.rows.start - rows.start : s.rows.stop - rows.start] for s in segments
+        }
+
+        def apply(piece: Array, _first_row: int, result: Array) -> None:
+            result += backend.to_device(inverse.times(backend.to_host(piece)))[0]
+
+        return apply
 
 
 def row_scale(objective: Objective) -> Array | None:
@@ -72,7 +109,12 @@ def row_scale(objective: Objective) -> Array | None:
         for n, observed in zip(modes, term.data.row_coverage, strict=True):
             coverage[objective.layout.rows[n], 0] += observed * (stats.cells / stats.observed)
             tensors[objective.layout.rows[n]] += 1
-    return objective.backend.to_device(tensors / np.maximum(coverage, 1e-3))[0]
+    least = np.full_like(coverage, 1e-3)
+    for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True):
+        if any(each.has("hessian") for each in factor.constraints.smooth):
+            # Its neighbours hold such a row in place.
+            least[rows] = 1e-8
+    return objective.backend.to_device(tensors / np.maximum(coverage, least))[0]
 
 
 def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
@@ -100,18 +142,17 @@ def row_hessian(objective: Objective, point: Point, segment: Segment) -> np.ndar
 
 
 def _coefficients(objective: Objective, point: Point, segment: Segment, is_uneven: bool) -> list[np.ndarray]:
-    """A matrix and some vectors: the inverse Hessian and the diagonal, `_pencil`, or what `_root_curvature` takes."""
+    """A matrix and some vectors: the inverse Hessian and the diagonal, `_pencil`, or what `_em_curvature` takes."""
     layout, n = objective.layout, segment.factor
-    if not layout.factors[n].sqrt_parametrized:
+    if not layout.factors[n].is_scaled_as_em:
         hessian = row_hessian(objective, point, segment)
-        for t in segment.tensors:
-            # Where a constraint rules out square roots, the loss is taken to curve as it does at its baseline.
-            if (term := objective.terms[t]).loss.nonnegative and not layout.factors[n].is_fixed:
-                hessian += _strength(term) / term.scales.baseline * point.moments.product(t, without=n)[0]
         if is_uneven and (curvature := point.penalty.constraints[n].curvature(len(hessian))).any():
             return _pencil(hessian, curvature)
         return [damped_inverse(hessian, _DAMPING), hessian.diagonal()]
     arrays = [abs(loss_hessian(objective, point.moments, segment))]
+    if not layout.factors[n].sqrt_parametrized:
+        means = point.moments.of(n)[-1] / layout.ownership[n].length
+        arrays.append(np.where(means > 0, means, means.max() or 1.0))
     for t in segment.tensors:
         if (term := objective.terms[t]).loss.nonnegative:
             sums = point.moments.product(t, without=n)[1]
@@ -135,22 +176,28 @@ def _pencil(hessian: np.ndarray, penalty: np.ndarray) -> list[np.ndarray]:
     return [vectors.T @ whitening, diagonal, np.clip(shares, 0, 1), penalty / diagonal]
 
 
-def _root_curvature(objective: Objective, point: Point, segment: Segment, hessian: Array, vectors: list) -> Array:
-    """The second derivative in each square root: four times the denominator of its multiplicative update."""
-    roots = point.x[segment.rows]
+def _em_curvature(objective: Objective, point: Point, segment: Segment, hessian: Array, vectors: list) -> Array:
+    """The denominator of each entry's multiplicative update: times four for a square root, and else over the entry."""
+    x = point.x[segment.rows]
+    means = None if objective.layout.factors[segment.factor].sqrt_parametrized else vectors.pop(0)
+    values = np.square(x) if means is None else x
     terms = [objective.terms[t] for t in segment.tensors]
     denominator: Array = 1e-30
-    if (constraints := point.penalty.constraints[segment.factor]).smooth:
-        denominator = denominator + np.maximum(constraints.gradient(np.square(roots)), 0)
+    if (constraints := point.penalty.constraints[segment.factor].where(lambda c: c.together != "factor")).smooth:
+        denominator = denominator + np.maximum(constraints.gradient(values), 0)
     if not all(term.loss.nonnegative for term in terms):
-        denominator = denominator + np.square(roots) @ hessian
+        denominator = denominator + values @ hessian
     positive = [term for term in terms if term.loss.nonnegative]
     for term, addend, to_level in zip(positive, vectors[::2], vectors[1::2], strict=True):
         if term.scales.stiffening:
-            level = np.maximum(np.square(roots) @ to_level, _LOWEST_LEVEL)
+            level = np.maximum(values @ to_level, _LOWEST_LEVEL)
             addend = addend * level[:, None] ** term.scales.stiffening
         denominator = denominator + addend
-    return np.broadcast_to(4 * denominator, roots.shape)
+    if means is None:
+        return np.broadcast_to(4 * denominator, x.shape)
+    # An entry at zero has to be able to leave it.
+    size = (values / means).mean(axis=1, keepdims=True)
+    return denominator / np.maximum(values, _LEAST_SHARE * np.where(size > 0, size, _LEAST_SHARE) * means)
 
 
 def _strength(term: Term) -> float:

@@ -141,10 +141,13 @@ class SGD(Solver):
                 gradient, constraints = self.sampled_gradient(x, derive_key(key, memory.epochs, step))
                 uphill, length = self._direction(gradient, memory, memory.steps + step)
                 length = reach * length
+                for rows, own in zip(layout.rows, constraints, strict=True):
+                    if own.joint:
+                        length[rows] = own.steps(np.maximum(length[rows], 1e-30))
                 x -= length * uphill
                 for factor, rows, own in zip(layout.factors, layout.rows, constraints, strict=True):
                     if factor.nonsmooth:
-                        x[rows] = own.prox(x[rows], length[rows])
+                        x[rows] = own.prox(x[rows], own.steps(length[rows]))
             trial = self.objective.evaluate(x, with_gradient=False)
         return trial, replace(memory, steps=memory.steps + steps, epochs=memory.epochs + 1)
 

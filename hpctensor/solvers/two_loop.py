@@ -1,8 +1,9 @@
 """The two-loop recursion on dot products alone: vector-free L-BFGS (Chen, Wang and Zhou, 2014)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import mul
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +13,18 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers.base import Frozen
 from hpctensor.tensor import Array
 
-Precondition = Callable[[Array, int, Array], None]
+Apply = Callable[[Array, int, Array], None]
 """Takes a piece of a vector and its first row, and adds the product to a piece of another."""
+
+
+class Precondition(Protocol):
+    @property
+    def apply(self) -> Apply:
+        """Takes any piece, and leaves out the rows of the `blocks`."""
+
+    @property
+    def blocks(self) -> Sequence[tuple[slice, Apply]]:
+        """Rows that have to be taken in one piece, and what takes them."""
 
 
 class CurvaturePairs:
@@ -133,13 +144,13 @@ class _Sweeps:
 
         return sum_over_pieces(self._backend, of_piece, self._gradient.shape)
 
-    def precondition(self, alpha: Array | None, apply: Precondition, newest: Array) -> tuple[Array, Array]:
+    def precondition(self, alpha: Array | None, precondition: Precondition, newest: Array) -> tuple[Array, Array]:
         """`r = H (g - alpha @ y)`; and `g . r`, then if there are pairs each `y . r`, and the newest's `y . H y`."""
         r = self._backend.zeros(self._gradient.shape)
         coefficients = None if alpha is None else (-alpha).astype(r.dtype)
         dots, width = self._products.dots, r.shape[1]
 
-        def of_piece(rows: slice) -> Array:
+        def of_piece(rows: slice, apply: Apply = precondition.apply) -> Array:
             g = self._masked(self._gradient[rows].ravel(), rows)
             changes = self._cut(self._changes, rows)
             q = g.copy()
@@ -155,7 +166,8 @@ class _Sweeps:
             apply(y.reshape(-1, width), rows.start, q.reshape(-1, width))
             return np.concatenate([dots(g[None], r[rows].ravel()), dots(changes, r[rows].ravel()), dots(y[None], q)])
 
-        return r, sum_over_pieces(self._backend, of_piece, r.shape)
+        products = sum_over_pieces(self._backend, of_piece, r.shape)
+        return r, sum((of_piece(*block) for block in precondition.blocks), products)
 
     def combine(self, scale: float, r: Array, coefficients: np.ndarray) -> Array:
         """`scale * r + coefficients @ s`, in place."""

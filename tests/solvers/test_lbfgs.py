@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -40,7 +42,10 @@ def test_the_direction_is_that_of_the_two_loop_recursion(comm, memory, masked, s
         pairs, x = [*pairs, (new_x - x, curvature * (new_x - x))][-memory:], new_x
 
         direction, slope = history.direction(
-            gradient[mine, None], precondition, 1, free[mine, None] if masked else None
+            gradient[mine, None],
+            SimpleNamespace(apply=precondition, blocks=()),
+            1,
+            free[mine, None] if masked else None,
         )
         expected = two_loop(gradient * free, [(s * free, y * free) for s, y in pairs], initial)
         np.testing.assert_allclose(direction[:, 0], expected[mine], rtol=1e-9, atol=1e-12)

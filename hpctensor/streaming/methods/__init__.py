@@ -26,6 +26,12 @@ def stream_settings(config: Config) -> StreamConfig:
         raise InputError("exchange would be ignored, since in a stream every process needs all the rows. Remove it.")
     if any(constraint.is_fixed for constraint in config.constraints.get(config.stream.mode, [])):
         raise InputError(f"constraints.{config.stream.mode}: the streamed mode cannot be fixed. Remove that.")
+    for mode, constraints in config.constraints.items():
+        for constraint in (each for each in constraints if each.together == "factor"):
+            raise InputError(
+                f"constraints.{mode}: {constraint.name} takes whole columns, and a stream updates a factor row by row. "
+                "Remove it, or use `hpctensor fit`."
+            )
     warmup = config.stream.warmup
     if warmup == 0 and not config.starts_from_model:
         raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")

@@ -1,0 +1,53 @@
+"""Refuses constraints that contradict each other, the loss or the labels. Every process comes to the same verdict."""
+
+from collections.abc import Mapping
+from itertools import permutations
+
+import numpy as np
+
+from hpctensor.config import Config
+from hpctensor.cp.constraints import Constraint, Nonnegative
+from hpctensor.cp.structure import Factor, Structure
+from hpctensor.errors import InputError
+from hpctensor.io.labels import kind_of_labels
+
+
+def check_constraints(structure: Structure) -> None:
+    for factor in (factor for factor in structure.factors if not factor.is_fixed):
+        key = f"constraints.{factor.name}"
+        for constraint in factor.given:
+            _check_methods(key, constraint)
+        for one, other in permutations(factor.given, 2):
+            if cause := one.conflict(other):
+                raise InputError(f"{key}: {one.name} contradicts {other.name}, since {cause}. Remove one of them.")
+        for constraint in factor.given if factor.positive else ():
+            if cause := constraint.conflict(Nonnegative()):
+                raise InputError(
+                    f"{key}: {constraint.name} contradicts the loss, which needs nonnegative factors, since {cause}. "
+                    "Remove it, or choose a loss such as gaussian or poisson_log."
+                )
+
+
+def check_rows(config: Config, structure: Structure, labels: Mapping[str, np.ndarray]) -> None:
+    for factor in (factor for factor in structure.factors if factor.name in labels):
+        own = labels[factor.name]
+        for constraint in factor.constraints:
+            if cause := constraint.misfit(len(own), config.rank):
+                raise InputError(f"constraints.{factor.name}: {cause}.")
+            if constraint.needs_order and not _is_ordered(config, factor, own):
+                raise InputError(
+                    f"constraints.{factor.name}: {constraint.name} needs rows that lie in order, but labels such as "
+                    f'"{own[0]}" and "{own[-1]}" have none. Use it on a mode of numbers, times or bins.'
+                )
+
+
+def _check_methods(key: str, constraint: Constraint) -> None:
+    if constraint.has("gradient") and not constraint.is_penalty:
+        raise InputError(f"{key}: {constraint.name} has a gradient, but no value. Define both.")
+    if constraint.is_penalty and not constraint.has("gradient") and not constraint.has("prox"):
+        raise InputError(f"{key}: {constraint.name} has a value, but no gradient or prox. Define one of them.")
+
+
+def _is_ordered(config: Config, factor: Factor, labels: np.ndarray) -> bool:
+    uses = [tensor.table_modes[factor.name] for tensor in config.tensors.values() if factor.name in tensor.table_modes]
+    return kind_of_labels(labels) != "text" or any(use.is_binned and len(use.own_columns) < 2 for use in uses)
