@@ -58,6 +58,11 @@ class Factor:
         return any(constraint.needs_order for constraint in self.constraints)
 
     @cached_property
+    def is_linked(self) -> bool:
+        """Whether a smooth penalty ties each row to its neighbours."""
+        return any(constraint.has("hessian") for constraint in self.constraints.smooth)
+
+    @cached_property
     def is_undivided(self) -> bool:
         """Whether one process has to own all of it."""
         return any(constraint.together == "factor" for constraint in self.constraints)

@@ -1,7 +1,7 @@
 """The preconditioner of a factor whose penalty links each row to its neighbours. It runs on the owner's host."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -52,19 +52,6 @@ class BandedInverse:
         stacked[0] = (1 + _DAMPING) * stacked[0] + np.maximum(own, 1e-300)
         self._factor = cholesky_banded(np.reshape(stacked, (len(stacked), -1)), lower=True, check_finite=False)
 
-    @classmethod
-    def of_rows(cls, band: Band, hessian: np.ndarray, weights: np.ndarray, strengths: np.ndarray) -> "BandedInverse":
-        """For rows whose own Hessians are one matrix times their `weights`, and a strength for each column.
-
-        The generalised eigenvectors of that matrix and the strengths make the columns independent.
-        """
-        from scipy.linalg import eigh
-
-        is_alive = hessian.diagonal() > 0
-        values, turn = eigh(np.diag(strengths * is_alive), hessian + np.diag(~is_alive))
-        own, scales = np.broadcast_arrays(weights[:, None], np.sqrt(np.maximum(values, 0)))
-        return cls(band, own, scales, turn * is_alive[:, None])
-
     def times(self, rows: np.ndarray) -> np.ndarray:
         from scipy.linalg import cho_solve_banded
 
@@ -73,3 +60,41 @@ class BandedInverse:
         result = np.empty(rows.shape)
         result[self._order] = solved.reshape(rows.shape[::-1]).T
         return result if self._turn is None else result @ self._turn.T
+
+
+@dataclass(frozen=True)
+class Link:
+    """A factor's Hessian at one point: a diagonal, and a band for each column. The arrays are rows x rank."""
+
+    band: Band
+    strengths: np.ndarray
+    """What each column's band is multiplied by."""
+    own: np.ndarray
+    """The diagonal without the band."""
+    slopes: np.ndarray
+    """Each entry's derivative in its unknown."""
+
+    @cached_property
+    def diagonal(self) -> np.ndarray:
+        return self.band.diagonal[:, None] * self.strengths * self.slopes**2
+
+    @cached_property
+    def inverse(self) -> BandedInverse:
+        return BandedInverse(self.band, self.own, np.sqrt(self.strengths) * self.slopes)
+
+    def inverse_across_columns(self, hessian: np.ndarray) -> BandedInverse:
+        """Where each row's own Hessian is a multiple of this one, of which `own` has the diagonal.
+
+        The generalised eigenvectors of that matrix and the strengths make the columns independent.
+        """
+        from scipy.linalg import eigh
+
+        is_alive = hessian.diagonal() > 0
+        values, turn = eigh(np.diag(self.strengths * is_alive), hessian + np.diag(~is_alive))
+        multiples = (self.own / np.maximum(hessian.diagonal(), 1e-300) * is_alive).mean(axis=1, keepdims=True)
+        own, scales = np.broadcast_arrays(multiples, np.sqrt(np.maximum(values, 0)))
+        return BandedInverse(self.band, own, scales, turn * is_alive[:, None])
+
+    def smoothed(self, move: np.ndarray) -> np.ndarray:
+        """What is left of a move once the penalty has had its say. It keeps noisy steps from roughening a column."""
+        return self.inverse.times(self.own * move)

@@ -3,13 +3,15 @@
 For least squares it is exact for each factor on its own. For a positive model it is the scaling of EM.
 """
 
+from functools import cached_property, partial
+
 import numpy as np
 
 from hpctensor.cp.constraints import Constraint, Scaled
 from hpctensor.cp.factors import Moments, Segment
 from hpctensor.objective.objective import Objective, Point
 from hpctensor.objective.term import Term
-from hpctensor.solvers.banded import BandedInverse, band_of
+from hpctensor.solvers.banded import BandedInverse, Link, band_of
 from hpctensor.solvers.two_loop import Apply
 from hpctensor.tensor import Array
 
@@ -38,14 +40,18 @@ class Preconditioner:
                 self._inverses.append(matrix)
                 self._diagonals.append(vectors[0])
             self._penalty_shares.append([] if self._inverses[-1] is None else vectors[1:])
-        self._from_neighbours: dict[int, Array] = {}
-        """By segment, what a penalty that links rows adds to the diagonal."""
-        self.blocks = [
-            (layout.rows[n], self._linked(point, n, *each.unscaled()))
+        self._point = point
+        self.links = {
+            n: self._link(n, *each.unscaled())
             for n, constraints in enumerate(point.penalty.constraints)
             for each in constraints.where(lambda each: each.has("hessian")).smooth[:1]
             if isinstance(each, Scaled) and len(layout.ownership[n].owned)
-        ]
+        }
+        """For each factor that is owned here, and whose penalty links its rows."""
+
+    @cached_property
+    def blocks(self) -> list[tuple[slice, Apply]]:
+        return [(self._objective.layout.rows[n], partial(self._apply_whole, self._inverse(n))) for n in self.links]
 
     def apply(self, piece: Array, first_row: int, result: Array) -> None:
         """Adds to `result` its product with a piece of a vector."""
@@ -53,7 +59,7 @@ class Preconditioner:
         products = layout.backend.products((layout.size, piece.shape[1]))
         for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
             start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
-            if start >= stop or segment.number in self._from_neighbours:
+            if start >= stop or segment.factor in self.links:
                 continue
             within = slice(start - first_row, stop - first_row)
             rows, scale = piece[within], None if self._row_scale is None else self._row_scale[start:stop]
@@ -66,37 +72,41 @@ class Preconditioner:
             else:
                 result[within] += rows / diagonal[start - segment.rows.start : stop - segment.rows.start]
 
-    def diagonal(self, segment: Segment) -> Array:
+    def own_diagonal(self, segment: Segment) -> Array:
         """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""
         diagonal = self._diagonals[segment.number]
         if self._row_scale is not None:
             share = shares[1] if (shares := self._penalty_shares[segment.number]) else 0
             diagonal = diagonal * (share + (1 - share) / self._row_scale[segment.rows])
-        linked = self._from_neighbours.get(segment.number)
-        return diagonal if linked is None else diagonal + linked
+        return diagonal
 
-    def _linked(self, point: Point, n: int, penalty: Constraint, strengths: np.ndarray) -> Apply:
-        """The product for a factor that is owned here, and whose penalty links its rows."""
-        layout, backend = self._objective.layout, self._objective.backend
-        factor, rows, segments = layout.factors[n], layout.rows[n], layout.segments_of[n]
-        band = band_of(penalty, rows.stop - rows.start)
-        own = backend.to_host(np.concatenate([np.zeros_like(point.x[s.rows]) + self.diagonal(s) for s in segments]))
-        scales = np.sqrt(strengths) * (2 * backend.to_host(point.x[rows]) if factor.sqrt_parametrized else 1)
-        if factor.is_scaled_as_em:
-            inverse = BandedInverse(band, own.astype(float), np.broadcast_to(scales, own.shape))
-        else:
-            hessian = np.mean([row_hessian(self._objective, point, segment) for segment in segments], axis=0)
-            weights = (own / np.maximum(hessian.diagonal(), 1e-300)).mean(axis=1)
-            inverse = BandedInverse.of_rows(band, hessian + _DAMPING * np.diag(hessian.diagonal()), weights, strengths)
-        [added] = backend.to_device(band.diagonal[:, None] * scales * scales)
-        self._from_neighbours |= {
-            s.number: added[s.rows.start - rows.start : s.rows.stop - rows.start] for s in segments
-        }
+    def diagonal(self, segment: Segment) -> Array:
+        """The same, with a penalty that links rows."""
+        if (link := self.links.get(segment.factor)) is None:
+            return self.own_diagonal(segment)
+        first = self._objective.layout.rows[segment.factor].start
+        [added] = self._objective.backend.to_device(
+            link.diagonal[segment.rows.start - first : segment.rows.stop - first]
+        )
+        return self.own_diagonal(segment) + added
 
-        def apply(piece: Array, _first_row: int, result: Array) -> None:
-            result += backend.to_device(inverse.times(backend.to_host(piece)))[0]
+    def _link(self, n: int, penalty: Constraint, strengths: np.ndarray) -> Link:
+        layout, x = self._objective.layout, self._point.x
+        to_host = layout.backend.to_host
+        own = to_host(np.concatenate([np.zeros_like(x[s.rows]) + self.own_diagonal(s) for s in layout.segments_of[n]]))
+        slopes = 2 * to_host(x[layout.rows[n]]) if layout.factors[n].sqrt_parametrized else np.ones_like(own)
+        return Link(band_of(penalty, len(own)), strengths, own.astype(float), slopes)
 
-        return apply
+    def _inverse(self, n: int) -> BandedInverse:
+        layout = self._objective.layout
+        if layout.factors[n].is_scaled_as_em:
+            return self.links[n].inverse
+        hessian = np.mean([row_hessian(self._objective, self._point, s) for s in layout.segments_of[n]], axis=0)
+        return self.links[n].inverse_across_columns(hessian + _DAMPING * np.diag(hessian.diagonal()))
+
+    def _apply_whole(self, inverse: BandedInverse, rows: Array, _first_row: int, result: Array) -> None:
+        backend = self._objective.backend
+        result += backend.to_device(inverse.times(backend.to_host(rows)))[0]
 
 
 def row_scale(objective: Objective) -> Array | None:
@@ -111,7 +121,7 @@ def row_scale(objective: Objective) -> Array | None:
             tensors[objective.layout.rows[n]] += 1
     least = np.full_like(coverage, 1e-3)
     for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True):
-        if any(each.has("hessian") for each in factor.constraints.smooth):
+        if factor.is_linked:
             # Its neighbours hold such a row in place.
             least[rows] = 1e-8
     return objective.backend.to_device(tensors / np.maximum(coverage, least))[0]

@@ -87,6 +87,8 @@ class SGD(Solver):
         point = self.objective.evaluate(x, with_gradient=False)
         if memory:
             return State(point, _Memory(**memory.arrays, **memory.facts))
+        if any(factor.is_linked for factor in self.objective.layout.factors):
+            point = self._smooth_start(point)
         return State(point, _Memory(np.zeros_like(x), np.zeros_like(x), 0, self.options.rate))
 
     def freeze(self, state: State) -> Frozen:
@@ -135,7 +137,8 @@ class SGD(Solver):
         key = derive_key(self.seed, self.start_number)
         x = point.x.copy()
         memory = replace(memory, mean=memory.mean.copy(), mean_square=memory.mean_square.copy())
-        reach = memory.rate * self._scale(point)
+        preconditioner = self._preconditioner(point)
+        reach = memory.rate * self._scale(point, preconditioner)
         with np.errstate(all="ignore"):
             for step in range(1, steps + 1):
                 gradient, constraints = self.sampled_gradient(x, derive_key(key, memory.epochs, step))
@@ -144,19 +147,39 @@ class SGD(Solver):
                 for rows, own in zip(layout.rows, constraints, strict=True):
                     if own.joint:
                         length[rows] = own.steps(np.maximum(length[rows], 1e-30))
-                x -= length * uphill
+                x -= self._smoothed(length * uphill, preconditioner)
                 for factor, rows, own in zip(layout.factors, layout.rows, constraints, strict=True):
                     if factor.nonsmooth:
                         x[rows] = own.prox(x[rows], own.steps(length[rows]))
             trial = self.objective.evaluate(x, with_gradient=False)
         return trial, replace(memory, steps=memory.steps + steps, epochs=memory.epochs + 1)
 
-    def _scale(self, point: Point) -> Array:
+    def _preconditioner(self, point: Point) -> Preconditioner:
+        return Preconditioner(self.objective, point, row_scale(self.objective))
+
+    def _smoothed(self, move: Array, preconditioner: Preconditioner) -> Array:
+        layout, backend = self.objective.layout, self.objective.backend
+        for n, link in preconditioner.links.items():
+            [move[layout.rows[n]]] = backend.to_device(link.smoothed(backend.to_host(move[layout.rows[n]])))
+        return move
+
+    def _smooth_start(self, point: Point) -> Point:
+        """A rough start pays so high a penalty that the first steps would wipe out its components."""
+        layout = self.objective.layout
+        x = self._smoothed(point.x.copy(), self._preconditioner(point))
+        for factor, rows, own in zip(layout.factors, layout.rows, point.penalty.constraints, strict=True):
+            if factor.is_linked and factor.sqrt_parametrized:
+                x[rows] = np.sqrt(abs(x[rows] * point.x[rows]))
+            elif factor.is_linked:
+                x[rows] = own.where(lambda each: not each.is_penalty).prox(x[rows], 1.0)
+        smoother = self.objective.evaluate(x, with_gradient=False)
+        return smoother if smoother.value < point.value else point
+
+    def _scale(self, point: Point, preconditioner: Preconditioner) -> Array:
         """What the rate is a share of."""
-        preconditioner = Preconditioner(self.objective, point, row_scale(self.objective))
         scale = np.zeros_like(point.x)
         for segment in self.objective.layout.segments:
-            diagonal = preconditioner.diagonal(segment)
+            diagonal = preconditioner.own_diagonal(segment)
             scale[segment.rows] = (diagonal > 0) / np.maximum(diagonal, 1e-30)
         return scale
 
@@ -171,7 +194,7 @@ class Adam(SGD):
     def is_preferred(cls, objective: Objective, rank: int) -> bool:
         return any(term.path == "fixed sample" for term in objective.terms)
 
-    def _scale(self, point: Point) -> Array:
+    def _scale(self, point: Point, preconditioner: Preconditioner) -> Array:
         return np.sqrt(np.square(point.x).mean(axis=1, keepdims=True))
 
     def _direction(self, gradient: Array, memory: _Memory, steps: int) -> tuple[Array, Array]:
