@@ -138,7 +138,7 @@ def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
 ) -> Model:
     with claimed_files(config, overwrite, restart, comm) as record:
-        model = Model(run_fit(config, record, stops, comm, observer), comm)
+        model = Model(run_fit(config, record, stops, comm, observer), comm, config.tensors)
         if config.output:
             model.save(config.output)
         discard_checkpoint(config, comm)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
     from hpctensor.analysis.projection import Projection
 
+# Larger data are not kept alive by their model.
+_MOST_NONZEROS_KEPT = 10**7
+
 
 class Model:
     """A tensor's value at a cell is the sum, over components, of its weight times its modes' factor entries.
@@ -34,7 +37,7 @@ class Model:
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
         stream: after a stream, `local_loss`, `anomaly` and other series, for each row of the streamed mode.
-        status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed` or `imported`.
+        status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed`, `forecast` or `imported`.
         config: the YAML of the run, with every `auto` resolved.
         summary: what `hpctensor fit --json` prints.
 
@@ -46,8 +49,16 @@ class Model:
         [[3.0, 6.0, 6.0], [4.0, 8.0, 8.0]]
     """
 
-    def __init__(self, content: Ktensors, comm: Communicator | None = None) -> None:
+    def __init__(
+        self, content: Ktensors, comm: Communicator | None = None, sources: Mapping[str, Any] | None = None
+    ) -> None:
         self._content, self._comm = content, comm
+        self._data = {
+            name: source.data
+            for name, source in (sources or {}).items()
+            if not source.path and content.fitted_to(name).nonzeros <= _MOST_NONZEROS_KEPT
+        }
+        """The arrays and frames that it was fitted to, which a result file does not hold."""
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
         self.labels, self.weights, self.modes = content.labels, content.weights, content.modes
         self.history, self.stream, self.status = content.history, content.stream, content.status
@@ -149,6 +160,54 @@ class Model:
 
         with self._job() as comm:
             return project(self._content, data, mode, tensor, settings, comm, lambda _: None)
+
+    def forecast(self, steps: int, mode: str | None = None, coverage: float = 0.9) -> "Model":
+        """Forecasts the next bins of time, from the level and the seasons of each component.
+
+        Args:
+            steps: how many bins to forecast.
+            mode: the mode that is time. By default the streamed one, or the one that is binned with `every`.
+            coverage: the share of totals that their intervals are to cover.
+
+        Returns:
+            A model of the new bins. Its `summary["forecast"]` has their totals with intervals, and a backtest.
+
+        Examples:
+            >>> sales = np.outer([3.0, 4.0], np.tile([1.0, 1.0, 4.0], 8))
+            >>> future = ht.fit(sales, 1, modes=["shop", "day"]).forecast(3, "day")
+            >>> future.labels["day"].tolist(), future.predict([[0, 0], [0, 2]]).round().tolist()
+            ([24, 25, 26], [3.0, 12.0])
+        """
+        from hpctensor.analysis.forecast import forecast
+
+        with self._job() as comm:
+            return Model(forecast(self._content, steps, mode, coverage, comm), comm)
+
+    def anomalies(
+        self, mode: str | None = None, data: Any = None, fdr: float | None = None, **settings: Any
+    ) -> "pl.DataFrame":
+        """Scores each row of a mode against what was to be expected of it.
+
+        Args:
+            mode: the mode whose rows are scored. By default, time.
+            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            fdr: give only the rows that are discoveries at this false discovery rate.
+            settings: keys that change how the data are read.
+
+        Returns:
+            A Polars frame of `label`, `score`, `p_value`, `observed`, `expected`, `q_value` and `cause`, highest first.
+
+        Examples:
+            >>> rates = np.full((5, 30), 100.0)
+            >>> rates[:, 12] = 20
+            >>> model = ht.fit(np.random.default_rng(0).poisson(rates), 1, loss="poisson", modes=["shop", "day"])
+            >>> model.anomalies("day", fdr=0.01)["label"].to_list()
+            [12]
+        """
+        from hpctensor.analysis.anomalies import anomalies
+
+        with self._job() as comm:
+            return anomalies(self._content, mode, data, fdr, settings, comm, self._data)
 
     def plot(self, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> "Figure":
         """Draws the report's plots.

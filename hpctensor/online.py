@@ -88,7 +88,7 @@ def stream(
         listener = Listener(progress or _ignore, on_slice or _ignore, warnings.warn if job.is_root else _ignore)
         with stops.listening(*(BATCH_SIGNALS if config.checkpoint_path else ())):
             content = run_stream(config, seconds_to_follow(follow, idle), overwrite, restart, stops, job, listener)
-        return Model(content, job)
+        return Model(content, job, config.tensors)
 
 
 class Stream:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpctensor.cli.analysis import predict, project, select_rank
+from hpctensor.cli.analysis import anomalies, forecast, predict, project, select_rank
 from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
 from hpctensor.cli.files import convert, info, report, schema
@@ -28,6 +28,8 @@ for command in (
     select_rank,
     predict,
     project,
+    forecast,
+    anomalies,
     info,
     convert,
     example,

@@ -1,4 +1,4 @@
-"""The commands that ask questions of data or a model: select-rank, predict and project."""
+"""The commands that ask questions of data or a model: select-rank, predict, project, forecast and anomalies."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from hpctensor.cli.job import (
     parse_ranges,
     show,
 )
-from hpctensor.cli.text import printable
+from hpctensor.cli.text import forecast_text, printable
 from hpctensor.errors import InputError
 
 if TYPE_CHECKING:
@@ -159,6 +159,49 @@ def project(
         if notes and comm.is_root:
             print(printable(notes), file=sys.stderr, flush=True)
         _give(labelled_frame(found.mode, found.labels, found.rows), output, as_json, comm)
+
+
+def forecast(
+    source: ModelFile,
+    steps: Annotated[int, typer.Option(help="How many bins to forecast.")] = 1,
+    mode: Annotated[str | None, typer.Option(help="The mode that is time, if the model does not know.")] = None,
+    coverage: Annotated[float, typer.Option(help="The share of totals that their intervals are to cover.")] = 0.9,
+    output: Annotated[Path | None, typer.Option(help="A file for the new bins' model: .h5, .csv or .ktensor.")] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Forecast the next bins of time, with intervals for their totals and a backtest."""
+    with job() as comm, _opened_model(source, None, None, overwrite, comm) as model:
+        from hpctensor.analysis import forecast as forecasting
+        from hpctensor.analysis.recorded import recorded_sources
+        from hpctensor.io.models import model_paths, write_model
+        from hpctensor.io.outputs import claimed_outputs
+
+        future = forecasting.forecast(model, steps, mode, coverage, comm)
+        if output:
+            inputs = [source, *(file for own in recorded_sources(model, {}, comm).values() for file in own.inputs)]
+            with claimed_outputs(model_paths(output, future.modes), inputs, overwrite, comm):
+                write_model(output, future, comm, overwrite=True)
+        show(future.summary | ({"output": str(output)} if output else {}), forecast_text, as_json, comm)
+
+
+def anomalies(
+    source: ModelFile,
+    data: Annotated[
+        Path | None, typer.Argument(help="The data, as a file or a configuration. By default, what was fitted.")
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="The mode whose rows are scored. By default, time.")] = None,
+    fdr: Annotated[float | None, typer.Option(help="List only the discoveries at this false discovery rate.")] = None,
+    output: CsvOutput = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score the rows of a mode, such as days or stations, against what was to be expected of them."""
+    with job() as comm, _opened_model(source, data, output, overwrite, comm) as model:
+        from hpctensor.analysis import anomalies as scoring
+
+        _give(scoring.anomalies(model, mode, data, fdr, parse_assignments(assignments), comm), output, as_json, comm)
 
 
 @contextmanager

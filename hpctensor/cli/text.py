@@ -20,6 +20,8 @@ _MOST_COMPONENTS_SHOWN, _MOST_CELLS_SHOWN = 20, 2
 
 
 def summary_text(summary: dict[str, Any]) -> str:
+    if "forecast" in summary:
+        return forecast_text(summary)
     lines, kind = [], f" ({summary['stream']['losses']})" if "stream" in summary else ""
     for name, tensor in summary["tensors"].items():
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]
@@ -33,11 +35,38 @@ def summary_text(summary: dict[str, Any]) -> str:
     return printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
 
 
+def forecast_text(summary: dict[str, Any]) -> str:
+    facts = summary["forecast"]
+    season = f"a season of {facts['season']:,}" if facts["season"] > 1 else "no season"
+    lines = [f"The next {counted(len(facts['labels']), 'bin')} of {facts['mode']}, with {season}."]
+    for name, own in facts["tensors"].items():
+        lines += ["", f"{name}: totals, with {facts['coverage']:.0%} intervals"]
+        for label, total, low, high in zip(facts["labels"], own["total"], own["low"], own["high"], strict=True):
+            interval = "" if low is None else f"  {low:12,.6g} to {high:,.6g}"
+            lines += [f"  {label}  {'unknown' if total is None else f'{total:12,.6g}'}{interval}"]
+        backtest = own["backtest"]
+        lines += [f"  Backtest of {counted(backtest['forecasts'], 'forecast')}"]
+        for key, subject in (("totals", "totals"), ("cells", "the model's cells")):
+            if errors := backtest[key]:
+                lines += [
+                    "    error in {}: {forecast:.1%}; of the seasonal mean, {seasonal_mean:.1%}".format(
+                        subject, **errors
+                    )
+                ]
+        if backtest["covered"] is not None:
+            lines += [f"    totals within their intervals: {backtest['covered']:.0%}"]
+    return printable(lines + ([f"Saved {summary['output']}"] if "output" in summary else []))
+
+
 def slice_text(report: dict[str, Any]) -> str:
+    verdict = "warm-up" if report["warmup"] else f"anomaly {_anomaly(report)}"
     if report["local_loss"] is None:
-        return printable([f"{report['slice']}  empty"])
-    verdict = "warm-up" if report["warmup"] else f"anomaly {report['anomaly']:5.1f}  {_cells(report['cells'])}"
+        return printable([f"{report['slice']}  empty" + f"  {verdict}" * bool(report["cause"])])
     return printable([f"{report['slice']}  {report['nonzeros']:7,} cells  loss {report['local_loss']:7.4f}  {verdict}"])
+
+
+def _anomaly(entry: dict[str, Any]) -> str:
+    return f"{entry['anomaly']:5.1f}  {'; '.join(filter(None, [entry.get('cause'), _cells(entry['cells'])]))}".rstrip()
 
 
 def _cells(cells: list[dict[str, Any]]) -> str:
@@ -68,7 +97,7 @@ def _solver_lines(summary: dict[str, Any]) -> list[str]:
 
 def _stream_lines(stream: dict[str, Any]) -> list[str]:
     lines = ["", "Most anomalous slices"] if stream["anomalies"] else []
-    lines += [f"  {top['slice']}  {top['anomaly']:5.1f}  {_cells(top['cells'])}" for top in stream["anomalies"][:3]]
+    lines += [f"  {top['slice']}  {_anomaly(top)}" for top in stream["anomalies"][:3]]
     slices = counted(stream["slices"], "slice")
     keys = "decay", "window", "history_weight", "steps", "rate"
     choices = ", ".join(f"{key} {stream[key]}" for key in keys if key in stream)

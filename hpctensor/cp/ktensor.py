@@ -17,6 +17,10 @@ IMPORTED = "imported"
 """The status of a model that another program fitted. Its names and labels (1, 2, ...) are only stand-ins."""
 
 
+FORECAST = "forecast"
+"""The status of a model of bins that are yet to come."""
+
+
 class Rows(Protocol):
     """A factor matrix, which may be spread over the processes of a job. Its methods are then collective."""
 
@@ -56,6 +60,8 @@ class FittedTensor:
     observed: float = 1.0
     """The share of its cells that were not missing."""
     standardization: Standardization | None = None
+    totals: np.ndarray | None = None
+    """The sum of its values in each row of the model's time mode, where that is known. NaN is a row that it lacks."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +131,8 @@ class Components:
     factors: dict[str, SpreadRows]
     weights: dict[str, np.ndarray]
     scales: dict[str, np.ndarray]
+    order: np.ndarray
+    """For each component, its place before they were sorted."""
     shares: np.ndarray
     """Each component's part of the squared weights, averaged over the tensors."""
 
@@ -155,6 +163,7 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
         factors=units,
         weights=dict(zip(structure.tensors, weights[:, order], strict=True)),
         scales=dict(zip(structure.names, scales[:, order], strict=True)),
+        order=order,
         shares=shares[order],
     )
 

@@ -9,13 +9,13 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
-from hpctensor.cp.ktensor import Components, Ktensors
+from hpctensor.cp.ktensor import Components, Ktensors, TimeAxis
 from hpctensor.fitting.checkpoints import Checkpointer
 from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
 from hpctensor.fitting.problem import build_objective, structure_of
 from hpctensor.fitting.race import solve
 from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form
+from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form, row_totals, time_axis
 from hpctensor.fitting.starts import given_start
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.dataset import read_dataset
@@ -95,12 +95,12 @@ def fit_dataset(
     }
     status = "interrupted" if driver.hurried else str(run.status)
     history = dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True))
-    tensors = _tensor_results(objective, run, dataset)
+    tensors = _tensor_results(objective, run, dataset, time_axis(config))
     return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts), config
 
 
-def _tensor_results(objective: Objective, run: Descent, dataset: Dataset) -> list[TensorResult]:
-    results = []
+def _tensor_results(objective: Objective, run: Descent, dataset: Dataset, time: TimeAxis | None) -> list[TensorResult]:
+    results: list[TensorResult] = []
     for tensor, term, loss in zip(dataset.tensors, objective.terms, run.losses, strict=True):
         facts: dict[str, Any] = {
             "summed_by": term.path,
@@ -121,6 +121,7 @@ def _tensor_results(objective: Objective, run: Descent, dataset: Dataset) -> lis
                 is_exact=term.path != "fixed sample",
                 left_out=tensor.left_out,
                 standardization=dataset.standardizations.get(tensor.name),
+                totals=row_totals(objective, len(results), time),
                 facts=facts,
             )
         )

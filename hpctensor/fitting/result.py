@@ -31,13 +31,14 @@ class TensorResult:
     is_exact: bool
     left_out: dict[str, int]
     standardization: Standardization | None = None
+    totals: np.ndarray | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """More for the summary."""
 
     @property
     def record(self) -> FittedTensor:
         observed = self.stats.observed / self.stats.cells
-        return FittedTensor(self.spans, self.weight, self.stats.listed, observed, self.standardization)
+        return FittedTensor(self.spans, self.weight, self.stats.listed, observed, self.standardization, self.totals)
 
     def described(self, labels: dict[str, np.ndarray]) -> dict[str, Any]:
         stats, value = self.stats, self.loss_value
@@ -97,7 +98,7 @@ def assemble(
         summary=comm.broadcast(summary | facts),
         scales=components.scales,
         tensors={tensor.name: tensor.record for tensor in tensors},
-        time=_time_axis(config, is_streamed=status == "streamed"),
+        time=time_axis(config, is_streamed=status == "streamed"),
     )
 
 
@@ -113,6 +114,21 @@ def components_of(objective: Objective, x: Array) -> Components:
         turns = layout.comm.broadcast(_turns_to_svd(objective, grams) if layout.comm.is_root else [])
         factors = [rows @ turn for rows, turn in zip(factors, layout.backend.to_device(*turns), strict=True)]
     return standard_form(layout.structure, [layout.spread(n, rows) for n, rows in enumerate(factors)])
+
+
+def row_totals(objective: Objective, t: int, time: TimeAxis | None) -> np.ndarray | None:
+    """A tensor's total in each row of the time mode, if it has no value below zero and none missing. Collective."""
+    layout, data = objective.layout, objective.terms[t].data
+    modes = [layout.structure.names[n] for n in layout.modes[t]]
+    if not time or time.mode not in modes or data.stats.missing or data.stats.sum < (1 - 1e-9) * data.stats.mass:
+        return None
+    axis = modes.index(time.mode)
+    ownership, span = layout.ownership[layout.modes[t][axis]], layout.spans[t][axis]
+    totals = np.full(ownership.length, np.nan)
+    totals[span] = layout.comm.sum(np.bincount(ownership.owned, data.row_mass[axis], ownership.length).astype(float))[
+        span
+    ]
+    return totals
 
 
 def has_svd_form(objective: Objective) -> bool:
@@ -161,7 +177,7 @@ def _described(components: Components, labels: dict[str, np.ndarray]) -> list[di
     ]
 
 
-def _time_axis(config: Config, is_streamed: bool) -> TimeAxis | None:
+def time_axis(config: Config, is_streamed: bool = False) -> TimeAxis | None:
     """The streamed mode, or else the first that is made of consecutive bins of time."""
     widths = {}
     for tensor in config.tensors.values():

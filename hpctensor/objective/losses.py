@@ -38,6 +38,8 @@ class Loss(ABC):
     """To add to the model under a logarithm or a power. It is lowered where the model is that small itself."""
     zero_sum: ZeroSum = None
     """Set where `f(0, m)` is `m * m` or `m`, whose sums over all cells have a closed form."""
+    models_mean: bool = False
+    """Whether the model is the data's mean, and not its logarithm or odds, so that its totals stand for the data's."""
 
     @property
     def name(self) -> str:
@@ -124,6 +126,7 @@ class Loss(ABC):
 class Gaussian(Loss):
     name = "gaussian"
     zero_sum: ZeroSum = "squares"
+    models_mean = True
 
     def value(self, x: Array, m: Array) -> Array:
         return (x - m) * (x - m)
@@ -166,6 +169,7 @@ class Poisson(_OfAmounts):
     name = "poisson"
     nonnegative = True
     zero_sum = "total"
+    models_mean = True
 
     def value(self, x: Array, m: Array) -> Array:
         return m - x * np.log(m + self.epsilon)
@@ -243,6 +247,7 @@ class NegativeBinomial(Loss):
 
 class Gamma(Loss):
     name = "gamma"
+    models_mean = True
     nonnegative = True
     domain = "above 0"
 
@@ -261,6 +266,7 @@ class Gamma(Loss):
 
 class Rayleigh(Gamma):
     name = "rayleigh"
+    models_mean = False
 
     def value(self, x: Array, m: Array) -> Array:
         return 2 * np.log(m + self.epsilon) + math.pi / 4 * np.square(x / (m + self.epsilon))
@@ -276,6 +282,7 @@ class Rayleigh(Gamma):
 class Beta(Loss):
     b: float = 0.5
     name = "beta"
+    models_mean = True
     nonnegative = True
 
     def __post_init__(self) -> None:

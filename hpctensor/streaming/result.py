@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from hpctensor.cp.ktensor import Components, Ktensors, standard_form
+from hpctensor.expectation.surprise import component_name, explain
 from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
+from hpctensor.streaming.model import StreamModel
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.streaming.warmup import label_array
 
@@ -27,7 +29,12 @@ def stream_result(
     assert tracker.start is not None
     model, log = tracker.model, tracker.log
     components, labels = _components(tracker)
-    series = log.series | ({"global_loss": global_losses[0]} if global_losses else {})
+    found = tracker.detector.findings
+    renumbered = np.append(np.argsort(components.order), np.arange(model.rank, found.series.shape[1]))
+    signs = np.where(found.sign >= 0, renumbered[np.nan_to_num(found.sign).astype(int)], -1)
+    series = log.series | {"observed": found.observed[:, 0].copy(), "expected": found.expected[:, 0].copy()}
+    series |= {"sign": signs, "ratio": found.ratio.copy()}
+    series |= {"global_loss": global_losses[0]} if global_losses else {}
     tensors = []
     for t, tensor in enumerate(model.tensors):
         totals = dict.fromkeys(("nonzeros", "missing", "sum", "size", "loss"), 0.0) | log.totals.get(tensor.name, {})
@@ -46,6 +53,7 @@ def stream_result(
                 loss_value=float(global_losses[1][t]) if global_losses else totals["loss"],
                 is_exact=tensor.path != "fixed sample",
                 standardization=tracker.standardizations.get(tensor.name),
+                totals=found.observed[:, t].copy() if tensor.absent == "zero" and not totals["missing"] else None,
                 left_out=(left_out or {}).get(tensor.name, {}),
             )
         )
@@ -55,7 +63,7 @@ def stream_result(
             "slices": len(log),
             "warmup_slices": tracker.start["slices"],
             "losses": "global" if global_losses else "local",
-            "anomalies": log.anomalies,
+            "anomalies": [_reworded(entry, log.labels, series, components, labels, model) for entry in log.anomalies],
             **(facts or {}),
         },
         "overlaps": {},
@@ -76,6 +84,28 @@ def stream_result(
     return replace(
         assemble(config, model.layout, components, labels, tensors, "streamed", history, summary), stream=series
     )
+
+
+def _reworded(
+    entry: dict[str, Any],
+    slices: list[Any],
+    series: dict[str, np.ndarray],
+    components: Components,
+    labels: dict[str, np.ndarray],
+    model: StreamModel,
+) -> dict[str, Any]:
+    """One of the highest slices, with its cause in the result's numbering of the components."""
+    number = slices.index(entry["slice"])
+    verdict = [series[name][number] for name in ("anomaly", "sign", "ratio")]
+    modes = [model.structure.names[n] for n in model.layout.modes[0] if n != model.time]
+
+    def name_of(r: int) -> str:
+        columns = {
+            mode: replace(own, rows=own.rows[:, [r]]) for mode, own in components.factors.items() if mode in modes
+        }
+        return component_name(r, {mode: labels[mode].item(own.largest(1)[0].item()) for mode, own in columns.items()})
+
+    return entry | {"cause": explain(verdict, name_of, model.rank, model.structure.tensors)}
 
 
 def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:

@@ -17,7 +17,7 @@ from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.streaming.checkpoint import FOLLOWED, Checkpointer, load_state
-from hpctensor.streaming.monitor import normalised
+from hpctensor.streaming.log import normalised
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.follow import FollowedFiles

@@ -17,14 +17,16 @@ from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.problem import structure_of
 from hpctensor.fitting.resources import discard_checkpoint
+from hpctensor.fitting.result import time_axis
 from hpctensor.fitting.starts import read_start, refuse_new_row
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.streaming.detector import AnomalyDetector, Assessment
+from hpctensor.streaming.log import SERIES, SliceLog, normalised
 from hpctensor.streaming.methods import UPDATERS, resolve, stream_settings
 from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
-from hpctensor.streaming.monitor import SERIES, AnomalyDetector, SliceLog, normalised
 from hpctensor.streaming.slices import LabelBook, Outline, Slice
 from hpctensor.streaming.time_row import solve_time_row
 from hpctensor.streaming.warmup import (
@@ -55,7 +57,6 @@ class Tracker:
         self.outlines: dict[str, Outline] = {}
         self.standardizations: dict[str, Standardization] = {}
         self.book = LabelBook()
-        self._detector = AnomalyDetector()
         self.log = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
         self.waiting: list[Slice] = []
         self._filled: list[list[str]] = []
@@ -145,7 +146,7 @@ class Tracker:
             "time_sums": model.time_sums,
             "usual": self._usual,
             "updater": self._updater.freeze(),
-            "recent": self._detector.recent,
+            "detector": self.detector.freeze(),
             "ledger": vars(self.log),
         }
 
@@ -163,8 +164,12 @@ class Tracker:
         self._updater = UPDATERS[self.settings.method](self.model, self.settings, self._key)
         self._updater.thaw(frozen["updater"])
         self._usual = frozen["usual"]
-        self._detector.recent = frozen["recent"]
         self.log = SliceLog(**frozen["ledger"])
+        self.detector = self._detector()
+        if "detector" in frozen:
+            self.detector.thaw(frozen["detector"])
+        else:
+            self.detector.restart()
         if "time_sums" in frozen:
             self.model.time_sums = frozen["time_sums"]
         else:
@@ -191,6 +196,10 @@ class Tracker:
             loss = self.config.tensors[name].loss.for_models_of_size(facts[name]["typical"])
             tensors.append(StreamedTensor(name, outline.absent, loss, **facts[name]))
         return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
+
+    def _detector(self) -> AnomalyDetector:
+        time = time_axis(self.config, is_streamed=True)
+        return AnomalyDetector(self.model, self.log, time.every if time else None)
 
     def _begin(self, fitted: Ktensors, search: dict[str, Any] | None = None, seconds: float = 0.0) -> list[Report]:
         """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
@@ -220,12 +229,13 @@ class Tracker:
             "history": fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()},
             "config": search or {},
         }
+        self.detector = self._detector()
         reports = []
         for number, piece in enumerate(slices):
             objective = self.model.objective_of(piece, derive_key(self._key, number))
             self.model.set_time_row(rows[number])
-            self._detector.score(objective, self.model, self.book.labels)
-            reports.append(self._record(piece, objective, rows[number], (0.0, []), None))
+            found = self.detector.assess(objective, rows[number], self.book.labels, is_warmup=True)
+            reports.append(self._record(piece, objective, rows[number], found, None))
         return reports
 
     def _advance(self, piece: Slice) -> Report:
@@ -235,13 +245,13 @@ class Tracker:
         objective = model.objective_of(piece, derive_key(self._key, number))
         row = solve_time_row(objective, model, self._usual)
         model.set_time_row(row)
-        verdict = self._detector.score(objective, model, self.book.labels)
+        found = self.detector.assess(objective, row, self.book.labels)
         # A slice with no model has no gradient either, and should not make the past fade.
         if row.any():
             self._count_time_rows([row])
             self._updater.update(Seen(number, row, piece), objective)
             self._usual = _USUAL_DECAY * self._usual + (1 - _USUAL_DECAY) * row
-        return self._record(piece, objective, row, verdict, began)
+        return self._record(piece, objective, row, found, began)
 
     def _count_time_rows(self, rows: Any) -> None:
         """Enters them in the penalties."""
@@ -250,7 +260,7 @@ class Tracker:
                 self.model.time_sums = self._updater.decay * self.model.time_sums + self.model.sums_of(row[None])
 
     def _record(
-        self, piece: Slice, objective: Objective, row: np.ndarray, verdict: tuple[float, list], began: float | None
+        self, piece: Slice, objective: Objective, row: np.ndarray, found: Assessment, began: float | None
     ) -> Report:
         losses = objective.losses(self.model.factors)
         report = {
@@ -258,11 +268,10 @@ class Tracker:
             "warmup": began is None,
             "nonzeros": sum(term.data.stats.listed for term in objective.terms),
             "local_loss": normalised(objective, losses),
-            "anomaly": verdict[0],
-            "cells": verdict[1],
+            **found.report,
             "seconds": 0.0 if began is None else float(self.comm.max([time.perf_counter() - began])[0]),
         }
-        self.log.add(report, row, objective.terms, losses)
+        self.log.add(report, row, found.findings, objective.terms, losses)
         return report
 
 

@@ -198,12 +198,12 @@ def test_tables_and_vectors_from_python():
 def test_nothing_but_the_ledger_grows(method):
     import pickle
 
-    x, _ = counts(shape=(6, 5, 160))
+    x, _ = counts(shape=(6, 5, 220))
     keys = {"window": 5, "steps": 2} if method == "rehearsal" else {}
     stream, sizes = ht.Stream(**QUICK, loss="poisson", method=method, **keys), []
-    for t in range(160):
+    for t in range(220):
         stream.update(x[..., t] + 1)
-        if t in (79, 159):
+        if t in (119, 219):
             sizes.append(len(pickle.dumps(stream._tracker.freeze() | {"ledger": None})))
     assert sizes[1] < 1.02 * sizes[0]
 

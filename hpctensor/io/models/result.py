@@ -67,9 +67,9 @@ def _read_fit(group: h5py.Group) -> _Fit:
                 own.attrs["mode"], _read_labels(own["labels"]), own["means"][:], own["deviations"][:]
             )
         weight, nonzeros, observed = (stored.attrs[fact].item() for fact in ("weight", "nonzeros", "observed"))
-        tensors[name] = FittedTensor(
-            tuple(starmap(range, stored.attrs["spans"].tolist())), weight, nonzeros, observed, standardization
-        )
+        spans = tuple(starmap(range, stored.attrs["spans"].tolist()))
+        totals = stored["totals"][:] if "totals" in stored else None
+        tensors[name] = FittedTensor(spans, weight, nonzeros, observed, standardization, totals)
     scales = dict(zip(group["scales"].attrs["factors"], group["scales"][:], strict=True))
     return scales, tensors, TimeAxis(**group["time"].attrs) if "time" in group else None
 
@@ -92,6 +92,8 @@ def _write_fit(group: h5py.Group, model: Ktensors) -> None:
         stored = group["tensors"].create_group(name)
         stored.attrs["spans"] = [(span.start, span.stop) for span in tensor.spans]
         stored.attrs.update(weight=tensor.weight, nonzeros=tensor.nonzeros, observed=tensor.observed)
+        if tensor.totals is not None:
+            stored["totals"] = tensor.totals
         if standardization := tensor.standardization:
             own = stored.create_group("standardization")
             own.attrs["mode"] = standardization.mode

@@ -1,0 +1,212 @@
+"""A model of the next bins, with intervals for their totals and a backtest beside the seasonal mean."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from hpctensor.analysis.recorded import recorded_sources
+from hpctensor.analysis.row_measures import totals_along
+from hpctensor.config import read_yaml
+from hpctensor.config.modes import Bins
+from hpctensor.config.yaml_text import as_yaml
+from hpctensor.cp.ktensor import FORECAST, FittedTensor, Ktensors, LocalRows, TimeAxis
+from hpctensor.errors import InputError
+from hpctensor.expectation.backtest import Outlook, look_ahead
+from hpctensor.expectation.seasons import calendar_seasons
+from hpctensor.expectation.smoothing import HISTORY
+from hpctensor.io.labels import kind_of_labels
+from hpctensor.io.tables.bins import bin_grid
+from hpctensor.objective.losses import LOSSES
+from hpctensor.parallel.communicator import Communicator
+
+MOST_STEPS = 100_000
+_FEWEST_ROWS = 3
+
+
+def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, comm: Communicator) -> Ktensors:
+    """It holds the tensors that have the mode. Collective."""
+    time = _checked_time(model, mode)
+    if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or not 1 <= steps <= MOST_STEPS:
+        raise InputError(f"Ask for a whole number of steps from 1 to {MOST_STEPS:,}, not {steps}.")
+    if not 0 < coverage < 1:
+        raise InputError(f"An interval's coverage is a share below 1, such as 0.9, not {coverage}.")
+    model, mode = model.gathered(), time.mode
+    tensors = [name for name, modes in model.modes.items() if mode in modes]
+    bins = [own for source in recorded_sources(model, {}, comm).values() if (own := source.table_modes.get(mode))]
+    if any(own.part for own in bins):
+        raise InputError(f"Mode {mode} is a part of the calendar, which comes round again. Forecast bins of `every`.")
+    width = bins[0].every if bins else None
+    places, labels = _timeline(model.labels[mode], mode, time.every or width, steps + 1)
+    basis, inverse = comm.broadcast(_basis(model, mode, tensors))
+    series, is_positive = _series(model, mode, tensors, basis, places)
+    calendar = calendar_seasons(time.every)
+    found: Any = look_ahead(series, is_positive, calendar, steps) if comm.is_root else None
+    outlook: Outlook = comm.broadcast(found)
+
+    rows = np.nan_to_num(outlook.expected[:, : model.rank]) @ inverse
+    norms = np.linalg.norm(rows, axis=0)
+    modes = dict.fromkeys(each for name in tensors for each in model.modes[name])
+    new_labels = {each: labels[:-1] if each == mode else model.labels[each] for each in modes}
+    facts = {
+        "mode": mode,
+        "labels": labels[:-1].tolist(),
+        "season": outlook.season,
+        "coverage": coverage,
+        "tensors": {
+            name: _judged(outlook, model.rank + t, inverse @ _gram(model, name, mode) @ inverse.T, coverage)
+            for t, name in enumerate(tensors)
+        },
+    }
+    shapes = {name: [len(new_labels[each]) for each in model.modes[name]] for name in tensors}
+    return Ktensors(
+        factors={each: model.factors[each] for each in modes} | {mode: LocalRows(rows / np.where(norms > 0, norms, 1))},
+        labels=new_labels,
+        weights={name: model.weights[name] * norms for name in tensors},
+        modes={name: model.modes[name] for name in tensors},
+        losses={name: model.losses[name] for name in tensors},
+        history={name: own[:0] for name, own in model.history.items()},
+        status=FORECAST,
+        config=_moved_config(model.config, mode, tensors, labels),
+        summary={
+            "status": FORECAST,
+            "rank": model.rank,
+            "tensors": {name: {"modes": list(model.modes[name]), "shape": shapes[name]} for name in tensors},
+            "forecast": facts,
+        },
+        tensors={name: _moved_record(model, name, mode, steps) for name in tensors},
+        time=time,
+        labels_as_written=model.labels_as_written,
+    )
+
+
+def _checked_time(model: Ktensors, mode: str | None) -> TimeAxis:
+    if model.status == FORECAST:
+        raise InputError("This is a forecast already. Ask the model that it was made from for more steps.")
+    times = [each for each, labels in model.labels.items() if kind_of_labels(labels) == "times"]
+    mode = mode or (model.time.mode if model.time else times[0] if len(times) == 1 else None)
+    if mode is None or mode not in model.factors:
+        cause = "Say which mode is time, with --mode" if mode is None else f'The model has no mode "{mode}"'
+        raise InputError(f"{cause}. Choose from {', '.join(model.factors)}.")
+    if len(model.labels[mode]) < _FEWEST_ROWS:
+        raise InputError(f"Mode {mode} has {len(model.labels[mode])} rows, and a forecast needs {_FEWEST_ROWS}.")
+    return model.time if model.time and model.time.mode == mode else TimeAxis(mode)
+
+
+def _timeline(labels: np.ndarray, mode: str, every: str | float | None, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The bin of each label, counted from the first, and the labels of the next bins."""
+    kind = kind_of_labels(labels)
+    if kind == "text":
+        raise InputError(
+            f'Mode {mode} has labels such as "{labels[-1]}", which have no next. Bin its column with `every`.'
+        )
+    starts = labels
+    if kind == "times":
+        starts = np.array([datetime.fromisoformat(label).replace(tzinfo=None) for label in labels], "M8[us]")
+    if every is None or isinstance(every, str) != (kind == "times"):
+        every = _width_of(starts)
+    grid = bin_grid(Bins.model_validate({"every": every}), starts.min() if kind == "times" else float(starts.min()))
+    places = grid.bin_of(starts).astype(np.int64)
+    if (np.diff(places) <= 0).any():
+        raise InputError(f"The labels of {mode} do not rise in steps of {every}. Bin its column with `every`.")
+    return places, grid.labels(places[-1] + 1 + np.arange(steps))
+
+
+def _width_of(starts: np.ndarray) -> str | float:
+    """The usual step between rising labels."""
+    months = starts.astype("M8[M]") if starts.dtype.kind == "M" else None
+    if months is not None and (months == starts).all():
+        return f"{max(np.diff(months).min().astype(int), 1)}mo"
+    step = np.sort(abs(np.diff(starts)))[(len(starts) - 2) // 2]
+    return float(f"{step:.10g}") if months is None else f"{max(step // np.timedelta64(1, 's'), 1)}s"
+
+
+def _gram(model: Ktensors, tensor: str, mode: str) -> np.ndarray:
+    """The inner products of the components' slices, for weights of 1 in the mode."""
+    gram = np.outer(model.weights[tensor], model.weights[tensor]).astype(float)
+    for other in model.modes[tensor]:
+        if other != mode:
+            rows = model.factors[other].whole().astype(float)
+            gram *= rows.T @ rows
+    return gram
+
+
+def _basis(model: Ktensors, mode: str, tensors: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """What turns the mode's rows into the series that are forecast, and its inverse.
+
+    Signed components can cancel, which their separate errors would not. So they give way to orthogonal ones.
+    """
+    grams = [_gram(model, name, mode) for name in tensors]
+    gram = np.sum([own / (own.trace() or 1) for own in grams], axis=0)
+    parts = [
+        part
+        for name in tensors
+        for part in (model.weights[name], *(model.factors[m].whole() for m in model.modes[name]))
+    ]
+    if all((part >= 0).all() for part in parts):
+        basis = np.diag(np.sqrt(gram.diagonal()))
+    else:
+        values, vectors = np.linalg.eigh(gram)
+        basis = vectors * np.sqrt(np.maximum(values, 0))
+        rows = model.factors[mode].whole() @ basis
+        basis = basis @ np.linalg.eigh(rows.T @ rows)[1]
+        basis *= np.where((model.factors[mode].whole() @ basis).sum(axis=0) < 0, -1, 1)
+    return basis, np.linalg.pinv(basis, 1e-7)
+
+
+def _series(
+    model: Ktensors, mode: str, tensors: list[str], basis: np.ndarray, places: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the latest bins, the components' weights and each tensor's total; and which of those are positive."""
+    rows = model.factors[mode].whole() @ basis
+    losses = [LOSSES.get(model.losses[name]) for name in tensors]
+    totals = np.array(
+        [
+            totals_along(model, name, mode, bool(loss and loss.models_mean))
+            for name, loss in zip(tensors, losses, strict=True)
+        ]
+    ).T
+    # A row of zeros is a bin in which nothing happened, unless it was not observed.
+    is_complete = all(
+        model.fitted_to(name).observed == 1 or model.fitted_to(name).totals is not None for name in tensors
+    )
+    is_missing = ~rows.any(axis=1) & (np.isnan(totals).all(axis=1) | (not is_complete))
+    known = np.where(is_missing[:, None], np.nan, np.hstack([rows, totals]))
+    is_kept = places > places[-1] - HISTORY
+    series = np.full((places[-1] + 1 - places[is_kept][0], known.shape[1]), np.nan)
+    series[places[is_kept] - places[is_kept][0]] = known[is_kept]
+    return series, np.array(~(series < 0).any(axis=0))
+
+
+def _judged(outlook: Outlook, column: int, metric: np.ndarray, coverage: float) -> dict[str, Any]:
+    """A tensor's totals with their intervals, and how the same forecasts would have done in the past."""
+    low, high = outlook.intervals(column, coverage)
+    totals = {"total": outlook.expected[:, column], "low": low, "high": high}
+    backtest = {
+        "forecasts": outlook.trials,
+        "cells": outlook.relative_errors(slice(len(metric)), metric),
+        "totals": outlook.relative_errors(slice(column, column + 1), np.ones((1, 1))),
+        "covered": outlook.covered(column, coverage),
+    }
+    return {name: [None if np.isnan(x) else x for x in own.tolist()] for name, own in totals.items()} | {
+        "backtest": backtest
+    }
+
+
+def _moved_record(model: Ktensors, tensor: str, mode: str, steps: int) -> FittedTensor:
+    fitted = model.fitted_to(tensor)
+    spans = (
+        range(steps) if each == mode else span for each, span in zip(model.modes[tensor], fitted.spans, strict=True)
+    )
+    return replace(fitted, spans=tuple(spans), totals=None)
+
+
+def _moved_config(config: str, mode: str, tensors: list[str], labels: np.ndarray) -> str:
+    """The keys that read a table of the new bins, from the first label until the last."""
+    keys = read_yaml(config, "The model's configuration") or {}
+    for name, own in keys.get("tensors", {}).items():
+        bins = own.get("modes")
+        if name in tensors and isinstance(bins, dict) and isinstance(bins[mode], dict) and "every" in bins[mode]:
+            bins[mode] |= {"from": labels.item(0), "until": labels.item(-1)}
+    return as_yaml(keys) if keys else ""

@@ -1,0 +1,65 @@
+"""Proposes the lengths of a series' seasons. The smoother then weighs them by how well they predict."""
+
+import numpy as np
+
+from hpctensor.times import DAY, MONTHS, SECONDS, counted_in
+
+LONGEST_SEASON = 2016
+"""In bins: a week of five minutes."""
+
+_LEAST_RISE = 0.15
+
+
+def calendar_seasons(every: str | float | None) -> list[int]:
+    """The day and the week, or for long bins the year, as numbers of bins of this width."""
+    if months := counted_in(MONTHS, str(every)):
+        lengths = [12 / months]
+    elif seconds := counted_in(SECONDS, str(every)):
+        lengths = [DAY / seconds, (52 if seconds == 7 * DAY else 1) * 7 * DAY / seconds]
+    else:
+        return []
+    return [int(length) for length in lengths if length.denominator == 1 and 1 < length <= LONGEST_SEASON]
+
+
+def seasons_in(series: np.ndarray) -> list[int]:
+    """The lags at which the columns' autocorrelation peaks: the clearest, and a divisor and a multiple of that."""
+    longest = min(len(series) // 2, LONGEST_SEASON)
+    if longest < 2:
+        return []
+    correlation = _autocorrelation(series)[: longest + 2]
+    lags = np.arange(2, longest + 1)
+    # A trend makes every lag correlate, so a peak counts by its rise above the trough before it.
+    rise = correlation - np.minimum.accumulate(correlation)
+    is_peak = (correlation[lags] > correlation[lags - 1]) & (correlation[lags] >= correlation[lags + 1])
+    noise = 2.5 / np.sqrt(len(series) - lags)
+    peaks = lags[is_peak & (rise[lags] > np.maximum(noise, _LEAST_RISE)) & (correlation[lags] > noise / 2)]
+    if not len(peaks):
+        return []
+    overlap = 1 - np.arange(len(correlation)) / len(series)
+    clearest = peaks[np.argmax((correlation * overlap)[peaks])]
+    divisors = peaks[(clearest % peaks == 0) & (peaks < clearest)]
+    multiples = peaks[(peaks % clearest == 0) & (correlation[peaks] > correlation[clearest] + _LEAST_RISE / 5)]
+    others = [own[np.argmax((correlation * overlap)[own])] for own in (divisors, multiples) if len(own)]
+    return sorted(map(int, [clearest, *others]))
+
+
+def _autocorrelation(series: np.ndarray) -> np.ndarray:
+    """The mean over the columns, in which those that repeat most count most. Outliers are cut back first."""
+    is_known = ~np.isnan(series)
+    ordered, last = np.sort(series, axis=0), np.maximum(is_known.sum(axis=0) - 1, 0)
+    low, high = (ordered[np.rint(share * last).astype(int), np.arange(len(last))] for share in (0.02, 0.98))
+    cut = np.where(is_known, np.clip(series, low, high), 0)
+    centred = (cut - cut.sum(axis=0) / (last + 1)) * is_known
+    centred *= centred.std(axis=0) > 1e-9 * abs(cut).max(axis=0)
+    sums = np.fft.irfft(abs(np.fft.rfft(centred, 2 * len(series), axis=0)) ** 2, axis=0)[: len(series)]
+    each = sums / np.maximum(sums[0], 1e-300) / (1 - np.arange(len(series)) / len(series))[:, None]
+    weights = np.square(each[1 : len(series) // 2 + 1]).mean(axis=0)
+    return each @ weights / max(weights.sum(), 1e-300)
+
+
+def has_memory(series: np.ndarray) -> bool:
+    """Whether the order of the steps clearly matters, as it does not for stations that happen to be numbered."""
+    if len(series) < 8:
+        return False
+    correlation = _autocorrelation(series)
+    return max(correlation[[1, *seasons_in(series)]]) > max(0.5, 3.5 / np.sqrt(len(series)))
