@@ -15,6 +15,7 @@ from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
+from hpctensor.io.files import find_files
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
@@ -45,7 +46,8 @@ def rows_in_table(
     """Each mode's rows, and the columns that gave them. `cells` is a path or a data frame."""
     source, key, alone = sources[tensor], f"tensors.{tensor}", Communicator()
     raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
-    wanted, paths = _AnyOf(dict.fromkeys([*model.modes[tensor], *raw_columns], key)), [cells] * isinstance(cells, Path)
+    wanted = _AnyOf(dict.fromkeys([*model.modes[tensor], *raw_columns], key))
+    paths = find_files([cells]) if isinstance(cells, Path) else []
     # The questions are a file of their own, which need not have the form of the one that was fitted.
     questions = source.model_copy(update={"data": None if paths else cells, "quotes": None, "sheet": None})
     reader = TableReader(key, paths, questions, wanted, alone)

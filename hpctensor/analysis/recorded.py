@@ -14,7 +14,7 @@ from hpctensor.config.sources import FILE_KEYS, MISSING_VALUES, Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.files import format_of
+from hpctensor.io.files import TABLE_FORMATS, format_of
 from hpctensor.io.labels import label_text
 from hpctensor.objective.losses import LOSSES, Loss
 from hpctensor.parallel.communicator import Communicator
@@ -107,7 +107,7 @@ def _kind_of(data: Any) -> str:
         return "own" if data is None else "frame" if hasattr(data, "columns") else "array"
     if is_configuration(data):
         return "configuration"
-    return "file" if format_of(Path(data)) in (None, "csv", "parquet") else "tensor file"
+    return "file" if format_of(Path(data)) in (None, *TABLE_FORMATS) else "tensor file"
 
 
 def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> dict[str, Any]:

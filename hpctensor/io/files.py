@@ -12,7 +12,8 @@ from hpctensor.errors import InputError, reading
 from hpctensor.parallel.communicator import Communicator
 
 T = TypeVar("T")
-Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "mat", "hdf5", "csv", "parquet"]
+Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "mat", "hdf5", "csv", "jsonl", "parquet", "xlsx"]
+TABLE_FORMATS = ("csv", "jsonl", "parquet", "xlsx")
 
 # Each by its ending, with the bytes that its files start with.
 _COMPRESSIONS = {
@@ -33,6 +34,9 @@ _FORMATS: dict[str, Format] = {
     ".hdf5": "hdf5",
     ".csv": "csv",
     ".tsv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
     ".pq": "parquet",
 }

@@ -66,3 +66,9 @@ def test_a_new_model_keeps_codes_apart(table):
     codes = ht.fit(table("codes.csv", ["428", "428.0", "1.50"]), modes=MODES, **QUICK)
     np.testing.assert_allclose(codes.predict(table("new.csv", ["428.0"])), 2, rtol=1e-2)
     np.testing.assert_allclose(codes.predict(pd.DataFrame({"a": [1.5], "b": "x"})), 3, rtol=1e-2)
+
+
+def test_questions_may_be_a_partitioned_folder(table, tmp_path):
+    pd.DataFrame({"a": ["1.20", "1.2"], "b": "x"}).to_parquet(tmp_path / "lake", partition_cols=["a"])
+    model = ht.fit(table("fitted.csv", ["1.2", "1.20"]), modes=MODES, **QUICK)
+    np.testing.assert_allclose(model.predict(tmp_path / "lake"), [1, 2], rtol=1e-2)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError, reading
-from hpctensor.io.files import format_of, open_bytes, packing_of
+from hpctensor.io.files import TABLE_FORMATS, format_of, open_bytes, packing_of
 from hpctensor.io.reading import Reading
 from hpctensor.io.tensors.arrays import read_indexed
 from hpctensor.io.tensors.binary import read_genten, read_splatt
@@ -39,10 +39,10 @@ _KEYS_USED = {
 def check_tensor_files(key: str, source: Source, paths: list[Path]) -> None:
     """Refuses files that the source's keys do not suit. Local."""
     for path in paths:
-        form = _form(path)
+        form = "xlsx" if format_of(path) == "xlsx" else _form(path)
         if form == "tar":
             raise InputError(f"{path} is a tar archive. Unpack it, and name the tensor's file.")
-        if form == "parquet" or (form == "text" and _is_table(path)):
+        if form in ("parquet", "xlsx") or (form == "text" and _is_table(path)):
             raise InputError(
                 f"{path} is a table. In a configuration, have {key}.modes map names to its columns, "
                 "as in {origin: from_zone, hour: {column: pickup, part: hour}}."
@@ -82,7 +82,7 @@ def _form(path: Path) -> str:
 
 def _is_table(path: Path) -> bool:
     """Lines of numbers could be either a tensor or a table, so short of a tensor's header the name decides."""
-    return format_of(path) in ("csv", "parquet") and not has_header(path)
+    return format_of(path) in TABLE_FORMATS and not has_header(path)
 
 
 def _read_binary(form: str, key: str, source: Source, path: Path, comm: Communicator) -> Reading:

@@ -341,7 +341,7 @@ def _is_rotated(name: str, log: str) -> bool:
 def _is_quiet(path: Path, seconds_unchanged: float) -> bool:
     if seconds_unchanged < QUIET_SECONDS:
         return False
-    if seconds_unchanged >= QUIET_SECONDS_IN_MID_LINE or format_of(path) not in (None, "csv", "tns"):
+    if seconds_unchanged >= QUIET_SECONDS_IN_MID_LINE or format_of(path) not in (None, "csv", "jsonl", "tns"):
         return True
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(file.seek(0, 2) - 1, 0))

@@ -1,9 +1,15 @@
 """Quotes, headers, and rows that are no events."""
 
+import random
+
 import pytest
 from marks import alone
 
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError
 from hpctensor.io import text
+from hpctensor.io.dataset import read_dataset
+from hpctensor.parallel.communicator import Communicator
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 AB = {"a": "a", "b": "b"}
@@ -79,6 +85,25 @@ def test_r_escapes_quotes_with_a_backslash_and_its_row_names_are_a_column(save, 
 @alone
 def test_a_field_too_many_in_every_row_is_not_taken_for_row_names(save, refusal):
     assert "line 2: found 3 fields" in refusal(save("t.csv", "a,b\n1,2,5\n2,3,5\n"), modes=AB)
+
+
+def test_broken_quoting_reads_alike_however_the_file_is_cut(save, comm, monkeypatch):
+    def outcome(path, job, block_bytes):
+        monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
+        try:
+            dataset = read_dataset({"x": Source.model_validate({"path": path, "modes": AB})}, job)
+        except InputError:
+            return None
+        events = job.sum([sum(int(chunk.values.sum()) for chunk in dataset.tensors[0].chunks)])[0]
+        return events, dataset.labels["a"].tolist(), dataset.labels["b"].tolist()
+
+    cells = [*"xxxxxxxx", 'x"', '"x" y', '"x\n"', '"\n\n,"', '"x\\""', ' "x" ', '""', '"x""\ny"', '"\ny,""', 'x""']
+    draw, outcomes = random.Random(0).choice, []
+    for _ in range(25):
+        path = save("t.csv", "a,b\nx,x\n" + "".join(f"{draw(cells)},{draw(cells)}\n" for _ in range(5)))
+        outcomes.append(outcome(path, Communicator(), 2**21))
+        assert outcome(path, comm, 1) == outcomes[-1]
+    assert 0 < outcomes.count(None) < 20
 
 
 def test_zeek_logs(save, counts, refusal):

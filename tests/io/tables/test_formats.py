@@ -90,6 +90,12 @@ def test_empty_files_add_nothing(save, counts, parquet):
     assert counts(paths[0].with_name("*")) == {"x": 1}
 
 
+@alone
+def test_a_table_that_is_given_no_modes_is_called_one(save, workbook, refusal):
+    assert "is a table" in refusal(save("t.jsonl", '{"a": 1}\n'))
+    assert "is a table" in refusal(workbook(one=[["a", "b"]]))
+
+
 def test_json_lines(save, counts, refusal):
     lines = (
         '{"b": 1, "c": {"d": [1]}}\n{"a": NaN}\n' * 5 + '{"a": 9007199254740993, "b": 1}\n{"b": 2, "a": 7.0, "c": 1}\n'
