@@ -62,6 +62,16 @@ def index_type(rows: int) -> np.dtype:
     return np.dtype(np.uint16 if rows <= 2**16 else np.uint32)
 
 
+def axes_of(modes: Sequence[str], mark: str = "/") -> tuple[str, ...]:
+    """A name for each axis of a tensor. A mode's second use is `mode/2`, since no user's mode has a slash."""
+    uses = [modes[: n + 1].count(mode) for n, mode in enumerate(modes)]
+    return tuple(mode if use == 1 else f"{mode}{mark}{use}" for mode, use in zip(modes, uses, strict=True))
+
+
+def mode_of(axis: str) -> str:
+    return axis.partition("/")[0]
+
+
 @dataclass(frozen=True)
 class Share:
     """This process's own part of a tensor that is spread over an MPI job.
@@ -122,6 +132,8 @@ class Dataset:
     """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
     standardizations: dict[str, Standardization] = field(default_factory=dict)
     """For each tensor that was standardized, what was applied, with a row for each of the mode's labels."""
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each mode that is made `of` a finer one, its row for each row of that, or -1."""
 
     @property
     def modes(self) -> dict[str, tuple[str, ...]]:

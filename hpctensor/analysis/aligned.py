@@ -60,7 +60,8 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         ]
         rows = [move[span.start : span.stop] for move, span in zip(moves, tensor.spans, strict=True)]
         covered[name] = [own[own >= 0] for own in rows]
-        moved = _moved(tensor, moves, dataset.labels, bool(free and source.table_modes), comm)
+        may_lose = bool(free and source.table_modes) or any(keys.of for keys in source.mode_keys.values())
+        moved = _moved(tensor, moves, dataset.labels, may_lose, comm)
         tensors.append(replace(moved, spans=_spans(model, tensor, covered[name], free)))
     joined = {mode: own if mode == free else model.labels[mode] for mode, own in dataset.labels.items()}
     return Aligned(Dataset(tensors, joined), covered)

@@ -18,6 +18,7 @@ from hpctensor.io.files import format_of, open_bytes
 from hpctensor.io.labels import are_indices
 from hpctensor.io.models.labelled_csv import label_series
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import axes_of
 
 
 def predictions(
@@ -41,7 +42,10 @@ def with_values(labels: list[pl.Series], **values: np.ndarray) -> pl.DataFrame:
 
 
 def labels_at(model: Ktensors, tensor: str, rows: Any) -> list[pl.Series]:
-    return [label_series(mode, model.labels[mode][own]) for mode, own in zip(model.modes[tensor], rows, strict=True)]
+    modes = model.modes[tensor]
+    return [
+        label_series(name, model.labels[m][own]) for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
+    ]
 
 
 def _located(

@@ -13,7 +13,7 @@ from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.config.request import is_configuration, load_config
-from hpctensor.cp.constraints import Fixed
+from hpctensor.cp.constraints import Fixed, Nonnegative
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
 from hpctensor.cp.structure import Factor, Structure
@@ -95,13 +95,17 @@ def _with_others_fixed(
     # A tensor's loss binds the mode even if there are no new data for that tensor.
     others = [name for name in model.modes if name not in config.tensors]
     positive = [name for name in others if getattr(LOSSES.get(model.losses[name]), "nonnegative", False)]
-    free = {mode: [constraint for constraint in config.constraints.get(mode, []) if not constraint.is_fixed]}
-    whole = structure_of(config.model_copy(update={"constraints": config.constraints | free}), model.modes, positive)
+    own = [constraint for constraint in config.constraints.get(mode, []) if not constraint.is_fixed]
+    given = config.constraints | ({mode: own} if mode in config.constraints else {})
+    whole = structure_of(config.model_copy(update={"constraints": given}), model.modes, positive)
     wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
     means = np.array([rows.mean(axis=0) for rows in wholes])
     constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend, means).constraints[n]
+    # What holds for the fitted columns as wholes says nothing of new rows.
+    kept = [each for each in constraints if each.together != "factor"]
+    kept += [Nonnegative()] if whole.factors[whole.roots[n]].nonnegative else []
     factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
-    factors[mode] = Factor(mode, tuple(constraints), any(source.loss.nonnegative for source in config.tensors.values()))
+    factors[mode] = Factor(mode, tuple(kept), any(source.loss.nonnegative for source in config.tensors.values()))
     structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors)
     scale = (wholes[n] * model.factors[mode].whole()).sum(axis=0)
     return structure, dict(zip(whole.names, wholes, strict=True)), np.where(scale == 0, 1, scale)
@@ -112,6 +116,8 @@ def _checked_mode(model: Ktensors, mode: str | None) -> str:
     if mode is None or mode not in model.factors:
         cause = "Say which mode has the new rows, with --mode" if mode is None else f'The model has no mode "{mode}"'
         raise InputError(f"{cause}. Choose from {', '.join(model.factors)}.")
+    for name in (name for name, modes in model.modes.items() if modes.count(mode) > 1):
+        raise InputError(f"Tensor {name} uses mode {mode} twice, so new rows would depend on each other. Fit again.")
     return mode
 
 

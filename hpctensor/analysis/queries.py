@@ -25,6 +25,7 @@ from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import Table
 from hpctensor.io.text import read_shared
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import axes_of, mode_of
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ def rows_in_table(
 ) -> tuple[list[np.ndarray], list[pl.Series]]:
     """Each mode's rows, and the columns that gave them. `cells` is a path or a data frame."""
     source, key, alone = sources[tensor], f"tensors.{tensor}", Communicator()
+    headings = axes_of(model.modes[tensor], "_")
     raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
-    wanted = _AnyOf(dict.fromkeys([*model.modes[tensor], *raw_columns], key))
+    wanted = _AnyOf(dict.fromkeys([*headings, *source.written_names.values(), *raw_columns], key))
     paths = find_files([cells]) if isinstance(cells, Path) else []
     # The questions are a file of their own, which need not have the form of the one that was fitted.
     questions = source.model_copy(update={"data": None if paths else cells, "quotes": None, "sheet": None})
@@ -55,31 +57,32 @@ def rows_in_table(
     parser = ColumnParser(reader.table if paths else replace(reader.table, name="The table of cells"), source, key)
     rows: list[np.ndarray] = []
     used: dict[str, pl.Series] = {}
-    for mode in model.modes[tensor]:
-        own, names = _rows_of(mode, parser, model, sources)
+    for axis, heading in zip(axes_of(model.modes[tensor]), headings, strict=True):
+        written = source.written_names.get(axis, heading)
+        own, names = _rows_of(axis, heading if heading in parser.table.columns else written, parser, model, sources)
         rows.append(own)
         used |= {name: parser.table.columns[name].alias(name) for name in names}
     return rows, list(used.values())
 
 
 def _rows_of(
-    name: str, parser: ColumnParser, model: Ktensors, sources: Mapping[str, Source]
+    key: str, heading: str, parser: ColumnParser, model: Ktensors, sources: Mapping[str, Source]
 ) -> tuple[np.ndarray, list[str]]:
     """From the columns that the fit read, or else from one with the mode's own name, which holds labels."""
-    table, mode = parser.table, parser.source.table_modes.get(name)
+    table, mode, name = parser.table, parser.source.table_modes.get(key), mode_of(key)
     raw = mode.own_columns if mode else []
     has_raw = bool(raw) and all(column in table.columns for column in raw)
-    if not has_raw and name not in table.columns:
-        others = f", or {' and '.join(raw)}" if raw and raw != [name] else ""
-        raise InputError(f"{table.name} has no column for mode {name}. Add one called {name}{others}.")
-    used = raw if has_raw else [name]
+    if not has_raw and heading not in table.columns:
+        others = f", or {' and '.join(raw)}" if raw and raw != [heading] else ""
+        raise InputError(f"{table.name} has no column for mode {name}. Add one called {heading}{others}.")
+    used = raw if has_raw else [heading]
     for column in used:
         if (empty := table.columns[column].is_null().arg_true()).len():
             raise InputError(f"{table.locate(column, empty[0])} is empty. Fill it in, or remove the row.")
     if not len(table.columns[used[0]]):
         return np.zeros(0, np.int64), used
     rows, are_written = np.full(1, -1), table.kinds(used[0]) != {"value"}
-    if list(map(plain, used)) == [plain(name)]:
+    if list(map(plain, used)) == [plain(heading)]:
         # As they are written, since these rows may be too few to show that 250.0 is a code.
         label_type = "text" if are_written else None
         axis, places = distinct_rows(parser, used[0], np.ones(len(table.columns[used[0]]), bool), label_type)

@@ -123,7 +123,8 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> d
         }
         return _without(keys, "path", *FILE_KEYS * (kind == "frame")) | origin | {"modes": modes}
     names = [mode["name"] if isinstance(mode, dict) else mode for mode in modes]
-    kept = {key: keys[key] for key in ("loss", "weight", "absent") if key in keys}
+    names = [modes[name].get("factor", name) for name in names] if isinstance(modes, dict) else names
+    kept = {key: keys[key] for key in ("loss", "weight", "absent", "diagonal") if key in keys}
     if isinstance(modes, dict) or kind in ("array", "frame"):
         return kept | origin | {"modes": names}
     modes = [name if name == free else mode for name, mode in zip(names, modes, strict=True)]

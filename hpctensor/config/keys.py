@@ -15,6 +15,7 @@ from hpctensor.objective.losses import Gaussian
 from hpctensor.options import Count, Keys, Number, Word
 from hpctensor.parallel.ownership import Route
 from hpctensor.solvers import SolverConfig
+from hpctensor.tensor import mode_of
 
 MAX_RANK = 1024
 
@@ -86,6 +87,12 @@ class Config(Keys):
     @property
     def starts_from_model(self) -> bool:
         return isinstance(self.init, Path | Ktensors)
+
+    @property
+    def finer_modes(self) -> dict[str, str]:
+        """For each mode that has `of`, the mode that it is made of."""
+        uses = [use for tensor in self.tensors.values() for use in tensor.mode_keys.items()]
+        return {mode_of(axis): keys.of for axis, keys in uses if keys.of}
 
     @property
     def inputs(self) -> list[Path]:

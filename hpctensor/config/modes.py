@@ -75,7 +75,29 @@ class Names(Keys):
     )
 
 
-class Mode(TimeFormat, Bins):
+class Nesting(Bins):
+    """Makes each row of a mode's factor the sum of some rows of a finer mode's."""
+
+    of: Name | None = Field(default=None, description="A finer mode. Each row is the sum of the rows of that in it.")
+    through: Names | None = Field(
+        default=None,
+        description="A table with each finer label under `key`, and its row here under `show`.",
+    )
+
+    @property
+    def is_binned(self) -> bool:
+        return self.every is not None
+
+    @model_validator(mode="after")
+    def _check_nesting(self) -> Self:
+        if self.through and not self.of:
+            raise ValueError("`through` goes with `of`. Name the finer mode")
+        if self.of and not self.through and not self.is_binned:
+            raise ValueError("`of` needs bins, or under `through` a table that says which row lies in which")
+        return self
+
+
+class Mode(TimeFormat, Nesting):
     """A row for each distinct value, for each bin (`every`, `edges`), or for each `part` of a time."""
 
     column: Column | None = Field(default=None, description="A row for each distinct value or bin of this column.")
@@ -105,6 +127,9 @@ class Mode(TimeFormat, Bins):
         default=None, description="Whether bins of `every` that hold no row become rows."
     )
     names: Names | None = Field(default=None, description="A table with a name to show for each label.")
+    factor: Name | None = Field(
+        default=None, description="The name of its factor, if not its own. Two modes of one tensor may have the same."
+    )
 
     @property
     def is_time(self) -> bool:
@@ -181,7 +206,7 @@ class Mode(TimeFormat, Bins):
         return self
 
 
-class ListedMode(Bins):
+class ListedMode(Nesting):
     """A mode of a tensor file or an array. Its rows are labelled by a file's lines, or as bins."""
 
     name: Name = Field(description="The mode's name.")

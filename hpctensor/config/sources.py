@@ -22,7 +22,7 @@ from pydantic import (
 from hpctensor.config.fields import Cell, CellList, Column, Encoding, Point, absolute, listed
 from hpctensor.config.modes import ListedMode, ListedModes, Mode, TableModes, TimeFormat
 from hpctensor.options import Keys, Word
-from hpctensor.tensor import MAX_ORDER, Absent
+from hpctensor.tensor import MAX_ORDER, Absent, axes_of, mode_of
 from hpctensor.times import ISO_TIME
 
 MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
@@ -112,6 +112,9 @@ class Source(Keys):
         default=None, description="For each column, the value, list of values or condition that a row must satisfy."
     )
     absent: Annotated[Absent, Word] | None = Field(default=None, description="What a cell that is not listed is.")
+    diagonal: Annotated[Literal["keep", "missing"], Word] | None = Field(
+        default=None, description="Whether cells in which one factor meets itself in the same row are fitted."
+    )
     value: str | dict[str, str] | None = Field(
         default=None, description="What a cell holds, from the table's rows that fall in it."
     )
@@ -132,7 +135,19 @@ class Source(Keys):
 
     @property
     def table_modes(self) -> dict[str, Mode]:
-        return self.modes if isinstance(self.modes, dict) else {}
+        """By the names of the axes, which are those of their factors unless one is used twice."""
+        return dict(zip(self.written_names, self.modes.values(), strict=True)) if isinstance(self.modes, dict) else {}
+
+    @property
+    def written_names(self) -> dict[str, str]:
+        """For each axis of a table, its key under `modes`."""
+        modes = self.modes if isinstance(self.modes, dict) else {}
+        return dict(zip(axes_of([mode.factor or mode_of(name) for name, mode in modes.items()]), modes, strict=True))
+
+    @property
+    def mode_keys(self) -> dict[str, Mode | ListedMode]:
+        """The keys of each axis that has any."""
+        return {**self.table_modes, **self._labelled}
 
     @property
     def wide_mode(self) -> str | None:
@@ -159,6 +174,7 @@ class Source(Keys):
     def label_files(self) -> list[Path]:
         """The inputs other than `path`."""
         names = [mode.names.path for mode in self.table_modes.values() if mode.names]
+        names += [mode.through.path for mode in self.mode_keys.values() if mode.through]
         return names + [mode.labels for mode in self._labelled.values() if mode.labels]
 
     @property
@@ -196,8 +212,6 @@ class Source(Keys):
             raise ValueError("give a list of names, or for a table a mapping from names to columns")
         if not 2 <= len(modes) <= MAX_ORDER:
             raise ValueError(f"a tensor has 2 to {MAX_ORDER} modes, not {len(modes)}")
-        if len(set(modes)) < len(modes):
-            raise ValueError(f'"{max(modes, key=list(modes).count)}" is named twice. Give each mode its own name')
         return modes
 
     @field_validator("value", mode="before", json_schema_input_type=_Value | None)
@@ -261,7 +275,9 @@ class Source(Keys):
         source = validate(given)
         if isinstance(given, Mapping) and isinstance(source.modes, list):
             modes = _LISTED_MODES.validate_python(given["modes"], context=info.context)
-            source._labelled = {mode.name: mode for mode in modes if mode.labels or mode.every}
+            source._labelled = {mode.name: mode for mode in modes if mode.labels or mode.every or mode.of}
+            if any(mode != source._labelled[mode.name] for mode in modes if mode.labels or mode.every or mode.of):
+                raise ValueError("a mode that is named twice has one set of labels. Give its keys once")
         return source
 
     @field_serializer("modes")

@@ -12,7 +12,7 @@ from hpctensor.backends.dense import moments, sum_over_pieces
 from hpctensor.cp.constraints import Constraint, value_of
 from hpctensor.cp.structure import Structure
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.exchange import RowExchange
+from hpctensor.parallel.exchange import RowExchange, RowSums
 from hpctensor.parallel.ownership import Ownership, SpreadRows
 from hpctensor.tensor import Array
 
@@ -37,8 +37,12 @@ class Layout:
         backend: Backend,
         comm: Communicator,
         spans: Sequence[Sequence[range]] | None = None,
+        groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """`spans` are the rows that each tensor covers in each of its modes. By default it covers all."""
+        """`spans` are the rows that each tensor covers in each of its modes. By default it covers all.
+
+        `groups` has for each factor that is made of another its row for each row of that, or -1.
+        """
         self.structure, self.backend, self.comm = structure, backend, comm
         self.factors, self.modes = structure.factors, structure.modes
         self.ownership = [ownership[name] for name in structure.names]
@@ -51,6 +55,10 @@ class Layout:
             self._add_segments(n)
         self.segments_of = [[s for s in self.segments if s.factor == n] for n in range(len(self.factors))]
         self._roots = [rows for rows, factor in zip(self.rows, self.factors, strict=True) if factor.sqrt_parametrized]
+        self._maps = [
+            (n, m, RowSums(self.ownership[m], self.ownership[n], (groups or {})[structure.names[n]], backend, comm))
+            for n, m in structure.sources.items()
+        ]
 
     @cached_property
     def exchange(self) -> RowExchange:
@@ -78,13 +86,14 @@ class Layout:
         return SpreadRows(self.backend.to_host(rows), self.ownership[n].owned, self.ownership[n].length, self.comm)
 
     def to_factors(self, unknowns: Array) -> Array:
-        if not self._roots:
+        if not self._roots and not self._maps:
             return unknowns
         if len(self._roots) == len(self.factors):
             return unknowns * unknowns
         factors = unknowns.copy()
         for rows in self._roots:
             factors[rows] *= unknowns[rows]
+        self.derive(factors)
         return factors
 
     def to_unknowns(self, factors: Array) -> Array:
@@ -93,7 +102,26 @@ class Layout:
             unknowns[rows] = np.sqrt(factors[rows])
         return unknowns
 
+    def with_derived(self, column: np.ndarray) -> np.ndarray:
+        """From a number for each row of the buffer, each one's sum with those of the rows that are made of it."""
+        if not self._maps:
+            return column
+        [sums] = self.backend.to_device(column.astype(float))
+        for n, source, plan in reversed(self._maps):
+            plan.add_transposed(sums[self.rows[source]], sums[self.rows[n]])
+        return self.backend.to_host(sums).astype(column.dtype)
+
+    def uses(self, segment: Segment) -> list[tuple[int, int]]:
+        """The tensors whose models depend on a segment's unknowns, each with the factor through which it does."""
+        derived = [n for n in self.structure.sources if self.structure.roots[n] == segment.factor]
+        own = [] if segment.factor in self.structure.sources else [(t, segment.factor) for t in segment.tensors]
+        return own + [(t, n) for t, modes in enumerate(self.modes) for n in derived if n in modes]
+
     def apply_chain_rule(self, gradient: Array, unknowns: Array) -> None:
+        for n, source, plan in reversed(self._maps):
+            if not self.factors[source].is_fixed:
+                plan.add_transposed(gradient[self.rows[source]], gradient[self.rows[n]])
+            gradient[self.rows[n]] = 0
         for rows in self._roots:
             gradient[rows] *= 2 * unknowns[rows]
 
@@ -102,6 +130,8 @@ class Layout:
         return self.comm.sum(self.backend.to_host(np.concatenate(pieces)))
 
     def moments(self, buffer: Array) -> "Moments":
+        """The factors that are made of others are first brought up to date, in place."""
+        self.derive(buffer)
         return Moments(self, self.add_up(self.local_moments(buffer)), buffer.shape[1])
 
     def local_moments(self, buffer: Array, factors: Sequence[int] | None = None) -> list[Array]:
@@ -109,6 +139,11 @@ class Layout:
         chosen = range(len(self.factors)) if factors is None else factors
         tables = [moments(self.backend, buffer[s.rows]).ravel() for n in chosen for s in self.segments_of[n]]
         return tables + [self._cost(each, buffer[self.rows[n]]) for n in chosen for each in self.factors[n].penalties]
+
+    def derive(self, buffer: Array) -> None:
+        """Sets the factors that are made of others."""
+        for n, source, plan in self._maps:
+            buffer[self.rows[n]] = plan.apply(buffer[self.rows[source]])
 
     def _cost(self, penalty: Constraint, rows: Array) -> Array:
         if penalty.together == "factor":

@@ -11,7 +11,7 @@ from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.cp.penalties import cheapest_scales
 from hpctensor.cp.structure import Structure
 from hpctensor.parallel.ownership import SpreadRows
-from hpctensor.tensor import Array, Standardization
+from hpctensor.tensor import Array, Standardization, mode_of
 
 IMPORTED = "imported"
 """The status of a model that another program fitted. Its names and labels (1, 2, ...) are only stand-ins."""
@@ -109,7 +109,7 @@ class Ktensors:
     def as_fitted(self, structure: Structure) -> list[np.ndarray]:
         """The structure's factors with the weights shared among them, as the fit left them. Collective."""
         units = [
-            np.ones((1, self.rank)) if factor.is_weights else self.factors[factor.name].whole().astype(float)
+            np.ones((1, self.rank)) if factor.is_weights else self.factors[mode_of(factor.name)].whole().astype(float)
             for factor in structure.factors
         ]
         stored = np.array([self.scales.get(name, np.zeros(self.rank)) for name in structure.names])
@@ -146,7 +146,7 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
     squares, sums = comm.sum(own).transpose(1, 0, 2)
     # Columns are turned to have positive sums; where a weight is then negative, one of them turns back.
     may_turn = np.array([[not factor.fixes_sign] for factor in structure.factors])
-    scales = np.sqrt(squares) * np.where(may_turn & (sums < 0), -1, 1)
+    scales = np.sqrt(squares) * np.where(may_turn & (sums < 0), -1, 1)[structure.roots]
     for modes in structure.modes:
         signed = [n for n in modes if may_turn[n] and not structure.factors[n].is_weights]
         if turnable := [n for n in signed if structure.is_private(n) and not structure.factors[n].is_fixed]:
@@ -157,7 +157,7 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
     units = {
         factor.name: replace(own, rows=own.rows[:, order] / np.where(scale == 0, 1, scale).astype(own.rows.dtype))
         for factor, own, scale in zip(structure.factors, factors, scales[:, order], strict=True)
-        if not factor.is_weights
+        if factor.name == mode_of(factor.name)
     }
     return Components(
         factors=units,

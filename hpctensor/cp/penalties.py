@@ -54,10 +54,10 @@ def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.n
     multipliers = [[np.zeros(squares.shape[1]) for _ in own] for own in costs]
     value, ridge = np.zeros(squares.shape[1]), np.zeros_like(squares)
     penalised = {n for n, factor in enumerate(structure.factors) if factor.penalties}
-    for modes in structure.modes:
+    for modes in ([structure.roots[n] for n in own] for own in structure.modes):
         # A penalty of degree 0 does not stop its factor from absorbing the scale.
         free = [n for n in modes if not any(each.degree for each in structure.factors[n].penalties)]
-        for n in sorted(penalised.intersection(modes)):
+        for n in sorted(n for n in modes if n in penalised):
             for each, cost, multiplier in zip(structure.factors[n].penalties, costs[n], multipliers[n], strict=True):
                 power = each.degree and each.degree / (2 * (len(modes) - len(free)))
                 others = squares[free].prod(axis=0)
@@ -66,7 +66,7 @@ def weigh(structure: Structure, squares: np.ndarray, costs: Costs) -> tuple[np.n
                 multiplier += here
                 value += here * cost
                 caused = cost.sum() * others / max(others.sum(), 1e-300) if each.mixes_columns else cost
-                ridge[free] += power * here * caused / np.maximum(squares[free], 1e-300)
+                np.add.at(ridge, free, power * here * caused / np.maximum(squares[free], 1e-300))
     return value, multipliers, ridge
 
 

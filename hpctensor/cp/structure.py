@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
 from hpctensor.cp.constraints import Between, Constraint, Constraints, Nonnegative
+from hpctensor.errors import InputError
+from hpctensor.tensor import axes_of, mode_of
 
 WEIGHTS_PREFIX = "weights/"
 """Begins the name of a tensor's private mode of length 1. No user's mode has a slash in its name."""
@@ -20,6 +23,8 @@ class Factor:
     given: tuple[Constraint, ...] = ()
     positive: bool = False
     """Whether it is part of a model that a loss needs to be above zero."""
+    source: str | None = None
+    """The factor that it is a fixed linear map of, if it has no unknowns of its own."""
 
     @property
     def is_weights(self) -> bool:
@@ -47,11 +52,11 @@ class Factor:
 
     @cached_property
     def fixes_scale(self) -> bool:
-        return self.is_fixed or any(constraint.fixes_scale for constraint in self.constraints)
+        return self.is_fixed or bool(self.source) or any(constraint.fixes_scale for constraint in self.constraints)
 
     @cached_property
     def fixes_sign(self) -> bool:
-        return self.nonnegative or any(constraint.fixes_sign for constraint in self.constraints)
+        return self.nonnegative or bool(self.source) or any(constraint.fixes_sign for constraint in self.constraints)
 
     @cached_property
     def needs_order(self) -> bool:
@@ -70,7 +75,8 @@ class Factor:
     @cached_property
     def keeps_empty_rows(self) -> bool:
         """Whether a row with no data may be anything but zero."""
-        return self.fixes_scale or self.is_undivided or any(each.is_about_mean for each in self.constraints)
+        is_held = self.fixes_scale or self.is_undivided or any(each.is_about_mean for each in self.constraints)
+        return is_held and not self.source
 
     @cached_property
     def penalties(self) -> list[Constraint]:
@@ -92,6 +98,15 @@ class Factor:
         return bool(self.constraints.nonsmooth) and not self.sqrt_parametrized
 
 
+def finest_first(sources: Mapping[str, str]) -> list[str]:
+    """The modes that are made of others, each after its source."""
+    try:
+        order = list(TopologicalSorter({mode: [source] for mode, source in sources.items()}).static_order())
+    except CycleError as error:
+        raise InputError(f"Mode {error.args[1][0]} is made of itself, through `of`. Remove one of those.") from None
+    return [mode for mode in order if mode in sources]
+
+
 class Structure:
     """A coupled CP model without its numbers. Tensors and factors are numbered in the order in which they are named."""
 
@@ -101,8 +116,17 @@ class Structure:
         self.factors = [factors[name] for name in self.names]
         self.modes = [tuple(map(self.names.index, own)) for own in modes.values()]
         """For each tensor, the numbers of its factors."""
-        self.incidence = np.array([[n in own for n in range(len(self.names))] for own in self.modes], float)
-        """Tensors by factors."""
+        order = finest_first({factor.name: factor.source for factor in self.factors if factor.source})
+        self.sources = {self.names.index(name): self.names.index(str(factors[name].source)) for name in order}
+        """For each factor that is a map of another, that one. A source comes before what is made of it."""
+        self.roots = list(range(len(self.names)))
+        """For each factor, the one whose unknowns it is made of."""
+        for n, source in self.sources.items():
+            self.roots[n] = self.roots[source]
+        self.incidence = np.array(
+            [np.bincount([self.roots[n] for n in own], minlength=len(self.names)) for own in self.modes], float
+        )
+        """Tensors by factors: the power of a factor's scale in a tensor's model."""
 
     @classmethod
     def of(
@@ -110,23 +134,36 @@ class Structure:
         modes: Mapping[str, Sequence[str]],
         constraints: Mapping[str, Sequence[Constraint]] | None = None,
         positive: Collection[str] = (),
+        finer: Mapping[str, str] | None = None,
+        on_weights: Sequence[Constraint] = (),
     ) -> "Structure":
         """From each tensor's modes, each mode's constraints, and the tensors whose models have to be positive.
 
-        A tensor with no freely scaled mode of its own gets one more, of a single row, to take its scale.
+        `finer` says what each coarse mode is made of, and a mode's second use in a tensor is made of its first.
+        A tensor gets one more mode, of a single row, if no other can take its scale or if there is a penalty for it.
         """
-        uses = Counter(mode for own in modes.values() for mode in own)
-        given = {mode: Factor(mode, tuple((constraints or {}).get(mode, ()))) for mode in uses}
-        extended = {}
-        for tensor, own in modes.items():
-            extended[tensor] = tuple(own)
-            if all(uses[mode] > 1 or given[mode].fixes_scale for mode in own):
-                name = WEIGHTS_PREFIX + tensor
+        axes = {tensor: axes_of(own) for tensor, own in modes.items()}
+        names = [name for own in axes.values() for name in own]
+        sources = {name: mode_of(name) for name in names if name != mode_of(name)} | dict(finer or {})
+        root = {name: name for name in names}
+        for name in finest_first(sources):
+            root[name] = root[sources[name]]
+        uses = Counter(root[name] for name in names)
+        given = {
+            name: Factor(
+                name, () if name in sources else tuple((constraints or {}).get(name, ())), source=sources.get(name)
+            )
+            for name in names
+        }
+        for tensor, own in axes.items():
+            if on_weights or all(uses[name] > 1 or given[name].fixes_scale for name in own):
                 # Signed weights could turn a nonnegative model negative.
-                given[name] = Factor(name, (Nonnegative(),) * all(given[mode].nonnegative for mode in own))
-                extended[tensor] += (name,)
-        above_zero = {mode for tensor in positive for mode in extended[tensor]}
-        return cls(extended, {mode: Factor(mode, each.given, mode in above_zero) for mode, each in given.items()})
+                bounds = (Nonnegative(),) * all(given[root[name]].nonnegative for name in own)
+                name = root[name] = WEIGHTS_PREFIX + tensor
+                given[name] = Factor(name, (*on_weights, *bounds))
+                axes[tensor] += (name,)
+        above_zero = {root[name] for tensor in positive for name in axes[tensor]}
+        return cls(axes, {name: replace(each, positive=name in above_zero) for name, each in given.items()})
 
     def with_constraints(self, change: Callable[[Factor, Constraint], Constraint]) -> "Structure":
         """The same, with what `change` makes of each constraint that was given."""
@@ -140,9 +177,12 @@ class Structure:
     def is_private(self, factor: int) -> bool:
         return self.incidence[:, factor].sum() == 1
 
-    def scale_taker(self, tensor: int) -> int:
-        """A factor that only this tensor uses, and whose columns may have any scale."""
-        return next(n for n in reversed(self.modes[tensor]) if self.is_private(n) and not self.factors[n].fixes_scale)
+    def scale_takers(self, tensor: int) -> list[int]:
+        """The factors that only this tensor uses, and whose columns may have any scale. A projection may have none."""
+        return [n for n in self.modes[tensor] if self.is_private(n) and not self.factors[n].fixes_scale]
+
+    def can_rescale(self, factor: int) -> bool:
+        return all(map(self.scale_takers, np.flatnonzero(self.incidence[:, factor]).tolist()))
 
     @property
     def takes_any_rank(self) -> bool:
@@ -162,7 +202,7 @@ class Structure:
         signed = [n for n, factor in enumerate(self.factors) if not factor.fixes_sign]
         signed.sort(key=lambda n: not self.is_private(n))
         # Gaussian elimination modulo 2.
-        system = np.hstack([self.incidence[:, signed], negative]).astype(bool)
+        system = np.hstack([self.incidence[:, signed] % 2, negative]).astype(bool)
         pivots: dict[int, int] = {}
         for column, factor in enumerate(signed):
             if rows := [t for t in np.flatnonzero(system[:, column]).tolist() if t not in pivots]:

@@ -122,6 +122,7 @@ def _fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], ran
     """For each tensor, facts that do not depend on how it is distributed. Collective."""
     # The inner product with a fixed model of random signs changes with any cell's value or place.
     probe = 2 * random_factors(objective, rank, key=0) - 1
+    objective.layout.derive(probe)
     parts = [
         [OverEntries(objective.backend, term.data.listed, INNER_PRODUCT, 1 / term.weight)] for term in objective.terms
     ]

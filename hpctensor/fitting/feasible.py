@@ -22,7 +22,8 @@ def feasible(objective: Objective, x: Array) -> Array:
     for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
         if factor.nonsmooth:
             restrictions = factor.constraints.where(lambda each: not each.is_penalty)
-            if (factor.fixes_scale or restrictions.joint) and not _holds(layout, restrictions, x[rows]):
+            is_rigid = (factor.fixes_scale or restrictions.joint) and layout.structure.can_rescale(n)
+            if is_rigid and not _holds(layout, restrictions, x[rows]):
                 _check_is_projection(layout, n, restrictions, x[rows])
                 _rescale(layout, x, n, restrictions)
             x[rows] = restrictions.prox(x[rows], 1.0)
@@ -71,7 +72,7 @@ def _rescale(layout: Layout, x: Array, n: int, restrictions: Constraints) -> Non
         scales = np.where(is_turned, -turned, scales)
     changes = structure.signs(uses * (scales < 0) % 2)
     for t in np.flatnonzero(uses).tolist():
-        m = structure.scale_taker(t)
+        m = structure.scale_takers(t)[-1]
         changes[m] /= abs(scales) ** (uses[t] / (1 + structure.factors[m].sqrt_parametrized))
     changes[n] *= scales
     for own, change in zip(layout.rows, *backend.to_device(changes), strict=True):

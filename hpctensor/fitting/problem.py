@@ -14,7 +14,7 @@ from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.refusals import check_constraints, check_rows
+from hpctensor.fitting.refusals import check_constraints, check_nesting, check_rows
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
 from hpctensor.objective.losses import Loss
@@ -24,7 +24,7 @@ from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import Placement, distribute
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SOLVERS
-from hpctensor.tensor import Dataset, Entries, SparseTensor
+from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 
 # Zeros are summed one by one while that takes no longer than sampling them would.
 _ZEROS_ALWAYS_SUMMED = 2_000_000
@@ -42,7 +42,8 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
     for mode, given in _for_each_mode("constraints", config.constraints, names).items():
         constraints[mode] += [constraint for constraint in given if constraint not in constraints[mode]]
     positive = [name for name, tensor in config.tensors.items() if name in modes and tensor.loss.nonnegative]
-    structure = Structure.of(modes, constraints, [*positive, *also_positive])
+    check_nesting(config, names)
+    structure = Structure.of(modes, constraints, [*positive, *also_positive], config.finer_modes)
     check_constraints(structure)
     return structure
 
@@ -52,15 +53,21 @@ def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Plac
     tensors = [_with_weights_mode(tensor, structure.modes_of(tensor.name)) for tensor in dataset.tensors]
     losses_at_zeros = {t.name: config.tensors[t.name].loss for t in tensors if t.absent == "zero"}
     solver = SOLVERS.get(config.solver.method)
+    names = structure.names
+    lengths = {f.name: 1 if f.is_weights else len(dataset.labels[mode_of(f.name)]) for f in structure.factors}
     return Placement(
         tensors,
-        lengths={mode: len(dataset.labels.get(mode, [0])) for mode in structure.names},
+        lengths,
         routes=_for_each_mode("exchange", {} if config.exchange == "auto" else config.exchange, list(dataset.labels)),
         # If one tensor's zeros turn out to need sampling, every tensor is sampled.
         visit_zeros=bool(solver and solver.is_stochastic) or not all(f.zero_sum for f in losses_at_zeros.values()),
         keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
         whole_modes={factor.name for factor in structure.factors if factor.keeps_empty_rows},
         undivided=[factor.name for factor in structure.factors if factor.is_undivided],
+        groups=[
+            (names[n], names[m], dataset.groups.get(names[n], np.arange(lengths[names[m]])))
+            for n, m in structure.sources.items()
+        ],
     )
 
 
@@ -78,7 +85,8 @@ def build_objective(
         factors = [ownership[mode] for mode in tensor.modes]
         packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
         _check_data(packed[-1], dataset, loss)
-    layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors])
+    groups = {mode: rows for mode, _, rows in placement.groups}
+    layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors], groups)
     paths = _paths([tensor.stats for tensor in packed], losses, config.solver.model_dump()["zeros"])
     terms = map(Term.measured, packed, losses, given_weights(config, structure), paths)
     return Objective(layout, list(terms)).resampled(None, config.seed, draw=0)
@@ -107,8 +115,8 @@ def _for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]
 
 
 def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTensor:
-    if modes == tensor.modes:
-        return tensor
+    if len(modes) == len(tensor.modes):
+        return replace(tensor, modes=modes)
     for n, chunk in enumerate(tensor.chunks):
         tensor.chunks[n] = Entries((*chunk.coords, np.zeros_like(chunk.values, np.uint16)), chunk.values)
     return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))

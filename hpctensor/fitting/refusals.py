@@ -1,6 +1,6 @@
 """Refuses constraints that contradict each other, the loss or the labels. Every process comes to the same verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import permutations
 
 import numpy as np
@@ -26,6 +26,15 @@ def check_constraints(structure: Structure) -> None:
                     f"{key}: {constraint.name} contradicts the loss, which needs nonnegative factors, since {cause}. "
                     "Remove it, or choose a loss such as gaussian or poisson_log."
                 )
+
+
+def check_nesting(config: Config, modes: Collection[str]) -> None:
+    for mode, finer in config.finer_modes.items():
+        if finer not in modes:
+            raise InputError(f'Mode {mode} is made of "{finer}", but the modes are {", ".join(modes)}. Correct `of`.')
+        for key in ("constraints", "nonnegative", "ridge", "l1"):
+            if isinstance(given := getattr(config, key), Mapping | list) and mode in given:
+                raise InputError(f"{key}: the factor of {mode} follows from that of {finer}. Name {finer} instead.")
 
 
 def check_rows(config: Config, structure: Structure, labels: Mapping[str, np.ndarray]) -> None:

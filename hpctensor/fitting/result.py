@@ -136,6 +136,7 @@ def has_svd_form(objective: Objective) -> bool:
     layout = objective.layout
     return (
         all(len(modes) == 2 for modes in layout.modes)
+        and not layout.structure.sources
         and all(constraint.name == "ridge" for factor in layout.factors for constraint in factor.given)
         and all(term.loss.zero_sum == "squares" for term in objective.terms)
     )

@@ -18,7 +18,7 @@ from hpctensor.io.models import read_model
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Array, Dataset
+from hpctensor.tensor import Array, Dataset, mode_of
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
 _LEAST_MASS = 1e-3
@@ -48,7 +48,7 @@ def observed_rows(objective: Objective) -> np.ndarray:
         for n, coverage, span in zip(modes, term.data.row_coverage, spans, strict=True):
             ids = layout.ownership[n].owned
             observed[layout.rows[n], 0] |= (coverage > 0) & (ids >= span.start) & (ids < span.stop)
-    return observed
+    return layout.with_derived(observed)
 
 
 def marginal_factors(objective: Objective, rank: int, key: int) -> Array:
@@ -62,7 +62,7 @@ def marginal_factors(objective: Objective, rank: int, key: int) -> Array:
         for n, mass, coverage, span in zip(modes, term.data.row_mass, term.data.row_coverage, spans, strict=True):
             relative_coverage = np.maximum(coverage * (stats.cells / stats.observed), 1e-300)
             profile[layout.rows[n], 0] += mass * len(span) / stats.mass / relative_coverage + _LEAST_MASS
-    factors *= objective.backend.to_device(profile)[0]
+    factors *= objective.backend.to_device(layout.with_derived(profile))[0]
     return scaled_to_data(objective, factors)
 
 
@@ -181,7 +181,7 @@ class GivenStart:
         taken = [
             factor.name for factor in layout.factors if factor.name in self.factors and (factor.is_fixed or not start)
         ]
-        is_whole = len(taken) == sum(not factor.is_weights for factor in layout.factors)
+        is_whole = len(taken) == len({mode_of(factor.name) for factor in layout.factors if not factor.is_weights})
         for factor, ownership, rows, norm in zip(layout.factors, layout.ownership, layout.rows, norms, strict=True):
             if factor.name in taken:
                 given = self.rows[factor.name][ownership.owned]
@@ -189,6 +189,8 @@ class GivenStart:
                 [factors[rows]] = backend.to_device(np.where(given[:, None] < 0, new, self.factors[factor.name][given]))
             elif is_whole:
                 factors[rows] = 1
+        if layout.structure.sources and is_whole:
+            _keep_given_norms(objective, factors, self.factors)
         for term, modes in zip(objective.terms, layout.modes, strict=True):
             free = [n for n in modes if not layout.factors[n].is_fixed]
             own = max(free, key=lambda n: (layout.structure.is_private(n), not layout.factors[n].nonnegative))
@@ -201,6 +203,16 @@ class GivenStart:
         if not is_whole:
             balanced(objective, factors, _log_growth_to_data(objective, factors))
         return lifted(objective, layout.to_unknowns(balanced(objective, factors)), key)
+
+
+def _keep_given_norms(objective: Objective, factors: Array, given: Mapping[str, np.ndarray]) -> None:
+    """A coarse factor follows from the fine one, and so loses the norms that the weights were meant for."""
+    layout = objective.layout
+    norms = np.sqrt(layout.moments(factors).squared_norms())
+    for t, modes in enumerate(layout.modes):
+        for n in (n for n in modes if n in layout.structure.sources and layout.factors[n].name in given):
+            ratios = np.linalg.norm(given[layout.factors[n].name], axis=0) / np.where(norms[n] > 0, norms[n], 1)
+            factors[layout.rows[layout.structure.scale_takers(t)[-1]]] *= layout.backend.to_device(ratios)[0]
 
 
 def _log_growth_to_data(objective: Objective, factors: Array) -> np.ndarray:

@@ -5,22 +5,34 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hpctensor.config.sources import Source
+from hpctensor.cp.structure import finest_first
 from hpctensor.errors import InputError
 from hpctensor.io.cells import row_statistics
+from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import match_rows
-from hpctensor.io.labels.coupling import JoinedMode, join
+from hpctensor.io.labels.coupling import JoinedMode, join_all, user_of
 from hpctensor.io.reading import Reading
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor, Standardization, index_type, module_of
+from hpctensor.tensor import (
+    CHUNK_ENTRIES,
+    Dataset,
+    Entries,
+    SparseTensor,
+    Standardization,
+    index_type,
+    mode_of,
+    module_of,
+)
 
 
 @dataclass
@@ -53,27 +65,28 @@ def read_dataset(
     readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, comm)
     for name, reading in readings.items():
         _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
-        for mode, keys in sources[name].labelled_modes.items():
-            from hpctensor.io.labels.assigned import relabelled
+        for axis in reading.axes:
+            if (keys := sources[name].labelled_modes.get(mode_of(axis))) and (keys.labels or keys.every):
+                from hpctensor.io.labels.assigned import relabelled
 
-            reading.axes[mode] = relabelled(reading.axes[mode], keys, f"tensors.{name}.modes.{mode}", comm)
-    tables = [name for name, source in sources.items() if source.table_modes]
-    modes = {
-        mode: join(mode, {name: each.axes[mode] for name, each in readings.items() if mode in each.axes}, tables)
-        for mode in dict.fromkeys(mode for reading in readings.values() for mode in reading.axes)
-    }
+                reading.axes[axis] = relabelled(reading.axes[axis], keys, f"tensors.{name}.modes.{keys.name}", comm)
+    modes = join_all(readings, [name for name, source in sources.items() if source.table_modes])
+    groups = _nest(modes, sources, comm)
     labels = {}
     for mode, joined in modes.items():
-        uses = [source.table_modes[mode] for source in sources.values() if mode in source.table_modes]
+        uses = [use for use in _uses(mode, sources).values() if hasattr(use, "names")]
         borrows = uses and not any(use.names for use in uses)
         labels[mode] = shown(mode, joined.labels, named_as if named_as and borrows else sources, comm)
     dataset = ReadDataset(
-        tensors=[_coupled(name, reading, modes) for name, reading in readings.items()],
+        tensors=[_coupled(name, reading, modes, comm) for name, reading in readings.items()],
         labels=labels,
         overlaps={mode: joined.overlaps for mode, joined in modes.items() if joined.overlaps},
         spelling=spelling,
+        groups=groups,
     )
     for tensor in dataset.tensors:
+        if sources[tensor.name].diagonal == "missing":
+            leave_out_diagonal(tensor, comm)
         _standardize(dataset, tensor, sources[tensor.name], (standardizations or {}).get(tensor.name), comm)
     return dataset
 
@@ -130,10 +143,40 @@ def _read(
     return readings, Spelling(tensors=spelling.tensors | settled)
 
 
+def _uses(mode: str, sources: Mapping[str, Source]) -> dict[str, Any]:
+    """The keys that the tensors give a mode, by their place in the configuration."""
+    return {
+        f"tensors.{name}.modes.{source.written_names.get(axis, axis)}": keys
+        for name, source in sources.items()
+        for axis, keys in source.mode_keys.items()
+        if mode_of(axis) == mode
+    }
+
+
+def _nest(modes: dict[str, JoinedMode], sources: Mapping[str, Source], comm: Communicator) -> dict[str, np.ndarray]:
+    """The groups of each mode that is made of another one here. It loses the rows in which no finer one lies."""
+    coarse: dict[str, tuple[str, Any]] = {}
+    for mode in modes:
+        uses = {key: keys for key, keys in _uses(mode, sources).items() if keys.of}
+        if len({(keys.of, repr(keys.through)) for keys in uses.values()}) > 1:
+            raise InputError(f"{' and '.join(uses)} differ in `of` or `through`. Give those keys once.")
+        if nested := [(key, keys) for key, keys in uses.items() if keys.of in modes]:
+            coarse[mode] = nested[0]
+    groups = {}
+    for mode in finest_first({mode: keys.of for mode, (_, keys) in coarse.items()}):
+        from hpctensor.io.labels.nesting import nest
+
+        key, keys = coarse[mode]
+        fine_keys = next((each for each in _uses(keys.of, sources).values() if each.is_binned), None)
+        modes[mode], groups[mode] = nest(key, keys, modes[mode], modes[keys.of].labels, fine_keys, comm)
+    return groups
+
+
 def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
     """The labels under the `names` that any of the tensors gives the mode. Collective."""
-    uses = {f"tensors.{name}.modes.{mode}.names": source.table_modes.get(mode) for name, source in sources.items()}
-    if lookups := {key: use.names for key, use in uses.items() if use and use.names}:
+    if lookups := {
+        f"{key}.names": use.names for key, use in _uses(mode, sources).items() if getattr(use, "names", None)
+    }:
         from hpctensor.io.labels.assigned import named
 
         return named(labels, lookups, comm)
@@ -168,10 +211,16 @@ def _check_values(chunks: list[Entries], subject: str, comm: Communicator) -> No
         raise InputError(f"{subject} is empty: it has no value other than zero. Check the input.")
 
 
-def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> SparseTensor:
+def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Communicator) -> SparseTensor:
     """The tensor with its indices moved to the joined labels. Its chunks are used up, to save memory."""
-    moves = [modes[mode].rows.get(name) for mode in reading.axes]
-    chunks = []
+    moves = [modes[mode_of(axis)].rows.get(user_of(name, axis)) for axis in reading.axes]
+    chunks, left_out = [], dict(reading.left_out)
+    for n, (axis, move) in enumerate(zip(reading.axes, moves, strict=True)):
+        if move is not None and (move < 0).any():
+            before = sum(map(len, reading.chunks))
+            reading.chunks = [c[module_of(c.values).asarray(move)[c.coords[n]] >= 0] for c in reading.chunks]
+            if lost := int(comm.sum([before - sum(map(len, reading.chunks))])[0]):
+                left_out[f"cells of a {mode_of(axis)} that holds no finer row"] = lost
     reading.chunks.reverse()
     while reading.chunks:
         chunk = reading.chunks.pop()
@@ -183,8 +232,8 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode]) -> Spars
         )
         chunk = Entries(tuple(coords), chunk.values)
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
-    spans = tuple(modes[mode].spans[name] for mode in reading.axes)
-    return SparseTensor(name, tuple(reading.axes), chunks, reading.absent, spans, reading.left_out)
+    spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
+    return SparseTensor(name, tuple(map(mode_of, reading.axes)), chunks, reading.absent, spans, left_out)
 
 
 def _narrow(chunk: Entries) -> Entries:

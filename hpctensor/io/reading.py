@@ -7,7 +7,7 @@ import numpy as np
 from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries
+from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, axes_of
 
 NUMBER_BYTES = 8
 TEXT_BYTES = 160
@@ -40,13 +40,13 @@ def check_order(order: int, subject: object) -> None:
 
 
 def mode_names(given: object, order: int, subject: object, key: str) -> list[str]:
-    """The names of the modes of `subject`, a file or an array, from the `modes` that the user gave."""
+    """The names of the axes of `subject`, a file or an array, from the `modes` that the user gave."""
     check_order(order, subject)
     if not isinstance(given, list):
         return [f"mode{mode}" for mode in range(order)]
     if len(given) != order:
-        raise InputError(f"{subject} has {order} modes, but {key}.modes names {len(given)}. Name each once.")
-    return given
+        raise InputError(f"{subject} has {order} modes, but {key}.modes names {len(given)}. Name each.")
+    return list(axes_of(given))
 
 
 def check_length(rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator) -> None:

@@ -44,6 +44,8 @@ class Placement:
     """The modes whose rows all count, since a constraint keeps them from being zero."""
     undivided: Sequence[str] = ()
     """The modes that one process has to own."""
+    groups: Sequence[tuple[str, str, np.ndarray]] = ()
+    """Each mode that is made of another, after that one; that one; and its own row for each row of that, or -1."""
 
     def owner(self, mode: str, processes: int) -> int | None:
         return self.undivided.index(mode) % processes if mode in self.undivided else None
@@ -58,6 +60,13 @@ class Placement:
         for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
             kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.whole_modes
             kept[mode] |= counts > 0
+
+    def keep_groups_whole(self, kept: dict[str, np.ndarray]) -> None:
+        """A row counts if one that is made of it does, and the other way round."""
+        for mode, source, groups in reversed(self.groups):
+            kept[source] |= kept[mode][groups] & (groups >= 0)
+        for mode, source, groups in self.groups:
+            kept[mode][groups[kept[source] & (groups >= 0)]] = True
 
 
 def fit_grid(tensor: SparseTensor, totals: Sequence[np.ndarray], processes: int, comm: Communicator) -> Grid:
@@ -82,6 +91,7 @@ def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], d
             mask[: span.start] = mask[span.stop :] = False
             needed[mode] |= mask if placement.visits_zeros_of(tensor) else mine > 0
         placed.append((grid.shape, chunks, counts, in_block, math.prod(map(effective_length, totals))))
+    placement.keep_groups_whole(kept)
     factors = {
         mode: assign_rows(rows, needed[mode] & rows, placement.routes.get(mode), comm, placement.owner(mode, comm.size))
         for mode, rows in kept.items()

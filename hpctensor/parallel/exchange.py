@@ -141,3 +141,40 @@ class _Leg:
 def _by_owner(factor: Ownership, processes: int) -> list[np.ndarray]:
     order = np.argsort(factor.owner_of_local, kind="stable")
     return np.split(factor.local[order], np.searchsorted(factor.owner_of_local[order], range(1, processes)))
+
+
+class RowSums:
+    """A plan for a linear map between two factors: each row of the one is the sum of a group of the other's rows."""
+
+    def __init__(
+        self, source: Ownership, target: Ownership, groups: np.ndarray, backend: Backend, comm: Communicator
+    ) -> None:
+        """`groups` has for each of the source's rows the target's row that it adds to, or -1. Collective."""
+        self._backend = backend
+        own = groups[source.owned]
+        members = np.argsort(own, kind="stable")[np.count_nonzero(own < 0) :]
+        touched, starts = np.unique(own[members], return_index=True)
+        local = touched if comm.size > 1 else target.owned
+        owners = np.zeros(target.length, np.int32)
+        owners[target.owned] = comm.index
+        plan = Ownership(target.length, "alltoallv", target.owned, local, comm.max(owners)[local])
+        self._exchange = RowExchange([plan], backend, comm)
+        places = np.searchsorted(local, own[members])
+        self._members, self._places, self._starts, self._touched, self._each = map(
+            backend.xp.asarray, (members, places, starts, places[starts], np.arange(len(starts)))
+        )
+
+    def apply(self, rows: Array) -> Array:
+        """The target's owned rows, from the source's. Collective."""
+        backend = self._backend
+        partial = backend.zeros((self._exchange.local_rows, rows.shape[1]))
+        if len(self._starts) == len(self._members):
+            backend.add_rows(partial, self._places, rows, self._members)
+        else:
+            sums = backend.xp.add.reduceat(rows.take(self._members, axis=0), self._starts, axis=0)
+            backend.add_rows(partial, self._touched, sums, self._each)
+        return self._exchange.fold(partial)
+
+    def add_transposed(self, source_rows: Array, target_rows: Array) -> None:
+        """Adds each of the target's rows to the source's rows of its group. Collective."""
+        self._backend.add_rows(source_rows, self._members, self._exchange.expand(target_rows), self._places)

@@ -15,11 +15,12 @@ from hpctensor.solvers.preconditioner import damped_inverse, loss_hessian
 from hpctensor.tensor import Array
 
 COORDINATE_SWEEPS = 3
+_PROXIMAL_STEPS = 30
 
 
 class ALS(Solver):
     name = "als"
-    scope = "the gaussian loss with no missing cells, and constraints that take each entry alone"
+    scope = "the gaussian loss with no missing cells, no `of` or factor used twice, and entrywise constraints"
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:
@@ -33,7 +34,7 @@ class ALS(Solver):
 
 
 def can_sweep(objective: Objective) -> bool:
-    return all(term.is_plain_least_squares for term in objective.terms)
+    return all(term.is_plain_least_squares for term in objective.terms) and not objective.layout.structure.sources
 
 
 def _is_entrywise(constraint: Constraint) -> bool:
@@ -79,6 +80,9 @@ def minimise_rows(rows: Array, hessian: np.ndarray, linear: Array, constraints: 
     With smooth constraints alone it is a Newton step, and else a few sweeps of HALS (Cichocki and Phan, 2009).
     """
     hessian, linear = with_smooth_penalties(rows, hessian, linear, constraints, backend)
+    if constraints.joint:
+        _descend_jointly(rows, hessian, linear, constraints, backend)
+        return
     if not constraints.nonsmooth:
         # Enough to keep a rank that is too high from blowing up, and too little to move a solution.
         damping = float(np.finfo(backend.dtype).eps) ** 0.6
@@ -92,6 +96,19 @@ def minimise_rows(rows: Array, hessian: np.ndarray, linear: Array, constraints: 
     for r, step, own in columns * COORDINATE_SWEEPS:
         target = rows[:, r] - step * (rows @ matrix[r] + linear[:, r])
         rows[:, r : r + 1] = own.prox(target[:, None], step)
+
+
+def _descend_jointly(
+    rows: Array, hessian: np.ndarray, linear: Array, constraints: Constraints, backend: Backend
+) -> None:
+    """Accelerated proximal gradient steps (Beck and Teboulle, 2009), for a constraint that takes a whole row."""
+    bound = np.maximum(abs(hessian).sum(axis=1), 1e-30)
+    matrix, wanted = backend.to_device(hessian, 1 / bound[None])
+    step, ahead = constraints.steps(wanted), rows
+    for k in range(_PROXIMAL_STEPS):
+        moved = constraints.prox(ahead - step * (ahead @ matrix + linear), step)
+        ahead = moved + k / (k + 3) * (moved - rows)
+        rows[:] = moved
 
 
 def with_smooth_penalties(

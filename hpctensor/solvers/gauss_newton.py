@@ -29,7 +29,7 @@ class GaussNewton(Solver):
     """Its memory is the damping, as a share of the Hessian's diagonal."""
 
     name = "gauss_newton"
-    scope = "the gaussian loss with no missing cells, and no constraint but ridge or fixed"
+    scope = "the gaussian loss with no missing cells, no `of` or factor used twice, and no constraint but ridge"
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:

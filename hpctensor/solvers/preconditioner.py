@@ -119,6 +119,7 @@ def row_scale(objective: Objective) -> Array | None:
         for n, observed in zip(modes, term.data.row_coverage, strict=True):
             coverage[objective.layout.rows[n], 0] += observed * (stats.cells / stats.observed)
             tensors[objective.layout.rows[n]] += 1
+    coverage, tensors = map(objective.layout.with_derived, (coverage, tensors))
     least = np.full_like(coverage, 1e-3)
     for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True):
         if factor.is_linked:
@@ -138,9 +139,9 @@ def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
 def loss_hessian(objective: Objective, moments: Moments, segment: Segment) -> np.ndarray:
     """A row's Hessian under the losses whose models are real."""
     hessian = np.zeros((moments.rank, moments.rank))
-    for t in segment.tensors:
+    for t, n in objective.layout.uses(segment):
         if not (term := objective.terms[t]).loss.nonnegative:
-            hessian += _strength(term) * moments.product(t, without=segment.factor)[0]
+            hessian += _strength(term) * moments.product(t, without=n)[0]
     return hessian
 
 
@@ -163,10 +164,10 @@ def _coefficients(objective: Objective, point: Point, segment: Segment, is_uneve
     if not layout.factors[n].sqrt_parametrized:
         means = point.moments.of(n)[-1] / layout.ownership[n].length
         arrays.append(np.where(means > 0, means, means.max() or 1.0))
-    for t in segment.tensors:
+    for t, axis in layout.uses(segment):
         if (term := objective.terms[t]).loss.nonnegative:
-            sums = point.moments.product(t, without=n)[1]
-            rows = len(layout.spans[t][layout.modes[t].index(n)])
+            sums = point.moments.product(t, without=axis)[1]
+            rows = len(layout.spans[t][layout.modes[t].index(axis)])
             arrays += [_strength(term) * sums, sums * rows / (term.data.stats.cells * term.scales.baseline)]
     return arrays
 
@@ -191,7 +192,7 @@ def _em_curvature(objective: Objective, point: Point, segment: Segment, hessian:
     x = point.x[segment.rows]
     means = None if objective.layout.factors[segment.factor].sqrt_parametrized else vectors.pop(0)
     values = np.square(x) if means is None else x
-    terms = [objective.terms[t] for t in segment.tensors]
+    terms = [objective.terms[t] for t, _ in objective.layout.uses(segment)]
     denominator: Array = 1e-30
     if (constraints := point.penalty.constraints[segment.factor].where(lambda c: c.together != "factor")).smooth:
         denominator = denominator + np.maximum(constraints.gradient(values), 0)

@@ -10,6 +10,7 @@ from hpctensor.cp.constraints import Constraints
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
+from hpctensor.solvers.als import minimise_rows
 from hpctensor.solvers.preconditioner import damped_inverse
 from hpctensor.streaming.model import StreamModel
 
@@ -29,7 +30,7 @@ class _Quadratic(NamedTuple):
 
 def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) -> np.ndarray:
     """The row with the least objective, starting from `usual`. Collective."""
-    if all(
+    if not model.structure.factors[model.time].fixes_scale and all(
         not term.data.stats.listed and (not term.data.stats.zeros or term.loss.favours_zero) for term in objective.terms
     ):
         return np.zeros_like(usual)
@@ -38,7 +39,9 @@ def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) 
     at = _RowObjective(objective, model, constraints)
     # The first process steers, and the others only add their cells: apart, their steps could round differently.
     if comm.is_root:
-        row = _newton(lambda row: at(comm.broadcast(row)), usual, constraints)
+        row = (_proximal_newton if constraints.joint else _newton)(
+            lambda row: at(comm.broadcast(row)), usual, constraints
+        )
         comm.broadcast(None)
         return comm.broadcast(row)
     while (row := comm.broadcast(usual)) is not None:
@@ -68,6 +71,23 @@ def _newton(at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constrain
         else:
             break
         row, here = moved, there
+    return row
+
+
+def _proximal_newton(at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints) -> np.ndarray:
+    """For a constraint that takes the whole row. Each step goes towards the minimum of the quadratic under it."""
+    corners = Constraints((), constraints.nonsmooth)
+    row = corners.where(lambda each: not each.is_penalty).prox(usual[None], 1.0)[0]
+    here = at(row)
+    least_gain = _TOLERANCE * (row @ here.hessian @ row + abs(row) @ abs(here.gradient))
+    for _ in range(_MOST_STEPS):
+        target = row[None].copy()
+        minimise_rows(target, here.hessian, (here.gradient - here.hessian @ row)[None], corners, _HOST)
+        trials = (row + (target[0] - row) / 2**trial for trial in range(_MOST_TRIALS))
+        found = next(((moved, there) for moved in trials if (there := at(moved)).value <= here.value), None)
+        if found is None or here.value - found[1].value <= least_gain:
+            return found[0] if found else row
+        row, here = found
     return row
 
 

@@ -56,7 +56,6 @@ def test_a_dump_validates_to_an_equal_source_from_any_folder(entry, tmp_path):
         ({"path": "x.tns", "value": "count"}, "value", "for tables"),
         ({"path": "x.tns", "encoding": "base64"}, "encoding", "not an encoding"),
         ({"modes": ["a"]}, "modes", "2 to 16"),
-        ({"modes": ["a", "b", "a"]}, "modes", '"a" is named twice'),
         ({"modes": ["a", "b/c"]}, "modes.1.name", "cannot be a name"),
         ({"modes": ["a", "b"], "shape": [2]}, "shape", "1 lengths for 2 modes"),
         (table() | {"shape": [2, 2]}, "shape", "no effect"),

@@ -102,7 +102,7 @@ class Constraint:
         return np.zeros_like(rows, shape=rows.shape[1])
 
     def gradient(self, rows: Array) -> Array:
-        """The derivative of `value` in each entry. At a corner, it is the one from above."""
+        """The derivative of `value` in each entry. At a corner, it is any slope between those on its sides."""
         return np.zeros_like(rows)
 
     def pooled(self, value: np.ndarray, sums: np.ndarray, rows: int) -> np.ndarray:

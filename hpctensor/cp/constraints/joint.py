@@ -68,7 +68,7 @@ class GroupL1(Constraint):
         return self.strength * column_sums(rows * rows / _norms(rows))
 
     def gradient(self, rows: Array) -> Array:
-        return self.strength * np.where((rows != 0).any(axis=1, keepdims=True), rows / _norms(rows), 1)
+        return self.strength * rows / _norms(rows)
 
     def prox(self, rows: Array, step: Array) -> Array:
         norms = _norms(rows)

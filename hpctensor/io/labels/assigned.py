@@ -66,7 +66,7 @@ def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) 
     texts = as_text(labels).tolist()
     names: dict[str, str] = {}
     for key, lookup in lookups.items():
-        own = _read_names(lookup, key, comm)
+        own = read_names(lookup, key, comm)
         keys = np.array(list(own), object)
         rows = match_rows(labels, keys, by_value=False)
         if (rows < 0).all():
@@ -84,7 +84,8 @@ def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) 
     return np.array(result, object)
 
 
-def _read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
+def read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
+    """What the table shows for each label. Collective."""
     with comm.agreement():
         paths = find_files([lookup.path]) if comm.is_root else []
     selection = Selection({lookup.key: f"{key}.key"} | dict.fromkeys(lookup.show, f"{key}.show"))

@@ -8,7 +8,8 @@ import numpy as np
 
 from hpctensor.errors import InputError
 from hpctensor.io.labels import as_text, find_rows, kind_of_labels, match_rows, natural_order
-from hpctensor.io.reading import Axis
+from hpctensor.io.reading import Axis, Reading
+from hpctensor.tensor import mode_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,30 @@ class JoinedMode:
     """For each tensor whose rows move, where they go."""
     spans: dict[str, range]
     overlaps: dict[str, int]
+
+
+def user_of(tensor: str, axis: str) -> str:
+    """The key of a tensor's axis in a `JoinedMode`."""
+    return tensor if axis == mode_of(axis) else f"{tensor} (use {axis.partition('/')[2]})"
+
+
+def join_all(readings: Mapping[str, Reading], tables: Collection[str]) -> dict[str, JoinedMode]:
+    """Every mode of the tensors. One that a tensor uses twice covers the same rows both times."""
+    users: dict[str, dict[str, tuple[str, Axis]]] = {}
+    for name, reading in readings.items():
+        for axis, rows in reading.axes.items():
+            users.setdefault(mode_of(axis), {})[user_of(name, axis)] = name, rows
+    modes = {}
+    for mode, own in users.items():
+        tensors = {user: name for user, (name, _) in own.items()}
+        joined = join(mode, {user: rows for user, (_, rows) in own.items()}, [u for u in own if tensors[u] in tables])
+        spans = {}
+        for user, name in tensors.items():
+            alike = [joined.spans[other] for other in own if tensors[other] == name]
+            spans[user] = range(min(span.start for span in alike), max(span.stop for span in alike))
+        overlaps = {name: count for name, count in joined.overlaps.items() if name in readings}
+        modes[mode] = replace(joined, spans=spans, overlaps=overlaps if len(overlaps) > 1 else {})
+    return modes
 
 
 def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str]) -> JoinedMode:

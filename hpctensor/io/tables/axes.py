@@ -26,7 +26,7 @@ class ModeIndexer:
         self._parser = parser
         self._table = parser.table
         self._mode = mode
-        self._key = key = f"{parser.key}.modes.{name}"
+        self._key = key = f"{parser.key}.modes.{parser.source.written_names.get(name, name)}"
         self._names = mode.own_columns or [HEADING]
         self._values = {column: self._read(column) for column in self._names if mode.is_binned}
         limits = (mode.edges[0], mode.edges[-1]) if mode.edges else (mode.start, mode.until)

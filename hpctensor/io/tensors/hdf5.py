@@ -14,7 +14,7 @@ from hpctensor.io.hdf5 import open_hdf5
 from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, index_type
+from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, axes_of, index_type
 
 FORMAT_VERSION = 1
 _STORED_CHUNK_ENTRIES = 2**14
@@ -27,7 +27,7 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         names = mode_names(source.modes or stored, len(stored), path, key)
         spans = zip(stored, file.attrs["spans"].tolist(), strict=True)
         axes = [_read_axis(file["labels"][mode], range(*span), path, comm) for mode, span in spans]
-        indices, values = [file["indices"][mode] for mode in stored], file["values"]
+        indices, values = [file["indices"][axis] for axis in axes_of(stored, "_")], file["values"]
         if any(index.shape != (len(values),) or index.dtype.kind not in "iu" for index in indices):
             raise _damaged(path, "/indices does not hold one whole number for each mode and value")
         chunks = []
@@ -35,7 +35,7 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         for start in own[::CHUNK_ENTRIES]:
             rows = slice(start, min(start + CHUNK_ENTRIES, own.stop))
             chunk = Entries(tuple(index[rows] for index in indices), values[rows])
-            _check_entries(chunk, start, dict(zip(stored, axes, strict=True)), path)
+            _check_entries(chunk, start, dict(zip(axes_of(stored, "_"), axes, strict=True)), path)
             chunks.append(chunk.narrowed())
         absent = source.absent or file.attrs["absent"]
     return Reading(dict(zip(names, axes, strict=True)), chunks, absent)
@@ -107,9 +107,10 @@ def hdf5_writer(
     with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
         file.attrs.update(modes=list(tensor.modes), spans=[(span.start, span.stop) for span in tensor.spans])
-        for mode in tensor.modes:
+        for mode in dict.fromkeys(tensor.modes):
             dtype = h5py.string_dtype() if labels[mode].dtype == object else None
             file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)
-        columns = [column(f"indices/{mode}", index_type(len(labels[mode]))) for mode in tensor.modes]
+        axes = zip(axes_of(tensor.modes, "_"), tensor.modes, strict=True)
+        columns = [column(f"indices/{axis}", index_type(len(labels[mode]))) for axis, mode in axes]
         columns.append(column("values", np.dtype(np.float32)))
         yield append

@@ -6,6 +6,7 @@ from hpctensor.errors import InputError
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP, OnlineSGD, Rehearsal
 from hpctensor.streaming.methods.running_sums import RunningSums, can_be_summed
 from hpctensor.streaming.model import StreamModel, Updater
+from hpctensor.tensor import mode_of
 
 UPDATERS: dict[str, type[Updater]] = {
     "running_sums": RunningSums,
@@ -32,6 +33,14 @@ def stream_settings(config: Config) -> StreamConfig:
                 f"constraints.{mode}: {constraint.name} takes whole columns, and a stream updates a factor row by row. "
                 "Remove it, or use `hpctensor fit`."
             )
+    for name, source in config.tensors.items():
+        modes = list(map(mode_of, source.table_modes or source.modes or []))
+        if len(set(modes)) < len(modes):
+            raise InputError(f"tensors.{name}: a stream cannot use one factor twice in a tensor. Use `hpctensor fit`.")
+    for mode in config.finer_modes:
+        raise InputError(
+            f"Mode {mode}: a stream cannot make one mode `of` another. Remove that, or use `hpctensor fit`."
+        )
     warmup = config.stream.warmup
     if warmup == 0 and not config.starts_from_model:
         raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")

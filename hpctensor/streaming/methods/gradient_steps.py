@@ -55,10 +55,11 @@ class OnlineSGD(Updater):
                 ages += 1
                 uphill, length = adam_step(mean, mean_square, own, ages)
                 length *= reaches[n]
+                length = constraints.steps(np.maximum(length, 1e-30)) if constraints.joint else length
                 factor -= length * uphill
+                self._keep_positive(n)
                 if model.structure.factors[n].nonsmooth:
                     factor[:] = constraints.prox(factor, share * length)
-                self._keep_positive(n)
             model.moved()
         model.set_time_row(seen.time_row)
         self._remember(seen)

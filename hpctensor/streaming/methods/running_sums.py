@@ -121,7 +121,9 @@ class RunningSums(Updater):
             else:
                 factor[:] = _positive_root(0.0, linear, counts, factor)
             if model.structure.factors[n].nonsmooth:
-                factor[:] = constraints.prox(factor, 0.0)
+                # The step is one over the stand-in's curvature.
+                step = constraints.steps(np.maximum(factor * factor / np.maximum(counts, 1e-30), 1e-30))
+                factor[:] = constraints.prox(factor, step)
         else:
             minimise_rows(factor, sums["quadratic"], sums["linear"], constraints, model.backend)
         model.factors.refresh(n)
