@@ -134,7 +134,7 @@ def test_a_table_of_messages(comm, folder):
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_days_are_sums_of_hours_and_are_recovered_better_for_it(loss):
     rng = np.random.default_rng(4)
-    hour, zone, kind, item = planted((120, 8, 6, 5), 3, rng)
+    hour, zone, kind, item = planted((120, 8, 6, 5), 3, rng, share=0.8)
     hour *= 3 * np.repeat(planted([20], 3, rng)[0], 6, axis=0)
     means = dense([hour, zone, kind]), dense([by_day(hour), item]) / 3
     data = [rng.poisson(m).astype(float) if loss == "poisson" else m + rng.normal(size=m.shape) for m in means]
