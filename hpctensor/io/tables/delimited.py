@@ -121,7 +121,11 @@ class Records:
 
     def columns(self, width: int, positions: list[int]) -> pl.DataFrame:
         """Some columns, without the spaces round their cells."""
-        return self._parse(self.data, width, positions).select(pl.all().str.strip_chars())
+        frame = self._parse(self.data, width, positions)
+        # As signed bytes, every kind of space is at most 32. Clean files have none but the ends of their rows.
+        spaces = np.count_nonzero(np.frombuffer(self.data, np.int8) <= ord(" "))
+        is_bare = spaces == len(self.ends) + len(self._separators) * self._dialect.separator.isspace()
+        return frame if is_bare else frame.select(pl.all().str.strip_chars())
 
     def cells(self, rows: list[int], width: int) -> Iterator[list[str]]:
         """Some records, each cut to `width` cells."""
@@ -311,7 +315,7 @@ def _looks_like_rows(cell: bytes, separator: bytes, width: int) -> bool:
 
 def _are_blank(frame: pl.DataFrame) -> np.ndarray:
     is_blank = np.ones(frame.height, bool)
-    for cells in frame:
+    for cells in map(frame.to_series, range(frame.width)):
         is_blank &= (cells.str.len_bytes().fill_null(0) == 0).to_numpy()
         if not is_blank.any():
             break

@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from hpctensor.errors import InputError
@@ -46,6 +47,7 @@ class Selection:
         return Positions(columns, _find(names, rest, place))
 
 
+@lru_cache(maxsize=2**16)
 def plain(name: str) -> str:
     """A column's name without what people vary: case, stray spaces, and underscores for spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
