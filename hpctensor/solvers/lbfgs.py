@@ -26,6 +26,8 @@ _SUFFICIENT_DECREASE = 1e-4
 _MOST_TRIALS, _TRIALS_BEFORE_A_PLAIN_STEP = 30, 5
 # Of what an entry would be if its row were shared evenly among the components.
 _NEAR_ZERO, _LONGEST_LIFT = 0.01, 0.1
+# Of an entry's value. A positive model's loss can be infinite at zero, so only the prox or the active set leads there.
+_DEEPEST_FALL = 0.4
 _PATIENCE = 10
 # Of the objective's height above its floor.
 _NEGLIGIBLE_GAIN = 1e-3
@@ -119,9 +121,17 @@ class LBFGS(Solver):
         direction, slope = pairs.direction(gradient, preconditioner, self._first_step, active.free, active.held)
         slope += mapping.make_plain(direction) if is_plain else 0
 
+        floors = [
+            (rows, _DEEPEST_FALL * point.x[rows] * (1 if active.free is None else active.free[rows]))
+            for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True)
+            if factor.positive and factor.nonsmooth and not is_plain
+        ]
+
         def evaluate(step: float) -> Point:
             x = objective.backend.zeros(point.x.shape)
             elementwise(objective.backend, np.add, point.x, direction if step == 1 else float(step) * direction, x)
+            for rows, lowest in floors:
+                np.maximum(x[rows], lowest, out=x[rows])
             active.project(x)
             mapping.project(x, float(step))
             return objective.evaluate(x)

@@ -18,7 +18,7 @@ from hpctensor.tensor import Array
 _DAMPING = 1e-4
 _LOWEST_LEVEL = 1e-9
 # Of what an entry would be if its row were shared evenly among the components.
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 1e-3
 
 
 class Preconditioner:

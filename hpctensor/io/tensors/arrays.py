@@ -118,7 +118,7 @@ def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Sourc
         for chunk in tensor.chunks:
             chunk = Entries(chunk.coords, _floats(chunk.values))
             _check_entries(chunk, modes, tensor.base, subject)
-            kept.append((chunk[chunk.values != 0] if absent == "zero" else chunk).narrowed())
+            kept.append((chunk[np.flatnonzero(chunk.values != 0)] if absent == "zero" else chunk).narrowed())
     return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), kept, absent)
 
 
