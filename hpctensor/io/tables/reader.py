@@ -124,7 +124,7 @@ class TableReader:
         columns = {name: self._emptied(rows.cells[at], name, gaps) for name, at in rows.positions.columns.items()}
         wide = [rows.cells[position] for position in rows.positions.across.values()]
         # A table may have thousands of columns, which are best dealt with in one go.
-        if len({(cells.series.dtype, cells.kind) for cells in wide}) == 1:
+        if len({cells.series.dtype if cells.kind == "value" else cells.kind for cells in wide}) == 1:
             wide = [ColumnCells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
         melted = [self._emptied(cells, VALUE, gaps) for cells in wide]
         file = self._order.get(path, 0)
