@@ -77,7 +77,7 @@ def cases(folder, seed):
 
 
 def peers(folder):
-    """The peer runs to its own stop. Each side is then timed to the first iteration at which it is near that end."""
+    """The peer runs to its own stop. Each side is then timed to the iteration from which it stays near that end."""
     margins = " | ".join(f"within {margin:g}: peer, ours" for margin in MARGINS)
     print(f"| problem | seed | peer's objective | ours | peer to its stop | {margins} | ours to its stop | 8 starts |")
     for seed in SEEDS:
@@ -88,9 +88,11 @@ def peers(folder):
             fit(starts=1, max_iterations=1)
             single, to_stop = timed(partial(fit, starts=1))
             cells = [f"{errors[-1]:.5f}", f"{single.summary['objective'] / size:.5f}", f"{whole:.2f}"]
-            for target in (1 + np.array(MARGINS)) * errors[-1]:
-                theirs = timed(partial(peer, n_iter_max=int(np.argmax(errors <= target)) + 1))[1]
-                near = np.flatnonzero(single.history["objective"] / size <= target)
+            for margin in MARGINS:
+                # ADMM's early iterates break the constraints, and may pass below its end on their way.
+                far = np.flatnonzero(abs(errors / errors[-1] - 1) > margin)
+                theirs = timed(partial(peer, n_iter_max=int(far.max(initial=-1)) + 2))[1]
+                near = np.flatnonzero(single.history["objective"] / size <= (1 + margin) * errors[-1])
                 ours = timed(partial(fit, starts=1, max_iterations=int(near[0]) + 1))[1] if len(near) else np.inf
                 cells.append(f"{theirs:.2f}, {ours:.2f}")
             print("|", " | ".join([name, str(seed), *cells, f"{to_stop:.2f}", f"{timed(fit)[1]:.2f}"]), "|")

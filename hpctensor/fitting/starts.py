@@ -159,7 +159,7 @@ def lifted(objective: Objective, x: Array, key: int) -> Array:
     factors = balanced(objective, layout.to_factors(x))
     lift = marginal_factors(objective, x.shape[1], key)
     for factor, rows in zip(layout.factors, layout.rows, strict=True):
-        if factor.sqrt_parametrized:
+        if factor.is_scaled_as_em:
             factors[rows] += _LIFT * lift[rows]
     return layout.to_unknowns(scaled_to_data(objective, factors, only_nonnegative=True))
 

@@ -33,12 +33,16 @@ class Simplex(Constraint):
         return self if self.each_of == "rows" else Nonnegative()
 
     def prox(self, rows: Array, step: Array) -> Array:
-        """`max(rows - step * shift, 0)`, with the shift that the largest entries need (Held and others, 1974)."""
-        step = np.zeros_like(rows) + step
-        order = np.argsort(-rows / step, axis=1)
-        sums, steps = (np.take_along_axis(each, order, 1).cumsum(axis=1) for each in (rows, step))
-        rows = np.maximum(rows - step * ((sums - 1) / steps).max(axis=1, keepdims=True), 0)
-        return rows / rows.sum(axis=1, keepdims=True)
+        """`max(rows - step * shift, 0)`. Each round finds the shift for the entries still above 0 (Michelot, 1986)."""
+        step, ones = np.zeros_like(rows) + step, np.ones_like(rows, shape=(rows.shape[1], 1))
+        is_above = np.ones_like(rows, bool)
+        for _ in range(rows.shape[1]):
+            shift = ((rows * is_above) @ ones - 1) / ((step * is_above) @ ones)
+            moved = (rows - step * shift) * is_above
+            if not (moved < 0).any():
+                break
+            is_above = moved > 0
+        return abs(moved) / (moved @ ones)
 
     def prox_with(self, others: Constraints, rows: Array, step: Array) -> Array:
         """Any bound that does not conflict with it holds already."""
