@@ -106,17 +106,19 @@ class Ktensors:
         """The model with whole factors on every process. Collective."""
         return replace(self, factors={mode: LocalRows(factor.whole()) for mode, factor in self.factors.items()})
 
+    def stored_scales(self, structure: Structure) -> np.ndarray | None:
+        """The `scales` of the structure's factors, if they are known and suit it."""
+        stored = np.array([self.scales.get(name, np.zeros(self.rank)) for name in structure.names])
+        is_signed = np.array([[not factor.nonnegative] for factor in structure.factors])
+        return stored if set(self.scales) == set(structure.names) and (is_signed | (stored >= 0)).all() else None
+
     def as_fitted(self, structure: Structure) -> list[np.ndarray]:
         """The structure's factors with the weights shared among them, as the fit left them. Collective."""
         units = [
             np.ones((1, self.rank)) if factor.is_weights else self.factors[mode_of(factor.name)].whole().astype(float)
             for factor in structure.factors
         ]
-        stored = np.array([self.scales.get(name, np.zeros(self.rank)) for name in structure.names])
-        is_signed = np.array([[not factor.nonnegative] for factor in structure.factors])
-        if set(self.scales) == set(structure.names) and (is_signed | (stored >= 0)).all():
-            scales = stored
-        else:
+        if (scales := self.stored_scales(structure)) is None:
             weights = np.array([self.weights[tensor] for tensor in structure.tensors])
             sizes = np.maximum(abs(weights), 1e-12 * abs(weights).max(axis=1, keepdims=True) + 1e-300)
             scales = structure.balanced(np.log(sizes)) * structure.signs(weights < 0)

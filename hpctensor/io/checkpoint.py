@@ -47,10 +47,10 @@ def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) 
 
 
 @contextmanager
-def read_matrices(path: Path) -> Iterator[Callable[[str], np.ndarray]]:
-    """Yields a function that reads a matrix whole. An empty one is not stored. Local."""
+def read_matrices(path: Path) -> Iterator[Callable[[str, slice], np.ndarray]]:
+    """Yields a function that reads some rows of a matrix. An empty one is not stored. Local."""
     with _intact(path), open_hdf5(path) as file:
-        yield lambda name: file["rows"][name][:] if f"rows/{name}" in file else np.zeros(0)
+        yield lambda name, rows: file["rows"][name][rows] if f"rows/{name}" in file else np.zeros(0)
 
 
 def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator) -> np.ndarray:

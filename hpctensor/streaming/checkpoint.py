@@ -15,6 +15,8 @@ from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_matrices, write_checkpoint
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.ownership import SpreadRows
+from hpctensor.streaming.rows import own_ids
 from hpctensor.streaming.slices import homes
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Entries
@@ -77,13 +79,16 @@ class Checkpointer:
 
 
 def save_state(path: Path, config: Config, state: Any, comm: Communicator) -> None:
-    """Entries are each process's own, and all else is the first one's. Collective."""
-    stored: list[np.ndarray | Entries] = []
+    """Entries and spread rows are each process's own, and all else is the first one's. Collective."""
+    stored: list[np.ndarray | Entries | SpreadRows] = []
 
     def outline(node: Any) -> Any:
         if isinstance(node, Entries):
             stored.append(node)
             return {_ENTRIES: str(len(stored)), "order": len(node.coords)}
+        if isinstance(node, SpreadRows):
+            stored.append(node)
+            return {_ARRAY: str(len(stored)), "shape": node.shape, "type": node.rows.dtype.name, "spread": True}
         if isinstance(node, np.ndarray) and node.dtype == object:
             return {_TEXT: node.tolist()}
         if isinstance(node, np.ndarray):
@@ -95,6 +100,9 @@ def save_state(path: Path, config: Config, state: Any, comm: Communicator) -> No
 
     def matrices() -> Iterator[tuple[str, Rows]]:
         for number, node in enumerate(stored, 1):
+            if isinstance(node, SpreadRows):
+                yield str(number), node
+                continue
             if isinstance(node, Entries):
                 shares = comm.gather(np.column_stack([*node.coords, node.values.astype(float)]))
                 matrix = np.concatenate(shares) if shares else np.zeros(0)
@@ -116,10 +124,13 @@ def load_state(path: Path, record: dict[str, Any], comm: Communicator) -> Any:
             return [restore(item) for item in node] if isinstance(node, list) else node
         if _TEXT in node:
             return np.array(node[_TEXT], object)
+        if _ARRAY in node and node.get("spread"):
+            length, rows = node["shape"][0], read(node[_ARRAY], slice(comm.index, None, comm.size))
+            return SpreadRows(rows, own_ids(length, comm), length, comm)
         if _ARRAY in node:
-            return read(node[_ARRAY]).astype(node["type"]).reshape(node["shape"])
+            return read(node[_ARRAY], slice(None)).astype(node["type"]).reshape(node["shape"])
         if _ENTRIES in node:
-            *coords, values = read(node[_ENTRIES]).reshape(-1, node["order"] + 1).T
+            *coords, values = read(node[_ENTRIES], slice(None)).reshape(-1, node["order"] + 1).T
             entries = Entries(tuple(index.astype(np.uint32) for index in coords), values)
             return entries[homes(entries.coords, comm) == comm.index]
         return {key: restore(value) for key, value in node.items()}

@@ -16,6 +16,7 @@ from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
 from hpctensor.streaming.log import SliceLog
 from hpctensor.streaming.model import StreamModel
+from hpctensor.streaming.slices import Slice
 
 _RECENT = 100
 _CELLS_NAMED = 5
@@ -41,12 +42,12 @@ class Assessment:
     report: dict[str, Any]
     """Its part of the slice's report."""
     findings: np.ndarray
-    losses: np.ndarray
-    """Each tensor's loss under the factors from before the slice."""
-    misfits: np.ndarray
-    """For each tensor, the logarithm of its deviance for each listed cell."""
-    excess: np.ndarray
-    """How far that lies above its settled level, in standard deviations, or NaN while there is no such level."""
+    loss: float
+    """The weighted loss under the factors from before the slice."""
+    deviance: float
+    """How far that lies above the loss of a perfect fit."""
+    excess: float
+    """The most that a tensor's misfit lies above its settled level, in standard deviations, or NaN."""
     trust: float
     """The weight that the slice should have in the update. It is below 1 for one that is far from the ordinary."""
 
@@ -74,8 +75,12 @@ class AnomalyDetector:
         return Findings(table[:, 0], table[:, 1], *np.split(table[:, 2:], [tensors, 2 * tensors], axis=1))
 
     @property
-    def shortest_season(self) -> int:
-        return min(self._smoother.seasons if self._smoother else [], default=1)
+    def seasons(self) -> tuple[int, int]:
+        """The length of the season that counts most, after that of the shortest which divides it."""
+        if self._smoother is None:
+            return 1, 1
+        main = self._smoother.season_in_use(self._signs.kinds < 2)
+        return min((length for length in self._smoother.seasons if main % length == 0), default=1), main
 
     def assess(
         self, objective: Objective, row: np.ndarray, labels: Mapping[str, np.ndarray], is_warmup: bool = False
@@ -87,9 +92,8 @@ class AnomalyDetector:
         measures = Measures(*np.array(own, float).T[:, None])
         is_present = any(term.data.stats.observed for term in objective.terms)
         series = signs.series((row * self._sizes() if is_present else row * np.nan)[None], measures)
-        misfits = series[0, signs.kinds == 2]
         expected, verdict = np.full_like(series, np.nan), (0.0, np.nan, np.nan)
-        excess, trust = np.full(len(losses), np.nan), 1.0
+        excess, trust = np.nan, 1.0
         if not is_warmup:
             expected, verdict, excess, trust = model.comm.broadcast(self._judge(series, measures))
         totals = (expected[:, signs.kinds == 1] * measures.exposure)[0]
@@ -104,10 +108,15 @@ class AnomalyDetector:
             "cells": [] if is_warmup else self._described(t, worst[t], labels),
         }
         findings = np.concatenate([[sign, ratio], measures.total[0], totals, series[0]])
-        return Assessment(report, findings, losses, misfits, excess, trust)
+        loss, deviance = model.comm.broadcast(
+            [objective.weighted(np.nan_to_num(own)) for own in (losses, measures.deviance[0])]
+        )
+        return Assessment(report, findings, loss, deviance, excess, trust)
 
-    def restart(self) -> None:
-        """Starts again from the log's time rows, after the components have been replaced."""
+    def restart(self, model: StreamModel) -> None:
+        """Starts again from the log's time rows, for a model with other components."""
+        self._model = model
+        model.focus(Slice(None, {}, {}))
         activities = self.findings.series[:, : self._model.rank]
         is_missing = np.isnan(activities).all(axis=1) & ~self._log.time_rows.any(axis=1)
         activities[:] = np.where(is_missing[:, None], np.nan, self._log.time_rows * self._sizes())
@@ -120,7 +129,7 @@ class AnomalyDetector:
         self._smoother = frozen["smoother"] and Smoother(**frozen["smoother"])
         self._expected = frozen["expected"]
 
-    def _judge(self, series: np.ndarray, measures: Measures) -> tuple[np.ndarray, tuple, np.ndarray, float]:
+    def _judge(self, series: np.ndarray, measures: Measures) -> tuple[np.ndarray, tuple, float, float]:
         signs, past = self._signs, self.findings.series
         smoother = self._current_smoother(past if len(past) else series)
         recent = self._expected if len(past) else self._expected[:0]
@@ -129,7 +138,7 @@ class AnomalyDetector:
         expected = smoother.update(series[0])[None]
         self._expected = np.vstack([recent[1 - _RECENT :], expected])
         verdict = tuple(each.item() for each in signs.judge(series, expected, measures, noise))
-        excess = signs.deviations(series, settled, measures, noise)[0, signs.kinds == 2]
+        excess = float(np.fmax.reduce(signs.deviations(series, settled, measures, noise)[0, signs.kinds == 2]))
         return expected, verdict, excess, _trust(signs, series, expected, measures, noise)
 
     def _current_smoother(self, past: np.ndarray) -> Smoother:

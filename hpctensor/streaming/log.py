@@ -20,9 +20,13 @@ def size_of(term: Term) -> float:
     return {"squares": stats.sum_of_squares, "total": stats.sum, None: stats.listed}[term.loss.zero_sum]
 
 
+def weighted_size(objective: Objective) -> float:
+    return objective.weighted(list(map(size_of, objective.terms)))
+
+
 def normalised(objective: Objective, losses: np.ndarray) -> float | None:
     """A slice's weighted loss over its weighted size, or None if it is empty."""
-    size = objective.weighted(list(map(size_of, objective.terms)))
+    size = weighted_size(objective)
     return objective.weighted(losses) / size if size else None
 
 

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctensor.backends.base import Arrangement, Backend
+from hpctensor.backends.dense import moments
 from hpctensor.backends.hashing import derive_key
-from hpctensor.cp.factors import Factors, Layout
+from hpctensor.cp.constraints import L1, Nonnegative, Ridge, value_of
+from hpctensor.cp.factors import Factors
+from hpctensor.cp.ktensor import Rows
 from hpctensor.cp.penalties import Penalty, scaled_constraints, weigh
 from hpctensor.cp.structure import Structure
 from hpctensor.objective.data import Cells, PackedTensor, TensorStats
@@ -25,12 +28,25 @@ from hpctensor.objective.sums import Summation, exact_parts
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import Ownership
+from hpctensor.parallel.ownership import SpreadRows
+from hpctensor.streaming.rows import (
+    ROWS_IN_TURN,
+    FocusedLayout,
+    LazyRows,
+    all_rows,
+    dealt,
+    own_ids,
+    own_rows,
+    touched_rows,
+)
 from hpctensor.streaming.slices import Slice, is_home, no_entries
 from hpctensor.tensor import Absent, Array, Entries
 
 PRIOR = 2e-3
 """A positive factor's entries are kept above this share of their column's mean, so that a row can come alive."""
+
+ODD = 0.5
+"""A slice that is trusted no more than this is not learned from a second time."""
 
 _ZEROS_PER_LISTED_CELL_OR_ROW, _FEWEST_ZEROS = 8, 5000
 
@@ -52,7 +68,10 @@ class StreamedTensor:
 
 
 class StreamModel:
-    """Rows are dealt to the processes in turn, so a row keeps its owner as its factor grows. Methods are collective."""
+    """Its `factors` are the rows that are in `focus`: of a long factor, only those that a slice needs.
+
+    Methods are collective.
+    """
 
     def __init__(
         self,
@@ -63,58 +82,109 @@ class StreamModel:
         backend: Backend,
         comm: Communicator,
     ) -> None:
-        """`factors` are whole, for every mode but the streamed one."""
-        self.structure, self.tensors, self.backend, self.comm = structure, tensors, backend, comm
+        """`factors` are this process's rows, for every mode but the streamed one. It takes them over."""
+        self.structure = structure
+        self.tensors = tensors
+        self.backend = backend
+        self.comm = comm
         self.time = structure.names.index(streamed)
         self.spatial = [n for n in range(len(structure.factors)) if n != self.time]
         self.free = [n for n in self.spatial if not structure.factors[n].is_fixed]
         self.rank = next(iter(factors.values())).shape[1]
-        wholes = [factors.get(name, np.zeros((1, self.rank))) for name in structure.names]
-        self.layout = self._layout(list(map(len, wholes)))
-        self.factors = Factors(self.layout, self.layout.scatter(wholes))
+        self.lengths: list[int] = comm.sum([len(factors.get(name, ())) for name in structure.names]).tolist()
+        self.lengths[self.time] = 1
+        self.stored = {n: LazyRows(backend.to_device(factors[structure.names[n]])[0], backend) for n in self.spatial}
+        self.positions: dict[int, Array] = {}
+        """For each factor of which only a part is in focus, where that lies among this process's rows."""
+        self._moments: dict[int, list[Array]] = {}
+        """For some long factors, the `local_moments` of all this process's rows."""
+        self._shrinks: dict[int, np.ndarray] = {}
+        self._is_whole_in_focus = False
         self.time_sums = self.sums_of(np.zeros((0, self.rank)))
         """The `sums_of` the time rows that the penalties are to count."""
 
-    def length(self, n: int) -> int:
-        return self.layout.ownership[n].length
-
     def grow(self, lengths: Mapping[str, int]) -> None:
         """Gives new labels their rows."""
-        wanted = [max(lengths.get(name, 0), self.length(n)) for n, name in enumerate(self.structure.names)]
-        wanted[self.time] = 1
-        if all(length == self.length(n) for n, length in enumerate(wanted)):
-            return
-        layout = self._layout(wanted)
-        buffer = self.backend.zeros((layout.size, self.rank))
-        for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
-            old = self.factors[n]
-            if factor.positive and wanted[n] > self.length(n):
-                buffer[rows] = PRIOR * self.column_means(old)
-            buffer[rows][: len(old)] = old
-        self.layout, self.factors = layout, Factors(layout, buffer)
+        for n in self.spatial:
+            factor, rows = self.structure.factors[n], self.stored[n]
+            if (wanted := lengths.get(factor.name, 0)) > self.lengths[n]:
+                fill = PRIOR * self.means_of(rows, self.lengths[n]) * factor.positive
+                added = len(range(self.comm.index, wanted, self.comm.size)) - len(rows)
+                rows.extend(len(rows) + added, fill)
+                if n in self._moments:
+                    of_one = self._moments_of(n, self.backend.to_device(fill[None])[0])
+                    self._moments[n] = [old + added * new for old, new in zip(self._moments[n], of_one, strict=True)]
+                self.lengths[n] = wanted
+                self._is_whole_in_focus = False
 
-    def extended(self, n: int, rows: Array, fill: Array = 0) -> Array:
-        """An array with a row for each owned row of a factor, made as long as that has become."""
-        if len(rows) == len(self.factors[n]):
+    def focus(self, piece: Slice | None = None, turn: int | None = None, with_copies: bool = True) -> None:
+        """Takes out the rows that a slice needs, or all. `turn` is the slice's number, if it is to change them."""
+        touched = self._touched(piece) if piece else {}
+        if self._is_whole_in_focus and with_copies and not touched:
+            return
+        backend, comm, ownership = self.backend, self.comm, {}
+        for n, (name, length) in enumerate(zip(self.structure.names, self.lengths, strict=True)):
+            whole = all_rows if with_copies or n == self.time else own_rows
+            ownership[name] = touched_rows(length, touched[n], turn, comm) if n in touched else whole(length, comm)
+        self.layout = layout = FocusedLayout(self.structure, ownership, backend, comm)
+        self.factors = Factors(layout, backend.zeros((layout.size, self.rank)))
+        self.positions = {n: backend.xp.asarray(layout.ownership[n].owned // comm.size) for n in touched}
+        self._is_whole_in_focus = with_copies and not touched
+        for n in self.spatial:
+            if n not in touched:
+                self.factors[n][:] = self.stored[n].whole()
+                continue
+            if n not in self._moments:
+                self._moments[n] = self._moments_of(n, self.stored[n].whole())
+            self.factors[n][:] = self.stored[n].peek(self.positions[n])
+            layout.left_out[n] = list(map(np.subtract, self._moments[n], self._moments_of(n, self.factors[n])))
+
+    def shrink_others(self, n: int, scale: np.ndarray) -> None:
+        """Scales the columns of the rows that are not in focus."""
+        penalties = self.structure.factors[n].penalties
+        parts = [np.outer(np.append(scale, 1), scale).ravel(), *(scale**each.degree for each in penalties)]
+        self.layout.left_out[n] = list(map(np.multiply, self.layout.left_out[n], map(self.backend.xp.asarray, parts)))
+        self._shrinks[n] = scale
+
+    def store(self) -> None:
+        """Keeps the changes to the rows that are in focus."""
+        for n in self.free:
+            rows = self.stored[n]
+            rows.open(self.positions.get(n))
+            rows.change_others(self._shrinks.pop(n, 1.0))
+            rows.close(self.factors[n])
+            self._moments.pop(n, None)
+            if n in self.positions:
+                self._moments[n] = self.layout.local_moments(self.factors.buffer, [n])
+
+    def extended(self, n: int, rows: Array) -> Array:
+        """An array with a row for each owned row of a factor, made as long as that has become with zeros."""
+        if len(rows) == len(self.stored[n]):
             return rows
-        longer = self.backend.zeros((len(self.factors[n]), rows.shape[1]))
-        longer[:] = fill
+        longer = self.backend.zeros((len(self.stored[n]), rows.shape[1]))
         longer[: len(rows)] = rows
         return longer
 
-    def column_means(self, rows: Array) -> Array:
-        """The means over all processes, of the rows that each owns."""
-        sums = np.ones_like(rows, shape=len(rows)) @ rows
+    def column_means(self, rows: Array, others: LazyRows | None = None) -> Array:
+        """The means over all processes of some rows that each owns, and of the `others` from which they were taken."""
+        sums, count = np.ones_like(rows, shape=len(rows)) @ rows, len(rows)
+        if others is not None:
+            sums, count = (sums + others.sums()).astype(rows.dtype), len(others)
         if self.comm.size == 1:
-            return sums / len(rows)
-        *totals, count = self.comm.sum(np.append(self.backend.to_host(sums), len(rows)))
+            return sums / count
+        *totals, count = self.comm.sum(np.append(self.backend.to_host(sums), count))
         return self.backend.to_device(np.array(totals) / count)[0]
 
-    def gathered(self, n: int, rows: Array) -> np.ndarray:
-        return self.layout.spread(n, rows).whole()
+    def means_of(self, rows: LazyRows, length: int) -> np.ndarray:
+        return self.comm.sum(self.backend.to_host(rows.sums())) / length
 
-    def owned(self, n: int, whole: np.ndarray) -> Array:
-        return self.backend.to_device(whole[self.layout.ownership[n].owned])[0]
+    def spread(self, n: int, rows: Array | None = None) -> SpreadRows:
+        """A whole factor on the host, or an array with as many rows. It may share their memory."""
+        own = self.backend.to_host(self.stored[n].whole() if rows is None else rows)
+        return SpreadRows(own, own_ids(self.lengths[n], self.comm), self.lengths[n], self.comm)
+
+    def owned(self, rows: Rows | np.ndarray) -> Array:
+        return self.backend.to_device(dealt(rows, self.comm))[0]
 
     def set_time_row(self, row: np.ndarray) -> None:
         self.factors.assign(self.time, row[None])
@@ -137,18 +207,20 @@ class StreamModel:
         return scaled_constraints(self.structure, *weigh(self.structure, squares, costs), backend or self.backend)
 
     def objective_of(self, piece: Slice, key: int) -> Objective:
-        """The slice's objective. A tensor that it lacks gets a term of no cells."""
+        """The objective of a slice that is in focus. A tensor that it lacks gets a term of no cells."""
         return Objective(self.layout, [self._term(t, piece, derive_key(key, t)) for t in range(len(self.tensors))])
 
     def _term(self, t: int, piece: Slice, key: int) -> Term:
         tensor, modes = self.tensors[t], self.structure.modes[t]
         backend, comm = self.backend, self.comm
         shape = [1 if n == self.time else piece.lengths.get(self.structure.names[n], 1) for n in modes]
-        listed_modes = [k for k, n in enumerate(modes) if n != self.time and not self.structure.factors[n].is_weights]
+        listed_modes = self._listed_modes(t)
         entries = piece.entries.get(tensor.name, no_entries(len(listed_modes)))
         # One set of types for every slice, so that one kernel serves.
         coords = np.zeros((len(modes), len(entries)), np.uint32)
-        coords[listed_modes] = entries.coords
+        for k, index in zip(listed_modes, entries.coords, strict=True):
+            is_part = modes[k] in self.positions
+            coords[k] = np.searchsorted(self.layout.ownership[modes[k]].local, index) if is_part else index
         cells = Cells.of(
             Entries(tuple(backend.xp.asarray(coords)), backend.xp.asarray(entries.values, float)), tensor.absent
         )
@@ -167,13 +239,31 @@ class StreamModel:
         parts = Sampler(data).shared_sample(tensor.loss, zeros, key, partial(_is_here, listed_modes, comm))
         return Term(data, tensor.loss, tensor.weight, path, parts)
 
-    def _layout(self, lengths: Sequence[int]) -> Layout:
-        comm = self.comm
-        ownership = {
-            name: Ownership(length, "allreduce", rows[comm.index :: comm.size], rows, rows % comm.size)
-            for name, length, rows in zip(self.structure.names, lengths, map(np.arange, lengths), strict=True)
-        }
-        return Layout(self.structure, ownership, self.backend, comm)
+    def _touched(self, piece: Slice) -> dict[int, np.ndarray]:
+        """For each factor that has far more rows than the slice has cells, the rows that this process's cells touch."""
+        long = [n for n in self.spatial if self.lengths[n] > 2 * ROWS_IN_TURN and self._can_wait(n)]
+        cells = self.comm.sum([sum(map(len, piece.entries.values()))])[0] if long else 0
+        touched = {n: [np.zeros(0, np.int64)] for n in long if self.lengths[n] > 2 * ROWS_IN_TURN + cells}
+        for t, tensor in enumerate(self.tensors):
+            if entries := piece.entries.get(tensor.name):
+                for k, index in zip(self._listed_modes(t), entries.coords, strict=True):
+                    touched.get(self.structure.modes[t][k], []).append(index)
+        return {n: np.concatenate(parts) for n, parts in touched.items()}
+
+    def _can_wait(self, n: int) -> bool:
+        """Whether the rows that a slice leaves alone need no more than scaling. Sampled zeros touch all rows."""
+        users = [tensor for tensor, modes in zip(self.tensors, self.structure.modes, strict=True) if n in modes]
+        is_scalable = all(type(each) in (Nonnegative, Ridge, L1) for each in self.structure.factors[n].constraints)
+        return is_scalable and all(tensor.path != "fixed sample" for tensor in users)
+
+    def _listed_modes(self, t: int) -> list[int]:
+        """The tensor's axes for which a slice has coordinates."""
+        factors = self.structure.factors
+        return [k for k, n in enumerate(self.structure.modes[t]) if n != self.time and not factors[n].is_weights]
+
+    def _moments_of(self, n: int, rows: Array) -> list[Array]:
+        costs = [value_of(each, rows) for each in self.structure.factors[n].penalties]
+        return [moments(self.backend, rows).ravel(), *costs]
 
 
 def _is_here(modes: Sequence[int], comm: Communicator, coords: Sequence[Array]) -> Array:
@@ -187,10 +277,15 @@ class Seen(NamedTuple):
     time_row: np.ndarray
     piece: Slice | None
     """None for a row of a saved model."""
+    trust: float = 1.0
+    """Its weight beside other slices."""
 
 
 class Updater(ABC):
     """A way to update the model's factors. `options` are the resolved keys under `stream`. Methods are collective."""
+
+    needs_all_rows = True
+    """Whether an update changes every row, and not only those that the slice touches."""
 
     def __init__(self, model: StreamModel, options: Any, key: int) -> None:
         self.model, self.options, self.key = model, options, key
@@ -202,7 +297,7 @@ class Updater(ABC):
 
     @abstractmethod
     def prime(self, past: Sequence[Seen]) -> None:
-        """Takes the factors as fitted to these slices."""
+        """Takes the factors, which are all in focus, as fitted to these slices."""
 
     @abstractmethod
     def update(self, seen: Seen, objective: Objective) -> None:
@@ -210,7 +305,7 @@ class Updater(ABC):
 
     @abstractmethod
     def freeze(self) -> Any:
-        """Its memory, as a tree of plain data, whole arrays and entries."""
+        """Its memory, as a tree of plain data, arrays, spread rows and entries."""
 
     @abstractmethod
     def thaw(self, frozen: Any) -> None: ...

@@ -14,6 +14,7 @@ from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
 from hpctensor.streaming.model import StreamModel
+from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.streaming.warmup import label_array
 
@@ -28,6 +29,8 @@ def stream_result(
     """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
     assert tracker.start is not None
     model, log = tracker.model, tracker.log
+    # A stream that has only just been resumed has no rows in focus.
+    model.focus(Slice(None, {}, {}))
     components, labels = _components(tracker)
     found = tracker.detector.findings
     renumbered = np.append(np.argsort(components.order), np.arange(model.rank, found.series.shape[1]))
@@ -64,6 +67,7 @@ def stream_result(
             "warmup_slices": tracker.start["slices"],
             "losses": "global" if global_losses else "local",
             "anomalies": [_reworded(entry, log.labels, series, components, labels, model) for entry in log.anomalies],
+            "adapted": tracker.changes,
             **(facts or {}),
         },
         "overlaps": {},
@@ -97,7 +101,7 @@ def _reworded(
     """One of the highest slices, with its cause in the result's numbering of the components."""
     number = slices.index(entry["slice"])
     verdict = [series[name][number] for name in ("anomaly", "sign", "ratio")]
-    modes = [model.structure.names[n] for n in model.layout.modes[0] if n != model.time]
+    modes = [model.structure.names[n] for n in model.structure.modes[0] if n != model.time]
 
     def name_of(r: int) -> str:
         columns = {
@@ -113,16 +117,22 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
     model, comm = tracker.model, tracker.comm
     factors, labels = [], {}
     for n, factor in enumerate(model.structure.factors):
-        own = model.layout.spread(n, model.factors[n])
         if n == model.time:
             labels[factor.name] = label_array(tracker.log.labels)
             rows = tracker.log.time_rows.astype(model.backend.dtype)
             ids = np.arange(comm.index, len(rows), comm.size)
             own = SpreadRows(rows[ids], ids, len(rows), comm)
-        elif not factor.is_weights:
-            order = sort_order(tracker.book.labels[factor.name][: own.length])
-            labels[factor.name] = tracker.book.labels[factor.name][order]
-            ids = np.argsort(order)[own.ids]
-            own = replace(own, rows=own.rows[np.argsort(ids)], ids=np.sort(ids))
+        elif factor.is_weights:
+            own = model.spread(n)
+        else:
+            own, labels[factor.name] = _in_order(model.spread(n), tracker.book.labels[factor.name][: model.lengths[n]])
         factors.append(own)
     return standard_form(model.structure, factors), labels
+
+
+def _in_order(factor: SpreadRows, labels: np.ndarray) -> tuple[SpreadRows, np.ndarray]:
+    if labels.dtype != object and (labels[1:] > labels[:-1]).all():
+        return factor, labels
+    order = sort_order(labels)
+    ids = np.argsort(order)[factor.ids]
+    return replace(factor, rows=factor.rows[np.argsort(ids)], ids=np.sort(ids)), labels[order]

@@ -1,5 +1,6 @@
 """Takes slices one by one: first for the warm-up, and then each to update the model."""
 
+import math
 import time
 from typing import Any
 
@@ -23,17 +24,21 @@ from hpctensor.fitting.supervision import StopRequests
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.streaming.adaptation import Suspect, Vigil, may_adapt
+from hpctensor.streaming.challenger import challenge
 from hpctensor.streaming.detector import AnomalyDetector, Assessment
-from hpctensor.streaming.log import SERIES, SliceLog, normalised
-from hpctensor.streaming.methods import UPDATERS, resolve, stream_settings
+from hpctensor.streaming.learner import Learner
+from hpctensor.streaming.log import SERIES, SliceLog, normalised, weighted_size
+from hpctensor.streaming.methods import resolve, stream_settings
 from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
+from hpctensor.streaming.rows import dealt
 from hpctensor.streaming.slices import LabelBook, Outline, Slice
-from hpctensor.streaming.time_row import solve_time_row
 from hpctensor.streaming.warmup import (
     check_saved,
     dataset_of,
+    dealt_factors,
     matrices_for_warmup,
-    tensor_facts,
+    typical_value,
     warmup_config,
     with_names,
 )
@@ -42,7 +47,6 @@ from hpctensor.tensor import Standardization
 Report = dict[str, Any]
 """What a slice brought, as plain data that JSON can hold."""
 
-_USUAL_DECAY = 0.9
 _TENSOR_FACTS = "weight", "typical", "observed"
 
 
@@ -63,6 +67,12 @@ class Tracker:
         """For each waiting slice, the tensors that have cells in it."""
         self.start: dict[str, Any] | None = None
         """The record of the warm-up, once there is a model."""
+        self.changes: list[dict[str, Any]] = []
+        """For each time that a challenger took over, the first and the last slice of its run."""
+
+    @property
+    def model(self) -> StreamModel:
+        return self._learner.model
 
     def open_saved(self) -> None:
         """A saved model's rows come first, so this is called before any labels are entered."""
@@ -120,12 +130,11 @@ class Tracker:
         fitted, keys = fit_dataset(config, dataset, self.backend, record, self._stops, comm, self._observer)
         discard_checkpoint(config, comm)
         search = keys.model_dump(mode="json", include={"starts", "solver"}, exclude_none=True)
-        return self._begin(fitted.gathered(), search, time.perf_counter() - began)
+        return self._begin(fitted, search, time.perf_counter() - began)
 
     def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
         """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
-        objective = self.model.objective_of(piece, derive_key(self._key, number, 1))
-        self.model.set_time_row(self.log.time_rows[number])
+        objective = self._learner.objective_at(piece, self.log.time_rows[number], number, 1)
         return objective, objective.losses(self.model.factors)
 
     def freeze(self) -> dict[str, Any]:
@@ -138,14 +147,14 @@ class Tracker:
         }
         if self.start is None:
             return frozen
-        model = self.model
         return frozen | {
             "settings": self.settings.model_dump(),
-            "members": {each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} for each in model.tensors},
-            "factors": {model.structure.names[n]: model.gathered(n, model.factors[n]) for n in model.spatial},
-            "time_sums": model.time_sums,
-            "usual": self._usual,
-            "updater": self._updater.freeze(),
+            "members": {
+                each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} for each in self.model.tensors
+            },
+            **self._learner.freeze(),
+            "vigil": self._vigil.freeze(),
+            "changes": self.changes,
             "detector": self.detector.freeze(),
             "ledger": vars(self.log),
         }
@@ -160,26 +169,23 @@ class Tracker:
         self.settings = StreamConfig.model_validate(frozen["settings"])
         structure = self._structure()
         _fold_signs_into_factors(frozen, structure, self.settings.mode)
-        self.model = self._model(structure, frozen["members"], frozen["factors"])
-        self._updater = UPDATERS[self.settings.method](self.model, self.settings, self._key)
-        self._updater.thaw(frozen["updater"])
-        self._usual = frozen["usual"]
+        factors = {mode: dealt(rows, self.comm) for mode, rows in frozen.pop("factors").items()}
+        self._learner = Learner(self._model(structure, frozen["members"], factors), self.settings, self._key)
         self.log = SliceLog(**frozen["ledger"])
+        self._learner.thaw(frozen, self.log.time_rows)
         self.detector = self._detector()
         if "detector" in frozen:
             self.detector.thaw(frozen["detector"])
         else:
-            self.detector.restart()
-        if "time_sums" in frozen:
-            self.model.time_sums = frozen["time_sums"]
-        else:
-            self._count_time_rows([self._usual, *self.log.time_rows])
+            self.detector.restart(self.model)
+        self._vigil = Vigil.thaw(frozen["vigil"]) if "vigil" in frozen else Vigil(math.inf)
+        self.changes = frozen.get("changes", [])
 
     def _check_fixed_modes(self, piece: Slice) -> None:
         """Refuses a new label in a fixed mode, whose row could only stay at zero."""
         for n, factor in enumerate(self.model.structure.factors):
-            if factor.is_fixed and piece.lengths[factor.name] > self.model.length(n):
-                refuse_new_row(factor.name, self.book.labels[factor.name][self.model.length(n)])
+            if factor.is_fixed and piece.lengths[factor.name] > self.model.lengths[n]:
+                refuse_new_row(factor.name, self.book.labels[factor.name][self.model.lengths[n]])
 
     def _check_all_seen(self) -> None:
         if unseen := [name for name in self.config.tensors if name not in self.outlines]:
@@ -204,25 +210,27 @@ class Tracker:
     def _begin(self, fitted: Ktensors, search: dict[str, Any] | None = None, seconds: float = 0.0) -> list[Report]:
         """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
         structure = self._structure()
-        factors = {
-            factor.name: abs(whole) if factor.nonnegative else whole
-            for factor, whole in zip(structure.factors, fitted.as_fitted(structure), strict=True)
-        }
-        rows = self.comm.broadcast(factors.pop(self.settings.mode))
-        facts = self.comm.broadcast({name: tensor_facts(fitted, self.config, name) for name in self.outlines})
-        self.model = self._model(structure, facts, factors)
+        factors, rows = dealt_factors(fitted, structure, self.settings.mode, self.comm)
+        facts = {}
+        for name in self.outlines:
+            record, weight = fitted.fitted_to(name), self.config.tensors[name].weight
+            own = [factors[mode] for mode in structure.modes_of(name) if mode in factors]
+            facts[name] = {
+                "weight": record.weight if isinstance(weight, str) else weight,
+                "typical": typical_value(own, rows, self.comm),
+                "observed": record.observed,
+            }
+        model = self._model(structure, self.comm.broadcast(facts), factors)
         entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
-        self.settings = resolve(self.settings, self.model, entries / len(rows))
-        self._updater = UPDATERS[self.settings.method](self.model, self.settings, self._key)
-        self._usual = rows[rows.any(axis=1)].mean(axis=0)
-        self._count_time_rows(rows)
+        self.settings = resolve(self.settings, model, entries / len(rows))
+        self._learner = Learner(model, self.settings, self._key)
         slices, self.waiting, self._filled = self.waiting, [], []
         if slices:
             # A slice that no tensor has was left out of the fit, and gets no weights.
             of_observed, rows = rows, np.zeros((len(slices), rows.shape[1]))
             rows[[bool(piece.entries) for piece in slices]] = of_observed
         past = [Seen(n, row, slices[n]) if slices else Seen(n - len(rows), row, None) for n, row in enumerate(rows)]
-        self._updater.prime(past)
+        self._learner.prime(past)
         self.start = {
             "slices": len(slices),
             "seconds": seconds,
@@ -230,34 +238,47 @@ class Tracker:
             "config": search or {},
         }
         self.detector = self._detector()
-        reports = []
+        reports, largest = [], 0.0
         for number, piece in enumerate(slices):
-            objective = self.model.objective_of(piece, derive_key(self._key, number))
-            self.model.set_time_row(rows[number])
+            objective = self._learner.objective_at(piece, rows[number], number)
+            largest = max(largest, weighted_size(objective))
             found = self.detector.assess(objective, rows[number], self.book.labels, is_warmup=True)
             reports.append(self._record(piece, objective, rows[number], found, None))
+        self._vigil = Vigil(self.comm.broadcast(largest) or math.inf)
         return reports
 
     def _advance(self, piece: Slice) -> Report:
         began = time.perf_counter()
-        model, number = self.model, len(self.log)
-        model.grow(piece.lengths)
-        objective = model.objective_of(piece, derive_key(self._key, number))
-        row = solve_time_row(objective, model, self._usual)
-        model.set_time_row(row)
+        number = len(self.log)
+        objective, row = self._learner.solve(piece, number)
         found = self.detector.assess(objective, row, self.book.labels)
-        # A slice with no model has no gradient either, and should not make the past fade.
-        if row.any():
-            self._count_time_rows([row])
-            self._updater.update(Seen(number, row, piece), objective)
-            self._usual = _USUAL_DECAY * self._usual + (1 - _USUAL_DECAY) * row
-        return self._record(piece, objective, row, found, began)
+        self._learner.learn(Seen(number, row, piece, found.trust), objective)
+        report = self._record(piece, objective, row, found, began)
+        if report["nonzeros"] and may_adapt(self.settings, self.model):
+            suspect = Suspect(number, piece, found.trust, report["nonzeros"], found.loss, found.deviance)
+            size, seasons = self.comm.broadcast((weighted_size(objective), self.detector.seasons))
+            if self._vigil.watch(suspect, found.excess, size, seasons, self.model):
+                report["adapted"] = self._challenge(self._vigil.run)
+                self._vigil.conclude(report["adapted"])
+                report["seconds"] = self._seconds_since(began)
+                self.log.table[number, SERIES.index("seconds")] = report["seconds"]
+        return report
 
-    def _count_time_rows(self, rows: Any) -> None:
-        """Enters them in the penalties."""
-        for row in rows if self.model.structure.is_penalised else ():
-            if row.any():
-                self.model.time_sums = self._updater.decay * self.model.time_sums + self.model.sums_of(row[None])
+    def _challenge(self, run: list[Suspect]) -> bool:
+        """Fits a challenger to the run, lets it take over if it wins, and returns whether it did."""
+        found = challenge(
+            run, self._learner, warmup_config(self.config), self.settings, self.outlines, self.book.labels
+        )
+        if found is None:
+            return False
+        self._learner = found.learner
+        self.log.time_rows[:] = found.carry_over(self.log.time_rows)
+        self.detector.restart(self.model)
+        self.changes.append({"since": run[0].piece.label, "at": run[-1].piece.label})
+        return True
+
+    def _seconds_since(self, began: float) -> float:
+        return float(self.comm.max([time.perf_counter() - began])[0])
 
     def _record(
         self, piece: Slice, objective: Objective, row: np.ndarray, found: Assessment, began: float | None
@@ -269,7 +290,8 @@ class Tracker:
             "nonzeros": sum(term.data.stats.listed for term in objective.terms),
             "local_loss": normalised(objective, losses),
             **found.report,
-            "seconds": 0.0 if began is None else float(self.comm.max([time.perf_counter() - began])[0]),
+            "adapted": False,
+            "seconds": 0.0 if began is None else self._seconds_since(began),
         }
         self.log.add(report, row, found.findings, objective.terms, losses)
         return report

@@ -1,19 +1,21 @@
 """The model that a stream starts from: a fit of its first slices, or a saved one."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import entr
 
-from hpctensor.backends.tiling import effective_length
 from hpctensor.config import Config
 from hpctensor.config.keys import CheckpointConfig
 from hpctensor.config.values import Matrices
-from hpctensor.cp.ktensor import IMPORTED, Ktensors, Rows
+from hpctensor.cp.ktensor import IMPORTED, Ktensors, LocalRows, Rows
+from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.starts import name_of
 from hpctensor.io.labels import sort_order
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.streaming.rows import dealt
 from hpctensor.streaming.slices import Outline, Slice
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
@@ -100,17 +102,37 @@ def check_saved(config: Config, model: Ktensors, outlines: Mapping[str, Outline]
             )
 
 
-def tensor_facts(model: Ktensors, config: Config, name: str) -> dict[str, float]:
-    """The fields of a `StreamedTensor` that follow from the model that it starts from."""
-    fitted, weight = model.fitted_to(name), config.tensors[name].weight
-    sizes = abs(model.weights[name]) + 1e-300
-    columns = [abs(model.factors[mode].whole()) for mode in model.modes[name]]
-    mass = sizes @ np.prod([column.sum(axis=0) for column in columns], axis=0)
-    return {
-        "weight": fitted.weight if weight == "auto" else weight,
-        "typical": float(mass / math.prod(effective_length(column @ sizes) for column in columns)),
-        "observed": fitted.observed,
-    }
+def dealt_factors(
+    model: Ktensors, structure: Structure, streamed: str, comm: Communicator
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """This process's rows of the factors as they were fitted, and the streamed mode's whole. Collective."""
+    scales = model.stored_scales(structure)
+    wholes = model.as_fitted(structure) if scales is None else []
+    factors = {}
+    for n, factor in enumerate(structure.factors):
+        rows = (
+            wholes[n]
+            if wholes
+            else LocalRows(np.ones((1, model.rank)))
+            if factor.is_weights
+            else model.factors[factor.name]
+        )
+        own = dealt(rows, Communicator() if factor.name == streamed else comm).astype(float, copy=False)
+        own *= 1 if scales is None else scales[n]
+        factors[factor.name] = np.abs(own, out=own) if factor.nonnegative else own
+    return factors, comm.broadcast(factors.pop(streamed))
+
+
+def typical_value(factors: Sequence[np.ndarray], time_rows: np.ndarray, comm: Communicator) -> float:
+    """About what a model's value is at a listed cell, from each process's rows of its other factors. Collective."""
+    factors = [*factors, time_rows[comm.index :: comm.size]]
+    sums = comm.sum([abs(rows).sum(axis=0) for rows in factors]) + 1e-300
+    masses = sums.prod(axis=0)
+    # The mass is shared among as many cells as equally busy rows of the same entropy would have.
+    entropy = sum(
+        entr(abs(rows) @ (masses / own / masses.sum())).sum() for rows, own in zip(factors, sums, strict=True)
+    )
+    return comm.broadcast(max(float(masses.sum() / np.exp(comm.sum([entropy])[0])), 1e-300))
 
 
 def label_array(labels: Sequence) -> np.ndarray:

@@ -11,6 +11,7 @@ from hpctensor.config.request import load_config
 from hpctensor.fitting.problem import structure_of
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP
 from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
+from hpctensor.streaming.rows import dealt
 from hpctensor.streaming.slices import Slice, is_home
 from hpctensor.streaming.time_row import solve_time_row
 from hpctensor.tensor import Entries
@@ -23,14 +24,16 @@ def model_and_objective(x, name, comm, rng, absent="zero", key=0, **keys):
     tensor = StreamedTensor("x", absent, config.tensors["x"].loss, 1.0, 1.0, 1.0)
     factors = {mode: rng.uniform(0.2, 1, (rows, 3)) for mode, rows in zip("ab", x.shape, strict=True)}
     structure = structure_of(config, {"x": ("a", "t", "b")})
-    model = StreamModel(structure, "t", [tensor], factors, make_backend("numpy", "float64"), comm)
+    own = {mode: dealt(rows, comm) for mode, rows in factors.items()}
+    model = StreamModel(structure, "t", [tensor], own, make_backend("numpy", "float64"), comm)
+    model.focus()
     cells = np.nonzero((x != 0) | (absent == "missing"))
     piece = Slice(0, {"x": Entries(cells, x[cells])[is_home(cells, comm)]}, dict(zip("ab", x.shape, strict=True)))
     return model, model.objective_of(piece, key)
 
 
 def wholes(model):
-    return [model.gathered(n, model.factors[n]) for n in model.spatial]
+    return [model.spread(n, model.factors[n]).whole() for n in model.spatial]
 
 
 def brute_force(name, x, factors, row):
@@ -48,7 +51,7 @@ def test_the_loss_gradient_and_time_row_are_those_of_the_dense_sum(name, absent,
     a, b = wholes(model)
     assert objective.losses(model.factors)[0] == pytest.approx(brute_force(name, x, [a, b], row), rel=1e-10)
 
-    gradient = model.gathered(0, objective.loss_gradient(model.factors, [0])[model.layout.rows[0]])
+    gradient = model.spread(0, objective.loss_gradient(model.factors, [0])[model.layout.rows[0]]).whole()
     step = rng.normal(size=(7, 3))
     above, below = (brute_force(name, x, [a + move * step, b], row) for move in (1e-6, -1e-6))
     assert np.sum(gradient * step) == pytest.approx((above - below) / 2e-6, rel=1e-5)
@@ -100,4 +103,4 @@ def test_the_history_term_is_the_published_one(comm):
     expected = sum(
         2 * 2.0 * 0.5 ** (3 - h) * (dense([a, b], row) - dense(old, row)) @ (b * row) for h, row in enumerate(rows)
     )
-    np.testing.assert_allclose(model.gathered(0, gradient[model.layout.rows[0]]), expected)
+    np.testing.assert_allclose(model.spread(0, gradient[model.layout.rows[0]]).whole(), expected)

@@ -204,7 +204,7 @@ def test_nothing_but_the_ledger_grows(method):
     for t in range(220):
         stream.update(x[..., t] + 1)
         if t in (119, 219):
-            sizes.append(len(pickle.dumps(stream._tracker.freeze() | {"ledger": None})))
+            sizes.append(len(pickle.dumps(stream._tracker.freeze() | {"ledger": None, "vigil": None})))
     assert sizes[1] < 1.02 * sizes[0]
 
 

@@ -30,7 +30,15 @@ class IndexedTensor:
 
 
 def read_array(key: str, source: Source, comm: Communicator, keep_on_device: bool = False) -> Reading:
-    """Takes every process's `Share`, or else the whole tensor from process 0. A CuPy array is checked on its GPU."""
+    """A CuPy array is checked on its GPU. Every process makes the call."""
+    reading = read_indexed(given_array(key, source, comm), f"{key}.data", key, source, comm)
+    if not keep_on_device:
+        reading.chunks = [chunk.on_host() for chunk in reading.chunks]
+    return reading
+
+
+def given_array(key: str, source: Source, comm: Communicator) -> IndexedTensor:
+    """Takes every process's `Share`, or else the whole tensor from process 0."""
     subject = f"{key}.data"
     shared = bool(comm.max([int(isinstance(source.data, Share))])[0])
     data = source.data if shared or comm.is_root else None
@@ -45,10 +53,7 @@ def read_array(key: str, source: Source, comm: Communicator, keep_on_device: boo
     (shape, absent), *others = wholes
     if others:
         raise InputError(f"{subject} has the shapes {shape} and {others[0][0]}. Give that of the whole tensor.")
-    reading = read_indexed(own or IndexedTensor(shape, (), absent), subject, key, source, comm)
-    if not keep_on_device:
-        reading.chunks = [chunk.on_host() for chunk in reading.chunks]
-    return reading
+    return own or IndexedTensor(shape, (), absent)
 
 
 def _unpack(data: Any, subject: str) -> IndexedTensor:
@@ -113,13 +118,21 @@ def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Sourc
     """Checks the shape and the entries, and labels the rows. Every process makes the call."""
     modes = checked_modes(tensor.shape, subject, key, source, comm)
     absent = source.absent or tensor.absent
+    chunks = checked_chunks(tensor, modes, absent, subject, comm)
+    return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), chunks, absent)
+
+
+def checked_chunks(
+    tensor: IndexedTensor, modes: dict[str, int], absent: Absent, subject: object, comm: Communicator
+) -> list[Entries]:
+    """This process's entries, less the zeros that go without saying. Collective."""
     kept = []
     with comm.agreement():
         for chunk in tensor.chunks:
             chunk = Entries(chunk.coords, _floats(chunk.values))
             _check_entries(chunk, modes, tensor.base, subject)
             kept.append((chunk[np.flatnonzero(chunk.values != 0)] if absent == "zero" else chunk).narrowed())
-    return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), kept, absent)
+    return kept
 
 
 def checked_modes(

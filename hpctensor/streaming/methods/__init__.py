@@ -24,7 +24,7 @@ def stream_settings(config: Config) -> StreamConfig:
     if config.stream is None:
         raise InputError("stream.mode: this key is needed. Name the mode along which slices arrive, as in {mode: day}.")
     if config.exchange != "auto":
-        raise InputError("exchange would be ignored, since in a stream every process needs all the rows. Remove it.")
+        raise InputError("exchange would be ignored, since a stream chooses how rows travel for each slice. Remove it.")
     if any(constraint.is_fixed for constraint in config.constraints.get(config.stream.mode, [])):
         raise InputError(f"constraints.{config.stream.mode}: the streamed mode cannot be fixed. Remove that.")
     for mode, constraints in config.constraints.items():
@@ -59,7 +59,7 @@ def resolve(given: StreamConfig, model: StreamModel, entries_per_slice: float) -
         )
     methods = [method for method in STREAM_METHODS if not given.keys_ignored_by(method)]
     method = given.method if given.method != "auto" else next(m for m in methods if m != "running_sums" or not unsuited)
-    unknowns = model.rank * sum(map(model.length, model.spatial))
+    unknowns = model.rank * sum(model.lengths[n] for n in model.spatial)
     memory = max(_SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN * unknowns / max(entries_per_slice, 1))
     decay = 1 - float(f"{1 / memory:.1g}")
     defaults = {key: decay if value is None else value for key, value in STREAM_METHODS[method].items()}

@@ -10,7 +10,7 @@ import numpy as np
 from hpctensor.backends.hashing import derive_key
 from hpctensor.objective.objective import Objective
 from hpctensor.solvers.stochastic import adam_step
-from hpctensor.streaming.model import PRIOR, Seen, StreamModel, Updater
+from hpctensor.streaming.model import ODD, PRIOR, Seen, StreamModel, Updater
 from hpctensor.streaming.slices import Slice
 from hpctensor.tensor import Array
 
@@ -24,7 +24,7 @@ class OnlineSGD(Updater):
     def __init__(self, model: StreamModel, options: Any, key: int) -> None:
         super().__init__(model, options, key)
         self._adam = {
-            n: [np.zeros_like(rows) for rows in (model.factors[n], model.factors[n], model.factors[n][:, :1])]
+            n: [model.backend.zeros((len(model.stored[n]), width)) for width in (model.rank, model.rank, 1)]
             for n in model.free
         }
         """For each free factor, the mean gradient, its mean square, and the steps that each row has taken."""
@@ -67,14 +67,12 @@ class OnlineSGD(Updater):
     def freeze(self) -> Any:
         model = self.model
         self._grow()
-        adam = [
-            {model.structure.names[n]: model.gathered(n, own[k]) for n, own in self._adam.items()} for k in range(3)
-        ]
+        adam = [{model.structure.names[n]: model.spread(n, own[k]) for n, own in self._adam.items()} for k in range(3)]
         return {"adam": adam, "history": None}
 
     def thaw(self, frozen: Any) -> None:
         model = self.model
-        self._adam = {n: [model.owned(n, own[model.structure.names[n]]) for own in frozen["adam"]] for n in model.free}
+        self._adam = {n: [model.owned(own[model.structure.names[n]]) for own in frozen["adam"]] for n in model.free}
 
     def _begin(self, seen: Seen) -> tuple[float, float]:
         """The share of the penalties that falls to this slice, and of the rate that its steps should take."""
@@ -173,7 +171,7 @@ class Rehearsal(_Windowed):
         return self.options.decay
 
     def _begin(self, seen: Seen) -> tuple[float, float]:
-        return 1 / (self._memory + 1), (self._memory + 1) ** -0.5
+        return 1 / (self._memory + 1), seen.trust * (self._memory + 1) ** -0.5
 
     def _gradient(self, seen: Seen, objective: Objective, step: int) -> Array:
         slices = [past for past in self._kept if past.piece]
@@ -186,6 +184,8 @@ class Rehearsal(_Windowed):
         return super()._gradient(seen, objective, step)
 
     def _remember(self, seen: Seen) -> None:
-        super()._remember(seen)
+        # An odd slice would be rehearsed as if it were usual.
+        if seen.trust > ODD:
+            super()._remember(seen)
         kept = {past.number for past in self._kept}
         self._objectives = {number: objective for number, objective in self._objectives.items() if number in kept}

@@ -3,6 +3,9 @@
 A slice's loss leaves, for each row `a`, a stand-in with the same gradient: `a Q a / 2 + L a` under least squares,
 and `L a - N log a` under a loss of nonnegative models. Stand-ins add up, so the past is three arrays. For least
 squares this is alternating least squares on the past, and for Poisson it is online EM.
+
+Of a long factor, only the rows in focus are solved for. The others had only zeros, and shrink by one number for each
+column until their turn comes.
 """
 
 import math
@@ -12,12 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.backends.base import Backend, slices
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries, Part
 from hpctensor.objective.term import Term
+from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 from hpctensor.solvers.als import COORDINATE_SWEEPS, minimise_rows, with_smooth_penalties
 from hpctensor.streaming.model import PRIOR, Seen, StreamedTensor, StreamModel, Updater
+from hpctensor.streaming.rows import LazyRows
 from hpctensor.tensor import Array
+
+_LEAST_LEFT = 1e-3
 
 
 def can_be_summed(tensor: StreamedTensor) -> bool:
@@ -25,11 +33,14 @@ def can_be_summed(tensor: StreamedTensor) -> bool:
 
 
 class RunningSums(Updater):
+    needs_all_rows = False
+
     def __init__(self, model: StreamModel, options: Any, key: int) -> None:
         super().__init__(model, options, key)
-        self._sums: dict[int, dict[str, Array]] = {}
-        """For each free factor, `Q` on the host as "quadratic", and its own rows of `L` and `N`."""
-        self._lengths = {n: model.length(n) for n in model.free}
+        self._quadratics: dict[int, np.ndarray] = {}
+        self._sums: dict[int, dict[str, LazyRows]] = {}
+        """For each free factor, its own rows of `L` as "linear", and of `N` as "counts"."""
+        self._lengths = {n: model.lengths[n] for n in model.free}
 
     def prime(self, past: Sequence[Seen]) -> None:
         """Starts with the sums that the model itself implies, so that they leave it where it is."""
@@ -45,7 +56,7 @@ class RunningSums(Updater):
                 tensor = model.tensors[t]
                 grams, sums = model.factors.moments.product(t, without=n)
                 if tensor.loss.nonnegative:
-                    cells = math.prod(float(model.length(other)) for other in model.layout.modes[t] if other != n)
+                    cells = math.prod(float(model.lengths[other]) for other in model.layout.modes[t] if other != n)
                     mass = tensor.weight * tensor.observed * sums * (shares @ rows)
                     to_level, mass = to_device(sums * rows.mean(axis=0) / cells, mass)
                     level = (factor @ to_level)[:, None]
@@ -53,79 +64,95 @@ class RunningSums(Updater):
                 else:
                     quadratic += 2 * tensor.weight * grams * (rows.T * shares @ rows)
             penalty = sum(each.gradient(factor) for each in model.penalty().constraints[n] if each.is_penalty)
-            from_squares = factor @ to_device(quadratic)[0]
-            if model.structure.factors[n].positive:
-                counts = factor * (linear + penalty)
-                self._sums[n] = {"counts": counts, "quadratic": quadratic, "linear": linear - from_squares}
-                self._solve(n)
-            else:
-                self._sums[n] = {"quadratic": quadratic, "linear": -penalty - from_squares}
+            self._quadratics[n] = quadratic
+            own = {"counts": factor * (linear + penalty)} if model.structure.factors[n].positive else {}
+            own["linear"] = linear
+            linear -= 0 if "counts" in own else penalty
+            linear -= factor @ to_device(quadratic)[0]
+            if "counts" in own:
+                self._solve(n, own)
+            self._sums[n] = {name: LazyRows(rows, model.backend) for name, rows in own.items()}
 
     def update(self, seen: Seen, objective: Objective) -> None:
         model = self.model
+        if seen.trust < 1:
+            objective = replace(objective, terms=[replace(t, weight=t.weight * seen.trust) for t in objective.terms])
         slopes, pulls = zip(*map(_split, objective.terms), strict=True)
-        for n, sums in self._sums.items():
+        for n, lazy in self._sums.items():
             self._grow(n)
-            for array in sums.values():
-                array *= self.decay
             [segment] = model.layout.segments_of[n]
-            if not any(objective.terms[t].data.stats.cells for t in segment.tensors):
-                continue
             quadratic, linear = objective.closed_form(segment, model.factors.moments)
-            sums["quadratic"] += quadratic
-            sums["linear"] += model.backend.to_device(linear)[0]
-            if any(slopes):
-                sums["linear"] += objective.factor_gradient(slopes, model.factors, n)
-            if "counts" in sums:
-                sums["counts"] += model.factors[n] * np.maximum(objective.factor_gradient(pulls, model.factors, n), 0)
-            self._solve(n)
+            self._quadratics[n] = self.decay * self._quadratics[n] + quadratic
+            sums = {name: rows.open(model.positions.get(n)) for name, rows in lazy.items()}
+            for name, rows in sums.items():
+                rows *= self.decay
+                lazy[name].change_others(self.decay, linear * (name == "linear"))
+            if any(objective.terms[t].data.stats.cells for t in segment.tensors):
+                sums["linear"] += model.backend.to_device(linear)[0]
+                if any(slopes):
+                    sums["linear"] += objective.factor_gradient(slopes, model.factors, n)
+                if "counts" in sums:
+                    pull = objective.factor_gradient(pulls, model.factors, n)
+                    sums["counts"] += model.factors[n] * np.maximum(pull, 0)
+                if n in model.positions:
+                    model.shrink_others(n, self._left_by_zeros(n, sums["linear"], quadratic, linear))
+                self._solve(n, sums, lazy.get("counts") if n in model.positions else None)
+            for name, rows in sums.items():
+                lazy[name].close(rows)
 
     def freeze(self) -> Any:
-        model = self.model
-        for n in self._sums:
+        model, frozen = self.model, {}
+        for n, sums in self._sums.items():
             self._grow(n)
-        return {
-            model.structure.names[n]: {k: v if k == "quadratic" else model.gathered(n, v) for k, v in sums.items()}
-            for n, sums in self._sums.items()
-        }
+            spread = {name: model.spread(n, rows.whole()) for name, rows in sums.items()}
+            frozen[model.structure.names[n]] = {"quadratic": self._quadratics[n], **spread}
+        return frozen
 
     def thaw(self, frozen: Any) -> None:
-        for n in self.model.free:
-            sums = frozen[self.model.structure.names[n]]
-            self._sums[n] = {k: v if k == "quadratic" else self.model.owned(n, v) for k, v in sums.items()}
-            self._lengths[n] = len(sums["linear"])
+        model = self.model
+        for n in model.free:
+            sums = frozen[model.structure.names[n]]
+            self._quadratics[n] = sums.pop("quadratic")
+            self._lengths[n] = sums["linear"].shape[0]
+            self._sums[n] = {name: LazyRows(model.owned(sums.pop(name)), model.backend) for name in list(sums)}
 
     def _grow(self, n: int) -> None:
         """A new row has been zero in the past, unless it has been missing."""
         model, sums = self.model, self._sums[n]
-        if self._lengths[n] < model.length(n):
-            self._lengths[n] = model.length(n)
-            tensors = [model.tensors[t] for t in model.layout.segments_of[n][0].tensors]
+        if self._lengths[n] < model.lengths[n]:
+            tensors = [tensor for tensor, modes in zip(model.tensors, model.structure.modes, strict=True) if n in modes]
             was_zero = any(tensor.loss.nonnegative and tensor.absent == "zero" for tensor in tensors)
-            fills = {"linear": np.maximum(model.column_means(sums["linear"]), 0) * was_zero, "counts": 0}
-            for name in fills.keys() & sums.keys():
-                sums[name] = model.extended(n, sums[name], fills[name])
+            fill = np.maximum(model.means_of(sums["linear"], self._lengths[n]), 0) * was_zero
+            for name, rows in sums.items():
+                rows.extend(len(model.stored[n]), fill * (name == "linear"))
+            self._lengths[n] = model.lengths[n]
 
-    def _solve(self, n: int) -> None:
-        model, sums = self.model, self._sums[n]
+    def _left_by_zeros(self, n: int, rows: Array, quadratic: np.ndarray, linear: np.ndarray) -> np.ndarray:
+        """What is left of each entry in a row that had only zeros: the past's share of `L`, or else of `Q`."""
+        if linear.any():
+            new, whole = linear, self.model.backend.to_host(self.model.column_means(rows, self._sums[n]["linear"]))
+        else:
+            new, whole = quadratic.diagonal(), self._quadratics[n].diagonal()
+        return np.clip(1 - new / np.where(whole > 0, whole, np.inf), _LEAST_LEFT, 1)
+
+    def _solve(self, n: int, sums: dict[str, Array], other_counts: LazyRows | None = None) -> None:
+        model, quadratic = self.model, self._quadratics[n]
         factor, constraints = model.factors[n], model.penalty().constraints[n]
         if "counts" in sums:
-            counts = sums["counts"] + PRIOR * model.column_means(sums["counts"])
-            linear = sums["linear"] + PRIOR * model.column_means(abs(sums["linear"]))
-            hessian, linear = with_smooth_penalties(factor, sums["quadratic"], linear, constraints, model.backend)
-            if hessian.any():
-                [off_diagonal] = model.backend.to_device(hessian - np.diag(hessian.diagonal()))
-                for r in list(range(model.rank)) * COORDINATE_SWEEPS:
-                    slope = linear[:, r] + factor @ off_diagonal[r]
-                    factor[:, r] = _positive_root(float(hessian[r, r]), slope, counts[:, r], factor[:, r])
-            else:
-                factor[:] = _positive_root(0.0, linear, counts, factor)
+            more_counts = PRIOR * model.column_means(sums["counts"], other_counts)
+            more_linear = PRIOR * model.column_means(abs(sums["linear"]))
+        for part in slices(len(factor), model.rank, NUMBERS_IN_A_PIECE):
+            rows, linear = factor[part], sums["linear"][part]
+            if "counts" not in sums:
+                minimise_rows(rows, quadratic, linear, constraints, model.backend)
+                continue
+            hessian, linear = with_smooth_penalties(rows, quadratic, linear + more_linear, constraints, model.backend)
+            counts = sums["counts"][part] + more_counts
+            _minimise_positive(rows, hessian, linear, counts, model.backend)
             if model.structure.factors[n].nonsmooth:
                 # The step is one over the stand-in's curvature.
-                step = constraints.steps(np.maximum(factor * factor / np.maximum(counts, 1e-30), 1e-30))
-                factor[:] = constraints.prox(factor, step)
-        else:
-            minimise_rows(factor, sums["quadratic"], sums["linear"], constraints, model.backend)
+                step = constraints.steps(np.maximum(rows * rows / np.maximum(counts, 1e-30), 1e-30))
+                rows[:] = constraints.prox(rows, step)
         model.factors.refresh(n)
 
 
@@ -138,6 +165,17 @@ def _split(term: Term) -> tuple[list[Part], list[Part]]:
         return [listed, *others], []
     as_zeros = [] if term.zero_sum else [replace(listed, integrand=term.loss.at_zero)]
     return [*as_zeros, *others], [replace(listed, integrand=term.loss.pull)]
+
+
+def _minimise_positive(rows: Array, hessian: np.ndarray, linear: Array, counts: Array, backend: Backend) -> None:
+    """Lowers `a @ hessian @ a / 2 + linear @ a - counts @ log(a)` in each row `a`, in place."""
+    if not hessian.any():
+        rows[:] = _positive_root(0.0, linear, counts, rows)
+        return
+    [off_diagonal] = backend.to_device(hessian - np.diag(hessian.diagonal()))
+    for r in list(range(len(hessian))) * COORDINATE_SWEEPS:
+        slope = linear[:, r] + rows @ off_diagonal[r]
+        rows[:, r] = _positive_root(float(hessian[r, r]), slope, counts[:, r], rows[:, r])
 
 
 def _positive_root(curvature: float, slope: Array, counts: Array, so_far: Array) -> Array:

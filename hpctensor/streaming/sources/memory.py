@@ -1,18 +1,18 @@
 """Makes a slice of the arrays or data frames that a Python program hands over."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.tensors.arrays import read_array
+from hpctensor.io.tensors.arrays import checked_chunks, checked_modes, given_array
 from hpctensor.streaming.slices import Outline, Slice, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins
 from hpctensor.streaming.tracker import Tracker
-from hpctensor.tensor import Dataset, Entries, SparseTensor
+from hpctensor.tensor import Absent, Entries
 
 
 def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
@@ -29,48 +29,61 @@ def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
             if name in tracker.outlines:
                 entries[name] = no_entries(len(tracker.outlines[name].modes) - 1)
             continue
-        dataset = _table(name, source, tracker) if source.table_modes else _array(name, source, tracker)
-        [tensor], times = dataset.tensors, dataset.labels.get(streamed, np.zeros(0)).tolist()
-        if len(times) > 1:
-            raise InputError(
-                f"Tensor {name}: the table holds {len(times)} slices, {times[0]} to {times[-1]}. Give one."
-            )
-        named = list(source.modes or tensor.modes)
-        outline = Outline(tuple(named if streamed in named else [*named, streamed]), tensor.absent)
+        cells = _table(name, source, tracker) if source.table_modes else _array(name, source, tracker)
+        named = list(source.modes or cells.modes)
+        outline = Outline(tuple(named if streamed in named else [*named, streamed]), cells.absent)
         if (known := tracker.outlines.setdefault(name, outline)) != outline:
             raise InputError(f"Tensor {name}: a slice has {len(known.modes) - 1} modes, not {len(outline.modes) - 1}.")
-        chunks, shape = tracker.book.renumber(tensor, dataset, streamed)
-        entries[name] = dict(cut_into_slices(chunks, shape, comm)).get(0) or no_entries(len(shape) - 1)
-        label = times[0] if label is None and times else label
+        entries[name] = dict(cut_into_slices(cells.chunks, cells.shape, comm)).get(0) or no_entries(
+            len(cells.shape) - 1
+        )
+        label = cells.label if label is None else label
     return Slice(_checked(comm.broadcast(label), tracker), entries, tracker.book.lengths)
 
 
-def _table(name: str, source: Source, tracker: Tracker) -> Dataset:
+class _Cells(NamedTuple):
+    """One tensor's part of a slice, in the rows of the tracker's labels, and with the streamed mode last."""
+
+    modes: Sequence[str]
+    absent: Absent
+    chunks: list[Entries]
+    shape: list[int]
+    label: Any = None
+
+
+def _table(name: str, source: Source, tracker: Tracker) -> _Cells:
+    streamed = tracker.settings.mode
     if any(mode.standardize for mode in source.table_modes.values()):
         raise InputError(f"Tensor {name}: `standardize` needs all the data at once. Remove it.")
-    return read_dataset(
-        {name: without_empty_bins(source, tracker.settings.mode)}, tracker.comm, tracker.backend.threads
-    )
+    dataset = read_dataset({name: without_empty_bins(source, streamed)}, tracker.comm, tracker.backend.threads)
+    [tensor], times = dataset.tensors, dataset.labels.get(streamed, np.zeros(0)).tolist()
+    if len(times) > 1:
+        raise InputError(f"Tensor {name}: the table holds {len(times)} slices, {times[0]} to {times[-1]}. Give one.")
+    return _Cells(tensor.modes, tensor.absent, *tracker.book.renumber(tensor, dataset, streamed), *times)
 
 
-def _array(name: str, source: Source, tracker: Tracker) -> Dataset:
+def _array(name: str, source: Source, tracker: Tracker) -> _Cells:
     """An array has no labels, so its rows are the model's, in order."""
-    is_vector = tracker.comm.broadcast(getattr(source.data, "ndim", None) == 1)
+    comm, book, key = tracker.comm, tracker.book, f"tensors.{name}"
+    is_vector = comm.broadcast(getattr(source.data, "ndim", None) == 1)
     data = source.data[:, None] if is_vector and source.data is not None else source.data
-    reading = read_array(f"tensors.{name}", source.model_copy(update={"data": data, "modes": None}), tracker.comm)
-    shape = [len(axis.labels) for axis in reading.axes.values()][: 1 if is_vector else None]
-    modes = [mode for mode in source.modes or list(reading.axes)[: len(shape)] if mode != tracker.settings.mode]
+    bare = source.model_copy(update={"data": data, "modes": None})
+    tensor = given_array(key, bare, comm)
+    axes, absent = checked_modes(tensor.shape, f"{key}.data", key, bare, comm), source.absent or tensor.absent
+    chunks = [chunk.on_host() for chunk in checked_chunks(tensor, axes, absent, f"{key}.data", comm)]
+    shape = list(axes.values())[: 1 if is_vector else None]
+    modes = [mode for mode in source.modes or list(axes)[: len(shape)] if mode != tracker.settings.mode]
     if len(modes) != len(shape):
         raise InputError(f"Tensor {name}: a slice has the modes {', '.join(modes)}, but this one has {len(shape)}.")
-    labels = {}
     for mode, rows in zip(modes, shape, strict=True):
-        known = tracker.book.labels.get(mode, np.zeros(0, np.int64))
-        if rows > len(known) and known.dtype == object:
-            raise InputError(f"Tensor {name}: mode {mode} has {len(known):,} labels, but the slice has {rows:,} rows.")
-        more = [known.max(initial=-1) + 1 + np.arange(rows - len(known))] if rows > len(known) else []
-        labels[mode] = np.concatenate([known[:rows], *more])
-    chunks = [Entries(chunk.coords[: len(shape)], chunk.values) for chunk in reading.chunks]
-    return Dataset([SparseTensor(name, tuple(modes), chunks, reading.absent, tuple(map(range, shape)))], labels)
+        if rows > len(known := book.labels.get(mode, np.zeros(0, np.int64))):
+            if known.dtype == object:
+                raise InputError(
+                    f"Tensor {name}: mode {mode} has {len(known):,} labels, but the slice has {rows:,} rows."
+                )
+            book.count_on(mode, rows)
+    chunks = [Entries((*chunk.coords[: len(shape)], np.zeros(len(chunk), np.uint16)), chunk.values) for chunk in chunks]
+    return _Cells(modes, absent, chunks, [*shape, 1])
 
 
 def _checked(label: Any, tracker: Tracker) -> Any:
