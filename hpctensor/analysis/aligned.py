@@ -37,7 +37,7 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         name: found for name in tables if (found := recorded_standardization(name, recorded[name], model, comm))
     }
     dataset = read_dataset(
-        {name: _unstandardized(source) for name, source in sources.items()},
+        {name: source.unstandardized() for name, source in sources.items()},
         comm,
         threads,
         spelling=_spelling_of(model, tables),
@@ -65,12 +65,6 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         tensors.append(replace(moved, spans=_spans(model, tensor, covered[name], free)))
     joined = {mode: own if mode == free else model.labels[mode] for mode, own in dataset.labels.items()}
     return Aligned(Dataset(tensors, joined), covered)
-
-
-def _unstandardized(source: Source) -> Source:
-    """New data are never standardized by their own means."""
-    modes = {name: mode.model_copy(update={"standardize": None}) for name, mode in source.table_modes.items()}
-    return source.model_copy(update={"modes": modes}) if source.wide_mode else source
 
 
 def _spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:

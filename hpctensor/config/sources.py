@@ -154,6 +154,11 @@ class Source(Keys):
         """The mode that has `across`."""
         return next((name for name, mode in self.table_modes.items() if mode.across), None)
 
+    def unstandardized(self) -> Self:
+        """The keys that read the values as they are, for data that are not to be standardized by their own means."""
+        modes = {name: mode.model_copy(update={"standardize": None}) for name, mode in self.table_modes.items()}
+        return self.model_copy(update={"modes": modes}) if self.wide_mode else self
+
     @property
     def named_cells(self) -> dict[str, list[str]]:
         """For each column, the texts that `where` asks for, which therefore do not stand for an empty cell."""

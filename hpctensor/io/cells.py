@@ -73,9 +73,13 @@ def row_statistics(
     counts = totals(np.ones(len(chunk)) for chunk in chunks)
     means = totals(chunk.values for chunk in chunks) / np.maximum(counts, 1)
     squares = totals((chunk.values - means[chunk.coords[mode]]) ** 2 for chunk in chunks)
+    return means, deviations_of(counts, means, squares)
+
+
+def deviations_of(counts: np.ndarray, means: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """From sums of squares about the means. A constant row's is infinite, or its rounding errors would be enlarged."""
     deviations = np.sqrt(squares / np.maximum(counts, 1))
-    # A constant row becomes zeros, not its rounding errors enlarged.
-    return means, np.where(deviations > 1e-11 * abs(means), deviations, np.inf)
+    return np.where(deviations > 1e-11 * abs(means), deviations, np.inf)
 
 
 def describe(dataset: Dataset, comm: Communicator) -> dict[str, Any]:

@@ -26,6 +26,8 @@ _FEWEST_SLICES = 3
 _HELD_OUT = 0.25
 _LEAST_GAIN = 0.002
 """As a share of the deviance."""
+_LEAST_CELLS_GAINED = 20
+"""The same, as the deviance of so many cells. It amounts to about ten in the logarithm of the likelihood."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def challenge(
             losses[each.number] = objective.weighted(objective.losses(model.factors))
             learner.learn(Seen(each.number, found[each.number], each.piece, each.trust), objective)
     gains = np.array([(each.loss - losses[each.number]) / max(each.deviance, 1e-300) for each in held_out])
-    if not comm.broadcast(gains.mean() > max(_LEAST_GAIN, 2 * gains.std(ddof=1) / np.sqrt(len(gains)))):
+    least = max(_LEAST_GAIN, _LEAST_CELLS_GAINED / sum(each.cells for each in held_out))
+    if not comm.broadcast(gains.mean() > max(least, 2 * gains.std(ddof=1) / np.sqrt(len(gains)))):
         return None
     new = _own_rows(model)
     return Successor(learner, _overlaps(_own_rows(old), new, old), _overlaps(new, new, old), found)

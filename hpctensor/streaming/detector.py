@@ -45,7 +45,7 @@ class Assessment:
     loss: float
     """The weighted loss under the factors from before the slice."""
     deviance: float
-    """How far that lies above the loss of a perfect fit."""
+    """How far that lies above the loss of a perfect fit, or for counts at least what chance alone would give."""
     excess: float
     """The most that a tensor's misfit lies above its settled level, in standard deviations, or NaN."""
     trust: float
@@ -108,9 +108,9 @@ class AnomalyDetector:
             "cells": [] if is_warmup else self._described(t, worst[t], labels),
         }
         findings = np.concatenate([[sign, ratio], measures.total[0], totals, series[0]])
-        loss, deviance = model.comm.broadcast(
-            [objective.weighted(np.nan_to_num(own)) for own in (losses, measures.deviance[0])]
-        )
+        of_counts = np.fmin(measures.listed, measures.size)[0] / 2 * [each.zero_sum == "total" for each in signs.losses]
+        deviances = np.nan_to_num(np.fmax(measures.deviance[0], of_counts))
+        loss, deviance = model.comm.broadcast((objective.weighted(losses), objective.weighted(deviances)))
         return Assessment(report, findings, loss, deviance, excess, trust)
 
     def restart(self, model: StreamModel) -> None:

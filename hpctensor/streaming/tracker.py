@@ -33,6 +33,7 @@ from hpctensor.streaming.methods import resolve, stream_settings
 from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
 from hpctensor.streaming.rows import dealt
 from hpctensor.streaming.slices import LabelBook, Outline, Slice
+from hpctensor.streaming.standardizing import RunningStandardization, standardized, standardized_mode
 from hpctensor.streaming.warmup import (
     check_saved,
     dataset_of,
@@ -59,7 +60,9 @@ class Tracker:
         self.config, self.settings, self.backend, self.comm = config, stream_settings(config), backend, comm
         self._stops, self._observer, self._key = stops, observer, derive_key(config.seed)
         self.outlines: dict[str, Outline] = {}
-        self.standardizations: dict[str, Standardization] = {}
+        self.standardized_ahead: dict[str, Standardization] = {}
+        """Set by a source that has all the data, and gives its slices standardized."""
+        self._running: dict[str, RunningStandardization] = {}
         self.book = LabelBook()
         self.log = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
         self.waiting: list[Slice] = []
@@ -73,6 +76,11 @@ class Tracker:
     @property
     def model(self) -> StreamModel:
         return self._learner.model
+
+    @property
+    def standardizations(self) -> dict[str, Standardization]:
+        running = {name: each.result(self.book.labels[each.mode]) for name, each in self._running.items()}
+        return self.standardized_ahead | running
 
     def open_saved(self) -> None:
         """A saved model's rows come first, so this is called before any labels are entered."""
@@ -89,10 +97,14 @@ class Tracker:
             self._check_all_seen()
             saved = with_names(self._saved, self.config, self.outlines, self.book.labels)
             check_saved(self.config, saved, self.outlines)
-            self._begin(saved)
+            self._running = self._standardizers()
+            for name, each in self._running.items():
+                if (record := saved.fitted_to(name)).standardization:
+                    each.start_from(record.standardization, self.book.labels[each.mode], record.nonzeros)
+            self._begin(saved, [])
             self._check_fixed_modes(piece)
         if self.start is not None:
-            return [self._advance(piece)]
+            return [self._advance(*standardized([piece], self._running, self.comm))]
         self.waiting.append(piece)
         self._filled += [listed] if listed else []
         has_all = {name for names in self._filled for name in names} == set(self.config.tensors)
@@ -121,7 +133,9 @@ class Tracker:
         self._check_all_seen()
         began = time.perf_counter()
         config, comm = warmup_config(self.config), self.comm
-        observed = [piece for piece in self.waiting if piece.entries]
+        self._running = self._standardizers()
+        slices = standardized(self.waiting, self._running, comm)
+        observed = [piece for piece in slices if piece.entries]
         dataset = dataset_of(observed, self.settings.mode, self.outlines, self.book.labels)
         given = read_start(config.init, config.rank, comm) if config.starts_from_model else config.init
         if isinstance(given, Matrices) or (isinstance(given, Ktensors) and given.status == IMPORTED):
@@ -130,7 +144,7 @@ class Tracker:
         fitted, keys = fit_dataset(config, dataset, self.backend, record, self._stops, comm, self._observer)
         discard_checkpoint(config, comm)
         search = keys.model_dump(mode="json", include={"starts", "solver"}, exclude_none=True)
-        return self._begin(fitted, search, time.perf_counter() - began)
+        return self._begin(fitted, slices, search, time.perf_counter() - began)
 
     def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
         """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
@@ -155,6 +169,7 @@ class Tracker:
             **self._learner.freeze(),
             "vigil": self._vigil.freeze(),
             "changes": self.changes,
+            "standardizations": {name: vars(each) for name, each in self._running.items()},
             "detector": self.detector.freeze(),
             "ledger": vars(self.log),
         }
@@ -180,6 +195,9 @@ class Tracker:
             self.detector.restart(self.model)
         self._vigil = Vigil.thaw(frozen["vigil"]) if "vigil" in frozen else Vigil(math.inf)
         self.changes = frozen.get("changes", [])
+        self._running = {
+            name: RunningStandardization(**own) for name, own in frozen.get("standardizations", {}).items()
+        }
 
     def _check_fixed_modes(self, piece: Slice) -> None:
         """Refuses a new label in a fixed mode, whose row could only stay at zero."""
@@ -192,6 +210,18 @@ class Tracker:
             raise InputError(
                 f"Tensor {unseen[0]} has had no slice, and the stream cannot start without. Check its input."
             )
+
+    def _standardizers(self) -> dict[str, RunningStandardization]:
+        running = {}
+        for name, source in self.config.tensors.items():
+            if (mode := standardized_mode(source)) and name not in self.standardized_ahead:
+                if mode == self.settings.mode:
+                    raise InputError(
+                        f"tensors.{name}.modes.{mode}: the streamed mode cannot be standardized. Remove that."
+                    )
+                axes = [each for each in self.outlines[name].modes if each != self.settings.mode]
+                running[name] = RunningStandardization(name, mode, axes.index(mode))
+        return running
 
     def _structure(self) -> Structure:
         return structure_of(self.config, {name: outline.modes for name, outline in self.outlines.items()})
@@ -207,7 +237,9 @@ class Tracker:
         time = time_axis(self.config, is_streamed=True)
         return AnomalyDetector(self.model, self.log, time.every if time else None)
 
-    def _begin(self, fitted: Ktensors, search: dict[str, Any] | None = None, seconds: float = 0.0) -> list[Report]:
+    def _begin(
+        self, fitted: Ktensors, slices: list[Slice], search: dict[str, Any] | None = None, seconds: float = 0.0
+    ) -> list[Report]:
         """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
         structure = self._structure()
         factors, rows = dealt_factors(fitted, structure, self.settings.mode, self.comm)
@@ -224,7 +256,7 @@ class Tracker:
         entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
         self.settings = resolve(self.settings, model, entries / len(rows))
         self._learner = Learner(model, self.settings, self._key)
-        slices, self.waiting, self._filled = self.waiting, [], []
+        self.waiting, self._filled = [], []
         if slices:
             # A slice that no tensor has was left out of the fit, and gets no weights.
             of_observed, rows = rows, np.zeros((len(slices), rows.shape[1]))

@@ -272,7 +272,7 @@ class _FollowedTensor:
     def _read(self, *paths: Path) -> list[ReadDataset]:
         """One dataset, or for a mean its sums and its counts. It leaves the tracker as it was."""
         tracker, streamed = self._tracker, self._tracker.settings.mode
-        source = without_empty_bins(self._source, streamed).model_copy(update={"path": list(paths)})
+        source = without_empty_bins(self._source.unstandardized(), streamed).model_copy(update={"path": list(paths)})
         statistic, column = source.statistic
         sources = [source]
         if statistic == "mean":
@@ -311,5 +311,3 @@ def _check_source(key: str, source: Source, streamed: str) -> None:
     for name, mode in source.table_modes.items():
         if name == streamed and mode.part:
             raise InputError(f"{key}.modes.{name}: a part of the calendar comes round again. Follow bins: use `every`.")
-        if mode.standardize:
-            raise InputError(f"{key}.modes.{name}.standardize needs all the data at once. Remove it, to follow files.")

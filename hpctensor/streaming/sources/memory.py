@@ -53,9 +53,9 @@ class _Cells(NamedTuple):
 
 def _table(name: str, source: Source, tracker: Tracker) -> _Cells:
     streamed = tracker.settings.mode
-    if any(mode.standardize for mode in source.table_modes.values()):
-        raise InputError(f"Tensor {name}: `standardize` needs all the data at once. Remove it.")
-    dataset = read_dataset({name: without_empty_bins(source, streamed)}, tracker.comm, tracker.backend.threads)
+    dataset = read_dataset(
+        {name: without_empty_bins(source.unstandardized(), streamed)}, tracker.comm, tracker.backend.threads
+    )
     [tensor], times = dataset.tensors, dataset.labels.get(streamed, np.zeros(0)).tolist()
     if len(times) > 1:
         raise InputError(f"Tensor {name}: the table holds {len(times)} slices, {times[0]} to {times[-1]}. Give one.")

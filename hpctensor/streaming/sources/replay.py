@@ -28,7 +28,7 @@ class Replay:
         self._tracker, config, streamed = tracker, tracker.config, tracker.settings.mode
         sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
         dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
-        tracker.standardizations = dataset.standardizations
+        tracker.standardized_ahead = dataset.standardizations
         tracker.outlines = {tensor.name: outline_of(tensor, dataset, tracker) for tensor in dataset.tensors}
         self._sliced = {tensor.name: slice_tensor(tensor, dataset, tracker) for tensor in dataset.tensors}
         self.left_out = {tensor.name: dict(tensor.left_out) for tensor in dataset.tensors}
