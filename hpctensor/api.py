@@ -29,7 +29,8 @@ def fit(
     *,
     loss: LossChoice = UNSET,
     nonnegative: bool | Sequence[str] = UNSET,
-    ridge: PerMode = UNSET,
+    ridge: PerMode | Literal["auto"] = UNSET,
+    prior: PerMode | Literal["auto"] = UNSET,
     l1: PerMode = UNSET,
     constraints: Mapping[str, Any] = UNSET,
     init: Any = UNSET,
@@ -62,12 +63,15 @@ def fit(
         loss: "gaussian" (the default), "poisson", "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
             "rayleigh", "negative_binomial" or "huber"; with a parameter, `{"name": "huber", "d": 2}`; or a `Loss`.
         nonnegative: True, or a list of the modes to keep at 0 or above. By default, only where the loss needs it.
-        ridge: the strength of the penalty on squares, for all modes or as `{mode: strength}`. By default 0.
-        l1: the same for absolute values. It makes factors sparse.
+        ridge: the strength of the penalty on squares, for all modes or as `{mode: strength}`. By default it is
+            chosen on held-out cells where cells are missing or tensors are coupled. 0 is the plain fit.
+        prior: the events added to each row of a nonnegative model. By default it is chosen on held-out cells where
+            counts are sparse or missing. 0 is plain maximum likelihood.
+        l1: like `ridge`, for absolute values; by default 0. It makes factors sparse.
         constraints: for each mode, a constraint or a list of them: "nonnegative", `{"ridge": 0.1}`, `{"l1": 0.1}`, a
             `Constraint`, or "fixed", which keeps the factor that `init` gives.
-        init: "marginals" (the default) or "random"; a `Model` or a saved one's path; a pyttb or TensorLy model; or
-            matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
+        init: "mixed" (the default), "marginals" or "random"; a `Model` or a saved one's path; a pyttb or TensorLy
+            model; or matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
         starts: how many starts race. By default 8 for small tensors and 3 for large ones, or 1 from a given model.
         seed: one seed gives the same starts on any number of processes. By default 0.
         modes: the modes' names, which are "mode0", "mode1", ... by default. For a table, a mapping from names to
@@ -79,7 +83,7 @@ def fit(
         method: "lbfgs", "gauss_newton", "als", "adam" or "sgd". By default it is chosen for the problem.
         max_iterations: the most iterations for each start. By default 500.
         tolerance: the relative progress at which to stop. By default 1e-6.
-        backend: "cpu", "gpu", or "numpy", the slow reference. By default, a GPU if there is one.
+        backend: "cpu", "gpu", or "numpy", the slow reference. By default "cpu".
         dtype: "float64" (the default), or "float32", which halves the factors' memory.
         output: a file to save the model in. Checkpoints are written beside it. By default nothing is written.
         overwrite: whether the `output` may replace a file.

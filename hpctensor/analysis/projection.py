@@ -66,7 +66,7 @@ def project(
     model = model.gathered()
     for name, source in config.tensors.items():
         check_signs(model, name, source.loss, [model.factors[each].whole() for each in model.modes[name]])
-    structure, factors, scale = _with_others_fixed(model, config, mode, backend, comm)
+    structure, factors, to_units = _with_others_fixed(model, config, mode, backend, comm)
     n = structure.names.index(mode)
     factors[mode] = np.broadcast_to(factors[mode].mean(axis=0), (len(dataset.labels[mode]), model.rank))
 
@@ -80,7 +80,7 @@ def project(
         check_memory(config, dataset, backend, comm)
         objective = build_objective(config, structure, dataset, backend, comm)
         run, layout = solve(config, objective, Driver(observer), start).descent, objective.layout
-        rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[first:] / scale
+        rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[first:] @ to_units
     left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
     return Projection(mode, dataset.labels[mode][first:], rows, str(run.status), left_out)
 
@@ -88,7 +88,7 @@ def project(
 def _with_others_fixed(
     model: Ktensors, config: Config, mode: str, backend: Backend, comm: Communicator
 ) -> tuple[Structure, dict[str, np.ndarray], np.ndarray]:
-    """The structure of the tensors that have new data; the factors as they were fitted; and the scale of the free one.
+    """The structure of the tensors that have new data; the factors as they were fitted; and the way to unit columns.
 
     The free factor's penalties keep the strengths that the whole model gave them, which new rows do not change.
     """
@@ -107,8 +107,11 @@ def _with_others_fixed(
     factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
     factors[mode] = Factor(mode, tuple(kept), any(source.loss.nonnegative for source in config.tensors.values()))
     structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors)
-    scale = (wholes[n] * model.factors[mode].whole()).sum(axis=0)
-    return structure, dict(zip(whole.names, wholes, strict=True)), np.where(scale == 0, 1, scale)
+    return (
+        structure,
+        dict(zip(whole.names, wholes, strict=True)),
+        comm.broadcast(np.linalg.pinv(model.scales_for(whole)[n])),
+    )
 
 
 def _checked_mode(model: Ktensors, mode: str | None) -> str:

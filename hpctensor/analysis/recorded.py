@@ -43,10 +43,14 @@ def recorded_keys(model: Ktensors) -> dict[str, Any]:
     }
     if not model.labels_as_written:
         tensors = {name: _migrated(own) if isinstance(own["modes"], dict) else own for name, own in tensors.items()}
-    kept = {key: keys[key] for key in ("seed", "nonnegative", "ridge", "l1", "constraints") if key in keys}
+    kept = {
+        key: keys[key]
+        for key in ("seed", "nonnegative", "ridge", "shrink", "prior", "l1", "constraints")
+        if key in keys
+    }
     # The machine at hand need not have a GPU.
     backend = "numpy" if keys.get("backend") == "numpy" else "auto"
-    return {"rank": model.rank, "backend": backend, **kept, "tensors": tensors}
+    return {"rank": model.rank, "backend": backend, "ridge": 0.0, "prior": 0.0, **kept, "tensors": tensors}
 
 
 def _migrated(keys: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def config_for(
     for name, kind in kinds.items():
         if kind == "own" and not config.tensors[name].path:
             raise InputError(f"The model does not record a file for tensor {name}. Give its data.")
-    return config
+    return config.plain()
 
 
 def check_signs(model: Ktensors, tensor: str, loss: Loss, factors: list[np.ndarray]) -> None:

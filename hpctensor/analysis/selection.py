@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hpctensor.analysis.holdout import Scorer, hold_out
 from hpctensor.analysis.recommendation import AGREEMENT, RankSelection, RankTrial, recommend
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
@@ -14,10 +14,11 @@ from hpctensor.cp.congruence import flaws, match_score
 from hpctensor.cp.ktensor import Components
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
-from hpctensor.fitting.problem import build_objective, structure_of
+from hpctensor.fitting.problem import reconfigured, structure_of
 from hpctensor.fitting.race import solve
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.result import components_of
+from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.solvers import resolve
@@ -56,24 +57,22 @@ def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Ob
         observer(Progress("reading"))
         dataset = read_dataset(config.tensors, comm, threads)
         check_memory(config, dataset, backend, comm)
-        held = [
-            hold_out(
-                tensor,
-                [len(dataset.labels[mode]) for mode in tensor.modes],
-                config.tensors[tensor.name].loss,
-                derive_key(config.seed, t, 1, 1),
-                comm,
-            )
-            for t, tensor in enumerate(dataset.tensors)
-        ]
         modes = dataset.modes
-        structure = structure_of(config, modes)
-        for factor in (factor for factor in structure.factors if factor.is_fixed):
+        for factor in (factor for factor in structure_of(config, modes).factors if factor.is_fixed):
             raise InputError(f"constraints.{factor.name}: a fixed factor has one rank. Remove it, to try several.")
-        objective = build_objective(config, structure, dataset, backend, comm)
-        # Settled at the highest rank, so that every rank has the same solver.
+        needs = needs_of(config, dataset, comm)
+        objective, scorer = validation_data(config, needs, dataset, backend, comm, solver=config.solver)
+        del dataset
+        for term, count in zip(objective.terms, scorer.counts, strict=True):
+            if not count:
+                values = f"only {term.data.stats.listed} values, too few to hold some out"
+                raise InputError(f"Tensor {term.data.name} has {values}. Bring more data.")
+        # The penalties and the solver are settled at the highest rank, so that every rank has the same.
+        found = Validation(config, needs, objective, scorer, Driver(observer)).settle(None) if needs else None
+        config = with_keys(config, found)
+        objective = reconfigured(objective, config)
         config = config.model_copy(update={"solver": resolve(config.solver, objective, config.rank)})
-        scorer = Scorer(objective, held)
+        weights = np.array([term.weight for term in objective.terms])
 
         def fit(rank: int, number: int) -> _Fit:
             stage = f"rank {rank}, fit {number}"
@@ -91,11 +90,17 @@ def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Ob
                 if (agreement := match_score(fits[0].components, fits[1].components)) >= AGREEMENT:
                     break
             run, best = fits[0].run, fits[0].components
-            batches.append(scorer.held_out(run, {m: rows.whole() for m, rows in best.factors.items()}, best.weights))
-            held_out, training, found = float(batches[-1].sum()), scorer.training(run), flaws(best, modes)
-            trials.append(RankTrial(rank, held_out, training, agreement, number, str(run.status), **found))
-    counts = {name: each.count for name, each in zip(modes, held, strict=True)}
-    return comm.broadcast(recommend(trials, batches, scorer.loss_of_mean, counts))
+            score = scorer.score(objective, run)
+            batches.append(weights @ score.batches / (weights @ score.of_baseline))
+            excess = max(objective.weighted(run.losses) - objective.floor, 0.0)
+            training = excess / objective.weighted([term.scales.spread for term in objective.terms])
+            trials.append(
+                RankTrial(
+                    rank, float(batches[-1].sum()), training, agreement, number, str(run.status), **flaws(best, modes)
+                )
+            )
+    loss_of_mean = float(weights @ score.of_mean / (weights @ score.of_baseline))
+    return comm.broadcast(recommend(trials, batches, loss_of_mean, dict(zip(modes, scorer.counts, strict=True))))
 
 
 def _for_trials(config: Config, rank: int) -> Config:

@@ -25,6 +25,9 @@ def summary_text(summary: dict[str, Any]) -> str:
     lines, kind = [], f" ({summary['stream']['losses']})" if "stream" in summary else ""
     for name, tensor in summary["tensors"].items():
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]
+        if "held_out" in tensor:
+            shares = f"{tensor['unexplained']:.4g} of the fitted cells, {tensor['held_out']:.4g} of held-out ones"
+            lines += [f"  left unexplained: {shares}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"])]
     lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
@@ -79,10 +82,16 @@ def _cells(cells: list[dict[str, Any]]) -> str:
 
 def _solver_lines(summary: dict[str, Any]) -> list[str]:
     lines, solver = [], summary["solver"]
-    if vanished := summary.get("vanished"):
-        lines += [
-            f"{vanished} of {summary['rank']} components are zero. Lower ridge, l1 or the rank, or raise the weights."
-        ]
+    lines += [f"Warning: {warning['message']}" for warning in summary.get("warnings", [])]
+    settings = summary.get("penalties", {}) | {
+        f"{key} of {name}": value
+        for name, own in summary["tensors"].items()
+        for key, value in own.get("loss_parameters", {}).items()
+    }
+    if len(summary["tensors"]) > 1:
+        settings["weights"] = {name: own["weight"] for name, own in summary["tensors"].items()}
+    if settings:
+        lines += ["Settings: " + "; ".join(f"{key} {_numbers(value)}" for key, value in settings.items()) + "."]
     if summary["svd_form"]:
         lines += ["Matrices alone have no unique answer, so the components are in SVD form."]
     choices = ", ".join(f"{key} {value}" for key, value in solver.items() if key not in ("method", "max_iterations"))
@@ -93,6 +102,12 @@ def _solver_lines(summary: dict[str, Any]) -> list[str]:
         f"{_REASONS[summary['status']].format(**summary)}{starts}. Objective {summary['objective']:.8g}.",
         f"Solver: {solver['method']} ({choices}); {summary['passes']:.0f} passes over the nonzeros.",
     ]
+
+
+def _numbers(setting: float | dict[str, float]) -> str:
+    if isinstance(setting, dict):
+        return ", ".join(f"{number:.3g} ({name})" for name, number in setting.items())
+    return f"{setting:.3g}"
 
 
 def _stream_lines(stream: dict[str, Any]) -> list[str]:
@@ -163,7 +178,9 @@ def _component_lines(components: list[dict[str, Any]]) -> list[str]:
         lines += [f"Component {number} ({component['share']:.1%})"]
         for mode, labels in component["top"].items():
             separator = "; " if any("," in str(label) for label in labels) else ", "
-            lines += [f"  {mode:{width}}  {separator.join(map(str, labels))}"]
+            signs = component.get("signs", {}).get(mode, [1] * len(labels))
+            signed = [f"{label}{' (-)' * (sign < 0)}" for label, sign in zip(labels, signs, strict=True)]
+            lines += [f"  {mode:{width}}  {separator.join(signed)}"]
     hidden = len(components) - _MOST_COMPONENTS_SHOWN
     return lines + ([f"... and {hidden} more, which --json lists."] if hidden > 0 else [])
 

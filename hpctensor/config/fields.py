@@ -18,7 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from hpctensor.options import Count, Positive, Strength
+from hpctensor.options import Count, Strength
 from hpctensor.times import MONTHS, SECONDS, counted_in, in_largest_unit, read_time
 
 _WIDEST = 10**12  # seconds; more would overflow a count of microseconds
@@ -142,7 +142,6 @@ Point = Annotated[float | datetime, BeforeValidator(_read_point, json_schema_inp
 Width = Annotated[float | str, BeforeValidator(_read_width)]
 Strengths = Annotated[Strength | dict[str, Strength], expecting("a number of 0 or more, or {mode: number}")]
 AutoCount = Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")]
-AutoPositive = Annotated[Literal["auto"] | Positive, expecting("auto or a number above 0")]
 Duration = Annotated[float, PlainValidator(_read_duration, json_schema_input_type=str)]
 AutoDuration = Annotated[
     Any, PlainValidator(lambda given: given if given == "auto" else _read_duration(given), json_schema_input_type=str)

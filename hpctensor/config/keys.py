@@ -5,19 +5,21 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hpctensor.config.fields import AutoCount, AutoDuration, AutoPositive, Duration, Name, Strengths, expecting
+from hpctensor.config.fields import AutoCount, AutoDuration, Duration, Name, Strengths, expecting
 from hpctensor.config.sources import Source
 from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import ConstraintList, Init, LossValue
 from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.objective.losses import Gaussian
-from hpctensor.options import Count, Keys, Number, Word
+from hpctensor.options import Count, Keys, Number, Positive, Word
 from hpctensor.parallel.ownership import Route
 from hpctensor.solvers import SolverConfig
 from hpctensor.tensor import mode_of
 
 MAX_RANK = 1024
+
+AutoStrengths = Annotated[Literal["auto"] | Strengths, expecting("auto, a number of 0 or more, or {mode: number}")]
 
 
 class CheckpointConfig(Keys):
@@ -29,8 +31,9 @@ class CheckpointConfig(Keys):
 
 class TensorConfig(Source):
     loss: LossValue = Field(default=Gaussian(), description="How a cell's misfit is measured.")
-    weight: AutoPositive = Field(
-        default="auto", description="The tensor's weight in the objective. auto gives each tensor an equal say."
+    weight: Annotated[Literal["auto", "equal"] | Positive, expecting("auto, equal or a number above 0")] = Field(
+        default="auto",
+        description="The tensor's weight in the objective. auto goes by likelihood, and equal gives each an equal say.",
     )
 
 
@@ -42,7 +45,7 @@ class Config(Keys):
     output: Path | None = Field(default=None, description="The model file to write.")
     backend: Annotated[Literal["auto", "cpu", "gpu", "numpy"], Word] = Field(
         default="auto",
-        description="Where to compute. auto takes a GPU if there is one, and numpy is the slow reference.",
+        description="Where to compute. auto is the CPU, and numpy is the slow reference.",
     )
     dtype: Annotated[Literal["float64", "float32"], Word] = Field(
         default="float64", description="The factors' precision. float32 halves their memory."
@@ -50,8 +53,17 @@ class Config(Keys):
     nonnegative: Annotated[bool | list[str], expecting("true, false or a list of modes")] = Field(
         default=False, description="Whether factors are kept at 0 or above: for all modes, or for those listed."
     )
-    ridge: Strengths = Field(
-        default=0.0, description="The strength of the penalty on squares: one number, or one for each mode."
+    ridge: AutoStrengths = Field(
+        default="auto",
+        description="The strength of the penalty on squares, for all modes or for each. auto goes by held-out cells.",
+    )
+    shrink: Strengths = Field(
+        default=0.0,
+        description="The same for squares about each column's mean. ridge: auto sets it where cells are missing.",
+    )
+    prior: AutoStrengths = Field(
+        default="auto",
+        description="The events that a nonnegative model adds to each row, for all modes or for each. 0 is plain.",
     )
     l1: Strengths = Field(
         default=0.0, description="The strength of the penalty on absolute values: one number, or one for each mode."
@@ -97,6 +109,19 @@ class Config(Keys):
     @property
     def inputs(self) -> list[Path]:
         return [path for tensor in self.tensors.values() for path in tensor.inputs]
+
+    def plain(self, starts: bool = True) -> "Config":
+        """The keys of a fit that needs no held-out cells: no penalty is added, and each tensor has an equal say."""
+        tensors = {
+            name: keys.model_copy(
+                update={"weight": "equal" if keys.weight == "auto" else keys.weight, "loss": keys.loss.settled()}
+            )
+            for name, keys in self.tensors.items()
+        }
+        plain = {"ridge": 0.0, "prior": 0.0} | ({"init": "marginals"} if starts else {})
+        return self.model_copy(
+            update={key: value for key, value in plain.items() if getattr(self, key) == "auto"} | {"tensors": tensors}
+        )
 
     def to_yaml(self) -> str:
         """Without the keys that belong to one job, and not to its result."""

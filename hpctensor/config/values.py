@@ -44,6 +44,7 @@ def _read_loss(given: Any) -> Loss:
     if name not in LOSSES:
         raise ValueError(f"{given!r} is not a loss. Choose from {', '.join(LOSSES)}, or write {{name: huber, d: 2}}")
     known = [field.name for field in dataclasses.fields(LOSSES[name])] if dataclasses.is_dataclass(LOSSES[name]) else []
+    parameters = {key: n for key, n in parameters.items() if not (key in known and name != "beta" and n == "auto")}
     for key, number in parameters.items():
         if key not in known or isinstance(number, bool) or not isinstance(number, Real) or not math.isfinite(number):
             raise ValueError(f"{name} takes {f'one parameter, the number {known[0]}' if known else 'no parameter'}")
@@ -53,7 +54,7 @@ def _read_loss(given: Any) -> Loss:
 def _write_loss(loss: Loss) -> Any:
     if type(loss) not in LOSSES.values():
         return type(loss).__name__
-    return {"name": loss.name, **dataclasses.asdict(loss)} if dataclasses.is_dataclass(loss) else loss.name
+    return {"name": loss.name, **loss.parameters} if loss.parameters and not loss.is_open else loss.name
 
 
 def _read_constraint(given: Any) -> Constraint:
@@ -109,14 +110,16 @@ class Matrices:
         return {mode: matrix for mode, matrix in zip(modes, self.given, strict=True) if matrix is not None}
 
 
-KINDS_OF_START = "auto", "marginals", "random"
+KINDS_OF_START = "auto", "mixed", "marginals", "random"
 
 
 def _read_init(given: Any, info: ValidationInfo) -> str | Path | Ktensors | Matrices:
     if isinstance(given, Ktensors | Matrices):
         return given
     if not isinstance(given, str | os.PathLike) or not str(given).strip():
-        raise ValueError("give auto, marginals, random, the path of a saved model, or in Python a model or matrices")
+        raise ValueError(
+            "give auto, mixed, marginals, random, the path of a saved model, or in Python a model or matrices"
+        )
     if (word := str(given).strip().lower()) in KINDS_OF_START:
         return word
     return (Path((info.context or {}).get("folder", ".")) / Path(given).expanduser()).absolute()

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpctensor.cp.ktensor import Components
 
-_CANCELLING, _DUPLICATED, _EMPTY = -0.8, 0.98, 1e-12
+_CANCELLING, _DUPLICATED, _EMPTY = -0.8, 0.98, 1e-8
 
 
 def match_score(one: Components, other: Components) -> float:
@@ -18,9 +18,13 @@ def match_score(one: Components, other: Components) -> float:
 
 
 def flaws(fit: Components, modes: dict[str, tuple[str, ...]]) -> dict[str, list]:
-    """The signs of a rank that is too high, with components numbered from 1. Collective."""
-    cosines, is_empty = _cosines(fit, fit), fit.shares < _EMPTY
-    overlaps = [np.outer(w, w) * np.prod([cosines[m] for m in modes[name]], axis=0) for name, w in fit.weights.items()]
+    """The signs of a rank that is too high for these tensors, with components numbered from 1. Collective."""
+    cosines = {mode: table for mode, table in _cosines(fit, fit).items() if any(mode in own for own in modes.values())}
+    is_empty = np.mean([fit.tensor_shares[name] for name in modes], axis=0) < _EMPTY
+    overlaps = [
+        np.outer(fit.weights[name], fit.weights[name]) * np.prod([cosines[mode] for mode in own], axis=0)
+        for name, own in modes.items()
+    ]
     overlap = np.sum([each / max(each.sum(), 1e-300) for each in overlaps], axis=0)
     norms = np.sqrt(np.where(is_empty, np.inf, overlap.diagonal()))
     congruence = overlap / np.outer(norms, norms)

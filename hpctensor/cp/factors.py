@@ -1,5 +1,6 @@
 """The factors as one buffer on each process, which holds the rows that it owns; and their moments."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,6 +74,12 @@ class Layout:
     def row_counts(self) -> list[int]:
         """For each factor, the rows that are part of the problem, over all processes."""
         return self.comm.sum([len(each.owned) for each in self.ownership]).tolist()
+
+    def with_constraints_of(self, structure: Structure) -> "Layout":
+        """The same rows, for the same factors under other penalties."""
+        layout = copy.copy(self)
+        layout.structure, layout.factors = structure, structure.factors
+        return layout
 
     def scatter(self, wholes: Sequence[np.ndarray]) -> Array:
         """The buffer, from whole factors on the host."""

@@ -62,6 +62,9 @@ class FittedTensor:
     standardization: Standardization | None = None
     totals: np.ndarray | None = None
     """The sum of its values in each row of the model's time mode, where that is known. NaN is a row that it lacks."""
+    shares: np.ndarray | None = None
+    """Each component's part of what was observed, if that was stored."""
+    loss_parameters: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,16 @@ class Ktensors:
     stream: dict[str, np.ndarray] = field(default_factory=dict)
     """After a stream, series with an entry for each row of the streamed mode."""
     scales: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each factor of the structure, what its unit columns were multiplied by in the fit, if that is known."""
+    """For each factor of the structure, what its unit columns were multiplied by in the fit, if that is known.
+
+    It is a vector, or a matrix where the factor has been turned to SVD form since.
+    """
     tensors: dict[str, FittedTensor] = field(default_factory=dict)
     time: TimeAxis | None = None
     labels_as_written: bool = True
     """False for a model from when a table's labels became numbers wherever they could, as 3.10 did 3.1."""
+    warnings: tuple[dict[str, str], ...] = ()
+    """Why the fit should not be trusted: a `kind`, a `tensor` and a `message` for each doubt."""
 
     @property
     def rank(self) -> int:
@@ -102,28 +110,43 @@ class Ktensors:
         """Where nothing is recorded, the tensor is taken to have covered every row."""
         return self.tensors.get(tensor) or FittedTensor(tuple(range(len(self.labels[m])) for m in self.modes[tensor]))
 
+    def shares_of(self, tensor: str) -> np.ndarray:
+        """Each component's part of what was observed. Where that was not stored, its part of the squared weights."""
+        stored, squares = self.fitted_to(tensor).shares, np.square(self.weights[tensor], dtype=float)
+        return squares / max(squares.sum(), 1e-300) if stored is None else stored
+
     def gathered(self) -> "Ktensors":
         """The model with whole factors on every process. Collective."""
         return replace(self, factors={mode: LocalRows(factor.whole()) for mode, factor in self.factors.items()})
 
-    def stored_scales(self, structure: Structure) -> np.ndarray | None:
-        """The `scales` of the structure's factors, if they are known and suit it."""
-        stored = np.array([self.scales.get(name, np.zeros(self.rank)) for name in structure.names])
-        is_signed = np.array([[not factor.nonnegative] for factor in structure.factors])
-        return stored if set(self.scales) == set(structure.names) and (is_signed | (stored >= 0)).all() else None
+    def stored_scales(self, structure: Structure) -> list[np.ndarray] | None:
+        """The `scales` of the structure's factors as matrices, if they are known and suit it."""
+        if set(self.scales) != set(structure.names):
+            return None
+        stored = [own if own.ndim == 2 else np.diag(own) for own in map(self.scales.__getitem__, structure.names)]
+        suit = all(not f.nonnegative or (own >= 0).all() for f, own in zip(structure.factors, stored, strict=True))
+        return stored if suit else None
 
     def as_fitted(self, structure: Structure) -> list[np.ndarray]:
         """The structure's factors with the weights shared among them, as the fit left them. Collective."""
-        units = [
+        return [unit @ scale for unit, scale in zip(self._units(structure), self.scales_for(structure), strict=True)]
+
+    def scales_for(self, structure: Structure) -> list[np.ndarray]:
+        """For each factor, the matrix that takes its unit columns to those of `as_fitted`. Collective."""
+        if stored := self.stored_scales(structure):
+            return stored
+        weights = np.array([self.weights[tensor] for tensor in structure.tensors])
+        sizes = np.maximum(abs(weights), 1e-12 * abs(weights).max(axis=1, keepdims=True) + 1e-300)
+        scales = structure.balanced(np.log(sizes)) * structure.signs(weights < 0)
+        if structure.is_penalised:
+            scales = cheapest_scales(structure, self._units(structure), scales)
+        return list(map(np.diag, scales))
+
+    def _units(self, structure: Structure) -> list[np.ndarray]:
+        return [
             np.ones((1, self.rank)) if factor.is_weights else self.factors[mode_of(factor.name)].whole().astype(float)
             for factor in structure.factors
         ]
-        if (scales := self.stored_scales(structure)) is None:
-            weights = np.array([self.weights[tensor] for tensor in structure.tensors])
-            sizes = np.maximum(abs(weights), 1e-12 * abs(weights).max(axis=1, keepdims=True) + 1e-300)
-            scales = structure.balanced(np.log(sizes)) * structure.signs(weights < 0)
-            scales = cheapest_scales(structure, units, scales) if structure.is_penalised else scales
-        return [unit * scale for unit, scale in zip(units, scales, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -135,12 +158,20 @@ class Components:
     scales: dict[str, np.ndarray]
     order: np.ndarray
     """For each component, its place before they were sorted."""
-    shares: np.ndarray
-    """Each component's part of the squared weights, averaged over the tensors."""
+    tensor_shares: dict[str, np.ndarray]
+    """Each component's part of what was observed of each tensor."""
+
+    @property
+    def shares(self) -> np.ndarray:
+        return np.mean(list(self.tensor_shares.values()), axis=0)
 
 
-def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Components:
-    """Collective."""
+def standard_form(structure: Structure, factors: Sequence[SpreadRows], sizes: np.ndarray | None = None) -> Components:
+    """Collective.
+
+    `sizes` are the sums, over each tensor's observed cells, of each component: of its values where the model has to be
+    positive, and else of their squares. By default every cell is taken as observed.
+    """
     comm = factors[0].comm
     own = [
         [np.einsum("ir,ir->r", f.rows, f.rows, dtype=float), np.einsum("ir->r", f.rows, dtype=float)] for f in factors
@@ -154,8 +185,13 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
         if turnable := [n for n in signed if structure.is_private(n) and not structure.factors[n].is_fixed]:
             scales[turnable[-1]] *= np.where(scales[list(modes)].prod(axis=0) < 0, -1, 1)
     weights = np.array([scales[list(modes)].prod(axis=0) for modes in structure.modes])
-    shares = (weights**2 / np.maximum((weights**2).sum(axis=1, keepdims=True), 1e-300)).mean(axis=0)
-    order = np.argsort(-shares, kind="stable")
+    if sizes is None:
+        positive = [all(structure.factors[n].positive for n in modes) for modes in structure.modes]
+        sizes = np.array(
+            [(sums if own else squares)[list(m)].prod(axis=0) for m, own in zip(structure.modes, positive, strict=True)]
+        )
+    shares = sizes / np.maximum(sizes.sum(axis=1, keepdims=True), 1e-300)
+    order = np.argsort(-shares.mean(axis=0), kind="stable")
     units = {
         factor.name: replace(own, rows=own.rows[:, order] / np.where(scale == 0, 1, scale).astype(own.rows.dtype))
         for factor, own, scale in zip(structure.factors, factors, scales[:, order], strict=True)
@@ -166,7 +202,7 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows]) -> Compon
         weights=dict(zip(structure.tensors, weights[:, order], strict=True)),
         scales=dict(zip(structure.names, scales[:, order], strict=True)),
         order=order,
-        shares=shares[order],
+        tensor_shares=dict(zip(structure.tensors, shares[:, order], strict=True)),
     )
 
 

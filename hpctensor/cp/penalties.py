@@ -7,7 +7,6 @@ scale were shared equally among the penalised ones. Where every mode has a penal
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -33,13 +32,19 @@ def penalty(moments: Moments) -> Penalty:
     layout = moments.layout
     if not layout.structure.is_penalised:
         return Penalty(0.0, [factor.constraints for factor in layout.factors])
-    sums = np.array([moments.of(n)[-1] for n in range(len(layout.factors))])
-    costs = _pooled(layout.structure, moments.costs, sums, layout.row_counts)
-    weighed = layout.comm.broadcast(weigh(layout.structure, moments.squared_norms(), costs))
-    return scaled_constraints(layout.structure, *weighed, layout.backend, sums / np.array(layout.row_counts)[:, None])
+    weighed = layout.comm.broadcast(weigh(layout.structure, moments.squared_norms(), pooled_costs(moments)))
+    means = np.array([moments.of(n)[-1] / count for n, count in enumerate(layout.row_counts)])
+    return scaled_constraints(layout.structure, *weighed, layout.backend, means)
 
 
-def _pooled(structure: Structure, costs: Costs, sums: Any, row_counts: Sequence[int]) -> Costs:
+def pooled_costs(moments: Moments) -> Costs:
+    """The plain value of each penalty on each column."""
+    layout = moments.layout
+    sums = [moments.of(n)[-1] for n in range(len(layout.factors))]
+    return _pooled(layout.structure, moments.costs, sums, layout.row_counts)
+
+
+def _pooled(structure: Structure, costs: Costs, sums: Sequence[np.ndarray], row_counts: Sequence[int]) -> Costs:
     return [
         [each.pooled(cost, sums[n], row_counts[n]) for each, cost in zip(factor.penalties, costs[n], strict=True)]
         for n, factor in enumerate(structure.factors)

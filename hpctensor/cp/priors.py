@@ -59,7 +59,7 @@ class PseudoEvents(_AboutMean):
     def value(self, rows: Array) -> Array:
         share = self.strength / rows.shape[1]
         if self.mean is None:
-            return -share * column_sums(np.log(rows.astype(float) + 1e-300))
+            return -share * column_sums(np.log(abs(rows.astype(float)) + 1e-300))
         ratios = _above_zero(rows) / _above_zero(self.mean)
         return share * column_sums(ratios - np.log(ratios) - 1)
 

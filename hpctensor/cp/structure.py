@@ -75,12 +75,15 @@ class Factor:
     @cached_property
     def keeps_empty_rows(self) -> bool:
         """Whether a row with no data may be anything but zero."""
-        is_held = self.fixes_scale or self.is_undivided or any(each.is_about_mean for each in self.constraints)
-        return is_held and not self.source
+        return (self.fixes_scale or self.is_undivided) and not self.source
 
     @cached_property
     def penalties(self) -> list[Constraint]:
         return [constraint for constraint in self.constraints if constraint.is_penalty]
+
+    @property
+    def is_about_mean(self) -> bool:
+        return any(constraint.is_about_mean for constraint in self.constraints)
 
     @cached_property
     def sqrt_parametrized(self) -> bool:

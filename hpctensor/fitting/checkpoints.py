@@ -31,15 +31,29 @@ _FREE_KEYS = {"output", "backend", "exchange", "checkpoint", "time_limit", "tens
 
 
 def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False) -> dict[str, Any] | None:
-    """The record of the checkpoint to resume, if there is one. Other settings are refused at once. Collective."""
+    """The record of the checkpoint to resume, if there is one. Other settings are refused at once. Collective.
+
+    That of a plain fit goes on as one: `config` is then changed, in the keys that are `auto`, to be that fit's.
+    """
     path = config.checkpoint_path
     with comm.agreement():
         record = read_record(path) if comm.is_root and path and path.exists() else None
-        if path and record:
-            refuse_checkpoint(
-                path, "other settings", settings_difference(record["settings"], settings_of(config, streaming))
-            )
-    return comm.broadcast(record)
+    if path and (record := comm.broadcast(record)):
+        stored = _migrated_settings(record["settings"])
+        if not settings_difference(stored, settings_of(plain := config.plain(), streaming)):
+            vars(config).update(vars(plain))
+        refuse_checkpoint(path, "other settings", settings_difference(stored, settings_of(config, streaming)))
+    return record
+
+
+def _migrated_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Before there was a `prior`, every fit was plain, and `auto` meant equal weights and starts from the marginals."""
+    if any(key.partition(".")[0] == "prior" for key in stored):
+        return stored
+    renamed = {key: "equal" for key, value in stored.items() if key.endswith(".weight") and value == "auto"}
+    return (
+        stored | renamed | {"prior": 0.0, "shrink": 0.0} | ({"init": "marginals"} if stored["init"] == "auto" else {})
+    )
 
 
 class Checkpointer:

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,21 @@ from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.cp.ktensor import Components, Ktensors, TimeAxis
 from hpctensor.fitting.checkpoints import Checkpointer
+from hpctensor.fitting.diagnostics import warnings_of
 from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
-from hpctensor.fitting.problem import build_objective, structure_of
-from hpctensor.fitting.race import solve
+from hpctensor.fitting.problem import build_objective, reconfigured, structure_of, with_weights
+from hpctensor.fitting.race import solve, with_exact_zeros
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form, row_totals, time_axis
-from hpctensor.fitting.starts import given_start
+from hpctensor.fitting.starts import GivenStart, given_start
 from hpctensor.fitting.supervision import StopRequests
+from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
 from hpctensor.io.dataset import read_dataset
-from hpctensor.objective.objective import Objective
+from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset
+
+_VALIDATED = "validated"
 
 
 def run_fit(
@@ -48,34 +53,60 @@ def fit_dataset(
     seconds_reading: float = 0.0,
 ) -> tuple[Ktensors, Config]:
     """The model, and the keys of the search that found it. It uses up the dataset's chunks. Collective."""
-    read = time.perf_counter()
-    structure = structure_of(config, dataset.modes)
     check_memory(config, dataset, backend, comm)
-    given = given_start(config.init, config.rank, structure, dataset, comm)
+    given = given_start(config.init, config.rank, structure_of(config, dataset.modes), dataset, comm)
+    began, work = time.perf_counter(), Work()
+
+    def driver_of(objective: Objective, record: dict | None, findings: dict[str, Any]) -> Driver:
+        checkpointer = Checkpointer(asked, objective, dataset.labels, stops)
+        if record:
+            observer(Progress(f"resuming from {asked.checkpoint_path}"))
+        journal = checkpointer.resume(record)
+        journal.findings |= findings
+        return Driver(observer, journal, checkpointer.supervise)
+
+    asked = config
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
     with threadpool_limits(1, "blas"):
+        found = record and record["findings"].get(_VALIDATED)
+        if not found and (needs := needs_of(config, dataset, comm)):
+            observer(Progress("holding out cells"))
+            objective, scorer = validation_data(config, needs, dataset, backend, comm)
+            objective = replace(objective, work=work)
+            driver = driver_of(objective, record, {})
+            validation = Validation(config, needs, objective, scorer, driver)
+            with stops.listening(signal.SIGINT):
+                found = validation.settle(given)
+            given = GivenStart.of(validation.components()) if driver.hurried else given
+            record = None
+            del objective, scorer, driver, validation
+        config, validated = with_keys(config, found or None), time.perf_counter()
         observer(Progress("distributing"))
-        objective = build_objective(config, structure, dataset, backend, comm)
-        checkpointer = Checkpointer(config, objective, dataset.labels, stops)
-        if record:
-            observer(Progress(f"resuming from {config.checkpoint_path}"))
-        driver = Driver(observer, checkpointer.resume(record), checkpointer.supervise)
+        structure = structure_of(config, dataset.modes)
+        objective = replace(build_objective(config, structure, dataset, backend, comm), work=work)
+        if config.prior and any(keys.weight == "equal" for keys in config.tensors.values()):
+            objective = reconfigured(objective, with_weights(config, [term.weight for term in objective.terms]))
+        driver = driver_of(objective, record, {_VALIDATED: found} if found else {})
         ready, waited = time.perf_counter(), comm.seconds
         with stops.listening(signal.SIGINT):
             solution = solve(config, objective, driver, given)
+        run = with_exact_zeros(objective, solution.descent)
         solving, communicating = time.perf_counter() - ready, comm.seconds - waited
-        run = solution.descent
         components = components_of(objective, run.x)
+        held_out = found["held_out"] if found else {}
+        time_mode = axis.mode if (axis := time_axis(config, is_streamed=False)) else None
+        warnings = warnings_of(objective, components, run.losses, held_out, dataset, time_mode)
 
     phases = {
         "reading": seconds_reading,
-        "distributing": ready - read,
+        **({"validating": validated - began} if found else {}),
+        "distributing": ready - (validated if found else began),
         "computing": solving - communicating,
         "communicating": communicating,
     }
     routes = {mode: each.route for mode, each in zip(structure.names, objective.layout.ownership, strict=True)}
     exchange = {mode: routes[mode] for mode in structure.names if mode in dataset.labels}
-    init = "marginals" if config.init == "auto" else config.init
+    init = "mixed" if config.init == "auto" else config.init
     config = config.model_copy(
         update={"init": init, "starts": solution.starts, "exchange": exchange, "solver": solution.settings}
     )
@@ -87,6 +118,8 @@ def fit_dataset(
         "solver": solution.settings.model_dump(exclude_none=True),
         "vanished": _count_vanished(objective, components),
         "svd_form": has_svd_form(objective),
+        "warnings": warnings,
+        "penalties": {key: value for key in ("ridge", "shrink", "prior", "l1") if (value := getattr(config, key))},
         "overlaps": dataset.overlaps,
         "exchange": exchange,
         "seconds": dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True)),
@@ -95,11 +128,13 @@ def fit_dataset(
     }
     status = "interrupted" if driver.hurried else str(run.status)
     history = dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True))
-    tensors = _tensor_results(objective, run, dataset, time_axis(config))
+    tensors = _tensor_results(objective, run, dataset, time_axis(config), held_out)
     return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts), config
 
 
-def _tensor_results(objective: Objective, run: Descent, dataset: Dataset, time: TimeAxis | None) -> list[TensorResult]:
+def _tensor_results(
+    objective: Objective, run: Descent, dataset: Dataset, time: TimeAxis | None, held_out: dict[str, Any]
+) -> list[TensorResult]:
     results: list[TensorResult] = []
     for tensor, term, loss in zip(dataset.tensors, objective.terms, run.losses, strict=True):
         facts: dict[str, Any] = {
@@ -107,6 +142,10 @@ def _tensor_results(objective: Objective, run: Descent, dataset: Dataset, time: 
             "grid": list(term.data.grid[: len(tensor.modes)]),
             "imbalance": term.data.stats.imbalance,
         }
+        if tensor.name in held_out:
+            facts["held_out"] = held_out[tensor.name]["loss"]
+            facts["unexplained"] = max(loss - term.scales.floor, 0) / term.scales.spread
+        facts |= {"loss_parameters": term.loss.parameters} if term.loss.parameters else {}
         if term.loss.zero_sum != "squares":
             facts["deviance_explained"] = 1 - (loss - term.scales.floor) / term.scales.spread
         results.append(

@@ -1,5 +1,6 @@
 """From keys to a structure, and from that and the data to an objective."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,18 @@ from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Constraint, Nonnegative, Ridge
 from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
-from hpctensor.cp.structure import Factor, Structure
+from hpctensor.cp.priors import PseudoEvents, Shrinkage
+from hpctensor.cp.structure import WEIGHTS_PREFIX, Factor, Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.refusals import check_constraints, check_nesting, check_rows
+from hpctensor.fitting.spectral import MOST_ENTRIES
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import Summation
 from hpctensor.objective.term import Term
-from hpctensor.parallel.blocks import Placement, distribute
+from hpctensor.parallel.blocks import Block, Placement, distribute
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
@@ -33,15 +36,24 @@ _MOST_ZEROS_SUMMED = 10**13
 
 
 def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positive: Collection[str] = ()) -> Structure:
-    """What the keys ask to be fitted to tensors with these modes."""
+    """What the keys ask to be fitted to tensors with these modes. A strength that is still `auto` counts as 0."""
     names = list(dict.fromkeys(mode for own in modes.values() for mode in own))
     constraints: dict[str, list[Constraint]] = {mode: [] for mode in names}
-    for key, make in (("nonnegative", lambda _: Nonnegative()), ("ridge", Ridge), ("l1", L1)):
+    for key, make in (("nonnegative", lambda _: Nonnegative()), ("ridge", Ridge), ("shrink", Shrinkage), ("l1", L1)):
         for mode, value in _for_each_mode(key, getattr(config, key), names).items():
-            constraints[mode] += [make(value)] if value else []
+            constraints[mode] += [make(value)] if value and value != "auto" else []
     for mode, given in _for_each_mode("constraints", config.constraints, names).items():
         constraints[mode] += [constraint for constraint in given if constraint not in constraints[mode]]
     positive = [name for name, tensor in config.tensors.items() if name in modes and tensor.loss.nonnegative]
+    for mode, events in _for_each_mode("prior", 0 if config.prior == "auto" else config.prior, names).items():
+        weights = [config.tensors[name].weight for name in positive if mode in modes[name]]
+        if events and weights:
+            # Made-up events weigh what the real ones do.
+            constraints[mode].append(PseudoEvents(events * (1.0 if isinstance(weights[0], str) else weights[0])))
+        elif events and not also_positive and (isinstance(config.prior, Mapping) or not positive):
+            raise InputError(
+                f"prior is for the modes of a loss such as poisson, and {mode} has none. Use ridge or shrink."
+            )
     check_nesting(config, names)
     structure = Structure.of(modes, constraints, [*positive, *also_positive], config.finer_modes)
     check_constraints(structure)
@@ -68,6 +80,7 @@ def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Plac
             (names[n], names[m], dataset.groups.get(names[n], np.arange(lengths[names[m]])))
             for n, m in structure.sources.items()
         ],
+        filled_modes={factor.name for factor in structure.factors if factor.is_about_mean},
     )
 
 
@@ -76,14 +89,19 @@ def build_objective(
 ) -> Objective:
     """Distributes and packs the dataset's chunks, which it uses up. Collective."""
     check_rows(config, structure, dataset.labels)
-    structure = structure.with_constraints(partial(_probed, dataset, config.rank))
+    structure = structure.with_constraints(
+        partial(_probed, {mode: len(own) for mode, own in dataset.labels.items()}, config.rank)
+    )
     placement = placement_of(config, structure, dataset)
     blocks, ownership = distribute(placement, comm)
     losses = [config.tensors[tensor.name].loss for tensor in placement.tensors]
     packed = []
     for tensor, block, loss in zip(placement.tensors, blocks, losses, strict=True):
         factors = [ownership[mode] for mode in tensor.modes]
-        packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
+        keep_cells = placement.visit_zeros or (
+            config.init in ("auto", "mixed") and _may_start_spectrally(tensor, block, loss, comm)
+        )
+        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, backend, comm))
         _check_data(packed[-1], dataset, loss)
     groups = {mode: rows for mode, _, rows in placement.groups}
     layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors], groups)
@@ -92,16 +110,42 @@ def build_objective(
     return Objective(layout, list(terms)).resampled(None, config.seed, draw=0)
 
 
+def reconfigured(objective: Objective, config: Config) -> Objective:
+    """The objective for the same data under other weights, penalties or losses. Collective."""
+    old = objective.layout.structure
+    modes = {name: [mode for mode in old.modes_of(name) if not mode.startswith(WEIGHTS_PREFIX)] for name in old.tensors}
+    losses = [config.tensors[name].loss for name in old.tensors]
+    paths = _paths([term.data.stats for term in objective.terms], losses, config.solver.model_dump()["zeros"])
+    terms = []
+    for term, loss, weight, path in zip(objective.terms, losses, given_weights(config, old), paths, strict=True):
+        is_same = weight and (term.loss.name, term.loss.parameters) == (loss.name, loss.parameters)
+        terms.append(
+            replace(term, weight=weight) if weight and is_same else Term.measured(term.data, loss, weight, path)
+        )
+    lengths = {mode: rows.length for mode, rows in zip(old.names, objective.layout.ownership, strict=True)}
+    layout = objective.layout.with_constraints_of(
+        structure_of(config, modes).with_constraints(partial(_probed, lengths, config.rank))
+    )
+    return replace(objective, layout=layout, terms=terms).resampled(None, config.seed, draw=0)
+
+
+def with_weights(config: Config, weights: Sequence[float]) -> Config:
+    pairs = zip(config.tensors.items(), weights, strict=True)
+    return config.model_copy(
+        update={"tensors": {name: keys.model_copy(update={"weight": w}) for (name, keys), w in pairs}}
+    )
+
+
 def given_weights(config: Config, structure: Structure) -> list[float | None]:
     """Each tensor's weight, or None where it is to have an equal say."""
     weights = [config.tensors[name].weight for name in structure.tensors]
-    return [weight if weight != "auto" else 1.0 if len(weights) == 1 else None for weight in weights]
+    return [weight if not isinstance(weight, str) else 1.0 if len(weights) == 1 else None for weight in weights]
 
 
-def _probed(dataset: Dataset, rank: int, factor: Factor, constraint: Constraint) -> Constraint:
+def _probed(lengths: Mapping[str, int], rank: int, factor: Factor, constraint: Constraint) -> Constraint:
     if constraint.is_built_in or not constraint.is_penalty:
         return constraint
-    return with_degree(constraint, len(dataset.labels[factor.name]), rank)
+    return with_degree(constraint, lengths[factor.name], rank)
 
 
 def _for_each_mode(key: str, given: Any, modes: Sequence[str]) -> dict[str, Any]:
@@ -120,6 +164,17 @@ def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTe
     for n, chunk in enumerate(tensor.chunks):
         tensor.chunks[n] = Entries((*chunk.coords, np.zeros_like(chunk.values, np.uint16)), chunk.values)
     return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))
+
+
+def _may_start_spectrally(tensor: SparseTensor, block: Block, loss: Loss, comm: Communicator) -> bool:
+    """Whether at least half of the cells are missing, and the others are few enough for one process."""
+    if loss.nonnegative or (entries := comm.sum([sum(map(len, block.chunks))])[0]) > 8 * MOST_ENTRIES:
+        return False
+    if tensor.absent == "zero":
+        if 2 * entries < math.prod(map(len, tensor.spans)):
+            return False
+        entries -= comm.sum([sum(int(np.isnan(chunk.values).sum()) for chunk in block.chunks)])[0]
+    return entries <= min(MOST_ENTRIES, math.prod(map(len, tensor.spans)) // 2)
 
 
 def _check_data(tensor: PackedTensor, dataset: Dataset, loss: Loss) -> None:

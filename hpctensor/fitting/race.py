@@ -1,7 +1,8 @@
 """Finds a good minimum at a few times the cost of one start.
 
 Several starts race, and the worse half drops out after each lap. The first start has extra components,
-and sheds the least useful ones: that separates components which an ordinary start would merge.
+and sheds the least useful ones: that separates components which an ordinary start would merge. Under
+`init: mixed` the others differ in kind, and the winner is then mended from its residual.
 A checkpoint knows the stages by their names, so those must stay as they are.
 """
 
@@ -10,12 +11,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
+from hpctensor.cp.constraints import L1, Constraint, Ridge
+from hpctensor.cp.priors import PseudoEvents
+from hpctensor.cp.structure import Structure
 from hpctensor.fitting.driver import Descent, Driver, Limits
 from hpctensor.fitting.feasible import feasible
 from hpctensor.fitting.problem import given_weights
-from hpctensor.fitting.starts import balanced, lifted, marginal_factors, most_useful, random_factors, scaled_to_data
+from hpctensor.fitting.starts import (
+    balanced,
+    lifted,
+    marginal_factors,
+    most_useful,
+    random_factors,
+    scaled_to_data,
+    signed_factors,
+    spectral_start,
+    spectral_tensor,
+    widened,
+    without_most_redundant,
+)
 from hpctensor.objective.losses import Poisson
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
@@ -28,6 +46,11 @@ from hpctensor.tensor import Array
 EXTRA_RANK = 0.5
 
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
+_DAMPING = 0.05
+_SLIGHT_PRIOR = 0.01
+# Mending goes on while it gains this share of the objective's height above its floor.
+_PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 1e-4
+_SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
 
 Start = Callable[[Objective, int, int, int], Array]
 """Gives the unknowns for an objective, a rank, the number of the start, and its key."""
@@ -40,41 +63,113 @@ class Solution:
     settings: SolverConfig
 
 
-def solve(config: Config, objective: Objective, driver: Driver, given: Start | None = None) -> Solution:
-    """Searches as `rank`, `seed`, `init`, `starts` and `solver` say. Collective."""
+def solve(
+    config: Config,
+    objective: Objective,
+    driver: Driver,
+    given: Start | None = None,
+    most_starts: int | None = None,
+    prefix: str = "",
+) -> Solution:
+    """Searches as `rank`, `seed`, `init`, `starts` and `solver` say. The stages' names get the prefix. Collective."""
     settings = resolve(config.solver, objective, config.rank)
-    search = _Search(config, objective, settings, driver, given)
+    search = _Search(config, objective, settings, driver, given, most_starts, prefix)
     limits = Limits(settings.max_iterations, settings.tolerance)
     weights = given_weights(config, objective.layout.structure)
-    stand_in = None if config.init == "random" or given else _poisson_stand_in(objective, weights)
+    stage, stand_in = "starting from a Poisson fit", None
+    if config.init != "random" and not given:
+        stand_in = _poisson_stand_in(objective, weights)
+        if stand_in is None and config.init != "marginals":
+            stage, stand_in = "starting from a damped fit", _damped_stand_in(objective, config.rank)
+        if (plain := _without_slight_priors(stand_in or objective)) is not None:
+            stage, stand_in = "starting from a Poisson fit", plain
     if stand_in is None:
         return Solution(search.race("solving", limits), search.starts, search.tuned())
-    memory = settings.model_dump()["memory"] or DEFAULT_MEMORY
-    scout = _Search(config, stand_in, SolverConfig.model_validate({"method": "lbfgs", "memory": memory}), driver, None)
-    fitted = scout.race("starting from a Poisson fit", Limits(limits.most_iterations, _LAST_LAP.tolerance))
-    descent = search.descend("solving", lambda: lifted(objective, fitted.take(), search.key), limits)
-    return Solution(descent, scout.starts, search.tuned())
+    scouting = SolverConfig.model_validate(
+        {"method": "lbfgs", "memory": settings.model_dump()["memory"] or DEFAULT_MEMORY}
+    )
+    scout = _Search(config, stand_in, scouting, driver, None, most_starts, prefix)
+    fitted = scout.race(stage, Limits(limits.most_iterations, _LAST_LAP.tolerance))
+
+    def begin() -> Array:
+        x = lifted(objective, fitted.take(), search.key)
+        return x if any(factor.positive for factor in objective.layout.factors) else balanced(objective, x)
+
+    return Solution(search.descend("solving", begin, limits), scout.starts, search.tuned())
+
+
+def go_on(
+    config: Config, objective: Objective, driver: Driver, name: str, run: Descent, before: Objective, limits: Limits
+) -> Descent:
+    """A descent from where another ended, whose objective had other weights, penalties or parameters. Collective."""
+
+    def begin() -> Array:
+        layout = objective.layout
+        factors = layout.to_factors(run.take())
+        if any(
+            new.loss.parameters != old.loss.parameters for new, old in zip(objective.terms, before.terms, strict=True)
+        ):
+            factors = scaled_to_data(objective, factors, only_nonnegative=True)
+        return layout.to_unknowns(balanced(objective, factors) if layout.structure.is_penalised else factors)
+
+    return _Search(config, objective, config.solver, driver, None).descend(name, begin, limits)
+
+
+def with_exact_zeros(objective: Objective, run: Descent) -> Descent:
+    """Square roots only tend to zero, so under L1 those that are all but there are set to it, if that costs nothing."""
+    layout = objective.layout
+    roots = [
+        rows
+        for factor, rows in zip(layout.factors, layout.rows, strict=True)
+        if factor.sqrt_parametrized and any(isinstance(each, L1) for each in factor.penalties)
+    ]
+    if not roots:
+        return run
+    point = objective.evaluate(run.x)
+    for share in _SHARES_OF_NO_ACCOUNT:
+        x = point.x.copy()
+        for rows in roots:
+            own = point.x[rows] * point.x[rows]
+            is_falling = point.gradient[rows] * point.x[rows] > 0
+            x[rows] *= ~(is_falling & (own < share * own.sum(axis=1, keepdims=True)))
+        with np.errstate(all="ignore"):
+            trial = objective.evaluate(x, with_gradient=False)
+        if trial.value <= point.value + objective.noise(point):
+            return replace(run, x=x, values=[*run.values[:-1], trial.value], losses=trial.losses.tolist())
+    return run
 
 
 class _Search:
     def __init__(
-        self, config: Config, objective: Objective, settings: SolverConfig, driver: Driver, given: Start | None
+        self,
+        config: Config,
+        objective: Objective,
+        settings: SolverConfig,
+        driver: Driver,
+        given: Start | None,
+        most_starts: int | None = None,
+        prefix: str = "",
     ) -> None:
         self._config, self._objective, self._settings = config, objective, settings
         self._driver, self._given = driver, given
         self._solver = SOLVERS[settings.method]
-        self.starts = config.starts if config.starts != "auto" else 1 if given else self._starts_worth_making()
+        self._prefix, self._is_mixed = prefix, config.init in ("auto", "mixed")
+        self._is_positive = any(term.loss.nonnegative for term in objective.terms)
+        self._is_of_logarithms = any(term.scales.baseline and not term.loss.nonnegative for term in objective.terms)
+        starts = config.starts if config.starts != "auto" else 1 if given else self._starts_worth_making()
+        self.starts = min(starts, most_starts or starts)
         self.key = derive_key(config.seed)
 
     def race(self, name: str, limits: Limits) -> Descent:
         if self.starts == 1:
             return self.descend(name, partial(self._begin, 0), limits)
         field: dict[int, Descent] = {}
+        can_widen = self._objective.layout.structure.takes_any_rank
         for start in range(self.starts):
-            is_wide = not start and not self._given and self._objective.layout.structure.takes_any_rank
+            is_wide = can_widen and not start and not self._given
             begin = self._wide_beginning(limits) if is_wide else partial(self._begin, start)
             field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
-            field = _leaders(field, (self.starts + 1) // 2)
+            field = self._leaders(field, (self.starts + 1) // 2)
             if self._driver.hurried:
                 break
         while len(field) > 1:
@@ -82,15 +177,24 @@ class _Search:
             for start, so_far in field.items():
                 stage = f"start {start + 1}, among the best {len(field)}"
                 field[start] = self.descend(stage, so_far.take, _within(limits, lap, so_far), so_far)
-            field = _leaders(field, (len(field) + 1) // 2)
+            field = self._leaders(field, (len(field) + 1) // 2)
         [winner] = field.values()
+        if (
+            self._is_mixed
+            and can_widen
+            and self.starts > 2
+            and not any(f.is_fixed for f in self._objective.layout.factors)
+        ):
+            winner = self._mend(winner, limits)
         return self.descend(name, winner.take, limits, winner)
 
     def descend(self, name: str, begin: Callable[[], Array], limits: Limits, earlier: Descent | None = None) -> Descent:
         def solver_at(x: Array) -> Solver:
             return self._solver.create(self._objective, self.tuned(x), self._config.seed, zlib.crc32(name.encode()))
 
-        return self._driver.descend(name, lambda: feasible(self._objective, begin()), solver_at, limits, earlier)
+        return self._driver.descend(
+            self._prefix + name, lambda: feasible(self._objective, begin()), solver_at, limits, earlier
+        )
 
     def tuned(self, x: Array = None) -> SolverConfig:
         """The settings, with the options that the solver finds by trial. The first call tries them from `x`."""
@@ -109,10 +213,57 @@ class _Search:
             return self._given(objective, rank, start, key)
         if self._config.init == "random":
             return layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
-        factors = marginal_factors(objective, rank, key)
-        if self._solver.warm_sweeps and can_sweep(objective):
+        factors = self._factors_of_kind(start, rank, key)
+        is_easy = can_sweep(objective) or (
+            self._is_mixed and all(t.is_nearly_plain_least_squares for t in objective.terms)
+        )
+        if self._solver.warm_sweeps and is_easy:
             factors = balanced(objective, sweep(objective, factors, self._solver.warm_sweeps, is_start=True))
         return layout.to_unknowns(factors)
+
+    def _factors_of_kind(self, start: int, rank: int, key: int) -> Array:
+        objective = self._objective
+        if not self._is_mixed:
+            return marginal_factors(objective, rank, key)
+        if start % 3 < 2 and (t := spectral_tensor(objective, rank)) is not None and (start or self.starts == 1):
+            return spectral_start(objective, t, rank, key)
+        # Counts, and the large tensors that have few starts, have skewed rows that only the marginals suit.
+        if self.starts > 3 and start % 2 and not (self._is_positive or self._is_of_logarithms):
+            if start % 4 == 1 or all(factor.nonnegative for factor in objective.layout.factors):
+                return scaled_to_data(objective, random_factors(objective, rank, key))
+            return signed_factors(objective, rank, key)
+        return marginal_factors(objective, rank, key)
+
+    def _mend(self, best: Descent, limits: Limits) -> Descent:
+        """Gives the winner a component from its residual and takes its most redundant one, while that gains."""
+        objective, rank = self._objective, self._config.rank
+        for attempt in range(1, _MOST_MENDS + 1):
+            if self._driver.hurried:
+                break
+            wider = partial(widened, objective, best.x, _PROBES, derive_key(self._config.seed, attempt, 1))
+            wide = self.descend(f"mend {attempt}, at rank {rank + 1}", wider, _within(limits, _SHORT_LAP))
+            mended = self.descend(f"mend {attempt}", partial(self._merge, wide), _within(limits, _LAP))
+            has_gained = best.value - mended.value > _GAIN_OF_A_MEND * (best.value - objective.floor)
+            best, loser = (mended, best) if has_gained else (best, mended)
+            loser.x = None
+            if not has_gained:
+                break
+        return best
+
+    def _merge(self, descent: Descent) -> Array:
+        return lifted(self._objective, without_most_redundant(self._objective, descent.take()), self.key)
+
+    def _leaders(self, field: dict[int, Descent], count: int) -> dict[int, Descent]:
+        """The best so many. Mixed starts that have come to rest at one value count as one."""
+        kept: dict[int, Descent] = {}
+        for start, run in sorted(field.items(), key=lambda entry: entry[1].value):
+            near = _LAP.tolerance * (run.value - self._objective.floor)
+            is_twin = run.status == "converged" and any(run.value - other.value <= near for other in kept.values())
+            if len(kept) < count and not (is_twin and self._is_mixed):
+                kept[start] = run
+            else:
+                run.x = None
+        return kept
 
     def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:
         rank = self._config.rank
@@ -130,7 +281,8 @@ class _Search:
         """Small tensors are cheap to try again, and their noise makes more minima."""
         terms = self._objective.terms
         if self._solver.is_stochastic or any(term.path == "fixed sample" for term in terms):
-            return 1
+            # A model of logarithms has no Poisson fit to start from, and a lone start often loses a component.
+            return 2 if self._is_mixed and self._is_of_logarithms else 1
         return 8 if sum(term.data.stats.listed for term in terms) <= 10**6 else 3
 
 
@@ -150,13 +302,50 @@ def _poisson_stand_in(objective: Objective, weights: Sequence[float | None]) -> 
     return replace(objective, terms=terms)
 
 
+def _without_slight_priors(objective: Objective) -> Objective | None:
+    """A prior of few events beside the data's leaves the best minimum where it is, but makes it harder to find."""
+    structure = objective.layout.structure
+    events = sum(term.data.stats.mass for term in objective.terms if term.loss.nonnegative)
+    added = sum(
+        each.strength * rows
+        for factor, rows in zip(structure.factors, objective.layout.row_counts, strict=True)
+        for each in factor.given
+        if isinstance(each, PseudoEvents)
+    )
+    if not 0 < added < _SLIGHT_PRIOR * events:
+        return None
+    return _under(
+        objective, [[each for each in f.given if not isinstance(each, PseudoEvents)] for f in structure.factors]
+    )
+
+
+def _damped_stand_in(objective: Objective, rank: int) -> Objective | None:
+    """Where few cells are observed, starts get caught with a component that grows in the others.
+
+    A ridge on one mode alone is one on each component's whole norm. It rules that out, and spares weak components.
+    """
+    if (t := spectral_tensor(objective, rank)) is None:
+        return None
+    structure, term = objective.layout.structure, objective.terms[t]
+    if not (own := [n for n in structure.modes[t] if structure.is_private(n)]):
+        return None
+    damping = Ridge(_DAMPING * term.weight * term.data.stats.observed / term.data.stats.cells)
+    constraints = [
+        [each for each in factor.given if not each.degree or n not in structure.modes[t]]
+        for n, factor in enumerate(structure.factors)
+    ]
+    constraints[own[-1]].append(damping)
+    return _under(objective, constraints)
+
+
+def _under(objective: Objective, constraints: Sequence[Sequence[Constraint]]) -> Objective:
+    """The objective with these constraints and penalties on its factors, in place of their own."""
+    structure = objective.layout.structure
+    factors = {f.name: replace(f, given=tuple(own)) for f, own in zip(structure.factors, constraints, strict=True)}
+    other = Structure({name: structure.modes_of(name) for name in structure.tensors}, factors)
+    return replace(objective, layout=objective.layout.with_constraints_of(other))
+
+
 def _within(limits: Limits, lap: Limits, earlier: Descent | None = None) -> Limits:
     done = len(earlier.trace) if earlier else 0
     return Limits(min(limits.most_iterations, done + lap.most_iterations), max(limits.tolerance, lap.tolerance))
-
-
-def _leaders(field: dict[int, Descent], count: int) -> dict[int, Descent]:
-    ranked = sorted(field.items(), key=lambda entry: entry[1].value)
-    for _, loser in ranked[count:]:
-        loser.x = None
-    return dict(ranked[:count])

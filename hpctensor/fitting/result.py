@@ -1,20 +1,24 @@
 """Puts what a fit or a stream has found into a model, with a summary that JSON can hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from hpctensor.backends.base import Integrand
 from hpctensor.config import Config
-from hpctensor.cp.factors import Layout
+from hpctensor.cp.constraints import column_sums
+from hpctensor.cp.factors import Factors, Layout
 from hpctensor.cp.ktensor import Components, FittedTensor, Ktensors, TimeAxis, standard_form
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
+from hpctensor.objective.sums import OverEntries
 from hpctensor.tensor import Array, Standardization
 
 _TOP_LABELS = 4
+_ONES = Integrand(None, lambda x, m: 1.0)
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,18 @@ class TensorResult:
     facts: dict[str, Any] = field(default_factory=dict)
     """More for the summary."""
 
-    @property
-    def record(self) -> FittedTensor:
+    def record(self, shares: np.ndarray) -> FittedTensor:
         observed = self.stats.observed / self.stats.cells
-        return FittedTensor(self.spans, self.weight, self.stats.listed, observed, self.standardization, self.totals)
+        return FittedTensor(
+            self.spans,
+            self.weight,
+            self.stats.listed,
+            observed,
+            self.standardization,
+            self.totals,
+            shares,
+            self.loss.parameters,
+        )
 
     def described(self, labels: dict[str, np.ndarray]) -> dict[str, Any]:
         stats, value = self.stats, self.loss_value
@@ -84,8 +96,14 @@ def assemble(
         "backend": backend.name,
         "hardware": backend.description,
         "processes": comm.size,
+        "warnings": [],
     }
-    weighted = {t.name: config.tensors[t.name].model_copy(update={"weight": t.weight}) for t in tensors}
+    weighted = {
+        t.name: config.tensors[t.name].model_copy(
+            update={"weight": t.weight, "loss": config.tensors[t.name].loss.settled(**t.loss.parameters)}
+        )
+        for t in tensors
+    }
     return Ktensors(
         factors=components.factors,
         labels=labels,
@@ -94,11 +112,12 @@ def assemble(
         losses={tensor.name: tensor.loss.name for tensor in tensors},
         history=history,
         status=status,
-        config=config.model_copy(update={"backend": backend.name, "tensors": weighted}).to_yaml(),
+        config=config.plain(starts=False).model_copy(update={"backend": backend.name, "tensors": weighted}).to_yaml(),
         summary=comm.broadcast(summary | facts),
         scales=components.scales,
-        tensors={tensor.name: tensor.record for tensor in tensors},
+        tensors={tensor.name: tensor.record(components.tensor_shares[tensor.name]) for tensor in tensors},
         time=time_axis(config, is_streamed=status == "streamed"),
+        warnings=tuple(facts.get("warnings", ())),
     )
 
 
@@ -106,14 +125,45 @@ def components_of(objective: Objective, x: Array) -> Components:
     """The standard form of a fit's unknowns. Collective."""
     layout = objective.layout
     buffer = layout.to_factors(x)
-    factors = [buffer[rows] for rows in layout.rows]
+    factors = fitted = [buffer[rows] for rows in layout.rows]
     if has_svd_form(objective):
         moments = layout.moments(buffer)
         grams = [moments.of(n)[:-1] for n in range(len(factors))]
         # The signs of eigenvectors depend on the processor, so one process finds them.
         turns = layout.comm.broadcast(_turns_to_svd(objective, grams) if layout.comm.is_root else [])
         factors = [rows @ turn for rows, turn in zip(factors, layout.backend.to_device(*turns), strict=True)]
-    return standard_form(layout.structure, [layout.spread(n, rows) for n, rows in enumerate(factors)])
+    sizes = _observed_sizes(objective, buffer if factors is fitted else np.concatenate(factors))
+    components = standard_form(layout.structure, [layout.spread(n, rows) for n, rows in enumerate(factors)], sizes)
+    if factors is fitted or not layout.structure.is_penalised:
+        return components
+    # A penalty holds for the factors as they were fitted, so the way back to those is kept.
+    scales = {}
+    for (name, unit), rows in zip(components.factors.items(), fitted, strict=True):
+        gram, cross = layout.comm.sum([unit.rows.T @ side for side in (unit.rows, layout.backend.to_host(rows))])
+        scales[name] = np.linalg.pinv(gram) @ cross
+    return replace(components, scales=layout.comm.broadcast(scales))
+
+
+def _observed_sizes(objective: Objective, buffer: Array) -> np.ndarray:
+    """What `standard_form` takes as `sizes`."""
+    layout, sizes = objective.layout, []
+    moments = layout.moments(buffer)
+    for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
+        grams, sums = moments.product(t)
+        size = sums if term.loss.nonnegative else grams.diagonal()
+        if term.data.stats.missing:
+            # A sum over some cells, component by component, is a factor's rows times its MTTKRP with ones.
+            factors = Factors(layout, buffer if term.loss.nonnegative else buffer * buffer)
+            only_listed = term.data.absent == "missing"
+            part = OverEntries(
+                layout.backend, term.data.listed if only_listed else term.data.missing, _ONES, 1 / term.weight
+            )
+            parts, n = [[part] * (other is term) for other in objective.terms], modes[0]
+            products = objective.factor_gradient(parts, factors, n) * factors[n]
+            marked = layout.add_up([column_sums(products)]) / modes.count(n)
+            size = marked if only_listed else size - marked
+        sizes.append(np.maximum(size, 0))
+    return np.array(sizes)
 
 
 def row_totals(objective: Objective, t: int, time: TimeAxis | None) -> np.ndarray | None:
@@ -132,12 +182,12 @@ def row_totals(objective: Objective, t: int, time: TimeAxis | None) -> np.ndarra
 
 
 def has_svd_form(objective: Objective) -> bool:
-    """Whether it is least squares of matrices alone, with no constraint but a ridge: any rotation then fits alike."""
+    """Whether it is least squares of matrices alone, with no constraint but on squares: rotations then fit alike."""
     layout = objective.layout
     return (
         all(len(modes) == 2 for modes in layout.modes)
         and not layout.structure.sources
-        and all(constraint.name == "ridge" for factor in layout.factors for constraint in factor.given)
+        and all(constraint.name in ("ridge", "shrink") for factor in layout.factors for constraint in factor.given)
         and all(term.loss.zero_sum == "squares" for term in objective.terms)
     )
 
@@ -165,17 +215,16 @@ def _turns_to_svd(objective: Objective, grams: Sequence[np.ndarray]) -> list[np.
 
 def _described(components: Components, labels: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     largest = {mode: factor.largest(_TOP_LABELS) for mode, factor in components.factors.items()}
-    return [
-        {
-            "share": share,
+    described = []
+    for r, share in enumerate(components.shares.tolist()):
+        top, signs = {}, {}
+        for mode, (ids, values) in largest.items():
             # Labels far below a component's leading one would only mislead.
-            "top": {
-                mode: labels[mode][ids[abs(values[:, r]) > 0.1 * abs(values[0, r]), r]].tolist()
-                for mode, (ids, values) in largest.items()
-            },
-        }
-        for r, share in enumerate(components.shares.tolist())
-    ]
+            is_shown = abs(values[:, r]) > 0.1 * abs(values[0, r])
+            top[mode] = labels[mode][ids[is_shown, r]].tolist()
+            signs[mode] = np.sign(values[is_shown, r]).astype(int).tolist()
+        described.append({"share": share, "top": top, "signs": signs})
+    return described
 
 
 def time_axis(config: Config, is_streamed: bool = False) -> TimeAxis | None:

@@ -10,21 +10,29 @@ import numpy as np
 
 from hpctensor.backends.hashing import derive_key, uniform
 from hpctensor.config.values import Matrices
-from hpctensor.cp.ktensor import IMPORTED, Ktensors
+from hpctensor.cp.constraints import column_sums
+from hpctensor.cp.factors import Factors
+from hpctensor.cp.ktensor import IMPORTED, Components, Ktensors
+from hpctensor.cp.penalties import pooled_costs
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
+from hpctensor.fitting.spectral import is_affordable, spectral_factors
 from hpctensor.io.labels import are_indices, match_rows
 from hpctensor.io.models import read_model
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Array, Dataset, mode_of
+from hpctensor.tensor import Array, Dataset, Entries, mode_of
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
 _LEAST_MASS = 1e-3
 # How far the other components together move a model from its baseline, at the start.
 _SMALL = 0.3
-_LARGE_OFFSET = 5
+_LARGE_OFFSET, _OFFSET_UNDER_A_PRIOR = 5, 1
+_LEVEL_OF_SHORT_MODES = 2
+_POWER_STEPS = 4
+# Of the smallest component: a probe too small to change the residual, and the size at which a new one starts.
+_PROBE, _SEED = 1e-4, 0.3
 # Of a random start: what is added to another fit's square roots, and what rows get that a given model lacks.
 _LIFT, _NEW_ROWS = 0.01, 0.1
 
@@ -41,13 +49,14 @@ def random_factors(objective: Objective, rank: int, key: int) -> Array:
 
 
 def observed_rows(objective: Objective) -> np.ndarray:
-    """A column that says for each row of the buffer whether any of its cells is observed."""
+    """A column that says for each row of the buffer whether any of its cells is observed, or a prior speaks for it."""
     layout = objective.layout
     observed = np.zeros((layout.size, 1), bool)
     for term, modes, spans in zip(objective.terms, layout.modes, layout.spans, strict=True):
         for n, coverage, span in zip(modes, term.data.row_coverage, spans, strict=True):
             ids = layout.ownership[n].owned
-            observed[layout.rows[n], 0] |= (coverage > 0) & (ids >= span.start) & (ids < span.stop)
+            is_seen = (coverage > 0) & (ids >= span.start) & (ids < span.stop)
+            observed[layout.rows[n], 0] |= is_seen | layout.factors[n].is_about_mean
     return layout.with_derived(observed)
 
 
@@ -90,7 +99,12 @@ def balanced(objective: Objective, factors: Array, log_growth: Array = 0.0) -> A
     Each tensor's model is also multiplied by the exponential of its `log_growth`.
     """
     layout = objective.layout
-    squares = objective.layout.moments(factors).squared_norms()
+    moments = layout.moments(factors)
+    squares = moments.squared_norms()
+    if all(factor.is_about_mean and factor.penalties[0].degree for factor in layout.factors):
+        # What a constant column costs is far below its norm, and a solver is slow to shift a scale.
+        costs = pooled_costs(moments)
+        squares = np.array([sum(own) for own in costs])
     log_norms = np.log(np.where(squares > 0, squares, 1)) / 2
     scales = layout.structure.balanced(layout.structure.incidence @ log_norms + log_growth) / np.exp(log_norms)
     for rows, scale in zip(layout.rows, *objective.backend.to_device(scales), strict=True):
@@ -109,7 +123,9 @@ def _needs_offset(objective: Objective, t: int) -> bool:
     """True for models of logarithms, and for data that hardly vary about their mean."""
     term = objective.terms[t]
     mean, deviation = _mean_and_deviation(term.data.stats)
-    return not term.loss.nonnegative and (term.scales.baseline != 0 or abs(mean) > _LARGE_OFFSET * deviation)
+    is_shrunk = any(objective.layout.factors[n].is_about_mean for n in objective.layout.modes[t])
+    limit = _OFFSET_UNDER_A_PRIOR if is_shrunk else _LARGE_OFFSET
+    return not term.loss.nonnegative and (term.scales.baseline != 0 or abs(mean) > limit * deviation)
 
 
 def _mean_and_deviation(stats: TensorStats) -> tuple[float, float]:
@@ -121,8 +137,12 @@ def _around_baseline(objective: Objective, factors: Array) -> Array:
     """The first component is each tensor's level, and the others are small, or they would all chase the level."""
     layout = objective.layout
     factors[:, 0] = factors[:, 0] > 0
-    for factor, rows in zip(layout.factors, layout.rows, strict=True):
-        if not factor.nonnegative:
+    # Under a prior, a component that varies in every mode would fade before it had found the modes that matter.
+    longest = {n for modes in layout.modes for n in sorted(modes, key=lambda n: layout.ownership[n].length)[-2:]}
+    for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
+        if factor.is_about_mean and n not in longest:
+            factors[rows, 1:] += _LEVEL_OF_SHORT_MODES
+        elif not factor.nonnegative:
             factors[rows, 1:] -= 0.5 * factors[rows, :1]
     moments, growth = objective.layout.moments(factors), []
     for t, term in enumerate(objective.terms):
@@ -134,6 +154,89 @@ def _around_baseline(objective: Objective, factors: Array) -> Array:
         if level < 0:
             _negate(objective, factors, t, slice(1))
     return balanced(objective, factors, np.log(growth))
+
+
+def signed_factors(objective: Objective, rank: int, key: int) -> Array:
+    """Random factors about zero in the signed modes, which share no direction with the data's marginals."""
+    factors = random_factors(objective, rank, key)
+    for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True):
+        if not factor.nonnegative:
+            factors[rows] -= 0.5 * (factors[rows] > 0)
+    return balanced(objective, factors, _log_growth_to_data(objective, factors))
+
+
+def spectral_tensor(objective: Objective, rank: int) -> int | None:
+    """The largest tensor that can have a spectral start, if there is one."""
+    layout = objective.layout
+    suited = [
+        t
+        for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True))
+        if term.data.cells is not None
+        and term.loss.zero_sum == "squares"
+        and 2 * term.data.stats.observed <= term.data.stats.cells
+        and len(set(modes)) == len(modes)
+        and not any(layout.factors[n].nonnegative for n in modes)
+        and is_affordable(term.data.stats.listed, len(modes), rank)
+        and not _needs_offset(objective, t)
+    ]
+    return max(suited, key=lambda t: objective.terms[t].data.stats.listed, default=None)
+
+
+def spectral_start(objective: Objective, t: int, rank: int, key: int) -> Array:
+    """One tensor's factors come from its spectrum, and any others from the marginals. Collective."""
+    layout, comm, data = objective.layout, objective.comm, objective.terms[t].data
+    assert data.cells is not None
+    listed, owners = data.cells.listed.on_host(), [layout.ownership[n] for n in layout.modes[t]]
+    ids = tuple(each.local[index] for each, index in zip(owners, listed.coords, strict=True))
+    parts = comm.gather(Entries(ids, listed.values.astype(float)))
+    parcels: list[list[np.ndarray]] = [[]] * comm.size
+    owned = comm.gather([each.owned for each in owners])
+    if comm.is_root:
+        share = data.stats.observed / data.stats.cells
+        wholes = spectral_factors(Entries.join(parts), [each.length for each in owners], share, rank, key)
+        parcels = [[whole[rows] for whole, rows in zip(wholes, own, strict=True)] for own in owned]
+    factors = marginal_factors(objective, rank, key)
+    for n, rows in zip(layout.modes[t], objective.backend.to_device(*comm.alltoall(parcels)[0]), strict=True):
+        factors[layout.rows[n]] = rows
+    return balanced(objective, factors)
+
+
+def widened(objective: Objective, x: Array, probes: int, key: int) -> Array:
+    """The unknowns with one more component, along which the loss falls fastest: a rank-one model of the residual.
+
+    It is the best of some runs of the power method, side by side, on the gradient in components too small to count.
+    The first run starts from constants, and the others at random.
+    """
+    layout, backend, rank = objective.layout, objective.backend, x.shape[1]
+    factors = backend.zeros((len(x), rank + probes))
+    factors[:, :rank] = balanced(objective, layout.to_factors(x).copy())
+    norms = np.sqrt(layout.moments(factors).squared_norms()[:, :rank])
+    smallest = np.maximum(norms.min(axis=1), 0.1 * np.median(norms, axis=1))[:, None]
+    order = max(map(len, layout.modes))
+    columns = signed_factors(objective, probes, key)
+    columns[:, 0] = columns[:, 0] != 0
+
+    def place(size: float) -> None:
+        squares = layout.add_up([column_sums(np.square(columns[rows], dtype=float)) for rows in layout.rows])
+        scales = smallest * size ** (1 / order) / np.sqrt(np.maximum(squares, 1e-60)).reshape(-1, probes)
+        for rows, scale in zip(layout.rows, *backend.to_device(scales), strict=True):
+            factors[rows, rank:] = columns[rows] * scale
+
+    for step in range(order + _POWER_STEPS):
+        place(_PROBE)
+        descent = -objective.loss_gradient(Factors(layout, factors), range(len(layout.factors)))[:, rank:]
+        objective.work.passes += 1
+        # All modes at once would swing between two signs, so in the first steps they take turns.
+        for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
+            if step >= order or n % order == step:
+                gains = (
+                    np.maximum(descent[rows], 0) + _PROBE * abs(descent[rows]) if factor.nonnegative else descent[rows]
+                )
+                columns[rows] = gains
+    best = int(np.argmax(layout.add_up([column_sums(descent * factors[:, rank:])])))
+    place(_SEED)
+    kept = factors.take(backend.xp.asarray([*range(rank), rank + best]), axis=1)
+    return lifted(objective, layout.to_unknowns(kept), key)
 
 
 def most_useful(objective: Objective, x: Array, rank: int) -> Array:
@@ -149,6 +252,25 @@ def most_useful(objective: Objective, x: Array, rank: int) -> Array:
         inverse -= np.outer(inverse[dropped], inverse[dropped] / inverse[dropped, dropped])
     # Two copies of one component tie, and processors may round the tie differently.
     return x.take(objective.backend.xp.asarray(objective.comm.broadcast(kept)), axis=1)
+
+
+def without_most_redundant(objective: Objective, x: Array) -> Array:
+    """Drops the component that costs least once the others have taken it over, in whichever one mode suits that best.
+
+    Unlike `most_useful`, it sees that two components which differ in one mode alone are as good as one.
+    """
+    layout = objective.layout
+    moments = layout.moments(x)
+    costs = np.zeros((len(layout.factors), x.shape[1]))
+    for t, modes in enumerate(layout.modes):
+        for n in range(len(layout.factors)):
+            gram = moments.product(t, without=n)[0]
+            left = 1 / np.linalg.inv(gram + np.diag(1e-6 * gram.diagonal() + 1e-30)).diagonal()
+            costs[n] += (
+                left * (moments.of(n, t).diagonal() if n in modes else 1) / max(moments.product(t)[0].trace(), 1e-300)
+            )
+    dropped = objective.comm.broadcast(int(costs.min(axis=0).argmin()))
+    return x.take(objective.backend.xp.asarray(np.delete(np.arange(x.shape[1]), dropped)), axis=1)
 
 
 def lifted(objective: Objective, x: Array, key: int) -> Array:
@@ -172,6 +294,12 @@ class GivenStart:
     rows: dict[str, np.ndarray]
     """For each of the data's rows, the given one, or -1."""
     weights: dict[str, np.ndarray]
+
+    @staticmethod
+    def of(components: Components) -> "GivenStart":
+        """From a fit of the same rows. Collective."""
+        factors = {mode: rows.whole() for mode, rows in components.factors.items()}
+        return GivenStart(factors, {mode: np.arange(len(rows)) for mode, rows in factors.items()}, components.weights)
 
     def __call__(self, objective: Objective, rank: int, start: int, key: int) -> Array:
         """The unknowns of a start. All but the first keep only the fixed factors."""

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
@@ -40,6 +40,10 @@ class Loss(ABC):
     """Set where `f(0, m)` is `m * m` or `m`, whose sums over all cells have a closed form."""
     models_mean: bool = False
     """Whether the model is the data's mean, and not its logarithm or odds, so that its totals stand for the data's."""
+    is_likelihood: bool = False
+    """Whether it is a negative log-likelihood as it stands, with no variance to be divided by."""
+    counts_events: bool = False
+    """Whether the data are counts, or yes and no."""
 
     @property
     def name(self) -> str:
@@ -72,6 +76,35 @@ class Loss(ABC):
         """The constant model that a fit is measured against."""
         return float(self.best_fit(np.array([mean]))[0])
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Those of a built-in loss. One that is None is open: it is to be estimated from the data."""
+        return asdict(self) if is_dataclass(self) and type(self) in LOSSES.values() else {}
+
+    @property
+    def is_open(self) -> bool:
+        return None in self.parameters.values()
+
+    def settled(self, **parameters: float) -> Self:
+        """The loss with its open parameters set, to 1 unless they are given."""
+        own = {key: parameters.get(key, 1.0) if value is None else value for key, value in self.parameters.items()}
+        return type(self)(**own) if self.is_open else self
+
+    def estimate(self, x: np.ndarray, mean: np.ndarray, cells: np.ndarray) -> dict[str, float]:
+        """The open parameters, from data, their expected values, and the number of cells that each stands for."""
+        return {}
+
+    def mean(self, m: Array) -> Array:
+        """The expected datum, for the losses that have a parameter to `estimate`."""
+        return m
+
+    def dispersion(self, deviance: float) -> float:
+        """What divides the loss to make it a negative log-likelihood, from the mean deviance of a cell.
+
+        That of a likelihood is a half at most, so more than that is overdispersion.
+        """
+        return max(2 * deviance, 1.0 if self.is_likelihood else 0.0)
+
     def for_models_of_size(self, size: float) -> Self:
         epsilon = 10.0 ** math.floor(math.log10(size) - 3)
         if not self.nonnegative or epsilon >= self.epsilon:
@@ -87,7 +120,7 @@ class Loss(ABC):
         """Whether a zero model is the best for a zero datum, and costs nothing."""
         zero = np.zeros(1)
         with np.errstate(all="ignore"):
-            slope, value = self.slope(zero, zero), self.value(zero, zero)
+            slope, value = self.settled().slope(zero, zero), self.settled().value(zero, zero)
         return bool(np.all((value == 0) & (slope >= 0 if self.nonnegative else slope == 0)))
 
     @cached_property
@@ -143,12 +176,18 @@ class Gaussian(Loss):
 
 @dataclass(frozen=True)
 class Huber(Gaussian):
-    d: float = 1.0
+    d: Any = None
     name = "huber"
     zero_sum = None
 
     def __post_init__(self) -> None:
-        _require(self.d > 0, "d must be above 0")
+        _require(self.d is None or self.d > 0, "d must be above 0")
+
+    def estimate(self, x: np.ndarray, mean: np.ndarray, cells: np.ndarray) -> dict[str, float]:
+        """1.345 robust deviations of the residuals keep 95% of the efficiency of least squares under normal noise."""
+        listed = x != 0
+        size = np.median(abs(x - np.median(x))[listed]) or np.median(abs(x[listed]))
+        return {"d": 1.345 * 1.4826 * max(np.median(abs(x - mean)[listed]), 1e-4 * size)}
 
     def value(self, x: Array, m: Array) -> Array:
         within = np.minimum(abs(x - m), self.d)
@@ -167,6 +206,7 @@ class _OfAmounts(Loss):
 
 class Poisson(_OfAmounts):
     name = "poisson"
+    is_likelihood = counts_events = True
     nonnegative = True
     zero_sum = "total"
     models_mean = True
@@ -183,6 +223,7 @@ class Poisson(_OfAmounts):
 
 class PoissonLog(_OfAmounts):
     name = "poisson_log"
+    is_likelihood = counts_events = True
 
     def value(self, x: Array, m: Array) -> Array:
         return np.exp(m) - x * m
@@ -196,6 +237,7 @@ class PoissonLog(_OfAmounts):
 
 class _OfYesOrNo(Loss):
     domain = "0 or 1"
+    is_likelihood = counts_events = True
 
     def admits(self, x: Array) -> Array:
         return (x == 0) | (x == 1)
@@ -224,13 +266,26 @@ class BernoulliLogit(_OfYesOrNo):
 
 @dataclass(frozen=True)
 class NegativeBinomial(Loss):
-    r: float = 1.0
+    r: Any = None
     name = "negative_binomial"
+    is_likelihood = counts_events = True
     nonnegative = True
     domain = "a whole number, 0 or more"
 
     def __post_init__(self) -> None:
-        _require(self.r > 0, "r must be above 0")
+        _require(self.r is None or self.r > 0, "r must be above 0")
+
+    def estimate(self, x: np.ndarray, mean: np.ndarray, cells: np.ndarray) -> dict[str, float]:
+        """The likeliest on a grid, up to where the counts might as well be Poisson's."""
+        from scipy.special import gammaln
+
+        def likelihood(r: float) -> float:
+            return cells @ (gammaln(x + r) - gammaln(r) - r * np.log1p(mean / r) - x * np.log(mean + r))
+
+        return {"r": max(np.geomspace(0.01, 1000, 51).tolist(), key=likelihood)}
+
+    def mean(self, m: Array) -> Array:
+        return self.r * m
 
     def value(self, x: Array, m: Array) -> Array:
         return (self.r + x) * np.log1p(m) - x * np.log(m + self.epsilon)

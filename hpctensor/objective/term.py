@@ -14,6 +14,7 @@ from hpctensor.objective.sums import Part, Summation, exact_parts
 
 # Far enough above the 1e-10 that losses add to the model for it not to distort their shape.
 _SMALLEST_TYPICAL_VALUE = 1e-6
+_AMPLE_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Term:
     @classmethod
     def measured(cls, data: PackedTensor, loss: Loss, weight: float | None, path: Summation) -> "Term":
         """With no weight given, it adds about 1 to the objective. A fixed sample is left to be drawn. Collective."""
-        loss = loss.for_models_of_size(data.stats.typical_model)
+        loss = loss.settled().for_models_of_size(data.stats.typical_model)
         scales = data.comm.broadcast(measure(data, loss))
         parts = [] if path == "fixed sample" else exact_parts(data, loss, path)
         return cls(data, loss, weight or 1 / scales.spread, path, parts, scales)
@@ -53,12 +54,38 @@ class Term:
         return Sampler(self.data)
 
     @property
+    def variation(self) -> float:
+        """How far the loss of the data's mean lies above the floor; under Huber's loss, that of least squares."""
+        stats = self.data.stats
+        if not self._models_the_data:
+            return self.scales.spread
+        return max(stats.sum_of_squares - stats.sum * stats.sum / stats.observed, 1e-12 * stats.sum_of_squares)
+
+    @property
+    def model_variance(self) -> float:
+        """About how much a real model's values vary. Those of a logarithm vary by about 1."""
+        return self.variation / self.data.stats.observed if self._models_the_data else 1.0
+
+    @property
+    def _models_the_data(self) -> bool:
+        return not self.loss.nonnegative and not self.scales.baseline
+
+    @property
     def zero_sum(self) -> str | None:
         return self.loss.zero_sum if self.path == "closed form" else None
 
     @property
     def is_plain_least_squares(self) -> bool:
         return self.loss.zero_sum == "squares" and not self.data.stats.missing
+
+    @cached_property
+    def is_nearly_plain_least_squares(self) -> bool:
+        """Whether every row has enough cells for the curvature of a complete tensor to be a guide. Collective."""
+        if self.loss.zero_sum != "squares" or not self.data.stats.missing:
+            return self.is_plain_least_squares
+        least = min(float(coverage[coverage > 0].min(initial=1)) for coverage in self.data.row_coverage)
+        stats = self.data.stats
+        return stats.observed >= _AMPLE_SHARE * stats.cells and -self.data.comm.max([-least])[0] >= _AMPLE_SHARE / 2
 
     def rounding_error(self, loss: float, dtype: np.dtype) -> float:
         """How much of this loss may be rounding error."""
@@ -71,6 +98,9 @@ class Term:
                 + precision**2 * size
                 + 1e-14 * abs(loss)
             )
+        if self.loss.nonnegative:
+            # Nothing is added up in the factors' own type here, so the errors of single cells average out.
+            precision *= math.sqrt(self.data.stats.sum_of_squares) / self.data.stats.mass
         return size * max(precision / 4, 1e-14)
 
 

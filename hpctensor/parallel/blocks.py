@@ -14,6 +14,7 @@ from hpctensor.parallel.ownership import Ownership, Route, assign_rows
 from hpctensor.tensor import Entries, SparseTensor, index_type, module_of, on_host
 
 _MOST_ARRIVALS = 2**24
+_ROWS_ALWAYS_FILLED = 2**16
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Placement:
     """The tensors whose rows count even if no entry touches them. Other such rows are left out of the problem."""
     whole_modes: Collection[str] = ()
     """The modes whose rows all count, since a constraint keeps them from being zero."""
+    filled_modes: Collection[str] = ()
+    """Those in which a prior gives empty rows a value. They count unless most are only gaps in the numbering."""
     undivided: Sequence[str] = ()
     """The modes that one process has to own."""
     groups: Sequence[tuple[str, str, np.ndarray]] = ()
@@ -59,6 +62,8 @@ class Placement:
     def mark_kept(self, kept: dict[str, np.ndarray], tensor: SparseTensor, totals: Sequence[np.ndarray]) -> None:
         for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
             kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.whole_modes
+            if mode in self.filled_modes and len(span) <= max(2 * counts.sum(), _ROWS_ALWAYS_FILLED):
+                kept[mode][span.start : span.stop] = True
             kept[mode] |= counts > 0
 
     def keep_groups_whole(self, kept: dict[str, np.ndarray]) -> None:

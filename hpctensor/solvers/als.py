@@ -52,11 +52,17 @@ def _relaxed(constraints: Constraints) -> Constraints:
 
 
 def sweep(objective: Objective, start: Array, times: int, is_start: bool = False) -> Array:
-    """Solves for each factor in turn, so many times over. For a start, the constraints are relaxed."""
+    """Solves for each factor in turn, so many times over. Missing cells are filled in from the model as it goes.
+
+    For a start, the constraints are relaxed.
+    """
     layout, backend = objective.layout, objective.backend
     factors = Factors(layout, backend.zeros(start.shape))
     factors.buffer[:] = start
-    parts = [[OverEntries(backend, term.data.listed, INNER_PRODUCT, -2.0)] for term in objective.terms]
+    is_complete = can_sweep(objective)
+    parts = [
+        [OverEntries(backend, t.data.listed, INNER_PRODUCT, -2.0)] if is_complete else t.parts for t in objective.terms
+    ]
     listed = np.array([term.data.stats.listed for term in objective.terms])
     free = [n for n, factor in enumerate(layout.factors) if not factor.is_fixed]
     # Signed factors go first: a bounded one that meets the wrong signs goes to zero, and stays there.
@@ -67,8 +73,11 @@ def sweep(objective: Objective, start: Array, times: int, is_start: bool = False
         constraints = _relaxed(constraints) if is_start else constraints
         offset = layout.rows[n].start
         for segment in layout.segments_of[n]:
-            hessian = loss_hessian(objective, factors.moments, segment)
+            hessian = loss_hessian(objective, factors.moments, segment, filled=True)
             linear = from_data[segment.rows.start - offset : segment.rows.stop - offset]
+            if not is_complete:
+                rest = objective.closed_form(segment, factors.moments)[0] - hessian
+                linear = linear + factors.buffer[segment.rows] @ backend.to_device(rest)[0]
             minimise_rows(factors.buffer[segment.rows], hessian, linear, constraints, backend)
         factors.refresh(n)
     return factors.buffer

@@ -1,4 +1,4 @@
-"""Damped Gauss-Newton (Levenberg-Marquardt), for least squares with no missing cells, bounds or corners.
+"""Damped Gauss-Newton (Levenberg-Marquardt), for least squares with few missing cells, and no bounds or corners.
 
 The Gauss-Newton matrix maps `[A G] @ C`, a mix of a factor's columns and its gradient's, to another such mix. So a
 whole linear solve runs on the coefficients `C`, and needs nothing of the rows but the Gram matrix of `[A G]`.
@@ -12,7 +12,6 @@ import numpy as np
 
 from hpctensor.backends.dense import add_products, cross
 from hpctensor.objective.objective import Objective, Point
-from hpctensor.solvers.als import ALS
 from hpctensor.solvers.base import Frozen, Solver, State
 from hpctensor.solvers.preconditioner import damped_inverse, row_hessian
 from hpctensor.tensor import Array
@@ -29,11 +28,12 @@ class GaussNewton(Solver):
     """Its memory is the damping, as a share of the Hessian's diagonal."""
 
     name = "gauss_newton"
-    scope = "the gaussian loss with no missing cells, no `of` or factor used twice, and no constraint but ridge"
+    scope = "the gaussian loss with few missing cells, no `of` or factor used twice, and no constraint but ridge"
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:
-        return ALS.supports(objective) and not any(factor.nonsmooth for factor in objective.layout.factors)
+        is_smooth = not any(factor.nonsmooth for factor in objective.layout.factors)
+        return is_smooth and all(term.is_nearly_plain_least_squares for term in objective.terms)
 
     @classmethod
     def is_preferred(cls, objective: Objective, rank: int) -> bool:
@@ -95,10 +95,11 @@ class Curvature:
         self._couplings = []
         for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
             grams = np.array([point.moments.of(n, t)[:-1] for n in modes])
+            observed = term.data.stats.observed / term.data.stats.cells
             between = np.zeros((len(modes), *grams.shape))
             for n, m in combinations(range(len(modes)), 2):
                 between[n, m] = between[m, n] = math.prod(
-                    (gram for k, gram in enumerate(grams) if k not in (n, m)), start=2 * term.weight
+                    (gram for k, gram in enumerate(grams) if k not in (n, m)), start=2 * term.weight * observed
                 )
             covers = np.array([[s.factor == n and t in s.tensors for s in segments] for n in modes], float)
             self._couplings.append((covers, between))

@@ -136,12 +136,13 @@ def damped_inverse(hessian: np.ndarray, damping: float) -> np.ndarray:
     return rows * np.linalg.inv(rows * hessian * columns + damping * np.eye(hessian.shape[-1])) * columns
 
 
-def loss_hessian(objective: Objective, moments: Moments, segment: Segment) -> np.ndarray:
-    """A row's Hessian under the losses whose models are real."""
+def loss_hessian(objective: Objective, moments: Moments, segment: Segment, filled: bool = False) -> np.ndarray:
+    """A row's Hessian under the losses of real models: a typical one's, or with its missing cells `filled`."""
     hessian = np.zeros((moments.rank, moments.rank))
     for t, n in objective.layout.uses(segment):
         if not (term := objective.terms[t]).loss.nonnegative:
-            hessian += _strength(term) * moments.product(t, without=n)[0]
+            strength = term.weight * term.scales.stiffness if filled else _strength(term)
+            hessian += strength * moments.product(t, without=n)[0]
     return hessian
 
 

@@ -83,7 +83,7 @@ def stream_result(
     keys: dict[str, Any] = {"stream": tracker.settings}
     if search := tracker.start["config"]:
         keys |= {"starts": search["starts"], "solver": SolverConfig.model_validate(search["solver"])}
-        keys |= {"init": "marginals"} if tracker.config.init == "auto" else {}
+        keys |= {"init": "mixed"} if tracker.config.init == "auto" else {}
     config, history = tracker.config.model_copy(update=keys), tracker.start["history"]
     return replace(
         assemble(config, model.layout, components, labels, tensors, "streamed", history, summary), stream=series

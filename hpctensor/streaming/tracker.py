@@ -164,7 +164,8 @@ class Tracker:
         return frozen | {
             "settings": self.settings.model_dump(),
             "members": {
-                each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} for each in self.model.tensors
+                each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} | {"parameters": each.loss.parameters}
+                for each in self.model.tensors
             },
             **self._learner.freeze(),
             "vigil": self._vigil.freeze(),
@@ -229,7 +230,11 @@ class Tracker:
     def _model(self, structure: Structure, facts: dict[str, Any], factors: dict[str, np.ndarray]) -> StreamModel:
         tensors = []
         for name, outline in self.outlines.items():
-            loss = self.config.tensors[name].loss.for_models_of_size(facts[name]["typical"])
+            loss = (
+                self.config.tensors[name]
+                .loss.settled(**facts[name].pop("parameters", {}))
+                .for_models_of_size(facts[name]["typical"])
+            )
             tensors.append(StreamedTensor(name, outline.absent, loss, **facts[name]))
         return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
 
@@ -251,6 +256,7 @@ class Tracker:
                 "weight": record.weight if isinstance(weight, str) else weight,
                 "typical": typical_value(own, rows, self.comm),
                 "observed": record.observed,
+                "parameters": record.loss_parameters,
             }
         model = self._model(structure, self.comm.broadcast(facts), factors)
         entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)

@@ -21,7 +21,8 @@ from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 
 def warmup_config(config: Config) -> Config:
-    """A long warm-up has a checkpoint of its own, beside the stream's."""
+    """A long warm-up has a checkpoint of its own, beside the stream's. Like the stream, it adds no penalty."""
+    config = config.model_copy(update={key: 0.0 for key in ("ridge", "prior") if getattr(config, key) == "auto"})
     if not (config.checkpoint and (path := config.checkpoint_path)):
         return config
     own = CheckpointConfig(path=path.with_name(f"{path.name}.warmup")).model_copy(
@@ -118,7 +119,7 @@ def dealt_factors(
             else model.factors[factor.name]
         )
         own = dealt(rows, Communicator() if factor.name == streamed else comm).astype(float, copy=False)
-        own *= 1 if scales is None else scales[n]
+        own = own if scales is None else own @ scales[n]
         factors[factor.name] = np.abs(own, out=own) if factor.nonnegative else own
     return factors, comm.broadcast(factors.pop(streamed))
 

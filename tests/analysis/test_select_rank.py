@@ -9,11 +9,11 @@ from oracles import LOSS_TABLE, dense, planted, reconstruct
 from typer.testing import CliRunner
 
 import hpctensor as ht
-from hpctensor.analysis import holdout
 from hpctensor.cli.analysis import select_rank
 from hpctensor.config.sources import Source
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
+from hpctensor.fitting import holdout
 from hpctensor.io.dataset import read_dataset
 from hpctensor.objective.losses import Gaussian
 from hpctensor.parallel.communicator import Communicator
@@ -81,8 +81,8 @@ def test_the_held_out_loss_is_that_of_a_fit_that_never_saw_the_cells(in_any_job,
     x[0, :5] = np.nan
     is_held = rng.random(x.shape) < 0.1
     monkeypatch.setattr(holdout, "_is_held", lambda coords, _: is_held[tuple(coords)])
-    found = ht.select_rank(x, [1], tolerance=1e-12, **QUICK)
-    m = reconstruct(ht.fit(np.where(is_held, np.nan, x), 1, tolerance=1e-12, **QUICK))
+    found = ht.select_rank(x, [1], tolerance=1e-12, ridge=0, **QUICK)
+    m = reconstruct(ht.fit(np.where(is_held, np.nan, x), 1, tolerance=1e-12, ridge=0, **QUICK))
     assert found.held_out_cells == {"x": (is_held & ~np.isnan(x)).sum()}
     assert found.trials[0].held_out_loss == pytest.approx(
         np.nansum((x - m)[is_held] ** 2) / np.nansum(x[is_held] ** 2), 1e-4
@@ -125,7 +125,7 @@ def test_cancelling_split_and_empty_components_are_flagged():
         mode: SpreadRows(factor, np.arange(30), 30, Communicator()) for mode, factor in zip("ijk", factors, strict=True)
     }
     weights = np.array([9.0, 9, 1, 1, 1, 0])
-    fit = Components(rows, {"x": weights}, {}, weights**2 / (weights**2).sum())
+    fit = Components(rows, {"x": weights}, {}, np.arange(6), {"x": weights**2 / (weights**2).sum()})
     assert flaws(fit, {"x": tuple("ijk")}) == {"degenerate": [[1, 2]], "duplicated": [[3, 4]], "empty": [6]}
 
 

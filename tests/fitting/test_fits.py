@@ -55,7 +55,7 @@ def noisy(name, rng):
 def test_every_loss_does_as_well_as_the_model_that_made_the_data(fast_backend, name, method):
     loss, formula, _ = LOSS_TABLE[name]
     x, m = noisy(name, np.random.default_rng(1))
-    model = ht.fit(x, 3, loss=loss, method=method, backend=fast_backend, starts=2 if method == "auto" else 1)
+    model = ht.fit(x, 3, loss=loss, method=method, backend=fast_backend, starts=2 if method == "auto" else 1, prior=0)
     reached = formula(x, reconstruct(model)).sum()
     assert reached < formula(x, m).sum()
     assert model.history["objective"][-1] == pytest.approx(reached, rel=1e-8)
@@ -229,7 +229,7 @@ def test_a_fit_to_a_fixed_sample_is_judged_on_another():
 
 def test_rates_far_below_the_usual_epsilon_are_fitted():
     cells = np.random.default_rng(12).integers(0, 300, (3000, 7))
-    model = ht.fit(ht.Share(cells, np.ones(3000), (300,) * 7), 1, loss="poisson", starts=1)
+    model = ht.fit(ht.Share(cells, np.ones(3000), (300,) * 7), 1, loss="poisson", starts=1, prior=0)
     # At rank 1 the answer is known: the counts' total, and their marginal sums.
     assert model.weights["x"] * np.prod([f.sum() for f in found(model)]) == pytest.approx(3000, rel=0.01)
     assert match_score(found(model), [np.bincount(index, minlength=300)[:, None] for index in cells.T]) > 0.999

@@ -23,7 +23,7 @@ def counts(shape=(9, 8, 7)):
 
 
 def fit(x, **keys):
-    return ht.fit(x, 2, **{"backend": "numpy", **keys})
+    return ht.fit(x, 2, **{"backend": "numpy", "prior": 0, **keys})
 
 
 def assert_kept(model, mode, given, tolerance=1e-12):

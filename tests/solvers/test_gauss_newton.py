@@ -50,7 +50,7 @@ def test_it_crosses_swamps_in_far_fewer_passes_than_lbfgs(backend_name):
 
 @pytest.mark.parametrize("settings", [{"nonnegative": True}, {"l1": 1}, {"loss": "poisson"}, {"absent": "missing"}])
 def test_it_is_chosen_and_allowed_only_where_it_applies(settings):
-    x = ht.Share(np.array([[0, 0], [1, 1], [1, 0]]), np.ones(3), (2, 2))
+    x = ht.Share(np.array([[0, 0], [1, 1], [1, 0]]), np.ones(3), (2, 3))
     assert ht.fit(x, 1, **settings).summary["solver"]["method"] == "lbfgs"
     with pytest.raises(ht.InputError, match="gauss_newton is for the gaussian loss"):
         ht.fit(x, 1, method="gauss_newton", **settings)

@@ -175,7 +175,9 @@ class Scaled(Constraint):
     """The same numbers, where the rows are."""
 
     def __post_init__(self) -> None:
-        vars(self).update({key: getattr(self.constraint, key) for key in ("bounds", "needs_order", "mixes_columns")})
+        vars(self).update(
+            {key: getattr(self.constraint, key) for key in ("bounds", "needs_order", "mixes_columns", "is_about_mean")}
+        )
         vars(self).update(curvature=self.multipliers * self.constraint.curvature)
 
     @property

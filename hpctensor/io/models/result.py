@@ -52,6 +52,7 @@ def read_result(path: Path) -> Ktensors:
             tensors=tensors,
             time=time,
             labels_as_written=bool(file.attrs.get("labels_as_written")),
+            warnings=tuple(json.loads(file["fit"].attrs.get("warnings", "[]"))) if "fit" in file else (),
         )
 
 
@@ -67,9 +68,11 @@ def _read_fit(group: h5py.Group) -> _Fit:
                 own.attrs["mode"], _read_labels(own["labels"]), own["means"][:], own["deviations"][:]
             )
         weight, nonzeros, observed = (stored.attrs[fact].item() for fact in ("weight", "nonzeros", "observed"))
+        shares = stored["shares"][:] if "shares" in stored else None
+        parameters = json.loads(stored.attrs.get("loss_parameters", "{}"))
         spans = tuple(starmap(range, stored.attrs["spans"].tolist()))
         totals = stored["totals"][:] if "totals" in stored else None
-        tensors[name] = FittedTensor(spans, weight, nonzeros, observed, standardization, totals)
+        tensors[name] = FittedTensor(spans, weight, nonzeros, observed, standardization, totals, shares, parameters)
     scales = dict(zip(group["scales"].attrs["factors"], group["scales"][:], strict=True))
     return scales, tensors, TimeAxis(**group["time"].attrs) if "time" in group else None
 
@@ -85,8 +88,9 @@ def _migrated_fit(summary: dict[str, Any]) -> _Fit:
 
 
 def _write_fit(group: h5py.Group, model: Ktensors) -> None:
-    group["scales"] = np.array(list(model.scales.values())).reshape(-1, model.rank)
+    group["scales"] = np.array(list(model.scales.values()))
     group["scales"].attrs["factors"] = np.array(list(model.scales), h5py.string_dtype())
+    group.attrs["warnings"] = json.dumps(model.warnings)
     group.create_group("tensors", track_order=True)
     for name, tensor in model.tensors.items():
         stored = group["tensors"].create_group(name)
@@ -94,6 +98,8 @@ def _write_fit(group: h5py.Group, model: Ktensors) -> None:
         stored.attrs.update(weight=tensor.weight, nonzeros=tensor.nonzeros, observed=tensor.observed)
         if tensor.totals is not None:
             stored["totals"] = tensor.totals
+        stored.attrs["loss_parameters"] = json.dumps(tensor.loss_parameters)
+        stored.update({} if tensor.shares is None else {"shares": tensor.shares})
         if standardization := tensor.standardization:
             own = stored.create_group("standardization")
             own.attrs["mode"] = standardization.mode

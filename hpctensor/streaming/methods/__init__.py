@@ -41,6 +41,8 @@ def stream_settings(config: Config) -> StreamConfig:
         raise InputError(
             f"Mode {mode}: a stream cannot make one mode `of` another. Remove that, or use `hpctensor fit`."
         )
+    for key in (key for key in ("shrink", "prior") if getattr(config, key) not in (0, "auto")):
+        raise InputError(f"{key} is for fits, and a stream would ignore it. Remove it.")
     warmup = config.stream.warmup
     if warmup == 0 and not config.starts_from_model:
         raise InputError("stream.warmup: 0 needs a model to start from. Name one as init, or give 1 or more.")

@@ -1,0 +1,100 @@
+"""Says when a fit should not be trusted."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hpctensor.cp.congruence import flaws
+from hpctensor.cp.ktensor import Components
+from hpctensor.objective.objective import Objective
+from hpctensor.tensor import Dataset
+
+# A fit is overfitted if held-out cells keep less than this share of what it gains on the mean, and that gain counts.
+_KEPT_GAIN, _LEAST_GAIN = 0.5, 0.1
+_FEWEST_CELLS_PER_UNKNOWN = 2
+# A gap has so many bins, would have held so many nonzeros, and is so many times as long as the usual one.
+_SHORTEST_GAP, _LEAST_LOST, _LONGER_THAN_USUAL = 3, 20, 3
+_MOST_LISTED = 5
+
+
+def warnings_of(
+    objective: Objective,
+    components: Components,
+    losses: list[float],
+    held_out: Mapping[str, Mapping[str, float]],
+    dataset: Dataset,
+    time: str | None,
+) -> list[dict[str, Any]]:
+    """A `kind` and a `message` for each doubt, with the `tensor` that it concerns. Collective."""
+    found = []
+    for t, (term, loss) in enumerate(zip(objective.terms, losses, strict=True)):
+        name = term.data.name
+        doubts = [
+            *_flawed_components(components, name, dataset.modes[name]),
+            *_overfitting(objective, t, len(components.shares), loss, held_out.get(name)),
+            *(_gaps(objective, t, time, dataset.labels[time]) if time and time in dataset.modes[name] else ()),
+        ]
+        found += [{"kind": kind, "tensor": name, "message": f"Tensor {name}: {text}"} for kind, text in doubts]
+    return found
+
+
+def _flawed_components(components: Components, name: str, modes: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    found = flaws(components, {name: modes})
+    advice = {
+        "degenerate": "largely cancel each other, so neither means anything alone. Lower the rank, or add a ridge.",
+        "duplicated": "are one component, cut in two. Lower the rank.",
+    }
+    # A small tensor has room for fewer distinct components than the others may need.
+    lengths = sorted(components.factors[mode].length for mode in modes)
+    for kind, text in advice.items():
+        if found[kind] and (
+            kind == "degenerate" or len(components.weights) == 1 or lengths[0] > len(components.shares)
+        ):
+            yield kind, f"components {_listed([f'{r} and {s}' for r, s in found[kind]], '; ')} {text}"
+    if empty := found["empty"]:
+        subject = f"component {empty[0]} is" if len(empty) == 1 else f"components {_listed(empty, ', ')} are"
+        yield "empty", f"{subject} empty there. The data support fewer, or a penalty is too strong."
+
+
+def _overfitting(
+    objective: Objective, t: int, rank: int, loss: float, held_out: Mapping[str, float] | None
+) -> Iterator[tuple[str, str]]:
+    term, layout = objective.terms[t], objective.layout
+    if held_out:
+        gain, kept = 1 - (loss - term.scales.floor) / term.variation, 1 - held_out["loss"] / held_out["of_mean"]
+        if gain > _LEAST_GAIN and kept < _KEPT_GAIN * gain:
+            explained = f"{gain:.0%} of the variation in the fitted cells, but {max(kept, 0):.0%} in held-out ones"
+            yield "overfit", f"the model explains {explained}. Lower the rank."
+    elif term.data.stats.missing and not layout.structure.is_penalised:
+        unknowns = rank * sum(layout.row_counts[n] for n in layout.modes[t] if layout.structure.is_private(n))
+        if term.data.stats.observed < _FEWEST_CELLS_PER_UNKNOWN * unknowns:
+            cells = f"{term.data.stats.observed:,} cells are observed, for {unknowns:,} unknowns with no penalty"
+            yield "overfit", f"only {cells}, so predictions may be wild. Lower the rank, or set a ridge."
+
+
+def _gaps(objective: Objective, t: int, time: str, labels: np.ndarray) -> Iterator[tuple[str, str]]:
+    """A long run of time bins with no data, in a tensor whose unlisted cells count as zeros."""
+    layout, data = objective.layout, objective.terms[t].data
+    if data.absent != "zero":
+        return
+    n = layout.structure.names.index(time)
+    axis, owned = layout.modes[t].index(n), layout.ownership[n].owned
+    span, has_data = layout.spans[t][axis], np.zeros(len(labels), np.int8)
+    has_data[owned] = (data.row_mass[axis] > 0) | (data.row_coverage[axis] <= 0)
+    is_empty = layout.comm.max(has_data)[span.start : span.stop] == 0
+    starts, stops = np.flatnonzero(np.diff(is_empty, prepend=False, append=False)).reshape(-1, 2).T + span.start
+    if not len(starts):
+        return
+    lengths, longest = stops - starts, int(np.argmax(stops - starts))
+    # Closing every night is no gap.
+    usual = np.median(lengths) if len(lengths) >= 4 else 0
+    lost = lengths[longest] * data.stats.listed / (~is_empty).sum()
+    if lengths[longest] >= max(_SHORTEST_GAP, _LONGER_THAN_USUAL * usual) and lost >= _LEAST_LOST:
+        bins = f"the {lengths[longest]:,} bins of {time} from {labels[starts[longest]]} to {labels[stops[longest] - 1]}"
+        yield "gap", f"{bins} have no data, and count as zeros. If they were not recorded, set empty_bins: drop."
+
+
+def _listed(items: list[Any], separator: str) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return separator.join(map(str, items[:_MOST_LISTED])) + more
