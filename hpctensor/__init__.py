@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hpctensor.api import fit, load, select_rank
+    from hpctensor.api import compare, fit, load, select_rank
     from hpctensor.cp.constraints import Constraint
     from hpctensor.errors import InputError, Interrupted
     from hpctensor.model import Model
@@ -24,6 +24,7 @@ __all__ = [
     "Model",
     "Share",
     "Stream",
+    "compare",
     "fit",
     "load",
     "select_rank",
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "compare": "api",
     "fit": "api",
     "load": "api",
     "select_rank": "api",

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
@@ -17,6 +17,9 @@ from hpctensor.io.models import read_model
 from hpctensor.model import Model
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator, job_of
+
+if TYPE_CHECKING:
+    import polars as pl
 
 PerMode: TypeAlias = float | Mapping[str, float]
 LossChoice: TypeAlias = str | Mapping[str, Any] | Loss
@@ -192,6 +195,27 @@ def select_rank(
         return try_ranks(
             load_config(source, {**keys, "rank": tried[-1]}, job), tried, job, progress or (lambda _: None)
         )
+
+
+def compare(model: Model | str | os.PathLike, other: Model | str | os.PathLike) -> "pl.DataFrame":
+    """Pairs the components of two models, whose rows are matched by label. Under MPI, every process must call it.
+
+    Args:
+        model, other: each a `Model`, or a saved one's path. They may differ in rank, and share only some labels.
+
+    Returns:
+        A Polars frame with each `component`, the `other` one that it is paired with, their `similarity` from 0 to 1,
+        their shares, and their absolute cosine in each mode. What has no partner, or no label in common, is null.
+
+    Examples:
+        >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 10, 2)))
+        >>> ht.compare(ht.fit(x, 2), ht.fit(x, 2, seed=1))["similarity"].round(2).to_list()
+        [1.0, 1.0]
+    """
+    from hpctensor.analysis.comparison import comparison
+
+    first, second = (each if isinstance(each, Model) else load(each) for each in (model, other))
+    return comparison(first._content.gathered(), second._content.gathered())
 
 
 def load(path: str | os.PathLike) -> Model:

@@ -209,6 +209,93 @@ class Model:
         with self._job() as comm:
             return anomalies(self._content, mode, data, fdr, settings, comm, self._data)
 
+    def events(
+        self,
+        component: int | None = None,
+        count: int = 20,
+        *,
+        at: Mapping[str, Any] | None = None,
+        rows: int = 0,
+        columns: Sequence[str] = (),
+        data: Any = None,
+        tensor: str | None = None,
+        **settings: Any,
+    ) -> "pl.DataFrame":
+        """Finds the cells that a component accounts for most, or that lie behind an anomaly, and their source rows.
+
+        Args:
+            component: its number, from 1.
+            count: how many cells to give.
+            at: a label for some modes, such as `{"day": "2023-02-23"}`, to look there alone. With no component,
+                the cells are those that differ most from what was to be expected there.
+            rows: give up to so many of the table's own rows for each cell, in place of one line for the cell.
+            columns: more columns of the table to show with its rows, beside those that the fit read.
+            data: a file, an array or a table. By default, what was fitted.
+            tensor: the one that is meant, in a coupled model. By default, the first that has the modes of `at`.
+            settings: keys that change how the data are read.
+
+        Returns:
+            A Polars frame, highest `score` first. It has each cell's labels and `observed`; for a component,
+            `prediction` and `contribution`, and else `expected`; and for a table, its `rows` and their `source`.
+
+        Examples:
+            >>> sales = {"shop": ["north", "north", "south", "north"], "item": ["tea", "jam", "tea", "tea"]}
+            >>> import polars as pl
+            >>> model = ht.fit(pl.DataFrame(sales), 1, loss="poisson", modes={"shop": "shop", "item": "item"})
+            >>> model.events(component=1, count=1, rows=5).select("shop", "item", "line").rows()
+            [('north', 'tea', 0), ('north', 'tea', 3)]
+        """
+        from hpctensor.analysis.explanation import Question, explain
+
+        with self._job() as comm:
+            question = Question(component, count, at or {}, rows, columns, tensor)
+            return explain(self._content, question, data, settings, comm, self._data)
+
+    def row_fit(self, mode: str, data: Any = None, **settings: Any) -> "pl.DataFrame":
+        """Says how well the model explains each row of a mode, and how much each row weighs in it.
+
+        Args:
+            mode: the mode's name.
+            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            settings: keys that change how the data are read.
+
+        Returns:
+            A Polars frame of `tensor`, `label`, `cells`, `loss`, `relative_loss` and `leverage`, in the rows' order.
+
+        Examples:
+            >>> x = np.outer([3.0, 4.0, 5.0, 6.0], [1.0, 2.0, 2.0])
+            >>> x[0] = [6.0, 3.0, 0.0]
+            >>> ht.fit(x, 1, modes=["shop", "item"]).row_fit("shop")["relative_loss"].arg_max()
+            0
+        """
+        from hpctensor.analysis.adequacy import row_fit
+
+        with self._job() as comm:
+            return row_fit(self._content, mode, self._or_fitted(data, comm), settings, comm)
+
+    def core_consistency(self, data: Any = None, **settings: Any) -> float | None:
+        """Says how little the components of a least-squares model of one complete tensor interact.
+
+        Args:
+            data: a file, an array or a table. By default, what was fitted.
+            settings: keys that change how the data are read.
+
+        Returns:
+            Near 100 if the components stand alone, and near 0 or below for too many. None where it does not apply.
+
+        Examples:
+            >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 10, 2)))
+            >>> round(ht.fit(x, 2).core_consistency())
+            100
+        """
+        from hpctensor.analysis.adequacy import core_consistency
+
+        with self._job() as comm:
+            return core_consistency(self._content, self._or_fitted(data, comm), settings, comm)
+
+    def _or_fitted(self, data: Any, comm: Communicator) -> Any:
+        return self._data if comm.broadcast(data is None) else data
+
     def plot(self, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> "Figure":
         """Draws the report's plots.
 

@@ -14,7 +14,7 @@ from hpctensor.io.dataset import read_dataset
 from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, find_rows, match_rows
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.tensor import Dataset, Entries, SparseTensor
+from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,12 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         {name: source.unstandardized() for name, source in sources.items()},
         comm,
         threads,
-        spelling=_spelling_of(model, tables),
+        spelling=spelling_of(model, tables),
         standardizations=standardizations,
         named_as=recorded,
     )
     tensors, covered = [], {}
+    moves_of: dict[str, np.ndarray] = {}
     for tensor in dataset.tensors:
         name, source = tensor.name, sources[tensor.name]
         if tensor.modes != model.modes[name]:
@@ -55,19 +56,26 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         moves = [
             np.arange(len(dataset.labels[mode]))
             if mode == free
-            else _model_rows(dataset.labels[mode], model, mode, source, recorded[name])
+            else model_rows(dataset.labels[mode], model, mode, source, recorded[name])
             for mode in tensor.modes
         ]
+        moves_of |= zip(tensor.modes, moves, strict=True)
         rows = [move[span.start : span.stop] for move, span in zip(moves, tensor.spans, strict=True)]
         covered[name] = [own[own >= 0] for own in rows]
         may_lose = bool(free and source.table_modes) or any(keys.of for keys in source.mode_keys.values())
         moved = _moved(tensor, moves, dataset.labels, may_lose, comm)
         tensors.append(replace(moved, spans=_spans(model, tensor, covered[name], free)))
     joined = {mode: own if mode == free else model.labels[mode] for mode, own in dataset.labels.items()}
-    return Aligned(Dataset(tensors, joined), covered)
+    groups = {}
+    finer = {mode_of(axis): keys.of for own in sources.values() for axis, keys in own.mode_keys.items() if keys.of}
+    for mode, group in dataset.groups.items():
+        fine, coarse = moves_of[finer[mode]], moves_of[mode]
+        groups[mode] = np.full(len(joined[finer[mode]]), -1)
+        groups[mode][fine[fine >= 0]] = np.where(group < 0, -1, coarse[group])[fine >= 0]
+    return Aligned(Dataset(tensors, joined, groups=groups), covered)
 
 
-def _spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:
+def spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:
     """Where the model has a code such as 250.0, new data that hold only such codes are no numbers either."""
     codes = {
         mode
@@ -98,7 +106,7 @@ def rows_of_labels(labels: np.ndarray, model: Ktensors, mode: str, fitted: Sourc
     return np.where((exact < 0) & np.isin(rows, exact), -1, rows)
 
 
-def _model_rows(labels: np.ndarray, model: Ktensors, mode: str, source: Source, recorded: Source) -> np.ndarray:
+def model_rows(labels: np.ndarray, model: Ktensors, mode: str, source: Source, recorded: Source) -> np.ndarray:
     """Rows go by position where one side merely counts them: an array from 0, and most files from 1."""
     known = model.labels[mode]
     if not source.table_modes and are_indices(labels):

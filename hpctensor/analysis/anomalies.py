@@ -16,6 +16,7 @@ from hpctensor.expectation.smoothing import proposed_seasons, smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, Verdicts, component_name, explain
 from hpctensor.io.labels import kind_of_labels
 from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
 
 _FEWEST_ROWS = 6
@@ -49,11 +50,8 @@ def anomalies(
         losses = recorded_losses(model, tensors, settings, comm)
         data = fitted_data or None if comm.broadcast(data is None) else data
         measures = observed_measures(model, mode, tensors, data, settings, comm) or fitted_measures(model, mode, losses)
-        weights = model.factors[mode].whole() * sizes_of(model, tensors[0], mode, losses[tensors[0]].nonnegative)
-        activities = np.where(np.isnan(measures.exposure).all(axis=1, keepdims=True), np.nan, weights)
-        signs = Signs(model.rank, list(losses.values()), bool((weights >= 0).all()))
-        found: Any = _judged(model, mode, signs, signs.series(activities, measures), measures) if comm.is_root else None
-        verdicts, expected = comm.broadcast(found)
+        found: Any = _judged(model, mode, losses, measures) if comm.is_root else None
+        verdicts, expected = comm.broadcast(found and found[:2])
         observed = measures.total[:, 0]
         if (verdicts.sign < 0).all() and np.isnan(measures.listed).all():
             raise InputError(f"The rows of {mode} can be judged only by their data, and the model has none. Give them.")
@@ -73,10 +71,24 @@ def _checked_mode(model: Ktensors, mode: str | None) -> str:
     return mode
 
 
+def expected_rows(model: Ktensors, mode: str, settings: Mapping[str, Any], comm: Communicator) -> np.ndarray:
+    """A gathered model's factor as the other rows lead one to expect it, and as it is where they do not. Collective."""
+    if len(model.labels[mode]) < _FEWEST_ROWS:
+        return model.factors[mode].whole()
+    losses = recorded_losses(model, [name for name, modes in model.modes.items() if mode in modes], settings, comm)
+    found: Any = _judged(model, mode, losses, fitted_measures(model, mode, losses))[2] if comm.is_root else None
+    return comm.broadcast(found)
+
+
 def _judged(
-    model: Ktensors, mode: str, signs: Signs, series: np.ndarray, measures: Measures
-) -> tuple[Verdicts, np.ndarray]:
-    """The verdicts, and the first tensor's expected totals."""
+    model: Ktensors, mode: str, losses: Mapping[str, Loss], measures: Measures
+) -> tuple[Verdicts, np.ndarray, np.ndarray]:
+    """The verdicts, the first tensor's expected totals, and the expected factor."""
+    first, factor = next(iter(losses)), model.factors[mode].whole()
+    sizes = sizes_of(model, first, mode, losses[first].nonnegative)
+    signs = Signs(model.rank, list(losses.values()), bool((factor * sizes >= 0).all()))
+    is_unknown = np.isnan(measures.exposure).all(axis=1, keepdims=True)
+    series, usual = signs.series(np.where(is_unknown, np.nan, factor * sizes), measures), np.zeros(factor.shape)
     labels, time = model.labels[mode], model.time if model.time and model.time.mode == mode else None
     kind = kind_of_labels(labels)
     if time or kind == "times" or (kind == "numbers" and has_memory(series[:, signs.kinds < 2])):
@@ -95,8 +107,9 @@ def _judged(
             series[rows], expected, own, Noise.of(series[rows], expected, signs.is_positive)
         )
         totals[rows] = expected[:, signs.rank] * own.exposure[:, 0]
-    fitted = model.factors[mode].whole() @ sizes_of(model, next(n for n in model.modes if mode in model.modes[n]), mode)
-    return Verdicts(*verdicts), np.where(np.isnan(totals) & signs.losses[0].models_mean, fitted, totals)
+        usual[rows] = expected[:, : signs.rank] / np.where(sizes == 0, np.nan, sizes)
+    totals = np.where(np.isnan(totals) & signs.losses[0].models_mean, factor @ sizes_of(model, first, mode), totals)
+    return Verdicts(*verdicts), totals, np.where(np.isnan(usual), factor, usual)
 
 
 def _from_neighbours(signs: Signs, calendar: list[int]) -> Any:

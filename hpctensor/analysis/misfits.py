@@ -1,6 +1,7 @@
 """The observed cells that a model explains worst, by how far their loss lies above that of a perfect fit."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,12 @@ from hpctensor.analysis.prediction import labels_at, with_values
 from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
 from hpctensor.backends.base import slices
 from hpctensor.backends.hashing import cell_keys
+from hpctensor.config import TensorConfig
 from hpctensor.cp.ktensor import Ktensors, values_at
 from hpctensor.errors import InputError
 from hpctensor.io.cells import distinct_cells
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Entries
+from hpctensor.tensor import Entries, SparseTensor
 
 MOST_CELLS = 10**6
 
@@ -25,47 +27,84 @@ def worst_cells(
     model: Ktensors, data: Any, count: int, tensor: str | None, settings: Mapping[str, Any], comm: Communicator
 ) -> pl.DataFrame:
     """Their labels, then `observed`, `prediction` and `loss`, worst first. Collective."""
-    if not 1 <= count <= MOST_CELLS:
+    check_count(count)
+    name = one_tensor(model, tensor)
+    observed = Observed.read(model, name, data, settings, comm)
+    worst = observed.worst(count, comm)
+    x, m = worst.values, values_at(observed.factors, observed.weights, worst.coords)
+    loss = observed.source.loss.deviance(x, m)
+    return with_values(labels_at(model, name, worst.coords), observed=x, prediction=m, loss=loss)
+
+
+def check_count(count: int) -> None:
+    if not hasattr(count, "__index__") or not 1 <= count <= MOST_CELLS:
         raise InputError(f"Ask for 1 to {MOST_CELLS:,} cells, not {count}.")
-    name, is_own = one_tensor(model, tensor), comm.broadcast(data is None)
-    sources = config_for(model, {name: data}, None, settings, comm).tensors
-    aligned, loss = read_aligned(model, sources, None, comm), sources[name].loss
-    [observed], factors = aligned.dataset.tensors, [model.factors[mode].whole() for mode in model.modes[name]]
-    check_signs(model, name, loss, factors)
-    at = partial(values_at, factors, model.weights[name])
-    worst_of = partial(_worst_of, count=count, excess=lambda cells: loss.deviance(cells.values, at(cells.coords)))
 
-    worst, is_admitted = Entries((np.zeros(0, np.int64),) * len(factors), np.zeros(0)), True
-    for cells in filter(None, distinct_cells(observed.chunks, [len(factor) for factor in factors], comm)):
-        cells = cells[~np.isnan(cells.values)]
-        worst, is_admitted = worst_of([worst, cells]), is_admitted and bool(loss.admits(cells.values).all())
-    if not all(comm.allgather(is_admitted)):
-        raise InputError(f"Tensor {name}: under the {loss.name} loss a value must be {loss.domain}. Check the data.")
-    worst = comm.broadcast(worst_of([worst[:0], *comm.gather(worst)]))
 
-    if observed.absent == "zero" and loss.admits(np.zeros(1)).all():
+@dataclass(frozen=True)
+class Observed:
+    """One tensor's data, beside a model of them. Its methods are collective."""
+
+    tensor: SparseTensor
+    source: TensorConfig
+    rows: list[np.ndarray]
+    """For each mode, the rows in which a cell that is not listed may be a zero."""
+    factors: list[np.ndarray]
+    weights: np.ndarray
+
+    @staticmethod
+    def read(model: Ktensors, name: str, data: Any, settings: Mapping[str, Any], comm: Communicator) -> "Observed":
+        is_own = comm.broadcast(data is None)
+        sources = config_for(model, {name: data}, None, settings, comm).tensors
+        aligned = read_aligned(model, sources, None, comm)
+        [tensor], factors = aligned.dataset.tensors, [model.factors[mode].whole() for mode in model.modes[name]]
+        check_signs(model, name, sources[name].loss, factors)
         # Other data may cover a part of the model only, and say nothing of the rest.
-        rows = [np.arange(span.start, span.stop) for span in observed.spans] if is_own else aligned.covered[name]
-        bar = loss.deviance(worst.values, at(worst.coords))[-1] if len(worst) == count else 0.0
+        rows = [np.arange(span.start, span.stop) for span in tensor.spans] if is_own else aligned.covered[name]
+        return Observed(tensor, sources[name], rows, factors, model.weights[name])
+
+    def highest(self, score: Callable[[Entries], np.ndarray], count: int, comm: Communicator) -> Entries:
+        """The listed cells with the highest scores, in that order."""
+        name, loss = self.tensor.name, self.source.loss
+        best, is_admitted = Entries((np.zeros(0, np.int64),) * len(self.factors), np.zeros(0)), True
+        for cells in filter(None, distinct_cells(self.tensor.chunks, list(map(len, self.factors)), comm)):
+            cells = cells[~np.isnan(cells.values)]
+            best = _highest_of([best, cells], count, score)
+            is_admitted &= bool(loss.admits(cells.values).all())
+        if not all(comm.allgather(is_admitted)):
+            raise InputError(
+                f"Tensor {name}: under the {loss.name} loss a value must be {loss.domain}. Check the data."
+            )
+        return comm.broadcast(_highest_of([best[:0], *comm.gather(best)], count, score))
+
+    def worst(self, count: int, comm: Communicator) -> Entries:
+        """The cells with the highest deviance, in that order, zeros included."""
+        loss = self.source.loss
+
+        def deviance(cells: Entries) -> np.ndarray:
+            return loss.deviance(cells.values, values_at(self.factors, self.weights, cells.coords))
+
+        worst = self.highest(deviance, count, comm)
+        if self.tensor.absent != "zero" or not loss.admits(np.zeros(1)).all():
+            return worst
+        bar = deviance(worst)[-1] if len(worst) == count else 0.0
         # One process searches, since near the bar another's rounding would find other cells.
         cost = partial(loss.deviance, np.zeros(1))
-        found = comm.broadcast(peaks(factors, model.weights[name], rows, cost, bar) if comm.is_root else ())
+        found = comm.broadcast(peaks(self.factors, self.weights, self.rows, cost, bar) if comm.is_root else ())
         keys, is_listed = cell_keys(found), np.zeros(len(found[0]), np.int8)
-        for chunk in observed.chunks if len(keys) else []:
+        for chunk in self.tensor.chunks if len(keys) else []:
             is_listed |= np.isin(keys, cell_keys(chunk.coords))
-        worst = worst_of([worst, Entries(found, np.zeros(len(keys)))[comm.max(is_listed) == 0]])
-    x, m = worst.values, at(worst.coords)
-    return with_values(labels_at(model, name, worst.coords), observed=x, prediction=m, loss=loss.deviance(x, m))
+        return _highest_of([worst, Entries(found, np.zeros(len(keys)))[comm.max(is_listed) == 0]], count, deviance)
 
 
-def _worst_of(parts: list[Entries], count: int, excess: Callable[[Entries], np.ndarray]) -> Entries:
+def _highest_of(parts: list[Entries], count: int, score: Callable[[Entries], np.ndarray]) -> Entries:
     """Ties go to the first cell, so that it does not matter which process had which."""
     cells = Entries.join(parts)
-    losses = np.nan_to_num(excess(cells))
+    scores = np.nan_to_num(score(cells))
     if len(cells) > count:
-        is_near = losses >= np.partition(losses, -count)[-count]
-        cells, losses = cells[is_near], losses[is_near]
-    return cells[np.lexsort((*cells.coords[::-1], -losses))[:count]]
+        is_near = scores >= np.partition(scores, -count)[-count]
+        cells, scores = cells[is_near], scores[is_near]
+    return cells[np.lexsort((*cells.coords[::-1], -scores))[:count]]
 
 
 _MOST_NUMBERS_KEPT, _MOST_TRIED, _TRIED_AT_ONCE = 2**23, 2**26, 2**20

@@ -34,6 +34,25 @@ def one_tensor(model: Ktensors, given: str | None, among: Collection[str] | None
     return given or names[0]
 
 
+def check_mode(model: Ktensors, mode: str) -> None:
+    if mode not in model.factors:
+        raise InputError(f'The model has no mode "{mode}". Choose from {", ".join(model.factors)}.')
+
+
+def by_tensor(model: Ktensors, data: Any, among: Collection[str], comm: Communicator) -> dict[str, Any]:
+    """The data that process 0 was given, by tensor. A configuration has those of the tensors in it. Collective."""
+    names = comm.broadcast(list(data) if isinstance(data, Mapping) else None)
+    if names is not None:
+        return {one_tensor(model, name): (data or {}).get(name) for name in names}
+    kind = comm.broadcast(_kind_of(data))
+    if kind == "configuration":
+        named = load_config(data, {"rank": 1}, comm).tensors
+        if not (given := {name: data for name in among if name in named}):
+            raise InputError(f"{data} has none of the tensors {', '.join(among)}. Rename one.")
+        return given
+    return {} if kind == "own" else {one_tensor(model, None, among): data}
+
+
 def recorded_keys(model: Ktensors) -> dict[str, Any]:
     """The keys of the model's configuration that still matter. `ktensor` text has none."""
     keys = read_yaml(model.config, "The model's configuration") or {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.recorded import check_signs, config_for, one_tensor, recorded_sources
+from hpctensor.analysis.recorded import by_tensor, check_signs, config_for, recorded_sources
 from hpctensor.cp.ktensor import Ktensors, values_at
 from hpctensor.errors import InputError
 from hpctensor.expectation.surprise import Measures
@@ -57,12 +57,7 @@ def observed_measures(
     model: Ktensors, mode: str, tensors: Sequence[str], data: Any, settings: Mapping[str, Any], comm: Communicator
 ) -> Measures | None:
     """From `data`, or else from the files that were fitted. None if there are neither. Collective."""
-    names = comm.broadcast(list(data) if isinstance(data, Mapping) else None)
-    if names is None and not comm.broadcast(data is None):
-        data, names = {tensors[0]: data}, [one_tensor(model, None, tensors)]
-    given = {name: (data or {}).get(name) for name in names or ()}
-    for name in given.keys() - set(model.modes):
-        one_tensor(model, name)
+    given = by_tensor(model, data, tensors, comm)
     recorded = recorded_sources(model, {}, comm)
     wanted = {name: given.get(name) for name in tensors if name in given or recorded[name].path}
     if not wanted:

@@ -117,7 +117,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Give a model's values at some cells, or the observed cells that it explains worst."""
-    with job() as comm, _opened_model(source, cells, output, overwrite, comm) as model:
+    with job() as comm, opened_model(source, cells, output, overwrite, comm) as model:
         settings = parse_assignments(assignments)
         if cells is None or worst is not None:
             from hpctensor.analysis.misfits import worst_cells
@@ -127,7 +127,7 @@ def predict(
             from hpctensor.analysis.prediction import predictions
 
             table = predictions(model, cells, tensor, settings, comm)
-        _give(table, output, as_json, comm)
+        give(table, output, as_json, comm)
 
 
 def project(
@@ -144,7 +144,7 @@ def project(
     as_json: AsJson = False,
 ) -> None:
     """Find factor rows for new data, with a model's other modes held fixed."""
-    with job() as comm, _opened_model(source, data, output, overwrite, comm) as model:
+    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
         from hpctensor.analysis import projection
         from hpctensor.io.models.labelled_csv import labelled_frame
 
@@ -158,7 +158,7 @@ def project(
         notes += [f"The rows are approximate: the status is {found.status}."] * (found.status != "converged")
         if notes and comm.is_root:
             print(printable(notes), file=sys.stderr, flush=True)
-        _give(labelled_frame(found.mode, found.labels, found.rows), output, as_json, comm)
+        give(labelled_frame(found.mode, found.labels, found.rows), output, as_json, comm)
 
 
 def forecast(
@@ -171,7 +171,7 @@ def forecast(
     as_json: AsJson = False,
 ) -> None:
     """Forecast the next bins of time, with intervals for their totals and a backtest."""
-    with job() as comm, _opened_model(source, None, None, overwrite, comm) as model:
+    with job() as comm, opened_model(source, None, None, overwrite, comm) as model:
         from hpctensor.analysis import forecast as forecasting
         from hpctensor.analysis.recorded import recorded_sources
         from hpctensor.io.models import model_paths, write_model
@@ -198,14 +198,14 @@ def anomalies(
     as_json: AsJson = False,
 ) -> None:
     """Score the rows of a mode, such as days or stations, against what was to be expected of them."""
-    with job() as comm, _opened_model(source, data, output, overwrite, comm) as model:
+    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
         from hpctensor.analysis import anomalies as scoring
 
-        _give(scoring.anomalies(model, mode, data, fdr, parse_assignments(assignments), comm), output, as_json, comm)
+        give(scoring.anomalies(model, mode, data, fdr, parse_assignments(assignments), comm), output, as_json, comm)
 
 
 @contextmanager
-def _opened_model(
+def opened_model(
     path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator"
 ) -> Iterator["Ktensors"]:
     """Yields the model, with the output claimed for the block. Entering is collective."""
@@ -233,7 +233,7 @@ def _opened_model(
         yield model
 
 
-def _give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:
+def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:
     """With --json, the table is an object with a list for each column. Collective; process 0 has the table."""
     import polars.selectors as columns
 

@@ -41,6 +41,33 @@ def columns_of(sources: Mapping[str, Source]) -> Selection:
 def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) -> Reading:
     """Turns a table's rows into a tensor's entries and labels. Every process makes the call."""
     modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
+    parser, indexers, causes = sorted_out(key, source, reader)
+    numbers = parser.numbers(value_column) if value_column and statistic != "count" else None
+    kept, left_out = _leave_out(causes, parser)
+
+    axes, coords = {}, {}
+    for name, indexer in indexers.items():
+        axes[name], rows = indexer.rows(kept)
+        coords[name] = rows.astype(index_type(len(axes[name].labels)))
+    if wide:
+        axes[wide], rows, places, values = wide_cells(reader.melted, parser, wide, kept)
+        coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
+        values = np.ones_like(values) if statistic == "count" else values
+    else:
+        values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
+    events = Entries(tuple(coords[name] for name in modes), values)
+    chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
+    if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
+        raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
+    absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
+    return Reading({name: axes[name] for name in modes}, chunks, absent, left_out)
+
+
+def sorted_out(
+    key: str, source: Source, reader: TableReader
+) -> tuple[ColumnParser, dict[str, ModeIndexer], list[Cause]]:
+    """The parser of the rows that matter, each column mode's indexer, and the causes to leave rows out. Collective."""
+    modes, wide, value_column = source.table_modes, source.wide_mode, source.statistic[1]
     parser = ColumnParser(reader.table, source, key)
     causes = []
     for column, condition in (source.where or {}).items():
@@ -52,25 +79,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
     causes += [cause for indexer in indexers.values() for cause in indexer.out_of_range()]
     if value_column:
         causes.append((f"empty {value_column}", parser.table.columns[value_column].is_null().to_numpy()))
-    numbers = parser.numbers(value_column) if value_column and statistic != "count" else None
-    kept, left_out = _leave_out(causes, parser)
-
-    axes, coords = {}, {}
-    for name, indexer in indexers.items():
-        axes[name], rows = indexer.rows(kept)
-        coords[name] = rows.astype(index_type(len(axes[name].labels)))
-    if wide:
-        axes[wide], rows, places, values = _wide_cells(reader.melted, parser, wide, kept)
-        coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
-        values = np.ones_like(values) if statistic == "count" else values
-    else:
-        values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
-    events = Entries(tuple(coords[name] for name in modes), values)
-    chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
-    if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
-        raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
-    absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
-    return Reading({name: axes[name] for name in modes}, chunks, absent, left_out)
+    return parser, indexers, causes
 
 
 def _leave_out(causes: list[Cause], parser: ColumnParser) -> tuple[np.ndarray, dict[str, int]]:
@@ -104,7 +113,7 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     return chunks
 
 
-def _wide_cells(
+def wide_cells(
     melted: Melted, parser: ColumnParser, name: str, kept: np.ndarray
 ) -> tuple[Axis, np.ndarray, np.ndarray, np.ndarray]:
     """The mode `name`; and for each filled cell its row of that mode, its place among the rows kept, and its value."""

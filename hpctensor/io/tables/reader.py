@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from hpctensor.config.fields import number_in
@@ -77,6 +78,17 @@ class TableReader:
     @cached_property
     def melted(self) -> Melted:
         return melt(self.table, self._batches)
+
+    def origins(self, rows: np.ndarray) -> pl.DataFrame:
+        """Where some of this process's rows stand: the file's `number` and name, and the `line` or row in it."""
+        batches = [batch for batch in self._batches if len(batch.numbers)]
+        starts = np.cumsum([0, *(len(batch.numbers) for batch in batches)])
+        found = np.searchsorted(starts, rows, side="right") - 1
+        origins = [
+            (batches[b].file, batches[b].place.rpartition(", ")[0], int(batches[b].numbers[row]))
+            for b, row in zip(found.tolist(), (rows - starts[found]).tolist(), strict=True)
+        ]
+        return pl.DataFrame(origins, {"number": pl.Int64, "file": pl.String, "line": pl.Int64}, orient="row")
 
     def _text_file(self, path: Path) -> TextFile:
         return TextFile(path, self._source.encoding or "utf-8", self._key)

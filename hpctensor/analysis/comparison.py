@@ -1,0 +1,95 @@
+"""Pairs the components of two models, whose rows are matched by label."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from scipy.optimize import linear_sum_assignment
+
+from hpctensor.cp.ktensor import IMPORTED, Ktensors
+from hpctensor.errors import InputError
+from hpctensor.io.labels import are_indices, match_rows
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """Each array has a row for each component of one model, and a column for each of another."""
+
+    cosines: dict[str, np.ndarray]
+    """Absolute, over the labels that both have, for each mode in which they have any."""
+    similarity: np.ndarray
+
+    @staticmethod
+    def of(model: Ktensors, other: Ktensors) -> "Likeness":
+        """The similarity is the product of the cosines. Coupled tensors count by the components' shares of them."""
+        tensors = _paired_tensors(model, other)
+        modes = {mode: twin for name in tensors for mode, twin in _paired_modes(model, other, name, tensors[name])}
+        found = {mode: _cosines(model, other, mode, twin) for mode, twin in modes.items()}
+        cosines = {mode: table for mode, table in found.items() if table is not None}
+        tensors = {name: twin for name, twin in tensors.items() if cosines.keys() & set(model.modes[name])}
+        if not tensors:
+            raise InputError("The models have no mode with a label in common. Compare models of like data.")
+        ours = _unit_columns(np.sqrt([model.shares_of(name) for name in tensors]))
+        theirs = _unit_columns(np.sqrt([other.shares_of(twin) for twin in tensors.values()]))
+        products = [np.prod([cosines[m] for m in model.modes[name] if m in cosines], axis=0) for name in tensors]
+        return Likeness(cosines, np.einsum("tr,ts,trs->rs", ours, theirs, products).clip(max=1))
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The pairing with the highest total similarity."""
+        return linear_sum_assignment(self.similarity, maximize=True)
+
+
+def comparison(model: Ktensors, other: Ktensors) -> pl.DataFrame:
+    """A line for each component of the first gathered model, and then for each of the other that has no partner."""
+    likeness = Likeness.of(model, other)
+    ours, theirs = likeness.pairs()
+    pairs = pl.DataFrame({"component": ours + 1, "other": theirs + 1, "similarity": likeness.similarity[ours, theirs]})
+    for mode in model.factors:
+        cosines = likeness.cosines[mode][ours, theirs] if mode in likeness.cosines else [None] * len(ours)
+        pairs = pairs.with_columns(pl.Series(f"cosine_{mode}", cosines, pl.Float64))
+    for key, share, each in (("other", "other_share", other), ("component", "share", model)):
+        shares = pl.DataFrame({key: np.arange(each.rank) + 1, share: mean_shares(each)})
+        pairs = pairs.join(shares, on=key, how="full", coalesce=True)
+    first = ["component", "other", "similarity", "share", "other_share"]
+    return pairs.select(*first, pl.exclude(first)).sort("component", "other", nulls_last=True)
+
+
+def mean_shares(model: Ktensors) -> np.ndarray:
+    return np.mean([model.shares_of(name) for name in model.modes], axis=0)
+
+
+def _paired_tensors(model: Ktensors, other: Ktensors) -> dict[str, str]:
+    """Tensors go by name. Failing that, a lone one goes with the other model's first of the same modes or order."""
+    if named := {name: name for name in model.modes if name in other.modes}:
+        return named
+    pairs = [(a, b) for a in model.modes for b in other.modes if 1 in (len(model.modes), len(other.modes))]
+    pairs.sort(key=lambda pair: -len(set(model.modes[pair[0]]) & set(other.modes[pair[1]])))
+    if not pairs:
+        raise InputError(f"The models have no tensor in common: {', '.join(model.modes)}; {', '.join(other.modes)}.")
+    return dict(pairs[:1])
+
+
+def _paired_modes(model: Ktensors, other: Ktensors, name: str, twin: str) -> list[tuple[str, str]]:
+    """Modes go by name, or by position if the tensors have no name in common."""
+    ours, theirs = model.modes[name], other.modes[twin]
+    if named := [(mode, mode) for mode in ours if mode in theirs]:
+        return named
+    return list(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else []
+
+
+def _cosines(model: Ktensors, other: Ktensors, mode: str, twin: str) -> np.ndarray | None:
+    ours, theirs = model.labels[mode], other.labels[twin]
+    # An array counts its rows from 0 and a file from 1, and an imported model's labels are only stand-ins.
+    are_counted = IMPORTED in (model.status, other.status) or (are_indices(ours) and are_indices(theirs))
+    if IMPORTED in (model.status, other.status) and len(ours) != len(theirs):
+        raise InputError(f"An imported model has no labels, so {mode} needs as many rows in both models.")
+    rows = np.arange(len(ours)) if are_counted and len(ours) == len(theirs) else match_rows(ours, theirs)
+    if (rows < 0).all():
+        return None
+    first, second = model.factors[mode].whole()[rows >= 0], other.factors[twin].whole()[rows[rows >= 0]]
+    return abs(_unit_columns(first).T @ _unit_columns(second)).clip(max=1)
+
+
+def _unit_columns(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix.astype(float, copy=False)
+    return matrix / np.maximum(np.linalg.norm(matrix, axis=0), 1e-300)

@@ -1,0 +1,87 @@
+"""Finds the rows of a table that went into some cells of a model's tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from hpctensor.analysis.aligned import model_rows, spelling_of
+from hpctensor.analysis.recorded import recorded_sources
+from hpctensor.backends.hashing import cell_keys
+from hpctensor.config.sources import Source
+from hpctensor.cp.ktensor import Ktensors
+from hpctensor.io.dataset import shown
+from hpctensor.io.files import find_files
+from hpctensor.io.labels import find_rows
+from hpctensor.io.tables.events import columns_of, sorted_out, wide_cells
+from hpctensor.io.tables.header import plain
+from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.text import read_shared
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Entries, mode_of
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    """The first rows of each cell, in the order of the cells, the files and the lines."""
+
+    cells: np.ndarray
+    """The cell of each row, by its number."""
+    origins: pl.DataFrame
+    """The `file` and the `line` of each row."""
+    table: pl.DataFrame
+    counts: np.ndarray
+    """How many rows each cell has in all."""
+
+
+def source_rows(
+    model: Ktensors, name: str, source: Source, cells: Entries, most: int, columns: Sequence[str], comm: Communicator
+) -> SourceRows:
+    """Reads the table again, with the `columns` besides, and keeps the `most` first rows of each cell. Collective."""
+    key, selection = f"tensors.{name}", columns_of({name: source})
+    more = {column: "the columns to show" for column in columns if plain(column) not in selection.sought}
+    with comm.agreement():
+        paths = find_files(source.path or []) if comm.is_root else []
+    selection = replace(selection, columns={**selection.columns, **more})
+    spelling = dict(spelling_of(model, {name: source}).tensors[name])
+    reader = TableReader(key, comm.broadcast(paths), source, selection, comm, spelling)
+    read_shared(reader.tasks, comm)
+    rows, found = _hits(model, name, source, reader, cells, comm)
+    counts = comm.sum(np.bincount(found, minlength=len(cells)))
+    own = reader.origins(rows).with_columns(cell=found, row=rows)
+    own = own[_first_of_each(own, most)]
+    table = pl.DataFrame([column.gather(own["row"]).alias(title) for title, column in reader.table.columns.items()])
+    origins, table = (pl.concat(parts) for parts in zip(*comm.allgather((own, table)), strict=True))
+    first = _first_of_each(origins, most)
+    return SourceRows(origins["cell"][first].to_numpy(), origins[first].select("file", "line"), table[first], counts)
+
+
+def _hits(
+    model: Ktensors, name: str, source: Source, reader: TableReader, cells: Entries, comm: Communicator
+) -> tuple[np.ndarray, np.ndarray]:
+    """This process's rows that lie in the cells, and the number of the cell of each."""
+    parser, indexers, causes = sorted_out(f"tensors.{name}", source, reader)
+    kept = ~np.any([applies for _, applies in causes], axis=0)
+    rows, axes = np.flatnonzero(kept), {axis: indexer.rows(kept) for axis, indexer in indexers.items()}
+    if wide := source.wide_mode:
+        headings, index, places, _ = wide_cells(reader.melted, parser, wide, kept)
+        rows = rows[places]
+        axes = {axis: (own, along[places]) for axis, (own, along) in axes.items()} | {wide: (headings, index)}
+    recorded, coords = recorded_sources(model, {}, comm), []
+    is_near = np.ones(len(rows), bool)
+    for (axis, keys), wanted in zip(source.table_modes.items(), cells.coords, strict=True):
+        labels = shown(mode_of(axis), axes[axis][0].labels, {name: source} if keys.names else recorded, comm)
+        move = model_rows(labels, model, mode_of(axis), source, recorded[name])
+        is_near &= np.isin(move, wanted)[axes[axis][1]]
+        coords.append((move, axes[axis][1]))
+    if not len(cells):
+        return rows[:0], rows[:0]
+    found = find_rows(cell_keys([move[index[is_near]] for move, index in coords]), cell_keys(cells.coords))
+    return rows[is_near][found >= 0], found[found >= 0]
+
+
+def _first_of_each(origins: pl.DataFrame, most: int) -> pl.Series:
+    """The places of each cell's first rows."""
+    ordered = origins.with_row_index().sort("cell", "number", "line")
+    return ordered.filter(pl.int_range(pl.len()).over("cell") < most)["index"]
