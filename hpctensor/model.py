@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import polars as pl
     from matplotlib.figure import Figure
 
+    from hpctensor.analysis.prediction import Units, Unknown
     from hpctensor.analysis.projection import Projection
 
 # Larger data are not kept alive by their model.
@@ -37,7 +38,8 @@ class Model:
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
         stream: after a stream, `local_loss`, `anomaly` and other series, for each row of the streamed mode.
-        status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed`, `forecast` or `imported`.
+        status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed`, `forecast`, `projected` or
+            `imported`.
         config: the YAML of the run, with every `auto` resolved.
         summary: what `hpctensor fit --json` prints.
 
@@ -87,13 +89,24 @@ class Model:
         with self._job() as comm:
             write_model(Path(path), self._content, comm, overwrite)
 
-    def predict(self, cells: Any, tensor: str | None = None, **settings: Any) -> np.ndarray:
+    def predict(
+        self,
+        cells: Any,
+        tensor: str | None = None,
+        *,
+        units: "Units" = "model",
+        unknown: "Unknown" = "refuse",
+        **settings: Any,
+    ) -> Any:
         """Computes the model at given cells. Under MPI they are those of process 0.
 
         Args:
             cells: a table, as a file, a data frame or a dict of lists, with a column of labels for each mode or the
                 columns that the fit read; or an array with a row of 0-based indices for each cell.
             tensor: the one that is meant, in a coupled model.
+            units: "model" for the sum over components, or "data" for the expected datum: a probability or a mean,
+                with any standardization undone.
+            unknown: "refuse" a cell with a label that the model lacks, or give "nan" for it.
             settings: keys that change how the table is read, such as `encoding`.
 
         Returns:
@@ -107,8 +120,93 @@ class Model:
         from hpctensor.analysis.prediction import predictions
 
         with self._job() as comm:
-            table = predictions(self._content, cells, tensor, settings, comm)
+            table = predictions(self._content, cells, tensor, settings, comm, units, unknown)
             return comm.broadcast(table.to_series(-1).to_numpy(writable=True) if comm.is_root else np.zeros(0))
+
+    def score(self, data: Any = None, tensor: str | None = None, **settings: Any) -> dict[str, Any]:
+        """Measures how well the model predicts data, such as some that were held out of the fit.
+
+        Args:
+            data: a file, an array or a table like the one that was fitted. By default, that one.
+            tensor: the one that is meant, in a coupled model.
+            settings: keys that change how the data are read. With `absent="missing"` only listed cells count.
+
+        Returns:
+            A dict with the share left `unexplained`, the `rmse`, the `deviance` and the `loss_value`; the number of
+            `cells`, and of unlisted `zeros` among them; whether the sums are `exact`; and what was `left_out`.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> found = model.score(np.array([[np.nan, 7.0, np.nan], [3.0, np.nan, np.nan]]))
+            >>> found["cells"], round(found["rmse"], 2)
+            (2, 1.0)
+        """
+        from hpctensor.analysis.scoring import score
+
+        with self._job() as comm:
+            return score(self._content, data, tensor, settings, comm, self._data)
+
+    def totals(
+        self, modes: str | Sequence[str] = (), tensor: str | None = None, *, units: "Units" = "data", **settings: Any
+    ) -> "pl.DataFrame":
+        """Adds the model's values up over all modes but some. Cells that were missing count too.
+
+        Args:
+            modes: the modes to keep. By default none, which gives the grand total.
+            tensor: the one that is meant, if several have those modes.
+            units: as for `predict`, but by default "data".
+            settings: `loss`, if the fit had one from Python.
+
+        Returns:
+            A Polars frame with the labels and the `total`, for each combination of those modes' rows.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.totals(["shop"])["total"].round(2).to_list()
+            [15.0, 20.0]
+        """
+        from hpctensor.analysis.totals import totals
+
+        with self._job() as comm:
+            return totals(self._content, modes, tensor, units, settings, comm)
+
+    def top(
+        self,
+        mode: str,
+        given: Any = None,
+        count: int = 10,
+        *,
+        exclude: Any = None,
+        tensor: str | None = None,
+        units: "Units" = "model",
+        **settings: Any,
+    ) -> "pl.DataFrame":
+        """Finds the rows of a mode in which the model is largest, such as the items to offer to each of some users.
+
+        Args:
+            mode: the mode whose rows are ranked.
+            given: a table or a dict of lists, with labels of other modes. Each of its rows gets its own answer. A
+                mode that it lacks is added up over.
+            count: how many rows to give for each.
+            exclude: cells to pass over, as `predict` takes them; or a tensor, for the cells that it lists; or True,
+                for those that were fitted.
+            tensor: the one that is meant, if several have the mode.
+            units: as for `predict`.
+            settings: keys that change how tables are read.
+
+        Returns:
+            A Polars frame with the columns of `given`, the labels of `mode` and `prediction`, the largest first.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 3.0, 2.0]), 1, modes=["shop", "item"])
+            >>> best = model.top("item", {"shop": [0, 1]}, count=1, exclude={"shop": [1], "item": [1]})
+            >>> best.select("shop", "item").rows()
+            [(0, 1), (1, 2)]
+        """
+        from hpctensor.analysis.totals import top
+
+        with self._job() as comm:
+            return top(self._content, mode, given, count, exclude, tensor, units, settings, comm, self._data)
 
     def worst_cells(
         self, data: Any = None, count: int = 20, tensor: str | None = None, **settings: Any
@@ -160,6 +258,25 @@ class Model:
 
         with self._job() as comm:
             return project(self._content, data, mode, tensor, settings, comm, lambda _: None)
+
+    def with_rows(self, projection: "Projection") -> "Model":
+        """Makes a model of projected rows, to ask it `predict`, `top`, `totals` or `score`.
+
+        Args:
+            projection: what `project` returned.
+
+        Returns:
+            A model of the tensors that have the projection's mode, with the new rows in place of that mode's own.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> new = model.with_rows(model.project(np.array([[6.0, 12.0, np.nan]]), "shop"))
+            >>> new.predict([[0, 2]]).round(2)
+            array([12.])
+        """
+        from hpctensor.analysis.projection import with_rows
+
+        return Model(with_rows(self._content, projection), self._comm)
 
     def forecast(self, steps: int, mode: str | None = None, coverage: float = 0.9) -> "Model":
         """Forecasts the next bins of time, from the level and the seasons of each component.

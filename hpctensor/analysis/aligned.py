@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, find_rows, match_rows
+from hpctensor.io.labels import WHOLE_WITH_ZEROS, are_indices, as_text, find_rows, kind_of_labels, match_rows
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
@@ -25,10 +26,12 @@ class Aligned:
     """For each tensor and mode, the rows that the data themselves have labels for."""
 
 
-def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | None, comm: Communicator) -> Aligned:
+def read_aligned(
+    model: Ktensors, sources: Mapping[str, Source], free: str | None, comm: Communicator, is_lenient: bool = False
+) -> Aligned:
     """Collective. A label that the model lacks is refused, except in a table with a free mode.
 
-    There its cells say nothing of the new rows, so they are left out and counted.
+    There its cells say nothing of the new rows, so they are left out and counted, as anywhere if it `is_lenient`.
     """
     recorded, threads = recorded_sources(model, {}, comm), threads_per_process(comm)
     # An array is taken as it stands.
@@ -63,7 +66,7 @@ def read_aligned(model: Ktensors, sources: Mapping[str, Source], free: str | Non
         rows = [move[span.start : span.stop] for move, span in zip(moves, tensor.spans, strict=True)]
         covered[name] = [own[own >= 0] for own in rows]
         may_lose = bool(free and source.table_modes) or any(keys.of for keys in source.mode_keys.values())
-        moved = _moved(tensor, moves, dataset.labels, may_lose, comm)
+        moved = _moved(tensor, moves, dataset.labels, may_lose or is_lenient, comm)
         tensors.append(replace(moved, spans=_spans(model, tensor, covered[name], free)))
     joined = {mode: own if mode == free else model.labels[mode] for mode, own in dataset.labels.items()}
     groups = {}
@@ -97,6 +100,12 @@ def spelling_of(model: Ktensors, tables: Mapping[str, Source]) -> Spelling:
 def rows_of_labels(labels: np.ndarray, model: Ktensors, mode: str, fitted: Source, are_written: bool) -> np.ndarray:
     """The model's row for each label, or -1. `are_written` says that they come from text, and so have a spelling."""
     known, use = model.labels[mode], fitted.table_modes.get(mode)
+    if len(labels) and kind_of_labels(labels) == kind_of_labels(known) == "times":
+        # A day is its own midnight.
+        with suppress(ValueError):
+            if ((rows := find_rows(labels, known)) < 0).any():
+                rows = np.where(rows < 0, find_rows(labels.astype("M8[us]"), known.astype("M8[us]")), rows)
+            return rows
     if are_written and known.dtype == object:
         labels = as_text(labels)
     if not (are_written and model.labels_as_written and fitted.path and use and not use.is_binned):

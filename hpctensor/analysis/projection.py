@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
+from hpctensor.analysis.recorded import check_signs, config_for, keys_for_new_rows, one_tensor
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.config.request import is_configuration, load_config
+from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.constraints import Fixed, Nonnegative
-from hpctensor.cp.ktensor import Ktensors
+from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
@@ -29,6 +30,7 @@ from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Array, Dataset
 
+PROJECTED = "projected"
 _SOLVER = {"method": "lbfgs", "tolerance": 1e-12, "max_iterations": 2000}
 
 
@@ -83,6 +85,36 @@ def project(
         rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[first:] @ to_units
     left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
     return Projection(mode, dataset.labels[mode][first:], rows, str(run.status), left_out)
+
+
+def with_rows(model: Ktensors, found: Projection) -> Ktensors:
+    """The model of the tensors that have the projection's mode, with its rows in place of that mode's own."""
+    if not isinstance(found, Projection) or found.mode not in model.factors or found.rows.shape[1] != model.rank:
+        raise InputError("projection: give what this model's `project` returned.")
+    mode, norms = found.mode, np.linalg.norm(found.rows, axis=0)
+    modes = {name: own for name, own in model.modes.items() if mode in own}
+    labels = {each: found.labels if each == mode else model.labels[each] for own in modes.values() for each in own}
+    records = {}
+    for name, own in modes.items():
+        spans = list(model.fitted_to(name).spans)
+        spans[own.index(mode)] = range(len(found.labels))
+        records[name] = replace(model.fitted_to(name), spans=tuple(spans), totals=None)
+    shapes = {name: {"modes": list(own), "shape": [len(labels[each]) for each in own]} for name, own in modes.items()}
+    return Ktensors(
+        factors={each: model.factors[each] for each in labels}
+        | {mode: LocalRows(found.rows / np.where(norms > 0, norms, 1))},
+        labels=labels,
+        weights={name: model.weights[name] * norms for name in modes},
+        modes=modes,
+        losses={name: model.losses[name] for name in modes},
+        history={name: own[:0] for name, own in model.history.items()},
+        status=PROJECTED,
+        config=as_yaml(keys_for_new_rows(model, mode)),
+        summary={"status": PROJECTED, "rank": model.rank, "tensors": shapes},
+        tensors=records,
+        time=model.time if model.time and model.time.mode in labels else None,
+        labels_as_written=model.labels_as_written,
+    )
 
 
 def _with_others_fixed(

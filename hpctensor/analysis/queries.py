@@ -1,10 +1,11 @@
 """Finds the model's rows for the cells that a user asks about. One process does it alone."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,13 +17,11 @@ from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
 from hpctensor.io.files import find_files
-from hpctensor.io.reading import Axis
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
 from hpctensor.io.tables.columns import ColumnParser
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
-from hpctensor.io.tables.table import Table
 from hpctensor.io.text import read_shared
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import axes_of, mode_of
@@ -41,80 +40,129 @@ class _AnyOf(Selection):
         return super().find(names, place)
 
 
-def rows_in_table(
-    cells: Any, model: Ktensors, tensor: str, sources: Mapping[str, Source]
-) -> tuple[list[np.ndarray], list[pl.Series]]:
-    """Each mode's rows, and the columns that gave them. `cells` is a path or a data frame."""
-    source, key, alone = sources[tensor], f"tensors.{tensor}", Communicator()
-    headings = axes_of(model.modes[tensor], "_")
-    raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
-    wanted = _AnyOf(dict.fromkeys([*headings, *source.written_names.values(), *raw_columns], key))
-    paths = find_files([cells]) if isinstance(cells, Path) else []
-    # The questions are a file of their own, which need not have the form of the one that was fitted.
-    questions = source.model_copy(update={"data": None if paths else cells, "quotes": None, "sheet": None})
-    reader = TableReader(key, paths, questions, wanted, alone)
-    read_shared(reader.tasks, alone)
-    parser = ColumnParser(reader.table if paths else replace(reader.table, name="The table of cells"), source, key)
-    rows: list[np.ndarray] = []
-    used: dict[str, pl.Series] = {}
-    for axis, heading in zip(axes_of(model.modes[tensor]), headings, strict=True):
-        written = source.written_names.get(axis, heading)
-        own, names = _rows_of(axis, heading if heading in parser.table.columns else written, parser, model, sources)
-        rows.append(own)
-        used |= {name: parser.table.columns[name].alias(name) for name in names}
-    return rows, list(used.values())
+class Located(NamedTuple):
+    rows: dict[int, np.ndarray]
+    """For each axis that the table has columns for, each cell's row, or -1."""
+    columns: list[pl.Series]
+    """The columns that gave them."""
 
 
-def _rows_of(
-    key: str, heading: str, parser: ColumnParser, model: Ktensors, sources: Mapping[str, Source]
-) -> tuple[np.ndarray, list[str]]:
-    """From the columns that the fit read, or else from one with the mode's own name, which holds labels."""
-    table, mode, name = parser.table, parser.source.table_modes.get(key), mode_of(key)
-    raw = mode.own_columns if mode else []
-    has_raw = bool(raw) and all(column in table.columns for column in raw)
-    if not has_raw and heading not in table.columns:
-        others = f", or {' and '.join(raw)}" if raw and raw != [heading] else ""
-        raise InputError(f"{table.name} has no column for mode {name}. Add one called {heading}{others}.")
-    used = raw if has_raw else [heading]
-    for column in used:
-        if (empty := table.columns[column].is_null().arg_true()).len():
-            raise InputError(f"{table.locate(column, empty[0])} is empty. Fill it in, or remove the row.")
-    if not len(table.columns[used[0]]):
-        return np.zeros(0, np.int64), used
-    rows, are_written = np.full(1, -1), table.kinds(used[0]) != {"value"}
-    if list(map(plain, used)) == [plain(heading)]:
-        # As they are written, since these rows may be too few to show that 250.0 is a code.
-        label_type = "text" if are_written else None
-        axis, places = distinct_rows(parser, used[0], np.ones(len(table.columns[used[0]]), bool), label_type)
-        rows = rows_of_labels(axis.labels, model, name, parser.source, are_written)[places]
-    # A number in a column called hour is an hour, and never a time to take the hour of.
-    if (rows < 0).any() and mode and (has_raw or (len(raw) < 2 and not mode.part)):
-        axis, places = _placed(name, mode.model_copy(update={"columns": used}), parser)
-        # Names that are mistyped are not to be blamed on the table of names.
-        with nullcontext() if has_raw and (rows < 0).all() else suppress(InputError):
-            placed = shown(name, axis.labels, sources, table.comm)
-            rows = rows_of_labels(placed, model, name, parser.source, are_written)[places]
-    _refuse_unknown(table, used[0], rows < 0, name, model.labels[name])
-    return rows, used
+@dataclass(frozen=True)
+class CellFinder:
+    """Finds cells of one tensor of a model. `sources` are the model's recorded ones."""
 
+    model: Ktensors
+    tensor: str
+    sources: Mapping[str, Source]
+    argument: str = "cells"
+    """What messages call a table in memory."""
+    is_strict: bool = True
+    """Whether an unknown or empty label is refused."""
 
-def _placed(name: str, mode: Mode, parser: ColumnParser) -> tuple[Axis, np.ndarray]:
-    table, column = parser.table, mode.own_columns[0]
-    if table.columns[column].dtype.is_temporal():
-        mode = mode.model_copy(update={"format": None, "unit": None, "origin": None})
-        parser = replace(parser, source=parser.source.model_copy(update={"modes": {name: mode}, "where": None}))
-    if not mode.is_binned and not mode.type and len(mode.own_columns) == 1 and table.kinds(column) != {"value"}:
-        mode = mode.model_copy(update={"type": "text"})
-    if mode.part and table.columns[column].cast(pl.String).str.contains(":").any():
-        # A fit refuses hours of times that are all midnight, but a question may well be about midnight.
-        return part_rows(parser.times(column, mode, f"{parser.key}.modes.{name}"), mode)
-    limits = {"start": None, "until": None} if mode.part else {"empty_bins": "drop"}
-    indexer = ModeIndexer(parser, name, mode.model_copy(update=limits))
-    for _, is_outside in indexer.out_of_range():
-        table.refuse(column, is_outside, f"lies outside the model's {name}. Correct it, or remove the row.")
-    return indexer.rows(np.ones(len(table.columns[column]), bool))
+    def in_table(self, cells: Any, needed: Collection[int], optional: Collection[int] = ()) -> Located:
+        """The rows in the axes that are `needed`, and in those `optional` ones that have columns."""
+        source, modes = self.sources[self.tensor], self.model.modes[self.tensor]
+        parser = self._parser(cells)
+        rows: dict[int, np.ndarray] = {}
+        used: dict[str, pl.Series] = {}
+        for n, (axis, heading) in enumerate(zip(axes_of(modes), axes_of(modes, "_"), strict=True)):
+            heading = heading if heading in parser.table.columns else source.written_names.get(axis, heading)
+            raw = source.table_modes[axis].own_columns if axis in source.table_modes else []
+            has_raw = bool(raw) and all(column in parser.table.columns for column in raw)
+            if has_raw or heading in parser.table.columns:
+                if n in needed or n in optional:
+                    rows[n] = self._rows(axis, heading, raw if has_raw else [], parser)
+                    used |= {name: parser.table.columns[name].alias(name) for name in (raw if has_raw else [heading])}
+            elif n in needed:
+                others = f", or {' and '.join(raw)}" if raw and raw != [heading] else ""
+                raise InputError(
+                    f"{parser.table.name} has no column for mode {modes[n]}. Add one called {heading}{others}."
+                )
+        return Located(rows, list(used.values()))
 
+    def _parser(self, cells: Any) -> ColumnParser:
+        source, key, alone = self.sources[self.tensor], f"tensors.{self.tensor}", Communicator()
+        raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
+        headings = [*axes_of(self.model.modes[self.tensor], "_"), *source.written_names.values(), *raw_columns]
+        paths = find_files([Path(cells)]) if isinstance(cells, str | os.PathLike) else []
+        # The questions are a file of their own, which need not have the form of the one that was fitted.
+        update = {"data": None if paths else self._as_frame(cells), "quotes": None, "sheet": None}
+        try:
+            reader = TableReader(
+                key, paths, source.model_copy(update=update), _AnyOf(dict.fromkeys(headings, key)), alone
+            )
+            read_shared(reader.tasks, alone)
+        except InputError as error:
+            raise InputError(str(error).replace(f"{key}.data", self.argument)) from None
+        table = reader.table
+        if not paths:
+            locate = table.locate
+            table = replace(
+                table, name=self.argument, locate=lambda *cell: locate(*cell).replace(f"{key}.data", self.argument, 1)
+            )
+        return ColumnParser(table, source, key)
 
-def _refuse_unknown(table: Table, column: str, is_unknown: np.ndarray, mode: str, labels: np.ndarray) -> None:
-    known = f'whose labels run from "{labels[0]}" to "{labels[-1]}"'
-    table.refuse(column, is_unknown, f"is not in the model's {mode}, {known}. Correct it, or remove the row.")
+    def _as_frame(self, cells: Any) -> Any:
+        if hasattr(cells, "get_level_values"):  # an index of pandas
+            return cells.to_frame(index=False)
+        if hasattr(cells, "columns") or hasattr(cells, "column_names"):
+            return cells
+        with suppress(pl.exceptions.PolarsError, TypeError, ValueError):
+            if isinstance(cells, Mapping):
+                # An array of objects, such as a model's own labels, would become a column of no known type.
+                lists = {name: list(own) if getattr(own, "dtype", 0) == "O" else own for name, own in cells.items()}
+                return pl.DataFrame(lists, strict=False)
+        raise InputError(
+            f"{self.argument}: give a table, or a dict with a list of labels for each mode, all of one length."
+        )
+
+    def _rows(self, axis: str, heading: str, raw: list[str], parser: ColumnParser) -> np.ndarray:
+        """From the `raw` columns that the fit read, or else from one with the mode's own name, which holds labels."""
+        table, mode, name, used = parser.table, parser.source.table_modes.get(axis), mode_of(axis), raw or [heading]
+        for column in used if self.is_strict else []:
+            if (empty := table.columns[column].is_null().arg_true()).len():
+                raise InputError(f"{table.locate(column, empty[0])} is empty. Fill it in, or remove the row.")
+        is_filled = np.logical_and.reduce([table.columns[column].is_not_null().to_numpy() for column in used])
+        rows, are_written = np.full(len(is_filled), -1), table.kinds(used[0]) != {"value"}
+        if not is_filled.any():
+            return rows
+        if list(map(plain, used)) == [plain(heading)]:
+            # As they are written, since these rows may be too few to show that 250.0 is a code.
+            own, places = distinct_rows(parser, used[0], is_filled, "text" if are_written else None)
+            rows[is_filled] = rows_of_labels(own.labels, self.model, name, parser.source, are_written)[places]
+        # A number in a column called hour is an hour, and never a time to take the hour of.
+        if (rows[is_filled] < 0).any() and mode and (raw or (len(mode.own_columns) < 2 and not mode.part)):
+            labels, placed = self._placed(name, mode.model_copy(update={"columns": used}), parser, is_filled)
+            # Names that are mistyped are not to be blamed on the table of names.
+            with nullcontext() if raw and self.is_strict and (rows < 0).all() else suppress(InputError):
+                labels = shown(name, labels, self.sources, table.comm)
+                found = np.append(rows_of_labels(labels, self.model, name, parser.source, are_written), -1)[placed]
+                rows = np.where(found < 0, rows, found)
+        if self.is_strict:
+            known = f'whose labels run from "{self.model.labels[name][0]}" to "{self.model.labels[name][-1]}"'
+            table.refuse(used[0], rows < 0, f"is not in the model's {name}, {known}. Correct it, or remove the row.")
+        return rows
+
+    def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels that the fit would have made of the columns, and each cell's place among them, or -1."""
+        table, column = parser.table, mode.own_columns[0]
+        if table.columns[column].dtype.is_temporal():
+            mode = mode.model_copy(update={"format": None, "unit": None, "origin": None})
+            parser = replace(parser, source=parser.source.model_copy(update={"modes": {name: mode}, "where": None}))
+        if not mode.is_binned and not mode.type and len(mode.own_columns) == 1 and table.kinds(column) != {"value"}:
+            mode = mode.model_copy(update={"type": "text"})
+        places = np.full(len(kept), -1)
+        if mode.part and table.columns[column].cast(pl.String).str.contains(":").any():
+            # A fit refuses hours of times that are all midnight, but a question may well be about midnight.
+            axis, places[kept] = part_rows(parser.times(column, mode, f"{parser.key}.modes.{name}")[kept], mode)
+            return axis.labels, places
+        limits = {"start": None, "until": None} if mode.part else {"empty_bins": "drop"}
+        indexer = ModeIndexer(parser, name, mode.model_copy(update=limits))
+        for _, is_outside in indexer.out_of_range():
+            if self.is_strict:
+                table.refuse(column, is_outside, f"lies outside the model's {name}. Correct it, or remove the row.")
+            kept = kept & ~is_outside
+        if not kept.any():
+            return np.zeros(0), places
+        axis, places[kept] = indexer.rows(kept)
+        return axis.labels, places

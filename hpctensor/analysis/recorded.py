@@ -138,13 +138,7 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> d
         return keys
     modes, origin = keys["modes"], {"path" if kind.endswith("file") else "data": data}
     if isinstance(modes, dict) and kind in ("file", "frame"):
-        # New days come after the fit's `until`, and so do their hours.
-        column = modes.get(free, {}).get("column")
-        modes = {
-            name: _without(mode, "until") if name == free or (column and mode.get("column") == column) else mode
-            for name, mode in modes.items()
-        }
-        return _without(keys, "path", *FILE_KEYS * (kind == "frame")) | origin | {"modes": modes}
+        return _without(keys, "path", *FILE_KEYS * (kind == "frame")) | origin | {"modes": _open_ended(modes, free)}
     names = [mode["name"] if isinstance(mode, dict) else mode for mode in modes]
     names = [modes[name].get("factor", name) for name in names] if isinstance(modes, dict) else names
     kept = {key: keys[key] for key in ("loss", "weight", "absent", "diagonal") if key in keys}
@@ -152,6 +146,25 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: str, free: str | None) -> d
         return kept | origin | {"modes": names}
     modes = [name if name == free else mode for name, mode in zip(names, modes, strict=True)]
     return _without(keys, "shape") | origin | {"modes": modes}
+
+
+def keys_for_new_rows(model: Ktensors, mode: str) -> dict[str, Any]:
+    """Those of a model that has other rows of `mode`, which the fitted files say nothing of."""
+    keys, tensors = recorded_keys(model), {}
+    for name, own in keys["tensors"].items():
+        if mode in model.modes[name]:
+            modes = _open_ended(own["modes"], mode) if isinstance(own["modes"], dict) else list(model.modes[name])
+            tensors[name] = _without(own, "path", "shape") | {"modes": modes}
+    return {"rank": model.rank, "tensors": tensors}
+
+
+def _open_ended(modes: dict[str, Any], free: str | None) -> dict[str, Any]:
+    """New days come after the fit's `until`, and so do their hours."""
+    column = modes.get(str(free), {}).get("column")
+    return {
+        name: _without(mode, "until") if name == free or (column and mode.get("column") == column) else mode
+        for name, mode in modes.items()
+    }
 
 
 def _without(keys: dict[str, Any], *dropped: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpctensor.cli.analysis import anomalies, forecast, predict, project, select_rank
+from hpctensor.cli.analysis import anomalies, forecast, predict, project, score, select_rank
 from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
 from hpctensor.cli.evidence import compare, explain, row_fit
@@ -28,6 +28,7 @@ for command in (
     report,
     select_rank,
     predict,
+    score,
     project,
     forecast,
     anomalies,

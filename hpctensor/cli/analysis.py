@@ -21,6 +21,7 @@ from hpctensor.cli.job import (
     job,
     parse_assignments,
     parse_ranges,
+    refuse_options,
     show,
 )
 from hpctensor.cli.text import forecast_text, printable
@@ -103,6 +104,7 @@ def _some(components: list[Any]) -> str:
 
 
 def predict(
+    context: typer.Context,
     source: ModelFile,
     cells: Annotated[
         Path | None, typer.Argument(help="A table of labels, or a .tns file of indices. With --worst, other data.")
@@ -111,6 +113,10 @@ def predict(
         int | None, typer.Option(help="List so many observed cells that the model explains worst. With no CELLS, 20.")
     ] = None,
     tensor: Tensor = None,
+    units: Annotated[
+        str, typer.Option(help="model, or data for probabilities and means, with any standardization undone.")
+    ] = "model",
+    unknown: Annotated[str, typer.Option(help="refuse a label that the model lacks, or give nan for it.")] = "refuse",
     output: CsvOutput = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
@@ -122,12 +128,41 @@ def predict(
         if cells is None or worst is not None:
             from hpctensor.analysis.misfits import worst_cells
 
+            refuse_options(context, ("units", "unknown"), "on the worst cells")
             table = worst_cells(model, cells, _WORST_BY_DEFAULT if worst is None else worst, tensor, settings, comm)
         else:
             from hpctensor.analysis.prediction import predictions
 
-            table = predictions(model, cells, tensor, settings, comm)
+            table = predictions(model, cells, tensor, settings, comm, units, unknown).fill_nan(None)
         give(table, output, as_json, comm)
+
+
+def score(
+    source: ModelFile,
+    data: Annotated[
+        Path | None,
+        typer.Argument(help="A file like the one that was fitted, or a configuration. By default, that one."),
+    ] = None,
+    tensor: Tensor = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how well a model predicts data, such as some that were held out of the fit."""
+    with job() as comm, opened_model(source, data, None, False, comm) as model:
+        from hpctensor.analysis import scoring
+
+        show(scoring.score(model, data, tensor, parse_assignments(assignments), comm), _score_text, as_json, comm)
+
+
+def _score_text(facts: dict[str, Any]) -> str:
+    zeros = f", of which {facts['zeros']:,} are not listed and so zero" * bool(facts["zeros"])
+    lines = [
+        f"{facts['tensor']}: {facts['cells']:,} cells{zeros}",
+        f"  unexplained  {facts['unexplained']:.4g}",
+        f"  RMS error    {facts['rmse']:.4g}",
+        f"  loss         {facts['loss_value']:.6g} ({facts['loss']}, {'exact' if facts['exact'] else 'estimated'})",
+    ]
+    return printable(lines + [f"  left out     {count:,} {cause}" for cause, count in facts["left_out"].items()])
 
 
 def project(

@@ -95,7 +95,7 @@ class Loss(ABC):
         return {}
 
     def mean(self, m: Array) -> Array:
-        """The expected datum, for the losses that have a parameter to `estimate`."""
+        """The datum that a model value leads one to expect."""
         return m
 
     def dispersion(self, deviance: float) -> float:
@@ -234,6 +234,9 @@ class PoissonLog(_OfAmounts):
     def best_fit(self, x: Array) -> Array:
         return np.log(x + 1e-300)
 
+    def mean(self, m: Array) -> Array:
+        return np.exp(np.minimum(m, 700))
+
 
 class _OfYesOrNo(Loss):
     domain = "0 or 1"
@@ -253,6 +256,9 @@ class Bernoulli(_OfYesOrNo):
     def slope(self, x: Array, m: Array) -> Array:
         return 1 / (1 + m) - x / (m + self.epsilon)
 
+    def mean(self, m: Array) -> Array:
+        return m / (1 + m)
+
 
 class BernoulliLogit(_OfYesOrNo):
     name = "bernoulli_logit"
@@ -261,7 +267,10 @@ class BernoulliLogit(_OfYesOrNo):
         return np.maximum(m, 0) + np.log1p(np.exp(-abs(m))) - x * m
 
     def slope(self, x: Array, m: Array) -> Array:
-        return 1 / (1 + np.exp(np.minimum(-m, 700))) - x
+        return self.mean(m) - x
+
+    def mean(self, m: Array) -> Array:
+        return 1 / (1 + np.exp(np.minimum(-m, 700)))
 
 
 @dataclass(frozen=True)

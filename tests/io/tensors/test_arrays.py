@@ -8,15 +8,14 @@ DENSE = np.array([[0, 1.5, 0], [2, 0, 0]])
 CELLS = {(0, 1): 1.5, (1, 0): 2}
 
 
-class OnDevice:
-    def __init__(self, array):
-        self.get = lambda: np.array(array)
+@pytest.fixture
+def on_device(guard):
+    return guard.asarray
 
 
-@pytest.mark.parametrize(
-    "make", [np.array, np.asfortranarray, OnDevice, scipy.sparse.coo_array, scipy.sparse.dok_matrix]
-)
-def test_an_array_is_taken_from_process_0(read, cells, comm, make):
+@pytest.mark.parametrize("make", [np.array, np.asfortranarray, "cupy", scipy.sparse.coo_array, scipy.sparse.dok_matrix])
+def test_an_array_is_taken_from_process_0(read, cells, comm, make, on_device):
+    make = on_device if make == "cupy" else make
     for elsewhere in (None, make(DENSE)):
         dataset = read(data=make(DENSE) if comm.is_root else elsewhere)
         assert cells(dataset) == CELLS
@@ -43,8 +42,8 @@ def test_masked_cells_are_missing_and_zeros_can_be_kept(read, cells):
     assert np.isnan(listed[1, 0])
 
 
-def test_shares_add_up_and_may_be_empty(read, cells, comm):
-    share = Share(OnDevice([[1, 2]]), OnDevice([3]), (2, 4)) if comm.index != 1 else Share([], [], (2, 4))
+def test_shares_add_up_and_may_be_empty(read, cells, comm, on_device):
+    share = Share(on_device([[1, 2]]), on_device([3]), (2, 4)) if comm.index != 1 else Share([], [], (2, 4))
     assert cells(read(data=share)) == {(1, 2): 3 * max(1, comm.size - 1)}
 
 

@@ -1,0 +1,237 @@
+"""A model's values added up over some modes, and the largest of them along one, without forming all the values."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hpctensor.analysis.aligned import read_aligned
+from hpctensor.analysis.prediction import Predictor, Units, cell_finder, located, with_values
+from hpctensor.analysis.queries import CellFinder, Located
+from hpctensor.analysis.recorded import config_for, one_tensor
+from hpctensor.backends.base import slices
+from hpctensor.config.request import is_configuration
+from hpctensor.cp.ktensor import Ktensors, khatri_rao_rows
+from hpctensor.errors import InputError
+from hpctensor.io.files import TABLE_FORMATS, format_of
+from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.io.tables.header import plain
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import axes_of
+
+MOST_ROWS = 5 * 10**7
+MOST_CELLS_VISITED = 10**10
+"""By each process, where a link keeps a sum from being taken mode by mode."""
+_NUMBERS_AT_ONCE = 2**22
+
+
+def totals(
+    model: Ktensors,
+    modes: str | Sequence[str],
+    tensor: str | None,
+    units: Units,
+    settings: Mapping[str, Any],
+    comm: Communicator,
+) -> pl.DataFrame:
+    """A column of labels for each of `modes`, and `total`, with a row for each of their combinations. Collective."""
+    wanted = [modes] if isinstance(modes, str) else list(modes)
+    name, kept = _axes_named(model, tensor, wanted, comm)
+    spans = model.fitted_to(name).spans
+    # The grand total is that of any mode's totals.
+    *outer, along = kept or [0]
+    _check_length(math.prod(len(spans[n]) for n in kept), "Ask for fewer modes.")
+    questions = math.prod(len(spans[n]) for n in outer)
+    given = dict(zip(outer, _cells([spans[n] for n in outer], slice(0, questions)), strict=True))
+    predictor = Predictor.of(model, name, units, settings, comm)
+    own = [sums.ravel() for _, sums in _sums(predictor, spans, given, questions, along, comm)]
+    values = np.concatenate(comm.allgather(np.concatenate([np.zeros(0), *own])))
+    coords = _cells([spans[n] for n in kept], slice(0, len(values)))
+    labels = [
+        label_series(heading, model.labels[model.modes[name][n]]).gather(index)
+        for heading, n, index in zip(wanted, kept, coords, strict=True)
+    ]
+    return with_values(labels, total=values if kept else values.sum(keepdims=True))
+
+
+def top(
+    model: Ktensors,
+    mode: str,
+    given: Any,
+    count: int,
+    exclude: Any,
+    tensor: str | None,
+    units: Units,
+    settings: Mapping[str, Any],
+    comm: Communicator,
+    fitted_data: Mapping[str, Any],
+) -> pl.DataFrame:
+    """For each row of process 0's `given`: its columns, the labels of `mode` and `prediction`, largest first.
+
+    `fitted_data` are the arrays and frames that the model was fitted to, by tensor. Collective.
+    """
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+        raise InputError(f"count: give a whole number above 0, not {count!r}.")
+    name, [along] = _axes_named(model, tensor, [mode], comm)
+    modes, finder = model.modes[name], cell_finder(model, name, settings, comm)
+    with comm.agreement():
+        asked = _questions(given, replace(finder, argument="given"), along) if comm.is_root else Located({}, [])
+    rows, columns = comm.broadcast(asked)
+    questions, length = len(columns[0]) if columns else 1, len(model.labels[modes[along]])
+    _check_length(questions * min(count, length), "Lower `count`, or ask in several parts.")
+    barred = _known_cells(exclude, finder, rows, along, settings, comm, fitted_data)
+    if finder.sources[name].diagonal == "missing":
+        selves = [np.arange(questions) * length + rows[n] for n in rows if modes[n] == modes[along]]
+        barred = np.sort(np.concatenate([barred, *selves]))
+
+    # Any row may be the largest, even one that only another tensor has data for.
+    spans = [range(length) if n == along else span for n, span in enumerate(model.fitted_to(name).spans)]
+    own = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
+    for first, sums in _sums(Predictor.of(model, name, units, settings, comm), spans, rows, questions, along, comm):
+        low, high = np.searchsorted(barred, [first * length, first * length + sums.size])
+        np.put(sums, barred[low:high] - first * length, np.nan)
+        question, row = _largest(sums, min(count, length))
+        own.append((first + question, row, sums[question, row]))
+    question, row, values = map(np.concatenate, zip(*(p for parts in comm.allgather(own) for p in parts), strict=True))
+    labels = label_series(mode, model.labels[modes[along]][row])
+    return with_values([*(each.gather(question) for each in columns if each.name != mode), labels], prediction=values)
+
+
+def _axes_named(model: Ktensors, tensor: str | None, names: list[str], comm: Communicator) -> tuple[str, list[int]]:
+    """The tensor that is meant, and its axes by the names of their modes or by their keys under `modes`."""
+    axes = {}
+    for name, modes in model.modes.items():
+        written = cell_finder(model, name, {}, comm).sources[name].written_names
+        axes[name] = {heading: n for n, heading in enumerate(axes_of(modes, "_"))}
+        axes[name] |= {written[axis]: n for n, axis in enumerate(axes_of(modes)) if axis in written}
+    able = [name for name in axes if set(names) <= axes[name].keys()]
+    if tensor is None and not able and len(axes) > 1:
+        tensors = ", ".join(f"{name}({', '.join(modes)})" for name, modes in model.modes.items())
+        raise InputError(f"No tensor has {' and '.join(map(str, names))}. The model has {tensors}.")
+    tensor = one_tensor(model, tensor, able if tensor is None else None)
+    for name in names:
+        if name not in axes[tensor]:
+            raise InputError(f'Tensor {tensor} has no mode "{name}". Choose from {", ".join(axes[tensor])}.')
+    if len({axes[tensor][name] for name in names}) < len(names):
+        raise InputError(f"modes: {', '.join(names)} name one mode twice. Remove one.")
+    return tensor, [axes[tensor][name] for name in names]
+
+
+def _check_length(rows: int, advice: str) -> None:
+    if rows > MOST_ROWS:
+        raise InputError(f"The answer would have {rows:,} rows, and it can have {MOST_ROWS:,}. {advice}")
+
+
+def _cells(spans: Sequence[range], part: slice) -> list[np.ndarray]:
+    """Some consecutive cells of those that the spans make, with the last one running fastest."""
+    shape = list(map(len, spans))
+    places = np.unravel_index(np.arange(part.start, min(part.stop, math.prod(shape))), shape) if spans else ()
+    return [span.start + index for span, index in zip(spans, places, strict=True)]
+
+
+def _sums(
+    predictor: Predictor,
+    spans: Sequence[range],
+    given: Mapping[int, np.ndarray],
+    questions: int,
+    along: int,
+    comm: Communicator,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """This process's share of the questions, in blocks: the first one's number, and questions x rows of `along`.
+
+    A question fixes a row in each axis of `given`. The axes that are left are added up over.
+    """
+    factors, link = predictor.factors, predictor.link
+    inner = [own[span.start : span.stop] for own, span in zip(factors, spans, strict=True)]
+    summed = [n for n in range(len(factors)) if n != along and n not in given]
+    last, cells = inner[along].astype(float, copy=False).T, math.prod(len(spans[n]) for n in summed)
+    if link and summed and (visits := questions * cells * len(spans[along])) > MOST_CELLS_VISITED * comm.size:
+        raise InputError(
+            f"Under this loss a total in the data's units visits every cell, and {visits:.1e} are more than "
+            f"{MOST_CELLS_VISITED:.0e} for each process. Use more processes, or the model's units."
+        )
+    column_sums = math.prod(inner[n].sum(axis=0, dtype=float) for n in summed)
+    first, stop = (questions * process // comm.size for process in (comm.index, comm.index + 1))
+    step = max(_NUMBERS_AT_ONCE // max(last.shape), 1)
+    for start in range(first, stop, step):
+        fixed = [index[start : min(start + step, stop)] for index in given.values()]
+        left = (khatri_rao_rows([factors[n] for n in given], fixed) if given else np.ones((1, 1))) * predictor.weights
+        if not (link and summed):
+            yield start, link(left @ last) if link else (left * column_sums) @ last
+            continue
+        sums = np.zeros((len(left), last.shape[1]))
+        for part in slices(cells, len(left) * max(last.shape), _NUMBERS_AT_ONCE):
+            right = khatri_rao_rows([factors[n] for n in summed], _cells([spans[n] for n in summed], part))
+            sums += link((right[:, None] * left).reshape(-1, len(last)) @ last).reshape(-1, *sums.shape).sum(axis=0)
+        yield start, sums
+
+
+def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of each row's largest values other than NaN, in order. Ties go to the first."""
+    bars = -np.partition(-values, count - 1, axis=1)[:, count - 1 : count]
+    rows, columns = np.nonzero(values >= np.where(np.isnan(bars), -np.inf, bars))
+    columns = columns[np.lexsort((-values[rows, columns], rows))]
+    is_kept = np.arange(len(rows)) - np.searchsorted(rows, rows) < count
+    return rows[is_kept], columns[is_kept]
+
+
+def _questions(given: Any, finder: CellFinder, along: int) -> Located:
+    if given is None or (isinstance(given, Mapping) and not given):
+        return Located({}, [])
+    modes = finder.model.modes[finder.tensor]
+    others = {n: heading for n, heading in enumerate(axes_of(modes, "_")) if n != along}
+    found = finder.in_table(given, (), others)
+    used = {plain(column.name) for column in found.columns}
+    # A mode that is not given is added up over, so a misspelt one would give a wrong answer.
+    unused = [f'"{name}"' for name in given if plain(name) not in used] if isinstance(given, Mapping) else []
+    if unused or not used:
+        cause = f"{unused[0]} is none of" if unused else "no column is named after one of"
+        raise InputError(f"given: {cause} the other modes. They are {', '.join(others.values())}.")
+    return found
+
+
+def _known_cells(
+    exclude: Any,
+    finder: CellFinder,
+    given: Mapping[int, np.ndarray],
+    along: int,
+    settings: Mapping[str, Any],
+    comm: Communicator,
+    fitted_data: Mapping[str, Any],
+) -> np.ndarray:
+    """The places, in order, among questions x rows of `along`, at which `exclude` has a cell. Collective."""
+    model, name, axes = finder.model, finder.tensor, [*given, along]
+    shape = tuple(len(model.labels[mode]) for mode in model.modes[name])
+    parts: list[Any] = []
+    if comm.broadcast(exclude is None or exclude is False):
+        return np.zeros(0, np.int64)
+    if comm.broadcast(_lists_cells(exclude, shape)):
+        lenient = replace(finder, argument="exclude", is_strict=False)
+        with comm.agreement():
+            parts = [located(exclude, lenient, set(range(len(shape))) - set(axes)).rows] if comm.is_root else []
+    else:
+        data = fitted_data.get(name) if comm.broadcast(exclude is True) else exclude
+        sources = config_for(model, {name: data}, None, settings, comm).tensors
+        [known] = read_aligned(model, sources, None, comm, is_lenient=True).dataset.tensors
+        parts = [chunk[~np.isnan(chunk.values)].coords for chunk in known.chunks]
+    keys = list(map(str, given))
+    asked = pl.DataFrame(dict(zip(keys, given.values(), strict=True))).with_row_index("question")
+    places = [np.zeros(0, np.int64)]
+    for coords in parts:
+        cells = pl.DataFrame({str(n): coords[n].astype(np.int64) for n in axes}).filter(pl.col(str(along)) >= 0)
+        cells = cells.unique().join(asked, keys) if given else cells.unique().with_columns(question=0)
+        places.append(cells["question"].to_numpy().astype(np.int64) * shape[along] + cells[str(along)].to_numpy())
+    return np.unique(np.concatenate(comm.allgather(np.unique(np.concatenate(places)))))
+
+
+def _lists_cells(exclude: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it names cells as `predict` takes them, and is no tensor."""
+    if isinstance(exclude, str | os.PathLike):
+        return not is_configuration(exclude) and format_of(Path(exclude)) in (None, "tns", *TABLE_FORMATS)
+    if isinstance(exclude, np.ndarray):
+        return exclude.shape != shape
+    return isinstance(exclude, Mapping | list | tuple) or any(hasattr(exclude, each) for each in ("columns", "levels"))
