@@ -17,6 +17,7 @@ from hpctensor.cp.ktensor import Ktensors
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.fitting.problem import build_objective
 from hpctensor.fitting.resources import check_memory, choose_backend
+from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.objective.losses import Gaussian, Loss
 from hpctensor.objective.sums import exact_parts
 from hpctensor.parallel.communicator import Communicator, threads_per_process
@@ -47,7 +48,7 @@ def score(
     source = config.tensors[name].model_copy(update={"weight": 1.0})
     config = config.model_copy(update={"tensors": {name: source}})
     backend = choose_backend(config, threads_per_process(comm), comm)
-    aligned = read_aligned(model, config.tensors, None, comm, is_lenient=True)
+    aligned = read_aligned(model, {name: source.model_copy(update={"diagonal": None})}, None, comm, is_lenient=True)
     spans = aligned.dataset.tensors[0].spans
     rows = (
         [np.arange(span.start, span.stop) for span in spans] if is_own else _rows_judged(model, aligned, source, comm)
@@ -55,7 +56,7 @@ def score(
     factors = [model.factors[mode].whole()[own] for mode, own in zip(model.modes[name], rows, strict=True)]
     check_signs(model, name, source.loss, factors)
     factors[0] = factors[0] * model.weights[name]
-    dataset = _restricted(aligned.dataset, rows)
+    dataset = _restricted(aligned.dataset, rows, source, comm)
     structure = Structure(dataset.modes, {axis: Factor(axis, (Fixed(),)) for axis in dataset.labels})
     with threadpool_limits(1, "blas"):
         check_memory(config, dataset, backend, comm)
@@ -89,21 +90,23 @@ def _rows_judged(model: Ktensors, aligned: Aligned, source: Source, comm: Commun
         is_time, covered = model.time and model.time.mode == mode, np.unique(aligned.covered[tensor.name][n])
         if is_time and source.table_modes:
             # Its bins run from the fit's `from` to its `until`, wherever these data lie.
-            own = [np.unique(chunk.coords[n][~np.isnan(chunk.values)]) for chunk in tensor.chunks]
+            own = [np.unique(chunk.coords[n]) for chunk in tensor.chunks]
             used = np.concatenate([part for parts in comm.allgather(own) for part in parts])
-            covered = covered[(covered >= used.min()) & (covered <= used.max())] if len(used) else covered
+            covered = covered[(covered >= used.min()) & (covered <= used.max())]
         has_own_rows = is_time or (mode in source.labelled_modes and not source.path)
         rows.append(covered if has_own_rows else np.arange(span.start, span.stop))
     return rows
 
 
-def _restricted(dataset: Dataset, rows: list[np.ndarray]) -> Dataset:
+def _restricted(dataset: Dataset, rows: list[np.ndarray], source: Source, comm: Communicator) -> Dataset:
     """The one tensor with those rows alone, and with a mode of its own for each axis."""
     [tensor] = dataset.tensors
     axes = axes_of(tensor.modes, "_")
     for c, chunk in enumerate(tensor.chunks):
-        chunk = chunk[np.logical_and.reduce(list(map(np.isin, chunk.coords, rows)))]
         tensor.chunks[c] = Entries(tuple(map(np.searchsorted, rows, chunk.coords)), chunk.values).narrowed()
-    tensor.chunks[:] = filter(len, tensor.chunks)
+    tensor.spans = tuple(range(len(own)) for own in rows)
+    if source.diagonal == "missing":
+        # Only now, since it has to cover the rows that the data do not name.
+        leave_out_diagonal(tensor, comm)
     labels = {axis: dataset.labels[mode][own] for axis, mode, own in zip(axes, tensor.modes, rows, strict=True)}
-    return Dataset([replace(tensor, modes=axes, spans=tuple(range(len(own)) for own in rows))], labels)
+    return Dataset([replace(tensor, modes=axes)], labels)
