@@ -14,7 +14,7 @@ from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.config.request import is_configuration, load_config
 from hpctensor.config.yaml_text import as_yaml
-from hpctensor.cp.constraints import Fixed, Nonnegative
+from hpctensor.cp.constraints import Fixed, Nonnegative, Scaled
 from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
 from hpctensor.cp.structure import Factor, Structure
@@ -133,8 +133,9 @@ def _with_others_fixed(
     wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
     means = np.array([rows.mean(axis=0) for rows in wholes])
     constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend, means).constraints[n]
-    # What holds for the fitted columns as wholes says nothing of new rows.
-    kept = [each for each in constraints if each.together != "factor"]
+    # What holds for the fitted columns as wholes says nothing of new rows. A user's own was passed for them.
+    plain = [each.unscaled()[0] if isinstance(each, Scaled) else each for each in constraints]
+    kept = [each for each, p in zip(constraints, plain, strict=True) if p.together != "factor" or not p.is_built_in]
     kept += [Nonnegative()] if whole.factors[whole.roots[n]].nonnegative else []
     factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
     factors[mode] = Factor(mode, tuple(kept), any(source.loss.nonnegative for source in config.tensors.values()))

@@ -214,10 +214,7 @@ class _Search:
         if self._config.init == "random":
             return layout.to_unknowns(scaled_to_data(objective, random_factors(objective, rank, key)))
         factors = self._factors_of_kind(start, rank, key)
-        is_easy = can_sweep(objective) or (
-            self._is_mixed and all(t.is_nearly_plain_least_squares for t in objective.terms)
-        )
-        if self._solver.warm_sweeps and is_easy:
+        if self._solver.warm_sweeps and can_sweep(objective, filling_in=self._is_mixed):
             factors = balanced(objective, sweep(objective, factors, self._solver.warm_sweeps, is_start=True))
         return layout.to_unknowns(factors)
 

@@ -217,7 +217,8 @@ class Validation:
         before, config = self._objective, self._configure(trial)
         config = config.model_copy(update={"solver": self._solver})
         name = f"validating: trial {self._trials}"
-        return self._scored(go_on(config, self._objective, self._driver, name, self._run, before, _TRIAL))
+        limits = replace(_TRIAL, most_iterations=min(_TRIAL.most_iterations, self._config.solver.max_iterations))
+        return self._scored(go_on(config, self._objective, self._driver, name, self._run, before, limits))
 
     def _scored(self, run: Descent) -> Score:
         """A resumed search has the scores in its journal, since the factors of earlier trials are gone."""
@@ -303,12 +304,12 @@ class _LineSearch:
 
     @property
     def best(self) -> float:
-        """The lowest point of the parabola through the best and its neighbours, within half a step of it."""
+        """The best, or a third of a step from it if the parabola through it and its neighbours is lower there."""
         shift = 0.0
         if self.is_done:
             below, at, above = (self._tried[self._best + n][0] for n in (-1, 0, 1))
             if 2 * _LEAST_GAIN * at < (bend := below - 2 * at + above) < math.inf:
-                shift = min(max((below - above) / (2 * bend), -0.5), 0.5)
+                shift = min(max(round(3 * (below - above) / (2 * bend)), -1), 1) / 3
         return self._first * _STEP ** (self._best + shift)
 
     @property

@@ -24,7 +24,7 @@ class ALS(Solver):
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:
-        return can_sweep(objective) and all(_is_entrywise(c) for f in objective.layout.factors for c in f.constraints)
+        return can_sweep(objective) and has_separate_entries(objective)
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         return State(self.objective.evaluate(x, with_gradient=False))
@@ -33,8 +33,16 @@ class ALS(Solver):
         return self.start(sweep(self.objective, state.point.x, 1))
 
 
-def can_sweep(objective: Objective) -> bool:
-    return all(term.is_plain_least_squares for term in objective.terms) and not objective.layout.structure.sources
+def can_sweep(objective: Objective, filling_in: bool = False) -> bool:
+    """`filling_in` admits a few missing cells."""
+    is_plain = (t.is_nearly_plain_least_squares if filling_in else t.is_plain_least_squares for t in objective.terms)
+    return all(is_plain) and not objective.layout.structure.sources
+
+
+def has_separate_entries(objective: Objective) -> bool:
+    """Whether only the losses tie one unknown to another."""
+    structure = objective.layout.structure
+    return not structure.sources and all(_is_entrywise(each) for f in structure.factors for each in f.constraints)
 
 
 def _is_entrywise(constraint: Constraint) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpctensor.backends.dense import add_products, cross
 from hpctensor.objective.objective import Objective, Point
+from hpctensor.solvers.als import has_separate_entries
 from hpctensor.solvers.base import Frozen, Solver, State
 from hpctensor.solvers.preconditioner import damped_inverse, row_hessian
 from hpctensor.tensor import Array
@@ -32,7 +33,7 @@ class GaussNewton(Solver):
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:
-        is_smooth = not any(factor.nonsmooth for factor in objective.layout.factors)
+        is_smooth = has_separate_entries(objective) and not any(factor.nonsmooth for factor in objective.layout.factors)
         return is_smooth and all(term.is_nearly_plain_least_squares for term in objective.terms)
 
     @classmethod

@@ -74,7 +74,7 @@ def test_penalties_on_such_factors_have_their_gradient(comm):
 def test_back_ends_and_checkpoints_agree(guard, folder, settings):
     keys = {"rank": 2, "constraints": {"hour": {"smooth": 0.1}}, **BRIEF, **settings}
     expected, model = ht.fit(both("poisson"), backend="numpy", **keys), None
-    for _ in range(20):
+    for _ in range(100):
         try:
             model = ht.fit(
                 both("poisson"), backend="gpu", checkpoint={"path": folder / "saved"}, time_limit="0s", **keys

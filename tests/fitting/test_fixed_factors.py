@@ -224,7 +224,8 @@ class NeverPositive(ht.Constraint):
 def test_a_penalty_of_the_users_own_gives_ridge_regression(method):
     x, (a, b, _) = case()
     a, b = a / np.linalg.norm(a, axis=0), b / np.linalg.norm(b, axis=0)
-    model = fit(x, init=[a, b, None], constraints=FIRST_TWO | {"mode2": Squares(0.5)}, method=method, tolerance=1e-14)
+    squares = type("Entrywise", (Squares,), {"together": "entry"})(0.5)
+    model = fit(x, init=[a, b, None], constraints=FIRST_TWO | {"mode2": squares}, method=method, tolerance=1e-14)
     rows = np.linalg.solve(design(a, b).T @ design(a, b) + 0.5 * np.eye(2), design(a, b).T @ x.reshape(-1, 7))
     np.testing.assert_allclose(reconstruct(model), dense([a, b, rows.T]), atol=1e-5)
 
