@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
-from hpctensor.config.request import UNSET, given_keys, load_config
+from hpctensor.config.request import UNSET, given_keys, load_config, messages_for_python
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
@@ -61,6 +61,7 @@ def fit(
 
     Args:
         source: a NumPy, CuPy, SciPy, pydata or pyttb array, in which NaN is a missing cell; a `Share`; a data frame;
+            an xarray DataArray or Dataset, or a pandas Series with a MultiIndex, which bring their names and labels;
             the path of a tensor file or a table; or a configuration, as the path of a YAML file or as a dict.
         rank: the number of components. It is needed unless the configuration has it.
         loss: "gaussian" (the default), "poisson", "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
@@ -77,8 +78,9 @@ def fit(
             model; or matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
         starts: how many starts race. By default 8 for small tensors and 3 for large ones, or 1 from a given model.
         seed: one seed gives the same starts on any number of processes. By default 0.
-        modes: the modes' names, which are "mode0", "mode1", ... by default. For a table, a mapping from names to
-            columns, such as `{"zone": "origin", "day": {"column": "pickup", "every": "1d"}}`.
+        modes: the modes' names, which are "mode0", "mode1", ... by default. For an array, also a mapping from names
+            to lists of labels. For a table, a mapping from names to columns, such as
+            `{"zone": "origin", "day": {"column": "pickup", "every": "1d"}}`, or for a frame, a list of columns.
         value: what a cell holds of a table's rows: "count" (the default), "any", or `{"sum": column}`, and likewise
             with "count", "mean" or "max".
         absent: whether a cell that is not listed is "zero" or "missing". By default it is zero, except in a table of
@@ -133,7 +135,7 @@ def fit(
     """
     keys = given_keys(locals())
     job = job_of(comm)
-    with job.abort_on_fault():
+    with job.abort_on_fault(), messages_for_python(source, keys):
         config = load_config(source, keys, job)
         stops = StopRequests()
         # With nowhere to put the work, a signal to end the program should simply end it.
@@ -188,7 +190,7 @@ def select_rank(
     from hpctensor.analysis.selection import checked_ranks, try_ranks
 
     job = job_of(comm)
-    with job.abort_on_fault():
+    with job.abort_on_fault(), messages_for_python(source, keys):
         for key in keys.keys() & {"rank", "output"}:
             raise InputError(f"select_rank would ignore `{key}`. Remove it.")
         tried = checked_ranks(ranks)

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpctensor.cp.ktensor import Ktensors, Rows
+from hpctensor.config.given_data import as_fitted
+from hpctensor.config.request import messages_for_python
+from hpctensor.cp.ktensor import Ktensors, LocalRows, Rows
 from hpctensor.errors import InputError
-from hpctensor.io.models import write_model
+from hpctensor.io.models import in_memory, write_model
 from hpctensor.parallel.communicator import Communicator, world
 
 if TYPE_CHECKING:
@@ -56,7 +59,7 @@ class Model:
     ) -> None:
         self._content, self._comm = content, comm
         self._data = {
-            name: source.data
+            name: as_fitted(source)
             for name, source in (sources or {}).items()
             if not source.path and content.fitted_to(name).nonzeros <= _MOST_NONZEROS_KEPT
         }
@@ -102,7 +105,8 @@ class Model:
 
         Args:
             cells: a table, as a file, a data frame or a dict of lists, with a column of labels for each mode or the
-                columns that the fit read; or an array with a row of 0-based indices for each cell.
+                columns that the fit read; an array with a row of 0-based indices for each cell; a pandas Series, for
+                its index; or an xarray DataArray, for all its cells.
             tensor: the one that is meant, in a coupled model.
             units: "model" for the sum over components, or "data" for the expected datum: a probability or a mean,
                 with any standardization undone.
@@ -110,18 +114,17 @@ class Model:
             settings: keys that change how the table is read, such as `encoding`.
 
         Returns:
-            A value for each cell, in their order.
+            An array with a value for each cell, in their order. For a DataArray, one with the same coordinates.
 
         Examples:
             >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
             >>> model.predict([[0, 0], [1, 2]]).round(2)
             array([3., 8.])
         """
-        from hpctensor.analysis.prediction import predictions
+        from hpctensor.analysis.prediction import predicted
 
         with self._job() as comm:
-            table = predictions(self._content, cells, tensor, settings, comm, units, unknown)
-            return comm.broadcast(table.to_series(-1).to_numpy(writable=True) if comm.is_root else np.zeros(0))
+            return predicted(self._content, cells, tensor, settings, comm, units, unknown)
 
     def score(self, data: Any = None, tensor: str | None = None, **settings: Any) -> dict[str, Any]:
         """Measures how well the model predicts data, such as some that were held out of the fit.
@@ -459,7 +462,7 @@ class Model:
             mode: the mode's name.
 
         Returns:
-            A pandas frame with the labels as its index, and a column for each component.
+            A pandas frame with the labels as its index, dates as dates, and a column for each component.
 
         Examples:
             >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
@@ -469,7 +472,28 @@ class Model:
         import pandas as pd
 
         names = self.to_polars(mode).columns[1:]
-        return pd.DataFrame(self.factors[mode], pd.Index(self.labels[mode], name=mode), names, copy=True)
+        return pd.DataFrame(self.factors[mode], in_memory.pandas_index(mode, self.labels[mode]), names, copy=True)
+
+    def to_xarray(self, mode: str | None = None) -> Any:
+        """Gives the factors with their names and labels. It needs xarray.
+
+        Args:
+            mode: the one whose factor is wanted. By default, all.
+
+        Returns:
+            For one mode, a DataArray over it and `component`. Else a Dataset of each `<mode>_factor` and the `weights`.
+
+        Examples:
+            >>> parts = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"]).to_xarray()
+            >>> (parts.weights * parts.shop_factor * parts.item_factor).sum("component").round(2).values.tolist()
+            [[3.0, 6.0, 6.0], [4.0, 8.0, 8.0]]
+        """
+        from hpctensor.analysis.recorded import check_mode
+
+        if mode is None:
+            return in_memory.xarray_dataset(self._content, self.factors)
+        check_mode(self._content, mode)
+        return in_memory.xarray_factor(self._content, mode, self.factors[mode])
 
     def to_pyttb(self, tensor: str | None = None) -> Any:
         """Gives one tensor's model to pyttb, which has to be installed.
@@ -518,8 +542,16 @@ class Model:
     @contextmanager
     def _job(self) -> Iterator[Communicator]:
         comm = self._comm or world()
-        with comm.abort_on_fault():
+        with comm.abort_on_fault(), messages_for_python(None, (), "data"):
             yield comm
+
+    def __getstate__(self) -> bytes:
+        """Like a result file, a pickle leaves the fitted data out. Under MPI it gathers the factors."""
+        whole = {mode: LocalRows(factor) for mode, factor in self.factors.items()}
+        return in_memory.result_bytes(replace(self._content, factors=whole))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(vars(Model(in_memory.from_result_bytes(state))))
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}({' x '.join(modes)})" for name, modes in self.modes.items())

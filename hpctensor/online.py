@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from hpctensor.api import LossChoice, PerMode
 from hpctensor.config.fields import Duration
-from hpctensor.config.request import UNSET, given_keys, load_stream_config
+from hpctensor.config.request import UNSET, given_keys, load_stream_config, messages_for_python
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.resources import choose_backend, claimed_files
@@ -82,7 +82,7 @@ def stream(
     """
     keys = given_keys(locals())
     job = job_of(comm)
-    with job.abort_on_fault():
+    with job.abort_on_fault(), messages_for_python(source, keys):
         config = load_stream_config(source, keys, job)
         stops = StopRequests()
         listener = Listener(progress or _ignore, on_slice or _ignore, warnings.warn if job.is_root else _ignore)
@@ -134,7 +134,7 @@ class Stream:
         keys = given_keys(locals())
         self._comm = job_of(comm)
         self._threads = ThreadpoolController()
-        with self._comm.abort_on_fault(), ExitStack() as claim:
+        with self._comm.abort_on_fault(), messages_for_python(source, keys), ExitStack() as claim:
             source = {"tensors": {"x": {}}} if source is None else source
             if isinstance(source, Mapping) and "stream" not in {*source, *keys}:
                 keys = {"mode": "time", **keys}
@@ -176,7 +176,11 @@ class Stream:
             >>> report["slice"], report["nonzeros"]
             ('Tuesday', 6)
         """
-        with self._comm.abort_on_fault(), self._threads.limit(limits=1, user_api="blas"):
+        with (
+            self._comm.abort_on_fault(),
+            messages_for_python(None, (), "data"),
+            self._threads.limit(limits=1, user_api="blas"),
+        ):
             tracker = self._tracker
             known = dict(tracker.book.labels), dict(tracker.outlines)
             try:

@@ -118,7 +118,7 @@ def rows_of_labels(labels: np.ndarray, model: Ktensors, mode: str, fitted: Sourc
 def model_rows(labels: np.ndarray, model: Ktensors, mode: str, source: Source, recorded: Source) -> np.ndarray:
     """Rows go by position where one side merely counts them: an array from 0, and most files from 1."""
     known = model.labels[mode]
-    if not source.table_modes and are_indices(labels):
+    if not source.table_modes and mode not in source.labelled_modes and are_indices(labels):
         was_an_array = not recorded.path and not recorded.table_modes
         # A .tns file cannot show that its last rows are empty.
         if len(labels) == len(known) or (source.path and was_an_array and len(labels) < len(known)):

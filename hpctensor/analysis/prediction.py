@@ -12,13 +12,14 @@ import polars as pl
 
 from hpctensor.analysis.queries import CellFinder, Located
 from hpctensor.analysis.recorded import config_for, one_tensor, recorded_sources, recorded_standardization
+from hpctensor.config.given_data import axis_order, is_data_array
 from hpctensor.cp.ktensor import Ktensors, values_at
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import format_of, open_bytes
 from hpctensor.io.labels import are_indices, match_rows
 from hpctensor.io.models.labelled_csv import label_series
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import axes_of
+from hpctensor.tensor import CHUNK_ENTRIES, axes_of
 
 Units: TypeAlias = Literal["model", "data"]
 Unknown: TypeAlias = Literal["refuse", "nan"]
@@ -36,7 +37,7 @@ class Predictor:
     @staticmethod
     def of(model: Ktensors, tensor: str, units: str, settings: Mapping[str, Any], comm: Communicator) -> "Predictor":
         """In the data's units, a value is the expected datum, before any standardization. Collective."""
-        check_choice("units", units, Units)
+        _check_choice("units", units, Units)
         factors = [model.factors[mode].whole() for mode in model.modes[tensor]]
         weights = model.weights[tensor].astype(float)
         if units == "model":
@@ -75,7 +76,7 @@ class Predictor:
         return self.link(values) if self.link else values
 
 
-def check_choice(argument: str, given: Any, choices: Any) -> None:
+def _check_choice(argument: str, given: Any, choices: Any) -> None:
     if given not in get_args(choices):
         raise InputError(f"{argument}: give {' or '.join(get_args(choices))}, not {given!r}.")
 
@@ -96,15 +97,61 @@ def predictions(
     unknown: str = "refuse",
 ) -> pl.DataFrame:
     """The columns that name each of process 0's cells, and last the model's value. Collective; empty elsewhere."""
-    check_choice("unknown", unknown, Unknown)
-    name, frame = one_tensor(model, tensor), pl.DataFrame()
-    finder = replace(cell_finder(model, name, settings, comm), is_strict=unknown == "refuse")
-    predictor = Predictor.of(model, name, units, settings, comm)
+    finder, predictor = _prepared(model, tensor, settings, comm, units, unknown)
+    frame = pl.DataFrame()
     with comm.agreement():
         if comm.is_root:
             rows, columns = located(cells, finder)
             frame = with_values(columns, prediction=predictor.at(list(rows.values())))
     return frame
+
+
+def predicted(
+    model: Ktensors,
+    cells: Any,
+    tensor: str | None,
+    settings: Mapping[str, Any],
+    comm: Communicator,
+    units: str,
+    unknown: str,
+) -> Any:
+    """On every process, the values at process 0's cells: an array, or for a DataArray, one like it. Collective."""
+    if not comm.broadcast(is_data_array(cells)):
+        table = predictions(model, cells, tensor, settings, comm, units, unknown)
+        return comm.broadcast(table.to_series(-1).to_numpy(writable=True) if comm.is_root else None)
+    finder, predictor = _prepared(model, tensor, settings, comm, units, unknown)
+    with comm.agreement():
+        found = _on_grid(cells, finder, predictor) if comm.is_root else None
+    return comm.broadcast(found)
+
+
+def _prepared(
+    model: Ktensors, tensor: str | None, settings: Mapping[str, Any], comm: Communicator, units: str, unknown: str
+) -> tuple[CellFinder, Predictor]:
+    _check_choice("unknown", unknown, Unknown)
+    name = one_tensor(model, tensor)
+    finder = replace(cell_finder(model, name, settings, comm), is_strict=unknown == "refuse")
+    return finder, Predictor.of(model, name, units, settings, comm)
+
+
+def _on_grid(grid: Any, finder: CellFinder, predictor: Predictor) -> Any:
+    """A DataArray's dimension goes by its coordinate, or if it has none, by position."""
+    modes = finder.model.modes[finder.tensor]
+    order, rows = axis_order(finder.argument, list(map(str, grid.dims)), list(modes)), []
+    for n, (heading, axis) in enumerate(zip(axes_of(modes, "_"), order, strict=True)):
+        if (labels := grid.indexes.get(grid.dims[axis])) is not None:
+            rows.append(finder.in_table(labels.to_flat_index().to_frame(False, heading), [n]).rows[n])
+        elif grid.shape[axis] == len(predictor.factors[n]):
+            rows.append(np.arange(grid.shape[axis]))
+        else:
+            raise InputError(f"{finder.argument}: {heading} has another length than the model's. Give it a coordinate.")
+    values = np.empty(grid.size)
+    for start in range(0, grid.size, CHUNK_ENTRIES):
+        places = np.unravel_index(np.arange(start, min(start + CHUNK_ENTRIES, grid.size)), grid.shape)
+        values[start : start + CHUNK_ENTRIES] = predictor.at(
+            [own[places[n]] for own, n in zip(rows, order, strict=True)]
+        )
+    return grid.copy(data=values.reshape(grid.shape)).drop_encoding()
 
 
 def with_values(labels: list[pl.Series], **values: np.ndarray) -> pl.DataFrame:

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from hpctensor.analysis.aligned import rows_of_labels
+from hpctensor.config.given_data import is_series
 from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import Ktensors
@@ -103,6 +104,7 @@ class CellFinder:
         return ColumnParser(table, source, key)
 
     def _as_frame(self, cells: Any) -> Any:
+        cells = cells.index if is_series(cells) else cells
         if hasattr(cells, "get_level_values"):  # an index of pandas
             return cells.to_frame(index=False)
         if hasattr(cells, "columns") or hasattr(cells, "column_names"):

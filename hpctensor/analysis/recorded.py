@@ -105,6 +105,16 @@ def config_for(
         keys["constraints"] = {}
     # Under MPI only process 0 need have an array or a table.
     kinds = comm.broadcast({name: _kind_of(given) for name, given in data.items()})
+    for name, kind in kinds.items():
+        was_a_table, has_value = (
+            isinstance(keys["tensors"][name]["modes"], dict),
+            {"value", f"tensors.{name}.value"} & settings.keys(),
+        )
+        if kind == "frame" and not was_a_table and not has_value:
+            raise InputError(
+                f'Tensor {name} was not fitted to a table. Say what its cells hold, with value="count" or '
+                'value={"sum": column}, or give an array.'
+            )
     keys["tensors"] = {name: _keys_for(keys["tensors"][name], data[name], kinds[name], free) for name in data}
     paths = {name: data[name] for name in data if kinds[name] == "configuration"}
     config = load_config(

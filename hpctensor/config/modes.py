@@ -1,13 +1,28 @@
 """How columns of a table become a mode, and how the rows of a tensor file get their labels."""
 
+import json
+import os
 import re
+from collections.abc import Mapping
 from datetime import datetime, time
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    Json,
+    TypeAdapter,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from hpctensor.config.fields import Column, Columns, Encoding, File, Name, Point, Time, Width
+from hpctensor.config.fields import Column, Columns, Encoding, File, Name, Point, Time, Width, absolute
+from hpctensor.config.given_labels import Labels, names_as_json, read_labels
 from hpctensor.options import Keys, Word
 from hpctensor.times import DAY, MONTHS, SECONDS, counted_in, unit_of
 
@@ -65,14 +80,38 @@ class Bins(Keys):
 
 
 class Names(Keys):
-    """A table that gives the name to `show` for each label in its column `key`."""
+    """A table that gives the name to `show` for each label in its column `key`; or the `pairs` themselves."""
 
-    path: File = Field(description="The table of names, from the configuration's folder.")
-    key: Column = Field(description="The column that holds the labels.")
-    show: Columns = Field(description="The columns that hold the names.")
+    path: File | None = Field(default=None, description="The table of names, from the configuration's folder.")
+    key: Column = Field(default_factory=str, description="The column that holds the labels.")
+    show: Columns = Field(default_factory=list, description="The columns that hold the names.")
     encoding: Encoding | None = Field(
         default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
     )
+    # One string, since YAML takes many seconds to read a mapping of thousands.
+    pairs: Json[list[tuple[int | float | str, str]]] | None = Field(
+        default=None, description="In place of a table, a JSON list of labels, each with its name."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_from_memory(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and "data" in given:
+            rest = {word: value for word, value in given.items() if word not in ("data", "key", "show")}
+            return rest | {"pairs": names_as_json(given["data"], given.get("key"), given.get("show"))}
+        if isinstance(given, cls) or (isinstance(given, Mapping) and given.keys() & cls.model_fields.keys()):
+            return given
+        return {"pairs": names_as_json(given)}
+
+    @model_validator(mode="after")
+    def _check_origin(self) -> Self:
+        if (self.pairs is None) != (bool(self.path) and {"key", "show"} <= self.model_fields_set):
+            raise ValueError("give the table's `path`, its column `key` and what to `show`")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _with_pairs_as_json(self, serialize: Any) -> Any:
+        return serialize(self) if self.pairs is None else {"pairs": json.dumps(self.pairs)}
 
 
 class Nesting(Bins):
@@ -210,16 +249,29 @@ class ListedMode(Nesting):
     """A mode of a tensor file or an array. Its rows are labelled by a file's lines, or as bins."""
 
     name: Name = Field(description="The mode's name.")
-    labels: File | None = Field(default=None, description="A text file with a label on each line.")
+    labels: Path | Labels | None = Field(default=None, description="A text file with a label on each line, or a list.")
     encoding: Encoding | None = Field(
         default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
     )
 
+    @field_validator("labels", mode="plain", json_schema_input_type=str | list[str | float] | None)
+    @classmethod
+    def _read_labels(cls, given: Any, info: ValidationInfo) -> Path | Labels | None:
+        if given is None:
+            return None
+        return absolute(given, info) if isinstance(given, str | os.PathLike) else read_labels(given)
+
+    @field_serializer("labels")
+    def _as_path(self, labels: Any) -> Any:
+        return labels
+
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
+        if self.labels == ():
+            raise ValueError("`labels` is empty. Give one for each row")
         if self.labels and (self.every or self.start is not None):
             raise ValueError("give `labels`, or `from` and `every`, not both")
-        if self.encoding and not self.labels:
+        if self.encoding and not isinstance(self.labels, Path):
             raise ValueError("`encoding` is that of `labels`. Remove it")
         if (self.every is None) != (self.start is None) or isinstance(self.start, datetime) != self.is_time:
             raise ValueError("give `from` with `every`: a date with a width such as 1d, or two numbers")

@@ -1,12 +1,15 @@
 """Makes one configuration of whatever the user gave: a YAML file, a dict, a tensor file or an array."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hpctensor.config.given_data import is_dataset, with_own_modes
 from hpctensor.config.keys import Config, TensorConfig
 from hpctensor.config.schema import validate
 from hpctensor.config.stream import StreamConfig
@@ -46,7 +49,11 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
     A solver's key needs no `solver.` before it, and a tensor's key on its own applies to every tensor.
     """
     folder, origin = Path(), "Configuration"
-    if isinstance(source, Mapping):
+    if variables := comm.broadcast(list(source) if is_dataset(source) else None):
+        content: dict[str, Any] = {
+            "tensors": {str(name): {"data": source[name] if comm.is_root else None} for name in variables}
+        }
+    elif isinstance(source, Mapping):
         content = dict(source)
     elif not isinstance(source, str | os.PathLike):
         content = {"tensors": {"x": {"data": source}}}
@@ -65,10 +72,31 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
             raise InputError(
                 f"{origin}: the rank is not given. Say how many components to find, as in --rank 10 or rank=10."
             )
+    if isinstance(tensors := content.get("tensors"), Mapping):
+        content["tensors"] = with_own_modes(tensors, comm)
     if "init" in content:
         content["init"] = _start_from_memory(content["init"], comm)
     with comm.agreement():
         return validate(content, folder, origin)
+
+
+@contextmanager
+def messages_for_python(source: Any, keys: Collection[str], argument: str = "source") -> Iterator[None]:
+    """Has a message name the call's own arguments, where it would name keys and flags that the user never wrote."""
+    try:
+        yield
+    except InputError as error:
+        text = re.sub(r"\bpass --(overwrite|restart)\b", r"pass \1=True", str(error))
+        text = text.replace(", with --mode.", ", with mode=.")
+        if keys:
+            places = r"(?:[^:\n]+: )?(?:tensors\.[^.:]+\.|solver\.|stream\.)?"
+            text = re.sub(rf"^{places}((?:{'|'.join(map(re.escape, keys))})(?:\.[^:]+)?: )", r"\1", text)
+        is_path = isinstance(source, str | os.PathLike)
+        if not (is_configuration(source) if is_path else isinstance(source, Mapping) and not is_dataset(source)):
+            text = re.sub(r"\btensors\.[^.\s]+\.data\b", argument, text.removeprefix("Configuration: "))
+            text = text if source is None else re.sub(r"\btensors\.x\.(?=[a-z])", "", text)
+        error.args = (text,)
+        raise
 
 
 def load_stream_config(source: Any, settings: Mapping[str, Any], comm: Communicator) -> Config:

@@ -180,7 +180,7 @@ class Source(Keys):
         """The inputs other than `path`."""
         names = [mode.names.path for mode in self.table_modes.values() if mode.names]
         names += [mode.through.path for mode in self.mode_keys.values() if mode.through]
-        return names + [mode.labels for mode in self._labelled.values() if mode.labels]
+        return [path for path in (*names, *(mode.labels for mode in self._labelled.values())) if isinstance(path, Path)]
 
     @property
     def statistic(self) -> tuple[str, str | None]:
@@ -287,4 +287,9 @@ class Source(Keys):
 
     @field_serializer("modes")
     def _with_labels(self, modes: Any) -> Any:
-        return [self._labelled.get(name, name) for name in modes] if isinstance(modes, list) else modes
+        """The labels of an array are left out: the model has them, and the array cannot be read again."""
+        kept = {
+            name: mode.model_copy(update={"labels": None}) if not self.path and isinstance(mode.labels, tuple) else mode
+            for name, mode in self._labelled.items()
+        }
+        return [kept.get(name, name) for name in modes] if isinstance(modes, list) else modes

@@ -1,9 +1,11 @@
 """YAML in and out."""
 
+import copy
 import io
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
@@ -18,12 +20,18 @@ _MOST_FROM_ALIASES = 1_000_000
 
 def read_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        _check_extent(YAML(typ="safe", pure=True).parse(text))
-        return YAML(typ="safe", pure=True).load(text)
+        return copy.deepcopy(_parsed(text))
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = str(getattr(error, "problem", None) or error).split(" with value")[0]
         raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the YAML.") from None
+
+
+@lru_cache(maxsize=4)
+def _parsed(text: str | bytes) -> Any:
+    """Each question to a model reads its configuration, which may hold many names."""
+    _check_extent(YAML(typ="safe", pure=True).parse(text))
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def as_yaml(content: Any) -> str:

@@ -98,7 +98,7 @@ def _files(name: str, source: Source) -> list[Path]:
         check_tensor_files(key, source, paths)
         if hasattr(source.data, "columns") or hasattr(source.data, "column_names"):
             raise InputError(
-                f"{key}.data is a table. Have `modes` map names to its columns, as in "
+                f"{key}.data is a table. Have `modes` list its columns, or map names to them, as in "
                 'modes={"zone": "from_zone", "hour": {"column": "pickup", "part": "hour"}}.'
             )
     return paths

@@ -91,13 +91,13 @@ def test_other_settings_or_data_are_refused_by_name_and_only_restart_discards(st
     more[tuple(np.argwhere(X == 0)[0])] = 1
     for data, settings, message in [
         (X, {"rank": 4}, "rank was 3, and is now 4"),
-        (X, {"loss": "poisson", "overwrite": True}, "tensors.x.loss was gaussian, and is now poisson"),
+        (X, {"loss": "poisson", "overwrite": True}, "loss was gaussian, and is now poisson"),
         (X, {"memory": 2}, "solver.memory was not set, and is now 2"),
         (changed, {}, "tensor x had other values"),
         (X[::-1], {}, "tensor x had other values"),
         (more, {}, r"tensor x had \d+ nonzeros"),
     ]:
-        with pytest.raises(ht.InputError, match=f"m.h5.checkpoint .*{message}.*--restart"):
+        with pytest.raises(ht.InputError, match=f"m.h5.checkpoint .*{message}.*restart=True"):
             ht.fit(data, **stopped | settings)
     assert ht.fit(X, **stopped | {"rank": 4}, restart=True).rank == 4
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hpctensor.config.given_labels import as_array
 from hpctensor.config.modes import ListedMode, Names
 from hpctensor.config.sources import MISSING_VALUES, Condition, Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import as_text, match_rows
+from hpctensor.io.labels import as_text, label_text, match_rows
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import counted_bins
 from hpctensor.io.tables.columns import ColumnParser, labels_of_file
@@ -32,6 +33,10 @@ def relabelled(axis: Axis, mode: ListedMode, key: str, comm: Communicator) -> Ax
         start = np.datetime64(start.replace(tzinfo=None), "us") if isinstance(start, datetime) else start
         with comm.agreement():
             return replace(counted_bins(mode, start, rows, key, comm), span=axis.span)
+    if isinstance(mode.labels, tuple):
+        if len(mode.labels) < rows or (len(mode.labels) > rows and axis.declared):
+            raise InputError(f"{key} has {rows:,} rows, but {len(mode.labels):,} labels. Give one for each row.")
+        return Axis(as_array(mode.labels), span=axis.span)
     with comm.agreement():
         labels = _read_labels(TextFile(mode.labels, mode.encoding or "utf-8", key)) if comm.is_root else axis.labels
         # A file that declares no shape cannot show that its last rows are empty.
@@ -69,6 +74,8 @@ def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) 
         own = read_names(lookup, key, comm)
         keys = np.array(list(own), object)
         rows = match_rows(labels, keys, by_value=False)
+        if (rows < 0).all() and not lookup.path:
+            raise InputError(f"{key} has a name for no label such as {texts[0]}. Correct it.")
         if (rows < 0).all():
             raise InputError(f"{lookup.path}: {lookup.key} holds no label such as {texts[0]}. Correct {key}.key.")
         used = set(keys[rows[rows >= 0]])
@@ -85,9 +92,22 @@ def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) 
 
 
 def read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
+    """What is shown for each label. Collective."""
+    if lookup.pairs is None:
+        pairs, origin = _read_pairs(lookup, key, comm), f"{lookup.path}: {lookup.key}"
+    else:
+        pairs, origin = {(label_text(label), name) for label, name in lookup.pairs}, f"{key}:"
+    names: dict[str, str] = {}
+    for label, name in sorted(pairs):
+        if names.setdefault(label, name) != name and label not in MISSING_VALUES:
+            raise InputError(f'{origin} {label} is both "{names[label]}" and "{name}". Keep one.')
+    return names
+
+
+def _read_pairs(lookup: Names, key: str, comm: Communicator) -> set[tuple[str, str]]:
     """What the table shows for each label. Collective."""
     with comm.agreement():
-        paths = find_files([lookup.path]) if comm.is_root else []
+        paths = find_files([lookup.path]) if comm.is_root and lookup.path else []
     selection = Selection({lookup.key: f"{key}.key"} | dict.fromkeys(lookup.show, f"{key}.show"))
     # NA may be a label here too, but is no name.
     source = Source.model_construct(
@@ -101,8 +121,4 @@ def read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
     shown = (cell_texts(table.columns[column]).filter(rows) for column in lookup.show)
     own = zip(labels.spread(labels.texts.to_numpy()), *shown, strict=True)
     pairs = [(label, " ".join(filter(None, words))) for label, *words in own if any(words)]
-    names: dict[str, str] = {}
-    for label, name in sorted(set().union(*comm.allgather(pairs))):
-        if names.setdefault(label, name) != name and label not in MISSING_VALUES:
-            raise InputError(f'{lookup.path}: {lookup.key} {label} is both "{names[label]}" and "{name}". Keep one.')
-    return names
+    return set().union(*comm.allgather(pairs))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor.config.given_data import has_labels, unlabelled
+from hpctensor.config.given_labels import as_array
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
@@ -29,7 +31,12 @@ def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
             if name in tracker.outlines:
                 entries[name] = no_entries(len(tracker.outlines[name].modes) - 1)
             continue
-        cells = _table(name, source, tracker) if source.table_modes else _array(name, source, tracker)
+        if source.table_modes:
+            cells = _table(name, source, tracker)
+        elif comm.broadcast(has_labels(source.data)):
+            cells = _labelled(name, source, tracker)
+        else:
+            cells = _array(name, source, tracker, {})
         named = list(source.modes or cells.modes)
         outline = Outline(tuple(named if streamed in named else [*named, streamed]), cells.absent)
         if (known := tracker.outlines.setdefault(name, outline)) != outline:
@@ -62,8 +69,23 @@ def _table(name: str, source: Source, tracker: Tracker) -> _Cells:
     return _Cells(tensor.modes, tensor.absent, *tracker.book.renumber(tensor, dataset, streamed), *times)
 
 
-def _array(name: str, source: Source, tracker: Tracker) -> _Cells:
-    """An array has no labels, so its rows are the model's, in order."""
+def _labelled(name: str, source: Source, tracker: Tracker) -> _Cells:
+    """A DataArray or a Series, whose rows go by its labels."""
+    comm, streamed = tracker.comm, tracker.settings.mode
+    known = tracker.outlines[name].modes if name in tracker.outlines else source.modes
+    with comm.agreement():
+        modes = [mode for mode in known or () if mode != streamed]
+        found: Any = (
+            unlabelled(f"tensors.{name}", source.data, modes, as_bins=False) if comm.is_root else {"data": None}
+        )
+    entries: list[Any] = comm.broadcast(found.get("modes", []))
+    labels = {entry["name"]: as_array(entry["labels"]) for entry in entries if "labels" in entry}
+    plain = source.model_copy(update={"data": found["data"], "modes": [entry["name"] for entry in entries]})
+    return _array(name, plain, tracker, labels)
+
+
+def _array(name: str, source: Source, tracker: Tracker, labels: Mapping[str, np.ndarray]) -> _Cells:
+    """In a mode without `labels`, an array's rows are the model's, in order."""
     comm, book, key = tracker.comm, tracker.book, f"tensors.{name}"
     is_vector = comm.broadcast(getattr(source.data, "ndim", None) == 1)
     data = source.data[:, None] if is_vector and source.data is not None else source.data
@@ -75,8 +97,14 @@ def _array(name: str, source: Source, tracker: Tracker) -> _Cells:
     modes = [mode for mode in source.modes or list(axes)[: len(shape)] if mode != tracker.settings.mode]
     if len(modes) != len(shape):
         raise InputError(f"Tensor {name}: a slice has the modes {', '.join(modes)}, but this one has {len(shape)}.")
-    for mode, rows in zip(modes, shape, strict=True):
-        if rows > len(known := book.labels.get(mode, np.zeros(0, np.int64))):
+    for n, (mode, rows) in enumerate(zip(modes, shape, strict=True)):
+        if mode in labels:
+            move = book.enter(mode, labels[mode])
+            shape[n] = len(book.labels[mode])
+            chunks = [
+                Entries((*c.coords[:n], move[c.coords[n]], *c.coords[n + 1 :]), c.values).narrowed() for c in chunks
+            ]
+        elif rows > len(known := book.labels.get(mode, np.zeros(0, np.int64))):
             if known.dtype == object:
                 raise InputError(
                     f"Tensor {name}: mode {mode} has {len(known):,} labels, but the slice has {rows:,} rows."

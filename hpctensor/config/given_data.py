@@ -1,0 +1,172 @@
+"""Takes the names and labels that xarray and pandas objects carry, and writes them out as a tensor's keys.
+
+Other packages' types are known by their attributes, not imported.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpctensor.config.given_labels import Labels, column_names, read_labels
+from hpctensor.config.modes import ListedMode
+from hpctensor.config.sources import Source
+from hpctensor.errors import InputError
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Share, axes_of
+from hpctensor.times import ISO_TIME
+
+
+def is_data_array(data: Any) -> bool:
+    return hasattr(data, "dims") and hasattr(data, "indexes") and not is_dataset(data)
+
+
+def is_dataset(data: Any) -> bool:
+    return isinstance(data, Mapping) and hasattr(data, "data_vars")
+
+
+def is_series(data: Any) -> bool:
+    return hasattr(data, "iloc") and data.ndim == 1
+
+
+def has_labels(data: Any) -> bool:
+    return is_data_array(data) or (is_series(data) and data.index.nlevels > 1)
+
+
+@dataclass(frozen=True)
+class LabelledArray:
+    """An array that was fitted, with the labels that it had then, which need not be in the model's order."""
+
+    data: Any
+    modes: list[ListedMode | str]
+
+
+def as_fitted(source: Source) -> Any:
+    """The source's `data`, in a form that can be given again without its keys."""
+    kept = {name: keys for name, keys in source.labelled_modes.items() if keys.labels or keys.every}
+    modes = [
+        kept[name].model_copy(update={"of": None, "through": None}) if name in kept else name
+        for name in source.modes or ()
+    ]
+    return LabelledArray(source.data, modes) if kept else source.data
+
+
+def with_own_modes(tensors: Mapping[str, Any], comm: Communicator) -> dict[str, Any]:
+    """The tensors' keys, with the `modes` that process 0's `data` imply, and those data made plain. Collective."""
+    result = dict(tensors)
+    described = {name: keys for name, keys in tensors.items() if isinstance(keys, Mapping)}
+    for name, keys in described.items():
+        if isinstance(data := keys.get("data"), LabelledArray):
+            result[name] = {**keys, "data": data.data, "modes": data.modes}
+            continue
+        with comm.agreement():
+            changes = _changes(f"tensors.{name}", data, keys.get("modes")) if comm.is_root else {}
+        result[name] = {**keys, **comm.broadcast(changes | {"data": None} if "data" in changes else changes), **changes}
+    dense = [name for name, keys in described.items() if is_data_array(keys.get("data"))]
+    for name in comm.broadcast([name for name in dense if not hasattr(result[name]["data"], "nnz")]):
+        # Rows that only a coupled tensor has are not zeros of this one.
+        if any(_may_add_rows(result[other].get("modes"), result[name]["modes"]) for other in described):
+            result[name] = {"absent": "missing"} | result[name]
+    return result
+
+
+def _may_add_rows(modes: Any, entries: list[dict[str, Any]]) -> bool:
+    if not isinstance(modes, list | tuple):
+        return isinstance(modes, Mapping)
+    own = {entry.get("name"): entry for entry in entries}
+    theirs = [mode for mode in modes if isinstance(mode, Mapping) and mode.get("name") in own]
+    return any(not isinstance(mode.get("labels", ()), tuple) or mode != own[mode["name"]] for mode in theirs)
+
+
+def _changes(key: str, data: Any, modes: Any) -> dict[str, Any]:
+    is_listed = isinstance(modes, list | tuple)
+    if column_names(data):
+        return {"modes": dict(_as_column(key, mode) for mode in modes)} if is_listed else {}
+    if isinstance(modes, Mapping) and is_series(data):
+        return {"data": data.to_frame("value" if data.name is None else data.name)}
+    if isinstance(modes, Mapping) and data is not None and not any(isinstance(own, str) for own in modes.values()):
+        if any(isinstance(own, Mapping) and {"column", "columns", "across"} & own.keys() for own in modes.values()):
+            return {}
+        listed = [{"name": name} | ({} if own is None else {"labels": own}) for name, own in modes.items()]
+        return {"modes": listed} | _changes(key, data, listed)
+    if (is_listed or modes is None) and has_labels(data):
+        return unlabelled(key, data, modes)
+    return {}
+
+
+def _as_column(key: str, mode: Any) -> tuple[str, Any]:
+    if not isinstance(mode, Mapping):
+        return str(mode), mode
+    if (name := mode.get("name", mode.get("column"))) is None:
+        raise InputError(f"{key}.modes: with a table, an entry of the list needs a `column` or a `name`. Add one.")
+    keys = {word: value for word, value in mode.items() if word != "name"}
+    return str(name), keys if {"columns", "across"} & keys.keys() else {"column": name} | keys
+
+
+def unlabelled(key: str, data: Any, modes: Sequence[Any] | None, as_bins: bool = True) -> dict[str, Any]:
+    """The `data` of a DataArray or a Series, as an array or a Share; and its `modes`, in the order of those given."""
+    own = list(data.dims if is_data_array(data) else data.index.names)
+    own = [f"mode{n}" if name is None else str(name) for n, name in enumerate(own)]
+    entries = [dict(mode) if isinstance(mode, Mapping) else {"name": mode} for mode in modes or own]
+    order = axis_order(f"{key}.data", own, [str(entry.get("name")) for entry in entries])
+    if is_data_array(data):
+        plain = data.transpose(*(data.dims[n] for n in order)).data
+        labels = [data.indexes.get(data.dims[n]) for n in order]
+    else:
+        plain, labels = _share_of(key, data, entries, order)
+    for entry, given in zip(entries, labels, strict=True):
+        if given is not None and entry.get("labels") is None and "every" not in entry:
+            try:
+                entry |= _bins_or_labels(read_labels(given)) if as_bins else {"labels": read_labels(given)}
+            except ValueError as error:
+                raise InputError(f"{key}.data: in {entry.get('name')}, {error}.") from None
+    return {"data": plain, "modes": entries}
+
+
+def axis_order(subject: str, own: list[str], wanted: list[str]) -> list[int]:
+    """For each of the modes that are wanted, the data's axis. An axis goes by its name, or else by its place."""
+    names = axes_of(wanted, "_")
+    if len(own) != len(wanted):
+        raise InputError(f"{subject} has the modes {', '.join(own)}, but those wanted are {', '.join(wanted)}.")
+    if set(own) == set(names):
+        return list(map(own.index, names))
+    for place, name in enumerate(own):
+        if name in names and names[place] != name:
+            raise InputError(
+                f"{subject} has the modes {', '.join(own)}, in which {name} stands elsewhere than in "
+                f"{', '.join(wanted)}. Give them the same names, or the same order."
+            )
+    return list(range(len(own)))
+
+
+def _share_of(key: str, series: Any, entries: list[dict[str, Any]], order: list[int]) -> tuple[Share, list[Any]]:
+    """Levels that are given one name get the same rows."""
+    levels = [series.index.get_level_values(n) for n in order]
+    labels = []
+    for level, entry in zip(levels, entries, strict=True):
+        if level.hasnans:
+            raise InputError(f"{key}.data, row {level.isna().argmax()}: {entry.get('name')} is empty. Remove the row.")
+        alike = [own.unique() for own, other in zip(levels, entries, strict=True) if other == entry]
+        labels.append(alike[0].append(alike[1:]).unique().factorize(sort=True)[1])
+        if entry.get("labels") is not None or "every" in entry:
+            raise InputError(f"{key}.modes: a Series has labels of its own. Remove those of {entry.get('name')}.")
+    if series.dtype.kind not in "biuf":
+        raise InputError(f"{key}.data: this Series holds {series.dtype}, and not numbers. Convert it.")
+    coords = np.column_stack([own.get_indexer(level) for own, level in zip(labels, levels, strict=True)])
+    return Share(coords, series.to_numpy(float, na_value=np.nan), list(map(len, labels))), labels
+
+
+def _bins_or_labels(labels: Labels) -> dict[str, Any]:
+    """Evenly spaced times are bins, so that the model knows its time axis."""
+    if len(labels) > 2 and all(isinstance(label, str) and ISO_TIME.fullmatch(label) for label in labels):
+        try:
+            times = np.array(labels, "M8[us]")
+        except ValueError:
+            return {"labels": labels}
+        for unit, word in (("M", "mo"), ("s", "s")):
+            starts = times.astype(f"M8[{unit}]")
+            step, *others = np.unique(np.diff(starts)).astype(int)
+            if step > 0 and not others and (starts == times).all():
+                return {"from": labels[0], "every": f"{step}{word}"}
+    return {"labels": labels}
