@@ -47,7 +47,7 @@ def test_a_wide_frame_is_fitted():
 @pytest.mark.parametrize(
     ("data", "modes", "words"),
     [
-        (pl.DataFrame(COLUMNS), None, "is a table. Have `modes` map names"),
+        (pl.DataFrame(COLUMNS), None, "is a table. Have `modes` list its columns"),
         (np.eye(2), {"a": "a", "b": "b"}, "it needs a table"),
         (None, {"a": "a", "b": "b"}, "it needs a table"),
         (pd.DataFrame(COLUMNS), {"a": "who", "b": "far"}, 'The nearest is "fare"'),
