@@ -87,7 +87,7 @@ def _judged(
     first, factor = next(iter(losses)), model.factors[mode].whole()
     sizes = sizes_of(model, first, mode, losses[first].nonnegative)
     signs = Signs(model.rank, list(losses.values()), bool((factor * sizes >= 0).all()))
-    is_unknown = np.isnan(measures.exposure).all(axis=1, keepdims=True)
+    is_unknown = (np.isnan(measures.total).all(axis=1) & ~factor.any(axis=1))[:, None]
     series, usual = signs.series(np.where(is_unknown, np.nan, factor * sizes), measures), np.zeros(factor.shape)
     labels, time = model.labels[mode], model.time if model.time and model.time.mode == mode else None
     kind = kind_of_labels(labels)
@@ -119,7 +119,8 @@ def _from_neighbours(signs: Signs, calendar: list[int]) -> Any:
         smoother, forward = smoothed(series, signs.is_positive, seasons)
         backward = smoothed(series[::-1], signs.is_positive, seasons)[1][::-1]
         season = smoother.season_in_use()
-        experience = np.clip((np.arange(len(series))[:, None] + 1 - season) / max(3 * season, 10), 1e-3, 1)
+        # A season has to come round twice before it has proved itself.
+        experience = np.minimum((np.arange(len(series))[:, None] + 1) / max(4 * season, 10), 1) ** 6
         sides = np.array([forward, backward])
         weights = np.array([experience, experience[::-1]]) * ~np.isnan(sides)
         with np.errstate(invalid="ignore"):

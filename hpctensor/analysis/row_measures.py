@@ -9,7 +9,7 @@ from hpctensor.analysis.aligned import read_aligned
 from hpctensor.analysis.recorded import by_tensor, check_signs, config_for, recorded_sources
 from hpctensor.cp.ktensor import Ktensors, values_at
 from hpctensor.errors import InputError
-from hpctensor.expectation.surprise import Measures
+from hpctensor.expectation.surprise import Measures, exposure_of
 from hpctensor.io.cells import distinct_cells
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
@@ -76,7 +76,7 @@ def _measured(model: Ktensors, mode: str, tensor: SparseTensor, loss: Loss, comm
     check_signs(model, name, loss, factors)
     rows = len(factors[axis])
     has_zeros = tensor.absent == "zero"
-    sums, worst, is_admitted = np.zeros((5, rows)), np.zeros(rows), True
+    sums, worst, is_admitted = np.zeros((7, rows)), np.zeros(rows), True
     for cells in filter(None, distinct_cells(tensor.chunks, list(map(len, factors)), comm)):
         is_missing = np.isnan(cells.values)
         x, m = np.nan_to_num(cells.values), values_at(factors, model.weights[name], cells.coords)
@@ -84,19 +84,31 @@ def _measured(model: Ktensors, mode: str, tensor: SparseTensor, loss: Loss, comm
         is_admitted &= bool(loss.admits(x[is_listed]).all())
         deviance = np.where(is_listed, loss.deviance(x, m), 0)
         as_zero = loss.value(0.0, m) * (is_listed | is_missing) if has_zeros and loss.zero_sum else 0
-        addends = x, is_missing, is_listed, deviance - as_zero, abs(x) if loss.nonnegative else x * x
+        addends = (
+            x,
+            is_missing,
+            is_listed,
+            deviance - as_zero,
+            abs(x),
+            x * x,
+            m * (is_missing if has_zeros else is_listed),
+        )
         sums += [np.bincount(cells.coords[axis], each, rows) for each in addends]
         np.maximum.at(worst, cells.coords[axis], deviance)
     if not all(comm.allgather(is_admitted)):
         raise InputError(f"Tensor {name}: under the {loss.name} loss a value must be {loss.domain}. Check the data.")
-    total, missing, listed, deviance, size = comm.sum(sums)
+    total, missing, listed, deviance, mass, squares, modelled = comm.sum(sums)
     others = [own[span.start : span.stop].astype(float) for own, span in zip(factors, tensor.spans, strict=True)]
     del others[axis]
     weights = factors[axis] * model.weights[name].astype(float)
+    whole = weights @ np.prod([own.sum(axis=0) for own in others], axis=0)
     if has_zeros and loss.zero_sum == "total":
-        deviance += weights @ np.prod([own.sum(axis=0) for own in others], axis=0)
+        deviance += whole
     elif has_zeros and loss.zero_sum == "squares":
         deviance += (weights @ np.prod([own.T @ own for own in others], axis=0) * weights).sum(axis=1)
-    exposure = 1 - missing / np.prod([float(len(own)) for own in others]) if has_zeros else listed
-    is_observed = (exposure > 0) & np.isin(np.arange(rows), tensor.spans[axis])
+    cells_in_a_row = np.prod([float(len(own)) for own in others])
+    share = 1 - missing / cells_in_a_row if has_zeros else listed / cells_in_a_row
+    exposure = exposure_of(share, whole - modelled if has_zeros else modelled, whole, total, mass, loss)
+    size = mass if loss.nonnegative else squares
+    is_observed = (share > 0) & np.isin(np.arange(rows), tensor.spans[axis])
     return np.where(is_observed, [total, exposure, listed, deviance, comm.max(worst), size], np.nan)

@@ -31,7 +31,7 @@ def seasons_in(series: np.ndarray) -> list[int]:
     # A trend makes every lag correlate, so a peak counts by its rise above the trough before it.
     rise = correlation - np.minimum.accumulate(correlation)
     is_peak = (correlation[lags] > correlation[lags - 1]) & (correlation[lags] >= correlation[lags + 1])
-    noise = 2.5 / np.sqrt(len(series) - lags)
+    noise = (1.6 + 0.35 * np.log(longest)) / np.sqrt(len(series) - lags)
     peaks = lags[is_peak & (rise[lags] > np.maximum(noise, _LEAST_RISE)) & (correlation[lags] > noise / 2)]
     if not len(peaks):
         return []

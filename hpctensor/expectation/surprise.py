@@ -20,10 +20,12 @@ NOTABLE = 2.0
 KINDS = "component", "total", "misfit", "cell"
 _SHARES = 0.3, 0.4, 0.2, 0.1
 """Of the false alarms, for each kind of sign."""
-_MOST_FREEDOM = 20, 40, 30, 10
+_INDEPENDENT = 0.85
+"""The total moves with the components, so the signs raise fewer false alarms than independent ones would."""
+_MOST_FREEDOM = 30, 60, 40, 12
 """The degrees of freedom of Student's t, which give each kind the tails that it has."""
 
-_FEWEST_RESIDUALS = 4
+_FEWEST_RESIDUALS, _FEWEST_TO_TRIM = 4, 20
 _POWERS = np.array([1, 1 / 2, 1 / 4, 1 / 8])[:, None, None]
 _OUTLIER = 4 * 1.4826
 _SMALLEST_P = 1e-300
@@ -36,7 +38,7 @@ class Measures(NamedTuple):
 
     total: np.ndarray
     exposure: np.ndarray
-    """What the total grows with: the share of cells that are not missing, or their number if the unlisted ones are."""
+    """The share of the total that the observed cells can be expected to hold."""
     listed: np.ndarray
     deviance: np.ndarray
     """How far the loss lies above that of a perfect fit."""
@@ -44,6 +46,17 @@ class Measures(NamedTuple):
     """The largest deviance of a listed cell."""
     size: np.ndarray
     """The sum of squares under least squares, and else of absolute values. Beside it, a deviance may be negligible."""
+
+
+def exposure_of(cells: Any, observed: Any, whole: Any, total: Any, mass: Any, loss: Loss) -> np.ndarray:
+    """From the share of cells that are observed, the model's sum over those and over all, and the data's sum and mass.
+
+    It is NaN if cells are missing among values that cancel, whose total then says nothing.
+    """
+    with np.errstate(all="ignore"):
+        share = np.where(loss.models_mean & (whole != 0), np.divide(observed, whole), cells)
+    is_sound = (total >= 0.9 * mass) & (share > 0.01 * cells) & (share < 1.1)
+    return np.where(cells == 1, 1.0, np.where(is_sound, share, np.nan))
 
 
 class Verdicts(NamedTuple):
@@ -93,7 +106,7 @@ class Signs:
         shares = (np.array(_SHARES) / np.bincount(kinds))[kinds] * is_judged
         with np.errstate(all="ignore"):
             rates = np.where(is_judged, -np.log1p(-p) * shares.sum(axis=1, keepdims=True) / shares, np.inf)
-            scores = -ndtri(np.clip(-np.expm1(-rates.min(axis=1)), _SMALLEST_P, 1 - 1e-6))
+            scores = -ndtri(np.clip(-np.expm1(-_INDEPENDENT * rates.min(axis=1)), _SMALLEST_P, 1 - 1e-6))
             ratios = np.where(kinds < 2, series / expected, np.exp(series - expected))
         sign, has_any = rates.argmin(axis=1), is_judged.any(axis=1)
         ratio = np.take_along_axis(ratios, sign[:, None], axis=1)[:, 0]
@@ -144,7 +157,8 @@ class Noise:
             residuals = np.array([seen - wanted for seen, wanted in roots]) / _POWERS
             sizes = abs(np.where(is_positive, residuals[1], residuals[0]))
             median = np.sort(sizes, axis=0)[count // 2, columns] if len(series) else 0
-            is_kept = sizes <= _OUTLIER * median
+            # Among few residuals, a large one may be the first sight of a season.
+            is_kept = sizes <= np.where(count < _FEWEST_TO_TRIM, np.inf, _OUTLIER * median)
             kept = is_kept.sum(axis=0)
             spreads = np.sqrt(np.where(is_kept, residuals * residuals, 0).sum(axis=1) / kept)
             log_jacobian = (_POWERS[:, 0] - 1) * np.where(is_kept, np.log(shifted[0]), 0).sum(axis=0) / kept

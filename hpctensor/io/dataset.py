@@ -17,7 +17,7 @@ from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import match_rows
 from hpctensor.io.labels.coupling import JoinedMode, join_all, user_of
-from hpctensor.io.reading import Reading
+from hpctensor.io.reading import FILE_MODE, Reading
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
@@ -39,6 +39,8 @@ from hpctensor.tensor import (
 class ReadDataset(Dataset):
     spelling: Spelling = field(default_factory=Spelling)
     """The spelling that the reading was given, with all that these files have settled besides."""
+    left_out_by_file: dict[str, np.ndarray] = field(default_factory=dict)
+    """After a reading by file, the rows that each cause took from each file."""
 
 
 def read_dataset(
@@ -50,19 +52,21 @@ def read_dataset(
     standardizations: Mapping[str, Standardization] | None = None,
     named_as: Mapping[str, Source] | None = None,
     keep_on_device: bool = False,
+    by_file: bool = False,
 ) -> ReadDataset:
     """Each process reads its part of every tensor, on at most `threads` threads. Collective.
 
     Tables are read under the `spelling` that earlier files have settled. A tensor that is in `standardizations` gets
     those means and deviations, by label, whatever its keys say; a row that they lack gets missing values. A table's
-    mode that has no `names` of its own takes those of `named_as`.
+    mode that has no `names` of its own takes those of `named_as`. With `by_file`, one table of events gets
+    `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero.
     """
     # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)
-    readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, comm)
+    readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, comm)
     for name, reading in readings.items():
         _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
         for axis in reading.axes:
@@ -82,6 +86,7 @@ def read_dataset(
         labels=labels,
         overlaps={mode: joined.overlaps for mode, joined in modes.items() if joined.overlaps},
         spelling=spelling,
+        left_out_by_file=next(iter(readings.values())).left_out_by_file,
         groups=groups,
     )
     for tensor in dataset.tensors:
@@ -109,6 +114,7 @@ def _read(
     files: dict[str, list[Path]],
     spelling: Spelling,
     keep_on_device: bool,
+    by_file: bool,
     comm: Communicator,
 ) -> tuple[dict[str, Reading], Spelling]:
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
@@ -136,7 +142,7 @@ def _read(
         reader = TableReader(f"tensors.{first}", files[first], source, columns_of(users), comm, known)
         spellings |= dict.fromkeys(users, known)
         tasks += reader.tasks
-        finish |= {name: partial(tabulate, f"tensors.{name}", users[name], reader, comm) for name in users}
+        finish |= {name: partial(tabulate, f"tensors.{name}", users[name], reader, comm, by_file) for name in users}
     read_shared(tasks, comm)
     readings = {name: finish[name]() for name in sources}
     settled = {name: columns for name, columns in spellings.items() if columns}
@@ -224,7 +230,7 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
     reading.chunks.reverse()
     while reading.chunks:
         chunk = reading.chunks.pop()
-        if reading.absent == "zero" and not chunk.values.all():
+        if reading.absent == "zero" and FILE_MODE not in reading.axes and not chunk.values.all():
             chunk = chunk[chunk.values != 0]
         xp = module_of(chunk.values)
         coords = (

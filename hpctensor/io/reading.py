@@ -12,6 +12,9 @@ from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, axes_of
 NUMBER_BYTES = 8
 TEXT_BYTES = 160
 
+FILE_MODE = "."
+"""The last mode of a table that is read by file. No user's mode can have this name."""
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -32,6 +35,7 @@ class Reading:
     chunks: list[Entries]
     absent: Absent
     left_out: dict[str, int] = field(default_factory=dict)
+    left_out_by_file: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def check_order(order: int, subject: object) -> None:

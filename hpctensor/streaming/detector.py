@@ -11,12 +11,13 @@ from scipy.special import ndtr
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.expectation.seasons import calendar_seasons
 from hpctensor.expectation.smoothing import HISTORY, Smoother, proposed_seasons, smoothed
-from hpctensor.expectation.surprise import Measures, Noise, Signs, component_name, explain
+from hpctensor.expectation.surprise import Measures, Noise, Signs, component_name, explain, exposure_of
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
 from hpctensor.streaming.log import SliceLog
 from hpctensor.streaming.model import StreamModel
 from hpctensor.streaming.slices import Slice
+from hpctensor.tensor import Array, Entries
 
 _RECENT = 100
 _CELLS_NAMED = 5
@@ -170,17 +171,31 @@ class AnomalyDetector:
         stats = term.data.stats
         if not stats.observed:
             return (np.nan,) * len(Measures._fields), []
-        exposure = stats.listed if term.data.absent == "missing" else stats.observed / stats.cells
+        exposure = self._exposure(t, term) if stats.missing else 1.0
         floor, worst = self._deviances(t, term) if stats.listed else (0.0, [])
         size = stats.mass if term.loss.nonnegative else stats.sum_of_squares
         return (stats.sum, exposure, stats.listed, loss - floor, worst[0][0] if worst else np.nan, size), worst
+
+    def _values(self, t: int, cells: Entries) -> Array:
+        model = self._model
+        factors = [model.factors.local[n] for n in model.layout.modes[t]]
+        return khatri_rao_rows(factors, cells.coords) @ model.backend.xp.ones(model.rank)
+
+    def _exposure(self, t: int, term: Term) -> float:
+        assert term.data.cells is not None
+        stats, has_zeros = term.data.stats, term.data.absent == "zero"
+        whole = self._model.factors.moments.product(t)[1].sum()
+        cells = term.data.cells.missing if has_zeros else term.data.cells.listed
+        [modelled] = term.data.comm.sum([float(self._values(t, cells).sum())])
+        observed = whole - modelled if has_zeros else modelled
+        return float(exposure_of(stats.observed / stats.cells, observed, whole, stats.sum, stats.mass, term.loss))
 
     def _deviances(self, t: int, term: Term) -> tuple[float, list[tuple]]:
         """The loss of a perfect fit; and for each of the worst cells its deviance, rows, value and model value."""
         assert term.data.cells is not None
         model, listed, backend = self._model, term.data.cells.listed, term.data.backend
         modes = model.layout.modes[t]
-        m = khatri_rao_rows([model.factors.local[n] for n in modes], listed.coords) @ backend.xp.ones(model.rank)
+        m = self._values(t, listed)
         with np.errstate(all="ignore"):
             floors = term.loss.value(listed.values, term.loss.best_fit(listed.values))
             deviances = term.loss.value(listed.values, m) - floors

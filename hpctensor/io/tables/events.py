@@ -9,7 +9,7 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
 from hpctensor.io.labels import kind_of_labels
-from hpctensor.io.reading import Axis, Reading
+from hpctensor.io.reading import FILE_MODE, Axis, Reading
 from hpctensor.io.tables.axes import Cause, ModeIndexer
 from hpctensor.io.tables.columns import ColumnParser
 from hpctensor.io.tables.header import Selection
@@ -38,7 +38,7 @@ def columns_of(sources: Mapping[str, Source]) -> Selection:
     return Selection(columns, across, rest)
 
 
-def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) -> Reading:
+def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, by_file: bool = False) -> Reading:
     """Turns a table's rows into a tensor's entries and labels. Every process makes the call."""
     modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
     parser, indexers, causes = sorted_out(key, source, reader)
@@ -55,12 +55,21 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator) 
         values = np.ones_like(values) if statistic == "count" else values
     else:
         values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
-    events = Entries(tuple(coords[name] for name in modes), values)
-    chunks = _cells(events, statistic, [len(axes[name].labels) for name in modes], bool(wide), comm)
+    names, of_files = list(modes), {}
+    if by_file:
+        files, count = reader.file_of_row
+        names.append(FILE_MODE)
+        axes[FILE_MODE], coords[FILE_MODE] = Axis(np.arange(count)), files[kept]
+        first = np.argmax([applies for _, applies in causes], axis=0)
+        for cause in left_out:
+            is_its = ~kept & np.array([name == cause for name, _ in causes])[first]
+            of_files[cause] = comm.sum(np.bincount(files[is_its], minlength=count))
+    events = Entries(tuple(coords[name] for name in names), values)
+    chunks = _cells(events, statistic, [len(axes[name].labels) for name in names], bool(wide), comm)
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
-    return Reading({name: axes[name] for name in modes}, chunks, absent, left_out)
+    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files)
 
 
 def sorted_out(

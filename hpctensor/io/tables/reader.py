@@ -75,6 +75,12 @@ class TableReader:
         table = table_of(self._name, self._batches, list(self._selection.columns), self._spelling, self._comm)
         return replace(table, has_semicolons=self._has_semicolons)
 
+    @property
+    def file_of_row(self) -> tuple[np.ndarray, int]:
+        """For each of this process's rows, its file's place in their natural order; and the number of files."""
+        files, heights = [batch.file for batch in self._batches], [len(batch.numbers) for batch in self._batches]
+        return np.repeat(np.array(files, np.uint32), heights), len(self._order)
+
     @cached_property
     def melted(self) -> Melted:
         return melt(self.table, self._batches)

@@ -19,6 +19,7 @@ from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 from hpctensor.objective.domain import check_values
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.buffer import SliceBuffer
+from hpctensor.streaming.sources.read_ahead import ReadAhead
 from hpctensor.streaming.sources.slicing import Timeline, bins_of, outline_of, slice_tensor, without_empty_bins
 from hpctensor.streaming.sources.watch import FileLog, Match, Stamp, Watcher
 from hpctensor.streaming.tracker import Tracker
@@ -120,6 +121,7 @@ class _FollowedTensor:
         self._old_labels: dict[str, np.ndarray] = frozen.get("old_labels", {})
         """The labels that a checkpoint of the first layout held as numbers, whatever their spelling had been."""
         self._queue: deque[tuple[str, Stamp]] = deque()
+        self._read_ahead = ReadAhead(source, streamed, lambda paths: self._read(*paths, by_file=True), self._comm)
         self.are_coming = False
         self.has_backlog = frozen.get("has_backlog", False)
         """Whether files that were ready are still to be read. They may have rows for any open slice."""
@@ -218,7 +220,11 @@ class _FollowedTensor:
             if original := self.log.duplicates.get(file):
                 self._notify(f"{file} repeats {original}, and its rows are not counted again.")
             return 0
-        datasets = self._read_replacement(file, match) if match.relation == "replaces" else self._read(Path(file))
+        if match.relation == "replaces":
+            datasets = self._read_replacement(file, match)
+        else:
+            later = (queued for queued in self._queue if queued[0] not in self.log.numbers)
+            datasets = self._read_ahead.take(file, stamp, later, self._spelling) or self._read(Path(file))
         if not self._is_still_there(file, stamp):
             return 0
         self._spelling = datasets[0].spelling
@@ -269,7 +275,7 @@ class _FollowedTensor:
         before, last = self._comm.max(np.max([(-np.inf, -np.inf), *((-at.min(), at.max()) for at in own)], axis=0))
         return float(-before), float(last)
 
-    def _read(self, *paths: Path) -> list[ReadDataset]:
+    def _read(self, *paths: Path, by_file: bool = False) -> list[ReadDataset]:
         """One dataset, or for a mean its sums and its counts. It leaves the tracker as it was."""
         tracker, streamed = self._tracker, self._tracker.settings.mode
         source = without_empty_bins(self._source.unstandardized(), streamed).model_copy(update={"path": list(paths)})
@@ -281,13 +287,17 @@ class _FollowedTensor:
                 for part in ("sum", "count")
             ]
         threads = tracker.backend.threads
-        datasets = [read_dataset({self._name: each}, self._comm, threads, spelling=self._spelling) for each in sources]
+        datasets = [
+            read_dataset({self._name: each}, self._comm, threads, spelling=self._spelling, by_file=by_file)
+            for each in sources
+        ]
         for dataset in datasets:
             for mode in dataset.labels.keys() & self._old_labels.keys():
                 dataset.labels[mode] = _respelled_as(dataset.labels[mode], self._old_labels[mode])
         [tensor], labels = datasets[0].tensors, datasets[0].labels
         tensor.absent = source.absent or tensor.absent
-        outline_of(tensor, datasets[0], tracker)
+        if not by_file:
+            outline_of(tensor, datasets[0], tracker)
         self.timeline.positions(labels[streamed])
         with self._comm.agreement():
             for chunk in tensor.chunks if statistic != "mean" else []:

@@ -12,7 +12,7 @@ from oracles import reconstruct
 import hpctensor as ht
 from hpctensor.config import read_yaml
 from hpctensor.streaming import run
-from hpctensor.streaming.sources import watch
+from hpctensor.streaming.sources import read_ahead, watch
 from hpctensor.streaming.sources.slicing import without_strays
 
 HEADER = "when,who,what,amount\n"
@@ -232,3 +232,46 @@ def test_a_slice_that_is_refused_in_the_warm_up_is_not_fitted_as_zeros(folder, f
     model, notices = follow([("a.tns", "".join(cells))], config_for(folder, modes=["a", "b", "day"], loss="gamma"))
     assert model.summary["stream"]["rejected_slices"] == [2] and "counts as missing" in notices[0]
     assert model.factors["day"].any(axis=1).tolist() == [True, False, True, True, True, True]
+
+
+@pytest.mark.usefixtures("in_any_job")
+@pytest.mark.parametrize("keys", [{"where": {"what": {"not": [3]}}}, {"value": {"mean": "amount"}, "loss": "gaussian"}])
+def test_a_backlog_that_is_read_together_gives_what_single_files_do(keys, folder, comm, monkeypatch):
+    texts = [rows(n // 3, count=20 + n).replace("u0", f"new{n}") for n in range(30)]
+    texts[2] += "2023-01-01 08:00,,1,1\n"
+    texts[20] = "no date,u1,1,1\n"
+    texts[9] = "2023-01-04 08:00,,1,1\n"
+    if comm.is_root:
+        (folder / "in").mkdir()
+        for n, text in enumerate(texts):
+            (folder / "in" / f"{n}.csv").write_text(HEADER + text)
+    parts, part = [], read_ahead.ReadAhead._part
+    monkeypatch.setattr(read_ahead.ReadAhead, "_part", lambda *given: parts.append(1) or part(*given))
+    with warnings.catch_warnings(action="ignore"):
+        together = ht.stream(config_for(folder, **keys), idle=0)
+        monkeypatch.setattr(read_ahead, "_LARGEST_BYTES", 0)
+        alone = ht.stream(config_for(folder, **keys), idle=0)
+    assert len(parts) >= 8 and len(alone.summary["stream"]["rejected_files"]) == 2
+    assert together.summary["stream"]["rejected_files"] == alone.summary["stream"]["rejected_files"]
+    assert together.summary["tensors"]["x"]["left_out"] == alone.summary["tensors"]["x"]["left_out"] != {}
+    np.testing.assert_allclose(reconstruct(together), reconstruct(alone), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.usefixtures("in_any_job")
+def test_followed_columns_are_standardized_as_a_fit_would(folder, follow):
+    rng = np.random.default_rng(0)
+    weather = np.outer(np.sin(np.arange(60)), [5, 0.01, 1]) + np.array([20, 1000, 0]) + rng.normal(0, 1e-4, (60, 3))
+    weather[:, 2] = np.where(np.arange(60) < 8, 0, weather[:, 2])
+    lines = [f"{day},{','.join(map(repr, row))}\n" for day, row in enumerate(weather.tolist())]
+    events = [(f"{n}.csv", "day,heat,pressure,rain\n" + "".join(lines[20 * n : 20 * n + 20])) for n in range(3)]
+    config = config_for(folder, loss="gaussian", stream={"decay": 0.9})
+    config["tensors"]["x"]["modes"] = {
+        "day": {"column": "day", "every": 1},
+        "what": {"across": "rest", "standardize": True},
+    }
+    model, _ = follow(events, config)
+    stored = model._content.fitted_to("x").standardization
+    assert stored.labels.tolist() == ["heat", "pressure", "rain"]
+    np.testing.assert_allclose([stored.means, stored.deviations], [weather.mean(axis=0), weather.std(axis=0)])
+    expected = (weather - weather.mean(axis=0)) / weather.std(axis=0)
+    np.testing.assert_allclose(reconstruct(model)[-10:], expected[-10:], atol=0.15)

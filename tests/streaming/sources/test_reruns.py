@@ -231,8 +231,8 @@ def test_a_time_limit_stops_a_backlog_and_the_files_order_still_does_not_matter(
     for name, day in enumerate([4, 5, 1, 3, 2]):
         logs.write(f"{name}.csv", rows(day, first=day))
     unbroken = ht.stream(config_for(logs.path) | {"output": None}, idle=0)
-    reads, read = [], follow.read_dataset
-    monkeypatch.setattr(follow, "read_dataset", lambda *given, **named: reads.append(1) or read(*given, **named))
+    reads, cut = [], follow.slice_tensor
+    monkeypatch.setattr(follow, "slice_tensor", lambda *given: reads.append(1) or cut(*given))
     for stops in (1, 2, 3):
         with pytest.raises(ht.Interrupted):
             logs.run({"time_limit": "0s"})
