@@ -87,8 +87,8 @@ def _judged(
     first, factor = next(iter(losses)), model.factors[mode].whole()
     sizes = sizes_of(model, first, mode, losses[first].nonnegative)
     signs = Signs(model.rank, list(losses.values()), bool((factor * sizes >= 0).all()))
-    is_unknown = (np.isnan(measures.total).all(axis=1) & ~factor.any(axis=1))[:, None]
-    series, usual = signs.series(np.where(is_unknown, np.nan, factor * sizes), measures), np.zeros(factor.shape)
+    series, usual = signs.series(factor * sizes, measures), np.zeros(factor.shape)
+    series[np.ix_(_is_thin(measures, factor), signs.kinds < 2)] = np.nan
     labels, time = model.labels[mode], model.time if model.time and model.time.mode == mode else None
     kind = kind_of_labels(labels)
     if time or kind == "times" or (kind == "numbers" and has_memory(series[:, signs.kinds < 2])):
@@ -110,6 +110,14 @@ def _judged(
         usual[rows] = expected[:, : signs.rank] / np.where(sizes == 0, np.nan, sizes)
     totals = np.where(np.isnan(totals) & signs.losses[0].models_mean, factor @ sizes_of(model, first, mode), totals)
     return Verdicts(*verdicts), totals, np.where(np.isnan(usual), factor, usual)
+
+
+def _is_thin(measures: Measures, factor: np.ndarray) -> np.ndarray:
+    """The rows that lack so many cells, beside the others, that their weights come from the fit's prior."""
+    if np.isnan(measures.listed).all():
+        return np.isnan(measures.total).all(axis=1) & ~factor.any(axis=1)
+    exposure = np.where(np.isnan(measures.total), 0, np.nan_to_num(measures.exposure, nan=1.0)).max(axis=1)
+    return exposure <= np.median(exposure) / 2
 
 
 def _from_neighbours(signs: Signs, calendar: list[int]) -> Any:

@@ -26,7 +26,7 @@ def seasons_in(series: np.ndarray) -> list[int]:
     longest = min(len(series) // 2, LONGEST_SEASON)
     if longest < 2:
         return []
-    correlation = _autocorrelation(series)[: longest + 2]
+    correlation = _autocorrelation(series)
     lags = np.arange(2, longest + 1)
     # A trend makes every lag correlate, so a peak counts by its rise above the trough before it.
     rise = correlation - np.minimum.accumulate(correlation)
@@ -38,8 +38,14 @@ def seasons_in(series: np.ndarray) -> list[int]:
     overlap = 1 - np.arange(len(correlation)) / len(series)
     clearest = peaks[np.argmax((correlation * overlap)[peaks])]
     divisors = peaks[(clearest % peaks == 0) & (peaks < clearest)]
-    multiples = peaks[(peaks % clearest == 0) & (correlation[peaks] > correlation[clearest] + _LEAST_RISE / 5)]
-    others = [own[np.argmax((correlation * overlap)[own])] for own in (divisors, multiples) if len(own)]
+    # A week of hours need not correlate more than a day does, but it stands out from six days and from eight.
+    multiples = np.arange(2 * clearest, longest + 1, clearest)
+    beside = correlation[multiples - clearest] + correlation[np.minimum(multiples + clearest, len(series) - 1)]
+    prominence = (correlation[multiples] - beside / 2) * overlap[multiples] ** 2
+    others = [divisors[np.argmax((correlation * overlap)[divisors])]] if len(divisors) else []
+    others += (
+        [multiples[prominence.argmax()]] if (prominence > _LEAST_RISE / 5 + 1 / np.sqrt(len(series))).any() else []
+    )
     return sorted(map(int, [clearest, *others]))
 
 

@@ -9,7 +9,7 @@ from scipy.special import entr
 from hpctensor.config import Config
 from hpctensor.config.keys import CheckpointConfig
 from hpctensor.config.values import Matrices
-from hpctensor.cp.ktensor import IMPORTED, Ktensors, LocalRows, Rows
+from hpctensor.cp.ktensor import IMPORTED, Ktensors, Rows
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.starts import name_of
@@ -107,19 +107,10 @@ def dealt_factors(
     model: Ktensors, structure: Structure, streamed: str, comm: Communicator
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """This process's rows of the factors as they were fitted, and the streamed mode's whole. Collective."""
-    scales = model.stored_scales(structure)
-    wholes = model.as_fitted(structure) if scales is None else []
     factors = {}
-    for n, factor in enumerate(structure.factors):
-        rows = (
-            wholes[n]
-            if wholes
-            else LocalRows(np.ones((1, model.rank)))
-            if factor.is_weights
-            else model.factors[factor.name]
-        )
-        own = dealt(rows, Communicator() if factor.name == streamed else comm).astype(float, copy=False)
-        own = own if scales is None else own @ scales[n]
+    for factor, scale in zip(structure.factors, model.scales_for(structure), strict=True):
+        units = np.ones((1, model.rank)) if factor.is_weights else model.factors[factor.name]
+        own = dealt(units, Communicator() if factor.name == streamed else comm) @ scale
         factors[factor.name] = np.abs(own, out=own) if factor.nonnegative else own
     return factors, comm.broadcast(factors.pop(streamed))
 
