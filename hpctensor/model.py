@@ -369,7 +369,30 @@ class Model:
 
         with self._job() as comm:
             question = Question(component, count, at or {}, rows, columns, tensor)
-            return explain(self._content, question, data, settings, comm, self._data)
+            return explain(self._content, question, self._or_fitted(data, comm), settings, comm)
+
+    def stability(self, data: Any = None, refits: int = 6, **settings: Any) -> "pl.DataFrame":
+        """Measures how well each component comes back in fresh fits to random halves of the data.
+
+        Args:
+            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            refits: how many halves to fit.
+            settings: keys that replace those of the refits, such as `seed` and `starts`.
+
+        Returns:
+            A Polars frame of `component`, `share` and `stability`: above 0.9 for a firm one, and below 0.6 for noise.
+            It is also kept as `summary["components"][r]["stability"]`, which `save` stores.
+
+        Examples:
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.normal(np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 15, 2))), 0.1)
+            >>> (ht.fit(x, 3).stability()["stability"] > 0.9).to_list()
+            [True, True, False]
+        """
+        from hpctensor.analysis.stability import stability
+
+        with self._job() as comm:
+            return stability(self._content, self._or_fitted(data, comm), refits, settings, comm, lambda _: None)
 
     def row_fit(self, mode: str, data: Any = None, **settings: Any) -> "pl.DataFrame":
         """Says how well the model explains each row of a mode, and how much each row weighs in it.

@@ -1,5 +1,6 @@
 """Pairs the components of two models, whose rows are matched by label."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +17,13 @@ class Likeness:
     """Each array has a row for each component of one model, and a column for each of another."""
 
     cosines: dict[str, np.ndarray]
-    """Absolute, over the labels that both have, for each mode in which they have any."""
-    similarity: np.ndarray
+    """Over the labels that both have, for each mode in which they have any."""
+    terms: np.ndarray
+    """For each tensor, its part of the cosine between two components. Each counts by the component's share of it."""
 
     @staticmethod
     def of(model: Ktensors, other: Ktensors) -> "Likeness":
-        """The similarity is the product of the cosines. Coupled tensors count by the components' shares of them."""
+        """Both models have to be gathered."""
         tensors = _paired_tensors(model, other)
         modes = {mode: twin for name in tensors for mode, twin in _paired_modes(model, other, name, tensors[name])}
         found = {mode: _cosines(model, other, mode, twin) for mode, twin in modes.items()}
@@ -29,23 +31,19 @@ class Likeness:
         tensors = {name: twin for name, twin in tensors.items() if cosines.keys() & set(model.modes[name])}
         if not tensors:
             raise InputError("The models have no mode with a label in common. Compare models of like data.")
-        ours = _unit_columns(np.sqrt([model.shares_of(name) for name in tensors]))
-        theirs = _unit_columns(np.sqrt([other.shares_of(twin) for twin in tensors.values()]))
+        ours, theirs = _loadings(model, tensors), _loadings(other, tensors.values())
         products = [np.prod([cosines[m] for m in model.modes[name] if m in cosines], axis=0) for name in tensors]
-        return Likeness(cosines, np.einsum("tr,ts,trs->rs", ours, theirs, products).clip(max=1))
-
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The pairing with the highest total similarity."""
-        return linear_sum_assignment(self.similarity, maximize=True)
+        return Likeness(cosines, np.einsum("tr,ts,trs->trs", ours, theirs, products))
 
 
 def comparison(model: Ktensors, other: Ktensors) -> pl.DataFrame:
     """A line for each component of the first gathered model, and then for each of the other that has no partner."""
     likeness = Likeness.of(model, other)
-    ours, theirs = likeness.pairs()
-    pairs = pl.DataFrame({"component": ours + 1, "other": theirs + 1, "similarity": likeness.similarity[ours, theirs]})
+    similarity = abs(likeness.terms).sum(axis=0).clip(max=1)
+    ours, theirs = linear_sum_assignment(similarity, maximize=True)
+    pairs = pl.DataFrame({"component": ours + 1, "other": theirs + 1, "similarity": similarity[ours, theirs]})
     for mode in model.factors:
-        cosines = likeness.cosines[mode][ours, theirs] if mode in likeness.cosines else [None] * len(ours)
+        cosines = abs(likeness.cosines[mode][ours, theirs]) if mode in likeness.cosines else [None] * len(ours)
         pairs = pairs.with_columns(pl.Series(f"cosine_{mode}", cosines, pl.Float64))
     for key, share, each in (("other", "other_share", other), ("component", "share", model)):
         shares = pl.DataFrame({key: np.arange(each.rank) + 1, share: mean_shares(each)})
@@ -87,7 +85,11 @@ def _cosines(model: Ktensors, other: Ktensors, mode: str, twin: str) -> np.ndarr
     if (rows < 0).all():
         return None
     first, second = model.factors[mode].whole()[rows >= 0], other.factors[twin].whole()[rows[rows >= 0]]
-    return abs(_unit_columns(first).T @ _unit_columns(second)).clip(max=1)
+    return (_unit_columns(first).T @ _unit_columns(second)).clip(-1, 1)
+
+
+def _loadings(model: Ktensors, tensors: Iterable[str]) -> np.ndarray:
+    return _unit_columns(np.array([np.sign(model.weights[name]) * np.sqrt(model.shares_of(name)) for name in tensors]))
 
 
 def _unit_columns(matrix: np.ndarray) -> np.ndarray:

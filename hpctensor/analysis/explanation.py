@@ -49,22 +49,14 @@ class Question:
 
 
 def explain(
-    model: Ktensors,
-    question: Question,
-    data: Any,
-    settings: Mapping[str, Any],
-    comm: Communicator,
-    fitted_data: Mapping[str, Any] | None = None,
+    model: Ktensors, question: Question, data: Any, settings: Mapping[str, Any], comm: Communicator
 ) -> pl.DataFrame:
-    """A line for each cell, or for each of its source rows, highest score first. Collective.
-
-    `fitted_data` are the arrays and frames that the model was fitted to, by tensor, which stand in for `data`.
-    """
+    """A line for each cell, or for each of its source rows, highest score first. Collective."""
     question.check(model)
     model = model.gathered()
     name = _tensor_of(model, question)
     at = _rows_at(model, name, question.at)
-    given = dict(fitted_data or {}) | by_tensor(model, data, [name], comm)
+    given = by_tensor(model, data, [name], comm)
     observed = _within(Observed.read(model, name, given.get(name), settings, comm), at)
     if question.rows and not observed.source.table_modes:
         raise InputError(f"Tensor {name} is not read from a table, so its cells are all that there is. Leave rows out.")

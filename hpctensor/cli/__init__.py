@@ -8,7 +8,7 @@ import typer
 from hpctensor.cli.analysis import anomalies, forecast, predict, project, score, select_rank
 from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
-from hpctensor.cli.evidence import compare, explain, row_fit
+from hpctensor.cli.evidence import compare, explain, row_fit, stability
 from hpctensor.cli.files import convert, info, report, schema
 from hpctensor.cli.fitting import example, fit, stream
 from hpctensor.cli.scale import scale
@@ -33,6 +33,7 @@ for command in (
     forecast,
     anomalies,
     explain,
+    stability,
     compare,
     row_fit,
     info,

@@ -241,7 +241,7 @@ def anomalies(
 
 @contextmanager
 def opened_model(
-    path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator"
+    path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator", is_table: bool = True
 ) -> Iterator["Ktensors"]:
     """Yields the model, with the output claimed for the block. Entering is collective."""
     from hpctensor.analysis.recorded import recorded_sources
@@ -262,7 +262,7 @@ def opened_model(
         sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
         inputs += [file for source in sources for file in source.inputs]
         check_compression(output)
-        if format_of(output) != "csv" or ".tsv" in output.name.lower():
+        if is_table and (format_of(output) != "csv" or ".tsv" in output.name.lower()):
             raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
     with claimed_outputs([output] if output else [], inputs, overwrite, comm):
         yield model

@@ -1,17 +1,97 @@
 """The commands that say which components to trust and what lies behind them: stability, compare, row-fit, explain."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from hpctensor.cli.analysis import CsvOutput, ModelFile, give, opened_model
-from hpctensor.cli.job import AsJson, Assignments, Overwrite, job, parse_assignments
-from hpctensor.errors import InputError
+from hpctensor.cli.console import progress_display
+from hpctensor.cli.job import AsJson, Assignments, Backend, Overwrite, Seed, job, parse_assignments, show
+from hpctensor.cli.text import printable
+from hpctensor.errors import InputError, reading
+from hpctensor.words import counted
+
+_FIRM, _NOISE = 0.9, 0.6
 
 Data = Annotated[
     Path | None, typer.Argument(help="The data, as a file or a configuration. By default, what was fitted.")
 ]
+
+
+def stability(
+    source: ModelFile,
+    data: Data = None,
+    refits: Annotated[int, typer.Option(help="How many halves of the data to fit.")] = 6,
+    seed: Seed = None,
+    backend: Backend = None,
+    output: Annotated[Path | None, typer.Option(help="A result file to write, which leaves MODEL as it is.")] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how well each component comes back in fits to random halves of the data, and store that in the model."""
+    with job() as comm:
+        from hpctensor.io.models import write_model
+        from hpctensor.io.models.result import replace_summary
+        from hpctensor.io.outputs import claimed_outputs
+
+        with comm.agreement():
+            _check_target(source, output)
+        # The claim comes before the reading, so that no other job's model is replaced by what was found of this one.
+        in_place = [] if output else [source.resolve()]
+        with (
+            claimed_outputs(in_place, [], True, comm),
+            opened_model(source, data, output, overwrite, comm, is_table=False) as model,
+        ):
+            from hpctensor.analysis import adequacy
+            from hpctensor.analysis import stability as measuring
+
+            settings = parse_assignments(assignments, seed=seed, backend=backend)
+            with progress_display(comm.is_root) as observer:
+                found = measuring.stability(model, data, refits, settings, comm, observer)
+            facts = {
+                "components": [
+                    own | row for own, row in zip(model.summary["components"], found.to_dicts(), strict=True)
+                ],
+                "refits": refits,
+                "core_consistency": adequacy.core_consistency(model, data, settings, comm),
+                "output": str(output or source),
+            }
+            if output:
+                write_model(output, model, comm, overwrite=True)
+            with comm.agreement():
+                for path in in_place if comm.is_root else []:
+                    replace_summary(path, model.summary)
+        show(facts, _stability_text, as_json, comm)
+
+
+def _check_target(source: Path, output: Path | None) -> None:
+    import h5py
+
+    if output and output.suffix.lower() not in (".h5", ".hdf5"):
+        raise InputError(f"{output}: only a result file holds stability. End the name in .h5.")
+    with reading(source):
+        if not output and source.stat() and not (h5py.is_hdf5(source) and os.access(source, os.W_OK)):
+            raise InputError(f"{source} is no result file that can be changed. Name a new one, as in --output m.h5.")
+
+
+def _stability_text(facts: dict[str, Any]) -> str:
+    lines = ["component   share  stability"]
+    for component in facts["components"]:
+        leading = "; ".join(f"{mode} {labels[0]}" for mode, labels in component.get("top", {}).items() if labels)
+        lines += ["{component:9}  {share:6.1%}  {stability:9.2f}  ".format(**component) + leading]
+    values = [component["stability"] for component in facts["components"]]
+    firm, noise = sum(value > _FIRM for value in values), sum(value < _NOISE for value in values)
+    lines += [
+        "",
+        f"In {counted(facts['refits'], 'refit')}, {firm} of {len(values)} came back firmly (above {_FIRM}), "
+        f"and {noise} did not (below {_NOISE}).",
+    ]
+    if facts["core_consistency"] is not None:
+        lines += [f"Core consistency: {facts['core_consistency']:.1f} of 100."]
+    return printable([*lines, f"Saved {facts['output']}"])
 
 
 def compare(

@@ -74,7 +74,7 @@ def hold_out(tensor: SparseTensor, shape: Sequence[int], loss: Loss, key: int, c
     if tensor.absent == "zero":
         # A power of two, so that it hardly depends on how a cell's repeats fall among the processes.
         draws = max(2 ** listed.bit_length(), _FEWEST_DRAWS) if is_sampled else None
-        chosen += [zeros[_is_held(zeros.coords, key)].narrowed() for zeros in _zeros(rows, draws, key, comm)]
+        chosen += [zeros[_is_held(zeros.coords, key)].narrowed() for zeros in zeros_of(rows, draws, key, comm)]
     held = Entries.join([chosen[0], *filter(None, distinct_cells(chosen, shape, comm))])
 
     # What the loss does not admit goes back, for the fit to refuse.
@@ -96,7 +96,7 @@ def _is_held(coords: Sequence[np.ndarray], key: int) -> np.ndarray:
     return lottery(coords, key) < HELD_SHARE
 
 
-def _zeros(rows: list[np.ndarray], draws: int | None, key: int, comm: Communicator) -> Iterator[Entries]:
+def zeros_of(rows: list[np.ndarray], draws: int | None, key: int, comm: Communicator) -> Iterator[Entries]:
     """This process's share of all the cells that the rows make, or of so many drawn at random."""
     lengths = list(map(len, rows))
     total = draws or math.prod(lengths)

@@ -1,4 +1,4 @@
-"""Which components to trust: stability, comparison, core consistency and the fit of rows."""
+"""Comparison of models, core consistency and the fit of rows."""
 
 import json
 

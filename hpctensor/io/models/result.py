@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import starmap
@@ -15,6 +16,7 @@ from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
+from hpctensor.io.outputs import ShieldedFile, whole_file
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Standardization
 
@@ -25,6 +27,17 @@ def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
     """Writes the file from the first process, to which the others send their rows."""
     factors = ((f"factors/{mode}", factor) for mode, factor in model.factors.items())
     write_matrices(path, lambda file: _write_record(file, model), factors, comm)
+
+
+def replace_summary(path: Path, summary: dict[str, Any]) -> None:
+    """Changes a copy, which then takes the file's place, so all else in it stays and a failure loses nothing. Local."""
+    with whole_file(path) as temporary:
+        shutil.copymode(path, temporary)
+        with path.open("rb") as original, ShieldedFile(temporary) as copy:
+            shutil.copyfileobj(original, copy)
+            copy.check()
+            with h5py.File(copy, "r+") as file:
+                file.attrs["summary"] = json.dumps(summary)
 
 
 def read_summary(path: Path) -> dict[str, Any]:
