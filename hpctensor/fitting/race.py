@@ -47,7 +47,6 @@ EXTRA_RANK = 0.5
 
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 _DAMPING = 0.05
-_SLIGHT_PRIOR = 0.01
 # Mending goes on while it gains this share of the objective's height above its floor.
 _PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 1e-4
 _SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
@@ -81,7 +80,7 @@ def solve(
         stand_in = _poisson_stand_in(objective, weights)
         if stand_in is None and config.init != "marginals":
             stage, stand_in = "starting from a damped fit", _damped_stand_in(objective, config.rank)
-        if (plain := _without_slight_priors(stand_in or objective)) is not None:
+        if (plain := _without_priors(stand_in or objective)) is not None:
             stage, stand_in = "starting from a Poisson fit", plain
     if stand_in is None:
         return Solution(search.race("solving", limits), search.starts, search.tuned())
@@ -156,6 +155,7 @@ class _Search:
         self._prefix, self._is_mixed = prefix, config.init in ("auto", "mixed")
         self._is_positive = any(term.loss.nonnegative for term in objective.terms)
         self._is_of_logarithms = any(term.scales.baseline and not term.loss.nonnegative for term in objective.terms)
+        self._is_sampled = self._solver.is_stochastic or any(term.path == "fixed sample" for term in objective.terms)
         starts = config.starts if config.starts != "auto" else 1 if given else self._starts_worth_making()
         self.starts = min(starts, most_starts or starts)
         self.key = derive_key(config.seed)
@@ -165,11 +165,17 @@ class _Search:
             return self.descend(name, partial(self._begin, 0), limits)
         field: dict[int, Descent] = {}
         can_widen = self._objective.layout.structure.takes_any_rank
+        agree = self._is_mixed and self._config.starts == "auto"
         for start in range(self.starts):
             is_wide = can_widen and not start and not self._given
             begin = self._wide_beginning(limits) if is_wide else partial(self._begin, start)
             field[start] = self.descend(f"start {start + 1} of {self.starts}", begin, _within(limits, _LAP))
-            field = self._leaders(field, (self.starts + 1) // 2)
+            agree = agree and all(self._are_twins(field[start], other) for other in field.values())
+            field = self._leaders(field, half := (self.starts + 1) // 2)
+            if agree and start + 1 == half > 1:
+                # Starts of every kind have met, so the other half would tell nothing new.
+                self.starts = half
+                break
             if self._driver.hurried:
                 break
         while len(field) > 1:
@@ -179,12 +185,8 @@ class _Search:
                 field[start] = self.descend(stage, so_far.take, _within(limits, lap, so_far), so_far)
             field = self._leaders(field, (len(field) + 1) // 2)
         [winner] = field.values()
-        if (
-            self._is_mixed
-            and can_widen
-            and self.starts > 2
-            and not any(f.is_fixed for f in self._objective.layout.factors)
-        ):
+        is_free = can_widen and not any(factor.is_fixed for factor in self._objective.layout.factors)
+        if self._is_mixed and is_free and not self._is_sampled:
             winner = self._mend(winner, limits)
         return self.descend(name, winner.take, limits, winner)
 
@@ -254,13 +256,16 @@ class _Search:
         """The best so many. Mixed starts that have come to rest at one value count as one."""
         kept: dict[int, Descent] = {}
         for start, run in sorted(field.items(), key=lambda entry: entry[1].value):
-            near = _LAP.tolerance * (run.value - self._objective.floor)
-            is_twin = run.status == "converged" and any(run.value - other.value <= near for other in kept.values())
+            is_twin = any(self._are_twins(run, other) for other in kept.values())
             if len(kept) < count and not (is_twin and self._is_mixed):
                 kept[start] = run
             else:
                 run.x = None
         return kept
+
+    def _are_twins(self, run: Descent, other: Descent) -> bool:
+        near = _LAP.tolerance * (run.value - self._objective.floor)
+        return run.status == "converged" and abs(run.value - other.value) <= near
 
     def _wide_beginning(self, limits: Limits) -> Callable[[], Array]:
         rank = self._config.rank
@@ -276,11 +281,10 @@ class _Search:
 
     def _starts_worth_making(self) -> int:
         """Small tensors are cheap to try again, and their noise makes more minima."""
-        terms = self._objective.terms
-        if self._solver.is_stochastic or any(term.path == "fixed sample" for term in terms):
+        if self._is_sampled:
             # A model of logarithms has no Poisson fit to start from, and a lone start often loses a component.
             return 2 if self._is_mixed and self._is_of_logarithms else 1
-        return 8 if sum(term.data.stats.listed for term in terms) <= 10**6 else 3
+        return 8 if sum(term.data.stats.listed for term in self._objective.terms) <= 10**6 else 3
 
 
 def _poisson_stand_in(objective: Objective, weights: Sequence[float | None]) -> Objective | None:
@@ -299,21 +303,11 @@ def _poisson_stand_in(objective: Objective, weights: Sequence[float | None]) -> 
     return replace(objective, terms=terms)
 
 
-def _without_slight_priors(objective: Objective) -> Objective | None:
-    """A prior of few events beside the data's leaves the best minimum where it is, but makes it harder to find."""
-    structure = objective.layout.structure
-    events = sum(term.data.stats.mass for term in objective.terms if term.loss.nonnegative)
-    added = sum(
-        each.strength * rows
-        for factor, rows in zip(structure.factors, objective.layout.row_counts, strict=True)
-        for each in factor.given
-        if isinstance(each, PseudoEvents)
-    )
-    if not 0 < added < _SLIGHT_PRIOR * events:
-        return None
-    return _under(
-        objective, [[each for each in f.given if not isinstance(each, PseudoEvents)] for f in structure.factors]
-    )
+def _without_priors(objective: Objective) -> Objective | None:
+    """Made-up events are alike in all components, so under them components take far longer to part."""
+    given = [factor.given for factor in objective.layout.factors]
+    plain = [tuple(each for each in own if not isinstance(each, PseudoEvents)) for own in given]
+    return None if list(map(len, plain)) == list(map(len, given)) else _under(objective, plain)
 
 
 def _damped_stand_in(objective: Objective, rank: int) -> Objective | None:

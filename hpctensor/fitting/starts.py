@@ -26,6 +26,7 @@ from hpctensor.tensor import Array, Dataset, Entries, mode_of
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
 _LEAST_MASS = 1e-3
+_CANCELLING = -0.7
 # How far the other components together move a model from its baseline, at the start.
 _SMALL = 0.3
 _LARGE_OFFSET, _OFFSET_UNDER_A_PRIOR = 5, 1
@@ -258,6 +259,7 @@ def without_most_redundant(objective: Objective, x: Array) -> Array:
     """Drops the component that costs least once the others have taken it over, in whichever one mode suits that best.
 
     Unlike `most_useful`, it sees that two components which differ in one mode alone are as good as one.
+    One of two that cancel goes before all others: such a pair spends two components on one pattern and some noise.
     """
     layout = objective.layout
     moments = layout.moments(x)
@@ -269,7 +271,10 @@ def without_most_redundant(objective: Objective, x: Array) -> Array:
             costs[n] += (
                 left * (moments.of(n, t).diagonal() if n in modes else 1) / max(moments.product(t)[0].trace(), 1e-300)
             )
-    dropped = objective.comm.broadcast(int(costs.min(axis=0).argmin()))
+    overlap = sum(moments.product(t)[0] for t in range(len(layout.modes)))
+    sizes = np.sqrt(np.diagonal(overlap)) + 1e-150
+    cancels = (overlap / np.outer(sizes, sizes)).min(axis=0) < _CANCELLING
+    dropped = objective.comm.broadcast(int(np.lexsort([costs.min(axis=0), ~cancels])[0]))
     return x.take(objective.backend.xp.asarray(np.delete(np.arange(x.shape[1]), dropped)), axis=1)
 
 
