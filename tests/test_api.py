@@ -2,6 +2,8 @@
 
 import doctest
 import inspect
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +37,18 @@ def test_the_help_has_every_argument_and_the_result(name):
     described = {word for line in lines if line[4] != " " for word in line.strip().partition(":")[0].split(", ")}
     assert described == signature.parameters.keys() - {"self"}
     assert ("Returns:" in text) == (signature.return_annotation is not None)
+
+
+def test_the_reference_page_has_a_row_for_every_public_name():
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    headings = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
+    owners = {
+        "ht": ht,
+        "model": ht.fit(np.ones((2, 2)), 1, backend="numpy"),
+        "stream": ht.Stream(rank=1, backend="numpy"),
+    }
+    public = {f"{word}.{name}" for word, owner in owners.items() for name in dir(owner) if not name.startswith("_")}
+    assert set(re.findall(r"`(\w+\.\w+)`", headings)) >= public
 
 
 def test_the_help_of_fit_names_every_loss_and_solver():

@@ -87,7 +87,7 @@ class CellFinder:
         headings = [*axes_of(self.model.modes[self.tensor], "_"), *source.written_names.values(), *raw_columns]
         paths = find_files([Path(cells)]) if isinstance(cells, str | os.PathLike) else []
         # The questions are a file of their own, which need not have the form of the one that was fitted.
-        update = {"data": None if paths else self._as_frame(cells), "quotes": None, "sheet": None}
+        update = {"data": None if paths else as_frame(cells, self.argument), "quotes": None, "sheet": None}
         try:
             reader = TableReader(
                 key, paths, source.model_copy(update=update), _AnyOf(dict.fromkeys(headings, key)), alone
@@ -102,21 +102,6 @@ class CellFinder:
                 table, name=self.argument, locate=lambda *cell: locate(*cell).replace(f"{key}.data", self.argument, 1)
             )
         return ColumnParser(table, source, key)
-
-    def _as_frame(self, cells: Any) -> Any:
-        cells = cells.index if is_series(cells) else cells
-        if hasattr(cells, "get_level_values"):  # an index of pandas
-            return cells.to_frame(index=False)
-        if hasattr(cells, "columns") or hasattr(cells, "column_names"):
-            return cells
-        with suppress(pl.exceptions.PolarsError, TypeError, ValueError):
-            if isinstance(cells, Mapping):
-                # An array of objects, such as a model's own labels, would become a column of no known type.
-                lists = {name: list(own) if getattr(own, "dtype", 0) == "O" else own for name, own in cells.items()}
-                return pl.DataFrame(lists, strict=False)
-        raise InputError(
-            f"{self.argument}: give a table, or a dict with a list of labels for each mode, all of one length."
-        )
 
     def _rows(self, axis: str, heading: str, raw: list[str], parser: ColumnParser) -> np.ndarray:
         """From the `raw` columns that the fit read, or else from one with the mode's own name, which holds labels."""
@@ -168,3 +153,17 @@ class CellFinder:
             return np.zeros(0), places
         axis, places[kept] = indexer.rows(kept)
         return axis.labels, places
+
+
+def as_frame(cells: Any, argument: str) -> Any:
+    cells = cells.index if is_series(cells) else cells
+    if hasattr(cells, "get_level_values"):  # an index of pandas
+        return cells.to_frame(index=False)
+    if hasattr(cells, "columns") or hasattr(cells, "column_names"):
+        return cells
+    with suppress(pl.exceptions.PolarsError, TypeError, ValueError):
+        if isinstance(cells, Mapping):
+            # An array of objects, such as a model's own labels, would become a column of no known type.
+            lists = {name: list(own) if getattr(own, "dtype", 0) == "O" else own for name, own in cells.items()}
+            return pl.DataFrame(lists, strict=False)
+    raise InputError(f"{argument}: give a table, or a dict with a list of labels for each mode, all of one length.")

@@ -9,6 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.analysis.aligned import Aligned, read_aligned
+from hpctensor.analysis.queries import as_frame
 from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
 from hpctensor.config.sources import Source
 from hpctensor.cp.constraints import Fixed
@@ -44,6 +45,8 @@ def score(
 ) -> dict[str, Any]:
     """Facts that JSON can hold. With no `data`, the fitted files or else `fitted_data` are read. Collective."""
     name, is_own = one_tensor(model, tensor), comm.broadcast(data is None)
+    with comm.agreement():
+        data = as_frame(data, "data") if isinstance(data, dict) else data
     config = config_for(model, {name: (fitted_data or {}).get(name) if is_own else data}, None, settings, comm)
     source = config.tensors[name].model_copy(update={"weight": 1.0})
     config = config.model_copy(update={"tensors": {name: source}})

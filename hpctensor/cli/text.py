@@ -22,6 +22,9 @@ _MOST_COMPONENTS_SHOWN, _MOST_CELLS_SHOWN = 20, 2
 def summary_text(summary: dict[str, Any]) -> str:
     if "forecast" in summary:
         return forecast_text(summary)
+    if summary["status"] == "projected":
+        shapes = [f"{name}: {' x '.join(map(str, own['shape']))}" for name, own in summary["tensors"].items()]
+        return printable([f"A model of rank {summary['rank']} with projected rows", *shapes])
     lines, kind = [], f" ({summary['stream']['losses']})" if "stream" in summary else ""
     for name, tensor in summary["tensors"].items():
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]

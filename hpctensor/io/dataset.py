@@ -74,7 +74,9 @@ def read_dataset(
                 from hpctensor.io.labels.assigned import relabelled
 
                 reading.axes[axis] = relabelled(reading.axes[axis], keys, f"tensors.{name}.modes.{keys.name}", comm)
-    modes = join_all(readings, [name for name, source in sources.items() if source.table_modes])
+    # In a few cells that are put to a model, no sender need be a receiver too.
+    must_meet = len(sources) > 1 or not named_as
+    modes = join_all(readings, [name for name, source in sources.items() if source.table_modes], must_meet)
     groups = _nest(modes, sources, comm)
     labels = {}
     for mode, joined in modes.items():

@@ -174,10 +174,15 @@ def test_standardization_is_undone_on_request(in_any_job):
     assert dict(model.totals("variable").rows()) == pytest.approx({"temp": 84, "rain": 1.7}, 1e-4)
 
 
-def test_projected_rows_answer_questions(in_any_job, mail):
+def test_projected_rows_answer_questions(in_any_job, mail, folder):
     table, model = mail
     found = model.project(table.with_columns(pl.col("sent").dt.offset_by("31d")), "day")
     new, person = model.with_rows(found), model.factors["person"]
     expected = (person[0] * person[1] * found.rows[1]) @ model.weights["x"]
     assert new.predict({"src": "a", "dst": "b", "sent": ["2023-02-02 09:30"]}) == pytest.approx([expected])
+    assert new.score({"src": ["a"], "dst": ["b"], "sent": ["2023-02-02"]}, absent="missing")["rmse"] == pytest.approx(
+        abs(1 - expected)
+    )
+    new.save(folder / "new.h5")
+    assert CliRunner().invoke(app, ["info", str(folder / "new.h5")]).exit_code == 0
     assert new.totals("day")["day"].to_list() == found.labels.tolist()

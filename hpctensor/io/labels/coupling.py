@@ -26,7 +26,7 @@ def user_of(tensor: str, axis: str) -> str:
     return tensor if axis == mode_of(axis) else f"{tensor} (use {axis.partition('/')[2]})"
 
 
-def join_all(readings: Mapping[str, Reading], tables: Collection[str]) -> dict[str, JoinedMode]:
+def join_all(readings: Mapping[str, Reading], tables: Collection[str], must_meet: bool = True) -> dict[str, JoinedMode]:
     """Every mode of the tensors. One that a tensor uses twice covers the same rows both times."""
     users: dict[str, dict[str, tuple[str, Axis]]] = {}
     for name, reading in readings.items():
@@ -35,7 +35,9 @@ def join_all(readings: Mapping[str, Reading], tables: Collection[str]) -> dict[s
     modes = {}
     for mode, own in users.items():
         tensors = {user: name for user, (name, _) in own.items()}
-        joined = join(mode, {user: rows for user, (_, rows) in own.items()}, [u for u in own if tensors[u] in tables])
+        joined = join(
+            mode, {user: rows for user, (_, rows) in own.items()}, [u for u in own if tensors[u] in tables], must_meet
+        )
         spans = {}
         for user, name in tensors.items():
             alike = [joined.spans[other] for other in own if tensors[other] == name]
@@ -45,7 +47,7 @@ def join_all(readings: Mapping[str, Reading], tables: Collection[str]) -> dict[s
     return modes
 
 
-def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str]) -> JoinedMode:
+def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str], must_meet: bool = True) -> JoinedMode:
     """The union of the tensors' labels. `axes` is keyed by tensor, and `tables` names those read from tables."""
     kinds = {name: kind_of_labels(axis.labels) for name, axis in axes.items()}
     spelled = _spelled_alike(axes, kinds, tables)
@@ -69,7 +71,7 @@ def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str]) -> Joined
             own[name] = moved = rows[name][own[name]]
             span = range(int(moved.min()), int(moved.max()) + 1)
         spans[name] = span if axis.span or kinds[name] == "times" else range(len(labels))
-    return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others else {})
+    return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others and must_meet else {})
 
 
 def _spelled_alike(axes: Mapping[str, Axis], kinds: dict[str, str], tables: Collection[str]) -> dict[str, np.ndarray]:
