@@ -439,12 +439,18 @@ class Model:
     def _or_fitted(self, data: Any, comm: Communicator) -> Any:
         return self._data if comm.broadcast(data is None) else data
 
-    def plot(self, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> "Figure":
+    def plot(
+        self,
+        components: Iterable[int] | None = None,
+        modes: Sequence[str] | None = None,
+        attributes: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> "Figure":
         """Draws the report's plots.
 
         Args:
             components: their numbers, from 1. By default, the 50 largest.
             modes: the modes to show. By default, all.
+            attributes: tables that describe the rows of modes, as for `report`.
 
         Returns:
             A Matplotlib figure, with a row for each component.
@@ -454,9 +460,71 @@ class Model:
             >>> model.plot(components=[1], modes=["item"]).savefig("items.png")
         """
         from hpctensor.report.formats import plot
+        from hpctensor.report.subject import subject_of
 
-        with self._job():
-            return plot(self._content, components, modes)
+        with self._job() as comm:
+            content = self._content.gathered()
+            with comm.agreement():
+                return plot(subject_of(content, components, modes, attributes))
+
+    def report(
+        self,
+        path: str | os.PathLike,
+        components: Iterable[int] | None = None,
+        modes: Sequence[str] | None = None,
+        attributes: Mapping[str, Mapping[str, Any]] | None = None,
+        forecast: int | None = None,
+        read_data: bool | None = None,
+        overwrite: bool = True,
+    ) -> None:
+        """Writes the report, as `hpctensor report` does.
+
+        Args:
+            path: a name that ends in .html, .png or .pdf.
+            components: the numbers of those that get a card, from 1. By default, the largest.
+            modes: the modes to show. By default, all.
+            attributes: for a mode, a `table` (a file or a frame) and which of its columns to `group` by, to draw a
+                `map` from (latitude and longitude) or to `show` as labels. `key` is the column with the mode's labels.
+            forecast: how many bins of time to forecast, or 0 for none. By default, two seasons.
+            read_data: whether to read the fitted data again, to compare. By default, if their files are small.
+            overwrite: whether a file may be replaced.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> items = pl.DataFrame({"item": [0, 1, 2], "aisle": ["fruit", "fruit", "bread"]})
+            >>> model.report("shops.html", attributes={"item": {"table": items, "group": "aisle"}})
+        """
+        from hpctensor.report.formats import write_report
+        from hpctensor.report.subject import subject_of
+
+        with self._job() as comm:
+            content = self._content.gathered()
+            with comm.agreement():
+                if comm.is_root:
+                    subject = subject_of(content, components, modes, attributes)
+                    write_report(Path(path), subject, Path(path).stem, forecast, read_data, self._data, [], overwrite)
+
+    @property
+    def component_names(self) -> dict[int, str]:
+        """The names that components were given, by their numbers."""
+        return dict(self._content.component_names)
+
+    def name_components(self, names: Mapping[int, str | None]) -> None:
+        """Names components. Reports show the names, and `save` keeps them in a result file.
+
+        Args:
+            names: by the components' numbers, from 1. An empty name removes one.
+
+        Examples:
+            >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
+            >>> model.name_components({1: "Staples"})
+            >>> model.component_names
+            {1: 'Staples'}
+        """
+        from hpctensor.io.models.names import show_names, with_names
+
+        self._content = replace(self._content, component_names=with_names(self.component_names, names, self.rank))
+        show_names(self.summary, self.component_names)
 
     def to_polars(self, mode: str) -> "pl.DataFrame":
         """Gives one mode's factor as a table.
@@ -575,6 +643,11 @@ class Model:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(vars(Model(in_memory.from_result_bytes(state))))
+
+    def _repr_html_(self) -> str:
+        from hpctensor.report.overview import notebook_html
+
+        return notebook_html(self._content)
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}({' x '.join(modes)})" for name, modes in self.modes.items())

@@ -68,6 +68,7 @@ def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, com
         losses={name: model.losses[name] for name in tensors},
         history={name: own[:0] for name, own in model.history.items()},
         status=FORECAST,
+        component_names=dict(model.component_names),
         config=_moved_config(model.config, mode, tensors, labels),
         summary={
             "status": FORECAST,

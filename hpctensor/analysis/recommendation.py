@@ -50,7 +50,7 @@ class RankSelection:
     held_out_cells: dict[str, int]
 
     def plot(self) -> "Figure":
-        from hpctensor.report.ranks import rank_figure
+        from hpctensor.plots.ranks import rank_figure
 
         return rank_figure(self.trials, self.recommended, AGREEMENT)
 

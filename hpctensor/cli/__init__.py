@@ -9,8 +9,9 @@ from hpctensor.cli.analysis import anomalies, forecast, predict, project, score,
 from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
 from hpctensor.cli.evidence import compare, explain, row_fit, stability
-from hpctensor.cli.files import convert, info, report, schema
+from hpctensor.cli.files import convert, info, schema
 from hpctensor.cli.fitting import example, fit, stream
+from hpctensor.cli.reporting import name, report
 from hpctensor.cli.scale import scale
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -26,6 +27,7 @@ for command in (
     fit,
     stream,
     report,
+    name,
     select_rank,
     predict,
     score,

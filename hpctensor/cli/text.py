@@ -178,8 +178,9 @@ def _component_lines(components: list[dict[str, Any]]) -> list[str]:
     lines = []
     for number, component in enumerate(components[:_MOST_COMPONENTS_SHOWN], 1):
         width = max(map(len, component["top"]))
+        name = f": {component['name']}" if "name" in component else ""
         stability = f", stability {component['stability']:.2f}" if "stability" in component else ""
-        lines += [f"Component {number} ({component['share']:.1%}{stability})"]
+        lines += [f"Component {number}{name} ({component['share']:.1%}{stability})"]
         for mode, labels in component["top"].items():
             separator = "; " if any("," in str(label) for label in labels) else ", "
             signs = component.get("signs", {}).get(mode, [1] * len(labels))

@@ -88,6 +88,8 @@ class Ktensors:
     config: str
     summary: dict[str, Any]
     """For people and their scripts. The package reads nothing back from it."""
+    component_names: dict[int, str] = field(default_factory=dict, kw_only=True)
+    """The names that people gave, by the components' numbers, which count from 1."""
     stream: dict[str, np.ndarray] = field(default_factory=dict)
     """After a stream, series with an entry for each row of the streamed mode."""
     scales: dict[str, np.ndarray] = field(default_factory=dict)

@@ -1,114 +1,86 @@
-"""A report as one HTML page with no scripts and nothing to fetch, or as figures for a notebook, a PNG or a PDF."""
+"""Writes a report in the format that its name asks for, and lays out those that are pictures."""
 
-import io
-import re
-import warnings
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-from jinja2 import Environment, PackageLoader
-from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
-from hpctensor.report.cards import Card, component_cards, run_card, stream_card, tensor_shares
-from hpctensor.report.panels import (
+from hpctensor.io.outputs import claimed_outputs, whole_file
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.plots.panels import (
+    DPI,
     GUTTER,
     MUTED,
     PANEL_HEIGHT,
     ROW_WIDTH,
     RULE,
-    Panel,
+    NotebookFigure,
+    as_png,
     fitted,
     house_style,
     place,
-    printable,
     width_of,
     write,
 )
+from hpctensor.report.cards import Card, component_cards, run_card
+from hpctensor.report.evidence import Evidence, evidence_of
+from hpctensor.report.overview import warnings_of
+from hpctensor.report.page import page_of
+from hpctensor.report.subject import Subject
+from hpctensor.words import escaped
 
-# Text stays text, to be searched and copied, and the browser sets it in a font that is no wider than this one.
-_SVG: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "hpctensor",
-    "svg.image_inline": True,
-    "font.family": "DejaVu Sans",
-}
-_BLEED = 5
-
-_MARGIN, _HEADING, _DPI = 18, 30, 108
+_MOST_CARDS = 50
+_MARGIN, _HEADING, _LINE = 18, 30, 13
+_LETTERS_A_LINE = 160
 _PAGE_HEIGHT = 1240
 _MOST_PIXELS_DOWN = 2**16 - 1
 
 
-def write_html(
-    path: Path, content: Ktensors, components: Iterable[int] | None, modes: Sequence[str] | None, title: str
+def write_report(
+    output: Path,
+    subject: Subject,
+    title: str,
+    steps: int | None,
+    read_data: bool | None,
+    data: Mapping[str, Any],
+    inputs: Sequence[Path],
+    overwrite: bool,
 ) -> None:
-    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    templates.filters.update(svg=_svg, printable=printable, formatted=format)
-    with house_style(), matplotlib.rc_context(_SVG), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        page = templates.get_template("page.html").render(
-            title=title,
-            model=content,
-            shares=tensor_shares(content).mean(axis=0).tolist(),
-            components=component_cards(content, components, modes),
-            stream=stream_card(content),
-            run=run_card(content),
-        )
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    """`steps`, `read_data` and `data` are as `evidence_of` takes them. `inputs` may not be written over. Local."""
+    ending = output.suffix.lower()
+    if ending not in (".html", ".htm", ".png", ".pdf"):
+        raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
+    tables = [own.path for own in subject.attributes.values() if own.path]
+    with claimed_outputs([output], [*inputs, *tables], overwrite, Communicator()), whole_file(output) as temporary:
+        is_cards_alone = ending in (".png", ".pdf") and subject.chosen is not None
+        evidence = Evidence() if is_cards_alone else evidence_of(subject, steps, read_data, data)
+        if ending == ".png":
+            temporary.write_bytes(as_png(plot(subject, evidence)))
+        elif ending == ".pdf":
+            _write_pdf(temporary, subject, evidence)
+        else:
+            temporary.write_text(page_of(subject, evidence, title), encoding="utf-8", errors="backslashreplace")
 
 
-def _svg(panel: Panel) -> Markup:
-    figure, text = Figure(((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)), io.StringIO()
-    place(panel, figure, _BLEED, 0)
-    blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    figure.savefig(text, format="svg", dpi=144, transparent=True, metadata=blank)
-    drawing = text.getvalue()
-    # Matplotlib has escaped the labels, so each < starts a tag. Its groups' names would repeat from plot to plot.
-    drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])
-    return Markup(re.sub(r"<[^>]*>\s*", lambda tag: _compact(tag[0]), drawing))
-
-
-def _compact(tag: str) -> str:
-    """Positions to a hundredth of a point, which halves the page."""
-    return re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))
-
-
-class NotebookFigure(Figure):
-    def _repr_png_(self) -> bytes:
-        """A notebook shows a plain Figure only once pyplot has been used."""
-        return _png(self)
-
-
-def plot(content: Ktensors, components: Iterable[int] | None = None, modes: Sequence[str] | None = None) -> Figure:
-    """One figure with a row of plots for each component. Collective, if the factors are spread over processes.
-
-    Args:
-        components: their numbers, from 1. By default the 50 largest, with the plots of the stream and the run.
-        modes: those to show, in order. By default, all.
-    """
+def plot(subject: Subject, evidence: Evidence | None = None) -> Figure:
+    """One figure with a row of plots for each component. By default it reads no data and makes no forecast."""
     with house_style():
-        cards = _cards(content, components, modes)
-        if sum(map(_height, cards)) * _DPI / 72 > _MOST_PIXELS_DOWN - 4 * _MARGIN:
+        cards = _cards(subject, evidence)
+        if sum(map(_height, cards)) * DPI / 72 > _MOST_PIXELS_DOWN - 4 * _MARGIN:
             raise InputError("That is too much for one picture. Choose fewer components or modes, or HTML or PDF.")
         return _sheet(cards)
 
 
-def write_png(path: Path, content: Ktensors, components: Iterable[int] | None, modes: Sequence[str] | None) -> None:
-    path.write_bytes(_png(plot(content, components, modes)))
-
-
-def write_pdf(path: Path, content: Ktensors, components: Iterable[int] | None, modes: Sequence[str] | None) -> None:
+def _write_pdf(path: Path, subject: Subject, evidence: Evidence) -> None:
     from matplotlib.backends.backend_pdf import PdfPages
 
     with house_style(), PdfPages(path) as document:
         pages: list[list[Card]] = [[]]
-        for card in _cards(content, components, modes):
+        for card in _cards(subject, evidence):
             if pages[-1] and sum(map(_height, [*pages[-1], card])) > _PAGE_HEIGHT:
                 pages.append([])
             pages[-1].append(card)
@@ -116,31 +88,38 @@ def write_pdf(path: Path, content: Ktensors, components: Iterable[int] | None, m
             document.savefig(_sheet(cards), dpi=200)
 
 
-def _png(figure: Figure) -> bytes:
-    picture = io.BytesIO()
-    with house_style():
-        figure.savefig(picture, format="png", dpi=_DPI)
-    return picture.getvalue()
+def _cards(subject: Subject, evidence: Evidence | None) -> list[Card]:
+    cards = list(component_cards(subject, _MOST_CARDS).values())
+    if subject.chosen is not None:
+        return cards
+    evidence = evidence or evidence_of(subject, 0, False, {})
+    doubts = Card("Warnings", "", [], messages) if (messages := warnings_of(subject.model)) else None
+    around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast
+    return [
+        card
+        for card in (*around, *cards, run_card(subject.model))
+        if card and (card.rows or card.remarks or card in cards)
+    ]
 
 
-def _cards(content: Ktensors, components: Iterable[int] | None, modes: Sequence[str] | None) -> list[Card]:
-    cards = list(component_cards(content, components, modes).values())
-    return [card for card in (stream_card(content), *cards, run_card(content)) if card] if components is None else cards
+def _text_of(card: Card) -> list[str]:
+    return [line for remark in card.remarks for line in textwrap.wrap(escaped(remark), _LETTERS_A_LINE)]
 
 
 def _height(card: Card) -> float:
-    return _HEADING + len(card.rows) * (PANEL_HEIGHT + 8) + 6
+    return _HEADING + len(card.rows) * (PANEL_HEIGHT + 8) + len(_text_of(card)) * _LINE + 6
 
 
 def _sheet(cards: list[Card]) -> NotebookFigure:
     across, down = ROW_WIDTH + 2 * _MARGIN, sum(map(_height, cards)) + 6
-    figure, top = NotebookFigure((across / 72, down / 72), _DPI), 0.0
+    figure, top = NotebookFigure((across / 72, down / 72), DPI), 0.0
     for card in cards:
         if top:
             ends = [_MARGIN / across, 1 - _MARGIN / across]
             figure.add_artist(Line2D(ends, [1 - top / down] * 2, color=RULE, linewidth=0.6))
-        write(figure, _MARGIN, top + 21, card.title, size=11, weight="bold")
-        indent = width_of(card.title, 11, "bold") + 10
+        title = fitted(card.title, ROW_WIDTH / 2, 11, "bold")
+        write(figure, _MARGIN, top + 21, title, size=11, weight="bold")
+        indent = width_of(title, 11, "bold") + 10
         write(figure, _MARGIN + indent, top + 21, fitted(card.note, ROW_WIDTH - indent, 9.5), size=9.5, color=MUTED)
         for number, row in enumerate(card.rows):
             left: float = _MARGIN
@@ -148,4 +127,6 @@ def _sheet(cards: list[Card]) -> NotebookFigure:
                 place(panel, figure, left, top + _HEADING + number * (PANEL_HEIGHT + 8))
                 left += panel.width + GUTTER
         top += _height(card)
+        for number, line in enumerate(reversed(_text_of(card))):
+            write(figure, _MARGIN, top - 10 - number * _LINE, fitted(line, ROW_WIDTH))
     return figure

@@ -1,60 +1,153 @@
-"""Chooses the plot that suits each mode: bars, a line, or a map of a grid's cells."""
+"""Chooses the plots that suit each mode: bars, a line, a trend with its week, a map, or its rows in groups."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from hpctensor.config import read_yaml
-from hpctensor.report.charts import (
+from hpctensor.config.modes import ListedMode, Mode
+from hpctensor.io.labels import WEEKDAYS
+from hpctensor.plots.charts import (
     MOST_BARS,
     MOST_NAMED,
+    Scale,
     area,
     is_rising,
-    mark_across,
     named_bars,
-    round_numbers,
     scale_of,
     times_of,
+    trend,
     upright_bars,
 )
-from hpctensor.report.panels import BLUE, ORANGE, Panel, indent_for, printable, size_of, width_of
+from hpctensor.plots.maps import Map
+from hpctensor.plots.panels import SIZE, Panel, width_of
+from hpctensor.report.attributes import Grouping
+from hpctensor.report.overview import leading_rows
+from hpctensor.report.subject import Subject
+from hpctensor.report.units import Unit
+from hpctensor.words import printable, rounded
 
 _UPWARDS = re.compile(r"(?<![a-z])lat|latitude|north|(?<![a-z])y$|^first$", re.IGNORECASE)
 _PLACE = re.compile(r"-?\d+(\.\d+)?, -?\d+\.\d+|-?\d+\.\d+, -?\d+")
-_MOST_CELLS_ACROSS = 80
+_FEWEST_DAYS_OF_A_TREND, _MOST_DAYS_A_ROW = 42, 2
 
 
-def mode_settings(config: str) -> dict[str, dict[str, Any]]:
-    """What the configuration says about each mode. A model read from text has none."""
-    settings: dict[str, dict[str, Any]] = {}
-    for tensor in (read_yaml(config, "The model's configuration") or {}).get("tensors", {}).values():
-        modes = tensor.get("modes") or []
-        named = modes.items() if isinstance(modes, dict) else [(m["name"], m) for m in modes if isinstance(m, dict)]
-        for name, keys in named:
-            settings[name] = (keys if isinstance(keys, dict) else {}) | settings.get(name, {})
-    return settings
+@dataclass(frozen=True)
+class Column:
+    """One component's entries in a mode."""
+
+    entries: np.ndarray
+    unit: Unit
+    leading: np.ndarray
+    words: str
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.entries.astype(float) * self.unit.scale
 
 
-def view_of(mode: str, labels: np.ndarray, factor: np.ndarray, keys: dict[str, Any]) -> Callable[[np.ndarray], Panel]:
-    """From a column of the factor to its panel. All columns get one kind of plot, so that they can be compared."""
-    draw: Callable[..., None]
-    part = keys.get("part") or _part_of(labels)
-    if grid := map_of(labels, keys):
-        draw, note, width = grid.draw, printable(grid.note), 190
-    elif part or _is_ordered(labels, factor, keys):
+View = Callable[[Column], Panel]
+
+
+def column_of(subject: Subject, mode: str, number: int) -> Column:
+    entries, unit = subject.model.factors[mode].whole()[:, number - 1], subject.units.of(mode, number - 1)
+    rows = _noticeable(subject.leading[mode][number - 1], entries)
+    labels = subject.attributes[mode].labels
+    return Column(entries, unit, rows, _in_words(labels[rows], entries[rows].astype(float) * unit.scale))
+
+
+def views_of(subject: Subject, mode: str) -> Iterator[View]:
+    """The plots of a mode. All components get the same kinds, so that they can be compared."""
+    labels, attributes, keys = subject.model.labels[mode], subject.attributes[mode], subject.keys_of(mode)
+    part, times = getattr(keys, "part", None) or _part_of(labels), times_of(labels)
+    is_described = attributes.labels is not labels or attributes.groupings or attributes.places is not None
+    if grid := _grid_of(labels, keys):
+        yield _view(mode, grid[1], grid[0].draw, 190, has_unit=False)
+    elif times is not None and (weeks := Weeks.of(times)):
+        yield _view(mode, f"with its weekly mean; {weeks.days.note}", weeks.draw_trend, 230)
+        yield _view(f"{mode} by weekday", "", weeks.draw_profile, 172)
+    elif (
+        part
+        or times is not None
+        or _is_ordered(labels, keys, None if is_described else subject.model.factors[mode].whole())
+    ):
         scale = scale_of(labels, part)
-        is_short = len(labels) <= MOST_BARS and times_of(labels) is None
-        draw, note = partial(upright_bars if is_short else area, scale=scale), scale.note
-        width = 172 if is_short else 180 if len(labels) < 100 and not note else 230
+        is_short = len(labels) <= MOST_BARS and times is None
+        width = 172 if is_short else 180 if len(labels) < 100 and not scale.note else 230
+        yield _view(mode, scale.note, partial(upright_bars if is_short else area, scale=scale), width)
     else:
-        sample = labels[:: max(1, len(labels) // 50)]
-        longest = np.percentile([width_of(printable(label)) for label in sample], 80)
-        return partial(_leading_labels, mode, labels, float(np.clip(longest + 40, 92, 200)))
-    return lambda values: Panel(mode, note, partial(draw, values=values), width, _in_words(labels, values))
+        yield partial(_leading_labels, mode, attributes.labels, _width_for(attributes.labels))
+    for name, grouping in attributes.groupings.items():
+        yield partial(_groups, name, grouping, _width_for(grouping.names))
+    if attributes.places is not None:
+        yield _view(mode, "map", Map(attributes.places, on_earth=True).draw, 190, has_unit=False)
+
+
+def _view(title: str, note: str, draw: Callable[..., None], width: float, has_unit: bool = True) -> View:
+    def panel(column: Column) -> Panel:
+        notes = _joined(column.unit.name * has_unit, note)
+        return Panel(title, notes, lambda axes: draw(axes, values=column.values), width, column.words)
+
+    return panel
+
+
+def _leading_labels(mode: str, labels: np.ndarray, width: float, column: Column) -> Panel:
+    is_whole = len(labels) <= MOST_NAMED or not len(column.leading)
+    rows = np.arange(len(labels[:MOST_NAMED])) if is_whole else column.leading
+    values = column.entries[rows].astype(float) * column.unit.scale
+    form = rounded if column.unit.name else ("{:z.2f}" if abs(values).max() >= 0.1 else "{:z.3f}").format
+    draw = partial(named_bars, labels=labels[rows].tolist(), values=values, form=form)
+    note = _joined(column.unit.name, "" if is_whole else f"top of {len(labels):,}")
+    return Panel(mode, note, draw, max(width, _heading_width(mode, column.unit.name)), column.words, has_ticks=False)
+
+
+def _groups(name: str, grouping: Grouping, width: float, column: Column) -> Panel:
+    shares = grouping.shares(column.values)
+    rows = _noticeable(leading_rows(shares, MOST_NAMED), shares) if shares.any() else np.arange(1)
+    draw = partial(named_bars, labels=grouping.names[rows].tolist(), values=shares[rows], form="{:z.0%}".format)
+    note = _joined("share", f"top of {len(shares):,}" * (len(shares) > len(rows)))
+    words = "\n".join(f"{printable(grouping.names[row])}: {shares[row]:.1%}" for row in rows)
+    return Panel(name, note, draw, max(width, _heading_width(name, "share")), words, has_ticks=False)
+
+
+@dataclass(frozen=True)
+class Weeks:
+    """Parts a long run of days or hours into its course from week to week, and its profile within the week."""
+
+    days: Scale
+    day_of_row: np.ndarray
+    slots: Scale
+    slot_of_row: np.ndarray
+
+    @staticmethod
+    def of(times: np.ndarray) -> "Weeks | None":
+        days, day_of_row = np.unique(times.astype("M8[D]"), return_inverse=True)
+        if len(days) < _FEWEST_DAYS_OF_A_TREND or np.median(np.diff(days).astype(int)) >= _MOST_DAYS_A_ROW:
+            return None
+        # Times count from a Thursday.
+        hours = (times.astype("M8[h]").astype(np.int64) + 3 * 24) % (7 * 24)
+        slots, slot_of_row = np.unique(hours // 24 if len(days) == len(times) else hours / 24, return_inverse=True)
+        scale = Scale(slots, range(7), WEEKDAYS)
+        return Weeks(scale_of(days.astype(str).astype(object)), day_of_row, scale, slot_of_row)
+
+    def draw_trend(self, axes: Axes, values: np.ndarray) -> None:
+        daily, days = _means(self.day_of_row, values), self.days.positions
+        # At either end the week moves inwards, since a part of a week would bring its weekdays back.
+        middles = np.clip(days, days[0] + 3, days[-1] - 3)
+        first, last = np.searchsorted(days, middles - 3.5), np.searchsorted(days, middles + 3.5)
+        sums = np.append(0, np.cumsum(daily))
+        trend(axes, self.days, daily, (sums[last] - sums[first]) / (last - first))
+
+    def draw_profile(self, axes: Axes, values: np.ndarray) -> None:
+        is_daily = len(self.days.positions) == len(values)
+        (upright_bars if is_daily else area)(axes, self.slots, _means(self.slot_of_row, values))
+
+
+def _means(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(groups, values) / np.bincount(groups)
 
 
 def _part_of(labels: np.ndarray) -> str | None:
@@ -71,48 +164,25 @@ def _part_of(labels: np.ndarray) -> str | None:
     return None
 
 
-def _is_ordered(labels: np.ndarray, factor: np.ndarray, keys: dict[str, Any]) -> bool:
-    if times_of(labels) is not None:
-        return True
+def _is_ordered(labels: np.ndarray, keys: Mode | ListedMode | None, factor: np.ndarray | None) -> bool:
     if labels.dtype == object or not is_rising(labels):
         return False
-    if keys.get("every") or keys.get("edges"):
+    if keys and keys.is_binned:
         return True
     # Other numbers may be wavelengths or customers. Along the first, neighbouring rows are alike.
-    if len(labels) <= MOST_NAMED:
+    if factor is None or len(labels) <= MOST_NAMED:
         return False
     middle = factor[max(0, len(factor) // 2 - 5000) :][:10_000]
     centred = middle - middle.mean(axis=0)
     return bool((centred[1:] * centred[:-1]).sum() > 0.5 * (centred**2).sum())
 
 
-def _leading_labels(mode: str, labels: np.ndarray, width: float, values: np.ndarray) -> Panel:
-    is_whole = len(labels) <= MOST_NAMED
-    rows = np.arange(len(labels)) if is_whole else _leading(values)
-    note = "" if is_whole else f"top of {len(labels):,}"
-    form = ".2f" if abs(values[rows]).max() >= 0.1 else ".3f"
-    draw = partial(named_bars, labels=labels[rows].tolist(), values=values[rows], form=form)
-    return Panel(mode, note, draw, width, _in_words(labels, values), has_ticks=False)
-
-
-def _leading(values: np.ndarray) -> np.ndarray:
-    """The rows of the largest entries, without those that are all but zero."""
-    sizes = abs(values)
-    rows = np.sort(np.argpartition(-sizes, min(MOST_NAMED, len(sizes) - 1))[:MOST_NAMED])
-    rows = rows[np.argsort(-sizes[rows], kind="stable")]
-    return rows[sizes[rows] >= 0.005 * sizes[rows[0]]]
-
-
-def _in_words(labels: np.ndarray, values: np.ndarray) -> str:
-    return "\n".join(f"{printable(labels[row])}: {values[row]:.3g}" for row in _leading(values))
-
-
-def map_of(labels: np.ndarray, keys: dict[str, Any]) -> "Map | None":
-    """A tensor file keeps a grid's labels, such as "36.048, 24.88", but not the keys that made them."""
-    if "columns" in keys:
-        is_grid = len(keys["columns"]) == 2 and (keys.get("every") or keys.get("edges"))
-    else:
-        is_grid = "column" not in keys and _PLACE.fullmatch(str(labels[0]))
+def _grid_of(labels: np.ndarray, keys: Mode | ListedMode | None) -> tuple[Map, str] | None:
+    """The map and its note. A tensor file keeps labels such as "36.048, 24.88", but not the keys that made them."""
+    columns = getattr(keys, "columns", None) or ["first", "second"]
+    is_grid = (
+        len(keys.own_columns) == 2 and keys.is_binned if isinstance(keys, Mode) else _PLACE.fullmatch(str(labels[0]))
+    )
     if not is_grid:
         return None
     try:
@@ -121,51 +191,29 @@ def map_of(labels: np.ndarray, keys: dict[str, Any]) -> "Map | None":
         return None
     if points.shape != (len(labels), 2) or not np.isfinite(points).all():
         return None
-    return Map(points, keys.get("columns", ("first", "second")))
+    order = [1, 0] if _UPWARDS.search(columns[0]) else [0, 1]
+    across, up = (columns[n] for n in order)
+    return Map(points[:, order], "lat" in up.lower()), printable(f"{up} against {across}")
 
 
-class Map:
-    def __init__(self, points: np.ndarray, columns: Sequence[str]) -> None:
-        order = [1, 0] if _UPWARDS.search(columns[0]) else [0, 1]
-        points, (across, up) = points[:, order], (columns[n] for n in order)
-        self.note = f"{up} against {across}"
-        self._low, self._high = points.min(axis=0), points.max(axis=0)
-        # A degree of longitude is shorter than one of latitude.
-        on_earth = "lat" in up.lower() and abs(points[:, 1]).max() < 90
-        self._shrink = np.cos(np.radians(points[:, 1].mean())) if on_earth else None
-        steps = np.array([np.diff(np.unique(column)).min(initial=np.inf) for column in points.T])
-        steps = np.where(np.isfinite(steps), steps, 1)
-        merged = np.maximum(np.ceil((self._high - self._low) / steps / _MOST_CELLS_ACROSS), 1)
-        self._cell = steps * merged
-        cells = (np.rint((points - self._low) / steps) // merged).astype(int)
-        used, self._cell_of = np.unique(cells @ [_MOST_CELLS_ACROSS + 2, 1], return_inverse=True)
-        self._places = self._low + np.column_stack(np.divmod(used, _MOST_CELLS_ACROSS + 2)) * self._cell
+def _noticeable(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """As many leading rows as a plot names, without those that are all but zero."""
+    sizes = abs(values[rows[:MOST_NAMED]])
+    return rows[:MOST_NAMED][sizes >= 0.005 * sizes[:1]]
 
-    def draw(self, axes: Axes, values: np.ndarray) -> None:
-        """Every cell in grey, and over it a dot whose area is its value: the largest, where cells were merged."""
-        highs, lows = np.zeros((2, len(self._places)))
-        np.maximum.at(highs, self._cell_of, values)
-        np.minimum.at(lows, self._cell_of, values)
-        peaks = np.where(highs >= -lows, highs, lows)
-        sizes = abs(peaks) / (abs(peaks).max() or 1)
-        shown = np.flatnonzero(sizes > 0.01)
-        side = self._frame(axes)
-        # The more dots, the smaller, so that they do not hide each other.
-        largest = np.clip(900 / max(sizes.sum(), 1), 1.5 * side**2, max(45, 1.5 * side**2))
-        across, up = self._places.T
-        axes.scatter(across, up, side**2, "#dfe3e8", marker="s", linewidths=0, rasterized=True)
-        colours = np.where(peaks[shown] < 0, ORANGE, BLUE).tolist()
-        axes.scatter(across[shown], up[shown], largest * sizes[shown], colours, linewidths=0, rasterized=True)
 
-    def _frame(self, axes: Axes) -> float:
-        """Sets the limits and ticks, and returns the side of a cell in points."""
-        indent_for(axes, round_numbers(self._low[1] - self._cell[1], self._high[1] + self._cell[1], 8)[1])
-        room = np.array(size_of(axes))
-        per_point = (self._high - self._low + self._cell) / (room - 6)
-        if self._shrink:
-            per_point = max(per_point[0] * self._shrink, per_point[1]) / np.array([self._shrink, 1])
-        low, high = (self._low + self._high + np.outer([-1, 1], per_point * room)) / 2
-        axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-        mark_across(axes, *round_numbers(low[0], high[0], 4))
-        axes.set_yticks(*round_numbers(low[1], high[1], 4))
-        return min(float((self._cell / per_point).min()), 12)
+def _in_words(labels: np.ndarray, values: np.ndarray) -> str:
+    return "\n".join(f"{printable(label)}: {rounded(value)}" for label, value in zip(labels, values, strict=True))
+
+
+def _width_for(labels: np.ndarray) -> float:
+    sample = labels[:: max(1, len(labels) // 50)]
+    return float(np.clip(np.percentile([width_of(printable(label)) for label in sample], 80) + 44, 96, 220))
+
+
+def _heading_width(title: str, unit: str) -> float:
+    return min(width_of(printable(title), weight="bold") + width_of(printable(unit), SIZE - 1) + 10, 220)
+
+
+def _joined(*notes: str) -> str:
+    return "; ".join(filter(None, notes))

@@ -18,9 +18,9 @@ from hpctensor.cli.files import report
 from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.labels import WEEKDAYS
 from hpctensor.io.models.result import write_result
-from hpctensor.report.charts import extremes
+from hpctensor.plots.charts import extremes
+from hpctensor.plots.panels import GUTTER, ROW_WIDTH, Panel, fitted, in_rows, width_of
 from hpctensor.report.formats import plot, write_html
-from hpctensor.report.panels import GUTTER, ROW_WIDTH, Panel, fitted, in_rows, width_of
 
 MARKUP = '<img src=x.png><b>"&amp;'
 MATHS = r"$5 or $\oops"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,21 +105,29 @@ def read_names(lookup: Names, key: str, comm: Communicator) -> dict[str, str]:
     return names
 
 
-def _read_pairs(lookup: Names, key: str, comm: Communicator) -> set[tuple[str, str]]:
-    """What the table shows for each label. Collective."""
+def read_lookup(
+    table: Any, by: str, columns: Mapping[str, str], encoding: str | None, key: str, comm: Communicator
+) -> tuple[ColumnParser, np.ndarray, np.ndarray]:
+    """A file's or a frame's `columns`, which of its rows have a label under `by`, and those labels. Collective."""
     with comm.agreement():
-        paths = find_files([lookup.path]) if comm.is_root and lookup.path else []
-    selection = Selection({lookup.key: f"{key}.key"} | dict.fromkeys(lookup.show, f"{key}.show"))
+        paths = find_files([table]) if comm.is_root and isinstance(table, Path) else []
     # NA may be a label here too, but is no name.
     source = Source.model_construct(
-        encoding=lookup.encoding, where={lookup.key: Condition.model_validate({"in": MISSING_VALUES})}
+        data=table, encoding=encoding, where={by: Condition.model_validate({"in": MISSING_VALUES})}
     )
-    reader = TableReader(key, comm.broadcast(paths), source, selection, comm)
+    reader = TableReader(key, comm.broadcast(paths), source, Selection(columns), comm)
     read_shared(reader.tasks, comm)
-    table = reader.table
-    rows = table.columns[lookup.key].is_not_null().to_numpy()
-    labels = ColumnParser(table, source, key).labels(lookup.key, rows, None)
-    shown = (cell_texts(table.columns[column]).filter(rows) for column in lookup.show)
-    own = zip(labels.spread(labels.texts.to_numpy()), *shown, strict=True)
+    parser = ColumnParser(reader.table, source, key)
+    rows = reader.table.columns[by].is_not_null().to_numpy()
+    labels = parser.labels(by, rows, None)
+    return parser, rows, labels.spread(labels.texts.to_numpy())
+
+
+def _read_pairs(lookup: Names, key: str, comm: Communicator) -> set[tuple[str, str]]:
+    """What the table shows for each label. Collective."""
+    columns = {lookup.key: f"{key}.key"} | dict.fromkeys(lookup.show, f"{key}.show")
+    parser, rows, labels = read_lookup(lookup.path, lookup.key, columns, lookup.encoding, key, comm)
+    shown = (cell_texts(parser.table.columns[column]).filter(rows) for column in lookup.show)
+    own = zip(labels, *shown, strict=True)
     pairs = [(label, " ".join(filter(None, words))) for label, *words in own if any(words)]
     return set().union(*comm.allgather(pairs))

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
@@ -16,7 +16,8 @@ from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
-from hpctensor.io.outputs import ShieldedFile, whole_file
+from hpctensor.io.models.names import show_names, with_names
+from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Standardization
 
@@ -30,6 +31,10 @@ def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
 
 
 def replace_summary(path: Path, summary: dict[str, Any]) -> None:
+    _replace_attribute(path, "summary", summary)
+
+
+def _replace_attribute(path: Path, name: str, value: Any) -> None:
     """Changes a copy, which then takes the file's place, so all else in it stays and a failure loses nothing. Local."""
     with whole_file(path) as temporary:
         shutil.copymode(path, temporary)
@@ -37,18 +42,37 @@ def replace_summary(path: Path, summary: dict[str, Any]) -> None:
             shutil.copyfileobj(original, copy)
             copy.check()
             with h5py.File(copy, "r+") as file:
-                file.attrs["summary"] = json.dumps(summary)
+                file.attrs[name] = json.dumps(value)
 
 
 def read_summary(path: Path) -> dict[str, Any]:
     with _opened(path) as file:
-        return json.loads(file.attrs["summary"])
+        return _named_summary(file)
+
+
+def rename_components(path: Path, names: Mapping[int, str]) -> dict[int, str]:
+    """Changes the names in a result file and nothing else, and returns them all. Local."""
+    with claimed_outputs([path.resolve()], [], True, Communicator()):
+        with _opened(path) as file:
+            merged = with_names(_read_names(file), names, len(next(iter(file["weights"].values()))))
+        _replace_attribute(path.resolve(), "component_names", merged)
+    return merged
+
+
+def _read_names(file: h5py.File) -> dict[int, str]:
+    return {int(number): name for number, name in json.loads(file.attrs.get("component_names", "{}")).items()}
+
+
+def _named_summary(file: h5py.File) -> dict[str, Any]:
+    summary = json.loads(file.attrs["summary"])
+    show_names(summary, _read_names(file))
+    return summary
 
 
 def read_result(path: Path) -> Ktensors:
     with _opened(path) as file:
         weights = dict(file["weights"].items())
-        summary = json.loads(file.attrs["summary"])
+        summary = _named_summary(file)
         scales, tensors, time = _read_fit(file["fit"]) if "fit" in file else _migrated_fit(summary)
         return Ktensors(
             factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
@@ -60,6 +84,7 @@ def read_result(path: Path) -> Ktensors:
             status=file.attrs["status"],
             config=file.attrs["config"],
             summary=summary,
+            component_names=_read_names(file),
             stream={name: series[:] for name, series in file.get("stream", {}).items()},
             scales=scales,
             tensors=tensors,
@@ -146,6 +171,7 @@ def _write_record(file: h5py.File, model: Ktensors) -> None:
         status=model.status,
         config=model.config,
         summary=json.dumps(model.summary),
+        component_names=json.dumps(model.component_names),
         labels_as_written=int(model.labels_as_written),
     )
     file.create_group("factors", track_order=True)

@@ -2,7 +2,7 @@
 
 import calendar
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,9 +12,11 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from hpctensor.io.labels import WEEKDAYS
-from hpctensor.report.panels import BLUE, MUTED, ORANGE, RULE, SIZE, fitted, indent_for, size_of, width_of
+from hpctensor.plots.panels import BLUE, MUTED, ORANGE, RULE, SIZE, fitted, indent_for, size_of, width_of
+from hpctensor.words import rounded
 
 MOST_BARS = 31
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")
@@ -97,6 +99,8 @@ def mark_up(axes: Axes, low: float, high: float) -> None:
 def round_numbers(low: float, high: float, most: int) -> tuple[list[float], list[str]]:
     """A few between the limits, and their names."""
     ticks = [tick for tick in MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
+    if 1e6 <= max(-low, high) < 1e15 and high - low > 0.5 * max(-low, high):
+        return ticks, [re.sub(r"\.0(?=[A-Z])", "", rounded(tick)) for tick in ticks]
     form = "z,.12g" if max(-low, high) >= 1e4 else "z.12g"  # A year has no comma.
     return ticks, [re.sub(r"e\+?(-?)0?", r"e\1", format(tick, form)) for tick in ticks]
 
@@ -117,16 +121,18 @@ def _dates(labels: np.ndarray, times: np.ndarray) -> Scale:
     return Scale(positions, ticks, names, " to ".join(dict.fromkeys(label[:10] for label in labels[[0, -1]])))
 
 
-def named_bars(axes: Axes, labels: Sequence[Any], values: np.ndarray, form: str = ".2f", full: float = 0) -> None:
-    """Each label is written over its bar, where it has the panel's whole width. `full` fills a row."""
+def named_bars(
+    axes: Axes, labels: Sequence[Any], values: np.ndarray, form: Callable[[float], str] = rounded, full: float = 0
+) -> None:
+    """Each label is written over its bar, where it has the panel's whole width. A value of `full` fills a row."""
     room, _ = size_of(axes)
     axes.set(xlim=(0, room), ylim=(MOST_NAMED, 0))
     rows = np.arange(len(values))
-    numbers = [format(value, f"z{form}") for value in values]
-    longest = room - 4 - width_of(max(numbers, key=len), SIZE - 1)
-    _boxes(
-        axes, 0 * rows, abs(values) / (full or abs(values).max() or 1) * longest, rows + 0.06, rows + 0.94, values, 0.24
-    )
+    numbers = list(map(form, values))
+    longest = room - 4 - max(width_of(number, SIZE - 1) for number in numbers)
+    low, high = min(values.min(), 0), max(values.max(), full)
+    zero, ends = ((each - low) / (high - low or 1) * longest for each in (0 * values, values))
+    _boxes(axes, zero, ends, rows + 0.06, rows + 0.94, values, 0.24)
     for row, (label, number) in enumerate(zip(labels, numbers, strict=True)):
         axes.text(3, row + 0.74, fitted(label, longest - 4))
         axes.text(room, row + 0.74, number, ha="right", size=SIZE - 1, color=MUTED)
@@ -140,15 +146,47 @@ def upright_bars(axes: Axes, scale: Scale, values: np.ndarray) -> None:
     mark_across(axes, scale.ticks, scale.names)
 
 
-def area(axes: Axes, scale: Scale, values: np.ndarray) -> None:
-    lines(axes, scale, {"": values}, from_zero=True)
+def area(axes: Axes, scale: Scale, values: np.ndarray, beside: np.ndarray | float = 0) -> None:
+    lines(axes, scale, {"": values}, np.append(beside, 0))
     across, up = (np.asarray(points) for points in axes.lines[0].get_data())
     axes.fill([across[0], *across, across[-1]], [0, *up, 0], color=BLUE, alpha=0.14, linewidth=0)
 
 
-def lines(axes: Axes, scale: Scale, series: Mapping[str, np.ndarray], from_zero: bool = False) -> None:
-    """One or two series, with gaps where they are not finite."""
-    seen = [np.zeros(int(from_zero))]
+def trend(axes: Axes, scale: Scale, values: np.ndarray, smooth: np.ndarray) -> None:
+    """A line for the trend, over a faint dot for each value, so that a single odd one still shows."""
+    area(axes, scale, smooth, values)
+    rows = extremes(values)
+    axes.plot(scale.positions[rows], values[rows], ".", color=MUTED, alpha=0.45, ms=2.5, mew=0, rasterized=True)
+
+
+def against(axes: Axes, fitted_values: np.ndarray, observed: np.ndarray) -> None:
+    """A dot for each cell, with the line on which the two would agree. Positive values of many sizes go by powers."""
+    both = np.array([fitted_values, observed])
+    by_powers = observed.min() > 0 and fitted_values.min() >= 0 and both.max() > 30 * np.quantile(both, 0.25)
+    if by_powers:
+        both = np.log10(np.maximum(both, 1e-3 * observed.min()))
+    low, high = both.min(), both.max()
+    axes.plot(*both, ".", color=BLUE, alpha=0.35, ms=3, mew=0, rasterized=True)
+    axes.plot([low, high], [low, high], color=ORANGE, linewidth=0.7)
+    (mark_powers if by_powers else mark_up)(axes, low, high)
+    axes.set_xlim(axes.get_ylim())
+    mark_across(axes, axes.get_yticks().tolist(), [name.get_text() for name in axes.get_yticklabels()])
+
+
+def mark_powers(axes: Axes, low: float, high: float) -> None:
+    """Like `mark_up`, for the logarithms of the values."""
+    first, last = int(np.floor(low)), int(np.ceil(high))
+    ticks = [tick for tick in range(last, first - 1, -1 - (last - first) // 6)[::-1] if low - 1 < tick < high + 0.2]
+    names = [f"{10.0**tick:g}" if abs(tick) <= 3 else f"1e{tick}" for tick in ticks]
+    axes.set_ylim(min([low, *ticks]) - 0.1, high + 0.2)
+    axes.set_yticks(ticks, names)
+    indent_for(axes, names)
+
+
+def lines(axes: Axes, scale: Scale, series: Mapping[str, np.ndarray], beside: ArrayLike = ()) -> None:
+    """One or two series, with gaps where they are not finite. The axis also takes in the values `beside` them."""
+    others = np.ravel(beside)
+    seen = [others[np.isfinite(others)]]
     for (name, values), colour in zip(series.items(), (BLUE, ORANGE), strict=False):
         rows = extremes(values)
         shown = np.where(np.isfinite(values[rows]), values[rows], np.nan)

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from hpctensor.report.formats import NotebookFigure
+from hpctensor.plots.panels import NotebookFigure
 
 _BLUE, _RED, _GREEN, _GREY = "#0072B2", "#D55E00", "#009E73", "0.55"
 _LEAST_LOSS_SHOWN = 1e-12

@@ -1,9 +1,11 @@
 """A panel is one titled plot, with its words cut to fit. Pages are rows of panels. Lengths are in points."""
 
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import matplotlib
@@ -12,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from hpctensor.words import escaped
+from hpctensor.words import printable, shortened
 
 SIZE = 8.5
-_MOST_CHARACTERS = 200
+DPI = 108
 
 ROW_WIDTH, PANEL_HEIGHT, GUTTER = 840, 126, 16
 INK, MUTED, RULE = "#1c2733", "#5f6b78", "#d5dae0"
@@ -24,33 +26,28 @@ BLUE, ORANGE = "#0072b2", "#d55e00"
 _TITLE_HEIGHT, _INDENT = 20, 24
 
 
-def printable(label: Any) -> str:
-    """On one line, with no control characters, and of a bounded length."""
-    return escaped(_shortened(str(label), _MOST_CHARACTERS))
-
-
 def width_of(text: str, size: float = SIZE, weight: str = "normal") -> float:
-    font = FontProperties(size=size, weight=weight)
+    return _width_in(FontProperties(size=size, weight=weight), text)
+
+
+@lru_cache(maxsize=4096)
+def _width_in(font: FontProperties, text: str) -> float:
     return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
 def fitted(label: Any, room: float, size: float = SIZE, weight: str = "normal") -> str:
-    """Cut in the middle if it is too wide, since labels often differ only at one end."""
+    """The label, shortened if it is too wide."""
     shown = text = printable(label)
     while len(shown) > 1 and (width := width_of(shown, size, weight)) > room:
-        shown = _shortened(text, max(1, min(len(shown) - 1, int(len(shown) * room / width))))
+        shown = shortened(text, max(1, min(len(shown) - 1, int(len(shown) * room / width))))
     return shown
-
-
-def _shortened(text: str, length: int) -> str:
-    tail = length // 3
-    return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[len(text) - tail :]}"
 
 
 @dataclass(frozen=True)
 class Panel:
     title: str
     note: str
+    """Its parts after a semicolon are left out where they have no room."""
     draw: Callable[[Axes], None]
     width: float
     """The least that it needs, until `in_rows` gives it its place."""
@@ -97,12 +94,30 @@ def house_style() -> Iterator[None]:
         yield
 
 
+class NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has been used."""
+        return as_png(self)
+
+
+def as_png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    with house_style():
+        figure.savefig(picture, format="png", dpi=DPI)
+    return picture.getvalue()
+
+
 def place(panel: Panel, figure: Figure, left: float, top: float) -> None:
     """Margins are fixed and text is cut to fit them, which is several times as quick as a layout engine."""
     title = fitted(panel.title, panel.width, weight="bold")
     write(figure, left, top + 10, title, weight="bold")
-    if width_of(title, weight="bold") + 8 + width_of(panel.note, SIZE - 1) <= panel.width:
-        write(figure, left + panel.width, top + 10, panel.note, size=SIZE - 1, color=MUTED, ha="right")
+    note, room = panel.note, panel.width - width_of(title, weight="bold") - 8
+    while "; " in note and width_of(note, SIZE - 1) > room:
+        note = note.rpartition("; ")[0]
+    if note and room > 24:
+        write(
+            figure, left + panel.width, top + 10, fitted(note, room, SIZE - 1), size=SIZE - 1, color=MUTED, ha="right"
+        )
     indent, foot = (_INDENT, 16) if panel.has_ticks else (0, 2)
     across, down = figure.get_size_inches() * 72
     bottom, height = down - top - PANEL_HEIGHT + foot, PANEL_HEIGHT - _TITLE_HEIGHT - foot

@@ -1,0 +1,30 @@
+"""The names that people give to components."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from hpctensor.errors import InputError
+
+
+def check_component(number: Any, rank: int) -> None:
+    if not isinstance(number, Integral) or not 1 <= int(number) <= rank:
+        raise InputError(f"The model has no component {number!r}. They are numbered from 1 to {rank}.")
+
+
+def with_names(names: Mapping[int, str], changes: Mapping[int, str | None], rank: int) -> dict[int, str]:
+    """An empty name removes the one that was there."""
+    for number, name in changes.items():
+        check_component(number, rank)
+        if not isinstance(name, str | None):
+            raise InputError(f"The name of component {number} is {name!r}. Give a text.")
+    merged = {**names, **{int(number): (name or "").strip() for number, name in changes.items()}}
+    return {number: name for number, name in sorted(merged.items()) if name}
+
+
+def show_names(summary: dict[str, Any], names: Mapping[int, str]) -> None:
+    """Gives each of the summary's components its `name`, if it has one."""
+    for number, component in enumerate(summary.get("components", ()), 1):
+        component.pop("name", None)
+        if number in names:
+            component["name"] = names[number]

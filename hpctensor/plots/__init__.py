@@ -1,0 +1,1 @@
+"""Draws with Matplotlib: panels, the kinds of chart, and maps."""

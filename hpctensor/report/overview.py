@@ -1,0 +1,109 @@
+"""A model at a glance: why to doubt it, how well it fits, and a line for each component. It needs no plots."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader
+
+from hpctensor.cp.ktensor import FORECAST, Ktensors
+from hpctensor.words import printable, rounded, shortened
+
+MOST_LABELS = 3
+_LINES_IN_A_NOTEBOOK = 20
+_UNFINISHED = {
+    "max_iterations": "The fit did not converge: it stopped at the limit of iterations.",
+    "stalled": "The fit did not converge: it stalled.",
+    "interrupted": "The fit did not converge: it was interrupted.",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    name: str
+    share: float
+    stability: float | None
+    tensors: list[str]
+    """Those that it belongs to, if that is not all of them."""
+    leading: dict[str, list[str]]
+    """A few labels for each mode or category."""
+
+
+@cache
+def templates() -> Environment:
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment.filters.update(printable=printable, formatted=format, rounded=rounded, shortened=shortened)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def shares_of(model: Ktensors) -> np.ndarray:
+    return np.mean([model.shares_of(tensor) for tensor in model.modes], axis=0)
+
+
+def largest_first(model: Ktensors) -> list[int]:
+    """The components' numbers, which count from 1."""
+    return (np.argsort(-shares_of(model).round(12), kind="stable") + 1).tolist()
+
+
+def warnings_of(model: Ktensors) -> list[str]:
+    unfinished = [_UNFINISHED[model.status]] if model.status in _UNFINISHED else []
+    return [warning["message"] for warning in model.warnings] + unfinished
+
+
+def line_of(model: Ktensors, number: int, leading: Mapping[str, Sequence[str]]) -> Line:
+    facts = _facts_of(model, number)
+    tensors = list(facts.get("tensors", model.modes))
+    return Line(
+        number,
+        model.component_names.get(number, ""),
+        float(shares_of(model)[number - 1]),
+        facts.get("stability"),
+        tensors if len(tensors) < len(model.modes) else [],
+        {mode: list(labels) for mode, labels in leading.items() if labels},
+    )
+
+
+def leading_rows(values: np.ndarray, most: int) -> np.ndarray:
+    """The rows of the largest entries, the largest first, without zeros."""
+    sizes = abs(values)
+    rows = np.sort(np.argpartition(-sizes, most)[:most]) if len(sizes) > most else np.arange(len(sizes))
+    rows = rows[np.argsort(-sizes[rows], kind="stable")]
+    return rows[sizes[rows] > 0]
+
+
+def leading_labels(labels: Iterable[Any], values: np.ndarray) -> list[str]:
+    """The first few of some labels that are in order of size. Those far below the first would only mislead."""
+    pairs = zip(labels, values[:MOST_LABELS], strict=False)
+    return [
+        shortened(printable(label), 40) + " (\u2212)" * bool(value < 0)
+        for label, value in pairs
+        if abs(value) > 0.1 * abs(values[0])
+    ]
+
+
+def overview_of(model: Ktensors, lines: list[Line]) -> dict[str, Any]:
+    """What the macros of overview.html take."""
+    return {"model": model, "warnings": warnings_of(model), "lines": lines, "is_forecast": model.status == FORECAST}
+
+
+def notebook_html(model: Ktensors) -> str:
+    """The overview alone. It is not collective: a fit's leading labels come from its summary."""
+    lines = []
+    for number in largest_first(model)[:_LINES_IN_A_NOTEBOOK]:
+        if "top" in (facts := _facts_of(model, number)):
+            signs = facts.get("signs", {})
+            found = {mode: (top, np.array(signs.get(mode, [1] * len(top)))) for mode, top in facts["top"].items()}
+        else:
+            columns = {mode: factor.whole()[:, number - 1] for mode, factor in model.factors.items()}
+            rows = {mode: leading_rows(column, MOST_LABELS) for mode, column in columns.items()}
+            found = {mode: (model.labels[mode][own], columns[mode][own]) for mode, own in rows.items()}
+        lines.append(line_of(model, number, {mode: leading_labels(*pair) for mode, pair in found.items()}))
+    return templates().get_template("notebook.html").render(overview_of(model, lines))
+
+
+def _facts_of(model: Ktensors, number: int) -> dict[str, Any]:
+    return model.summary["components"][number - 1] if "components" in model.summary else {}

@@ -1,0 +1,69 @@
+"""A report as one HTML page, which fetches nothing and runs no script but its own search."""
+
+import base64
+import hashlib
+import io
+import re
+import warnings
+from importlib.resources import files
+from typing import Any
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from hpctensor.plots.panels import PANEL_HEIGHT, Panel, house_style, place
+from hpctensor.report.cards import component_cards, component_line, run_card
+from hpctensor.report.evidence import Evidence
+from hpctensor.report.overview import largest_first, overview_of, templates
+from hpctensor.report.search import search_index
+from hpctensor.report.subject import Subject
+
+_MOST_CARDS = 100
+# Text stays text, to be searched and copied, and the browser sets it in a font that is no wider than this one.
+_SVG: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hpctensor",
+    "svg.image_inline": True,
+    "font.family": "DejaVu Sans",
+}
+_BLEED = 5
+
+
+def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
+    script = files(__package__).joinpath("search.js").read_text(encoding="utf-8")
+    lines = [component_line(subject, number) for number in largest_first(subject.model)]
+    with house_style(), matplotlib.rc_context(_SVG), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        return (
+            templates()
+            .get_template("page.html")
+            .render(
+                overview_of(subject.model, lines),
+                title=title,
+                attributes=subject.attributes,
+                evidence=evidence,
+                cards=component_cards(subject, _MOST_CARDS),
+                run=run_card(subject.model),
+                index=search_index(subject),
+                svg=_svg,
+                script=Markup(script),
+                script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            )
+        )
+
+
+def _svg(panel: Panel) -> Markup:
+    figure, text = Figure(((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)), io.StringIO()
+    place(panel, figure, _BLEED, 0)
+    blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(text, format="svg", dpi=144, transparent=True, metadata=blank)
+    drawing = text.getvalue()
+    # Matplotlib has escaped the labels, so each < starts a tag. Its groups' names would repeat from plot to plot.
+    drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])
+    return Markup(re.sub(r"<[^>]*>\s*", lambda tag: _compact(tag[0]), drawing))
+
+
+def _compact(tag: str) -> str:
+    """Positions to a hundredth of a point, which halves the page."""
+    return re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))

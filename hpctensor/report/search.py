@@ -1,0 +1,48 @@
+"""The index with which a page finds the components that use a label. Its size is bounded by the rank."""
+
+from typing import Any
+
+import numpy as np
+
+from hpctensor.backends.base import slices
+from hpctensor.report.subject import Subject
+from hpctensor.words import printable
+
+# A component uses a label that has this part of its largest entry, or of which it accounts for this part.
+_LEAST_PART = 0.2
+_LABELS_A_COMPONENT = 500
+_MOST_LABELS = 30_000
+_NUMBERS_AT_ONCE = 2**20
+
+
+def search_index(subject: Subject) -> list[dict[str, Any]]:
+    """For each mode and category, its `labels`, and their `uses`: components' numbers and percentages in turn."""
+    index = []
+    for mode, attributes in subject.attributes.items():
+        factor, masses = subject.model.factors[mode].whole(), subject.units.masses(mode)
+        leading = [
+            rows[abs(factor[rows, r]) >= _LEAST_PART * abs(factor[rows[:1], r])]
+            for r, rows in enumerate(subject.leading[mode])
+        ]
+        parts = slices(len(factor), len(masses), _NUMBERS_AT_ONCE)
+        sizes = np.concatenate([abs(factor[part]) @ masses for part in parts])
+        heaviest = np.argsort(-sizes, kind="stable")[: min(_LABELS_A_COMPONENT * len(masses), _MOST_LABELS)]
+        rows = np.union1d(heaviest, np.concatenate(leading))
+        leads = np.column_stack([np.isin(rows, own) for own in leading])
+        index.append(_entry(mode, attributes.labels[rows], abs(factor[rows]) * masses, leads, len(factor)))
+        for column, grouping in attributes.groupings.items():
+            sums = np.column_stack([grouping.sums(abs(own)) for own in factor.T])
+            rows = np.argsort(-sums @ masses, kind="stable")[:_MOST_LABELS]
+            leads = sums[rows] >= _LEAST_PART * sums.max(axis=0)
+            index.append(_entry(column, grouping.names[rows], sums[rows] * masses, leads, len(sums)))
+    return index
+
+
+def _entry(name: str, labels: np.ndarray, masses: np.ndarray, leads: np.ndarray, rows: int) -> dict[str, Any]:
+    parts = masses / np.maximum(masses.sum(axis=1, keepdims=True), 1e-300)
+    is_used = (leads | (parts >= _LEAST_PART) | (parts == parts.max(axis=1, keepdims=True))) & (parts > 0)
+    uses: list[list[int]] = [[] for _ in labels]
+    percentages = np.rint(100 * parts[is_used]).astype(int).tolist()
+    for (row, r), percentage in zip(np.argwhere(is_used).tolist(), percentages, strict=True):
+        uses[row] += [r + 1, percentage]
+    return {"mode": printable(name), "labels": list(map(printable, labels)), "uses": uses, "rows": rows}

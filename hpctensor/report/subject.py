@@ -1,0 +1,92 @@
+"""What a report is about: a model, the components and modes that were chosen, and the tables that were attached."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hpctensor.analysis.recorded import recorded_sources
+from hpctensor.backends.base import slices
+from hpctensor.config.modes import ListedMode, Mode
+from hpctensor.config.sources import Source
+from hpctensor.cp.ktensor import Ktensors
+from hpctensor.errors import InputError
+from hpctensor.io.models.names import check_component
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.report.attributes import Attributes, read_attributes
+from hpctensor.report.overview import largest_first, leading_rows
+from hpctensor.report.units import Units
+
+MOST_LEADING = 100
+_ROWS_AT_ONCE = 2**14
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Ktensors
+    """With whole factors."""
+    chosen: list[int] | None
+    """The numbers of the components that were asked for, from 1."""
+    attributes: dict[str, Attributes]
+    """For each mode that is shown, in order."""
+    sources: Mapping[str, Source]
+
+    def numbers(self, most: int) -> list[int]:
+        return largest_first(self.model)[:most] if self.chosen is None else self.chosen
+
+    def keys_of(self, mode: str) -> Mode | ListedMode | None:
+        return _keys_of(mode, self.sources)
+
+    @cached_property
+    def units(self) -> Units:
+        return Units(self.model, self.sources)
+
+    @cached_property
+    def leading(self) -> dict[str, list[np.ndarray]]:
+        """For each mode and each component, the rows of its largest entries, the largest first."""
+        return {mode: _leading(self.model.factors[mode].whole()) for mode in self.attributes}
+
+
+def subject_of(
+    model: Ktensors,
+    components: Iterable[int] | None = None,
+    modes: Sequence[str] | None = None,
+    tables: Mapping[str, Any] | None = None,
+) -> Subject:
+    """Checks what was asked for, and reads the tables. Local: the model's factors have to be whole."""
+    chosen: dict[int, None] = {}
+    for number in () if components is None else components:
+        check_component(number, model.rank)
+        chosen[int(number)] = None
+    modes, tables = [modes] if isinstance(modes, str) else modes, tables or {}
+    if unknown := [mode for mode in (*(modes or ()), *tables) if mode not in model.factors]:
+        raise InputError(f'The model has no mode "{unknown[0]}". Its modes are {", ".join(model.factors)}.')
+    if hidden := [mode for mode in tables if modes and mode not in modes]:
+        raise InputError(f"Mode {hidden[0]} has attributes, but is not among the modes to show. Add it to them.")
+    sources = recorded_sources(model, {}, Communicator())
+    attributes = {mode: Attributes(model.labels[mode]) for mode in modes or model.factors}
+    for mode, given in tables.items():
+        keys = _keys_of(mode, sources)
+        attributes[mode] = read_attributes(mode, model.labels[mode], given, keys if isinstance(keys, Mode) else None)
+    return Subject(model, None if components is None else list(chosen), attributes, sources)
+
+
+def _keys_of(mode: str, sources: Mapping[str, Source]) -> Mode | ListedMode | None:
+    """How the mode was read, by a tensor that bins it if one does. A model read from text has no record."""
+    uses = [source.mode_keys[mode] for source in sources.values() if mode in source.mode_keys]
+    return max(uses, key=lambda keys: keys.is_binned, default=None)
+
+
+def _leading(factor: np.ndarray) -> list[np.ndarray]:
+    """One pass over the rows, since taking a tall factor's columns one by one reads all of it each time."""
+    found = [np.zeros(0, np.intp)] * factor.shape[1]
+    least = np.zeros(factor.shape[1], factor.dtype)
+    for part in slices(len(factor), 1, _ROWS_AT_ONCE):
+        is_larger = np.ascontiguousarray((abs(factor[part]) > least).T)
+        for r, own in enumerate(is_larger):
+            rows = np.append(found[r], part.start + np.flatnonzero(own))
+            found[r] = rows[leading_rows(factor[rows, r], MOST_LEADING)]
+            least[r] = abs(factor[found[r][-1], r]) if len(found[r]) == MOST_LEADING else 0
+    return found

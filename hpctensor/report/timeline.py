@@ -1,0 +1,132 @@
+"""The cards of a model's course in time: its stream, its anomalies and its forecast."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from hpctensor.analysis.anomalies import anomalies
+from hpctensor.analysis.forecast import forecast
+from hpctensor.cp.ktensor import FORECAST, Ktensors
+from hpctensor.errors import InputError
+from hpctensor.expectation.seasons import calendar_seasons
+from hpctensor.io.labels import as_text, find_rows, joined
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.plots.charts import Scale, extremes, lines, scale_of
+from hpctensor.plots.panels import ORANGE, Panel, in_rows
+from hpctensor.report.cards import Card
+from hpctensor.words import counted, printable
+
+_FALSE_DISCOVERY_RATE = 0.05
+_MOST_LISTED = 10
+_FEWEST_BINS, _MOST_BINS_SCORED = 12, 20_000
+_PAST_SHOWN = 5
+
+
+def stream_card(model: Ktensors) -> Card:
+    facts, series = model.summary["stream"], model.stream
+    labels = model.labels[facts["mode"]]
+    scale = scale_of(labels)
+    note = _by(facts["mode"], scale)
+    names = {"local_loss": "local: just after it", "global_loss": "global: with the final factors"}
+    losses = {name: series[key] for key, name in names.items() if key in series}
+    panels = [
+        _scores_panel(facts["mode"], labels, series["anomaly"], [entry["slice"] for entry in facts["anomalies"]]),
+        Panel("loss of each slice", note, partial(lines, scale=scale, series=losses), 450),
+        Panel("seconds", note, partial(lines, scale=scale, series={"": series["seconds"]}, beside=0), 300),
+    ]
+    heading = "{slices:,} slices, {warmup_slices:,} of them in the warm-up; {method}".format(**facts)
+    return Card("The stream", heading, in_rows(panels))
+
+
+def anomalies_card(model: Ktensors, data: Mapping[str, Any]) -> tuple[Card | None, list[dict[str, Any]]]:
+    """The card, and the leading discoveries."""
+    if not model.time or not _FEWEST_BINS <= len(labels := model.labels[model.time.mode]) <= _MOST_BINS_SCORED:
+        return None, []
+    try:
+        frame = anomalies(model, None, None, None, {}, Communicator(), data)
+    except InputError as error:
+        return Card("Anomalies", "", [], [f"None are scored. {error}"]), []
+    rows = find_rows(frame["label"].to_numpy(), labels)
+    scores = np.empty(len(labels))
+    scores[rows] = frame["score"].to_numpy()
+    is_found = frame["q_value"] <= _FALSE_DISCOVERY_RATE
+    unusual = frame.filter(is_found).head(_MOST_LISTED).to_dicts()
+    note = f"{is_found.sum():,} of {len(labels):,} bins, at a false discovery rate of {_FALSE_DISCOVERY_RATE:.0%}"
+    panel = _scores_panel(model.time.mode, labels, scores, [row["label"] for row in unusual])
+    return Card("Anomalies", note, in_rows([panel])), unusual
+
+
+def forecast_card(model: Ktensors, steps: int | None) -> Card | None:
+    """A model that is itself a forecast shows its own. One that was asked for and cannot be made is refused."""
+    if model.status == FORECAST and not steps:
+        facts = model.summary["forecast"] if steps is None else None
+    elif steps is None:
+        facts = _usual_forecast(model)
+    else:
+        facts = forecast(model, steps, None, 0.9, Communicator()).summary["forecast"] if steps else None
+    if not facts:
+        return None
+    mode, ahead = (
+        facts["mode"],
+        np.array(facts["labels"], object if model.labels[facts["mode"]].dtype == object else None),
+    )
+    past = (
+        model.labels[mode][:0] if model.status == FORECAST else model.labels[mode][-_PAST_SHOWN * max(len(ahead), 8) :]
+    )
+    scale = scale_of(joined(past, ahead))
+    panels, remarks = [], []
+    for name, own in facts["tensors"].items():
+        total, low, high = (
+            np.append(np.full(len(past), np.nan), np.array(own[key], float)) for key in ("total", "low", "high")
+        )
+        if np.isnan(total).all():
+            continue
+        observed, totals = np.full(len(total), np.nan), model.fitted_to(name).totals
+        if totals is not None and model.time and model.time.mode == mode:
+            observed[: len(past)] = totals[len(totals) - len(past) :]
+        draw = partial(_outlook, scale=scale, observed=observed, total=total, low=low, high=high)
+        panels.append(Panel(name, f"total {_by(mode, scale)}", draw, 400))
+        if errors := own["backtest"]["totals"]:
+            trials = counted(own["backtest"]["forecasts"], "earlier forecast")
+            words = "missed the totals by {forecast:.1%}, and the seasonal mean by {seasonal_mean:.1%}".format(**errors)
+            remarks.append(f"{printable(name)}: {trials} {words}.")
+    note = f"the next {counted(len(ahead), 'bin')}, with {facts['coverage']:.0%} intervals"
+    return Card("Forecast", note, in_rows(panels), remarks) if panels else None
+
+
+def _usual_forecast(model: Ktensors) -> dict[str, Any] | None:
+    if not model.time or (bins := len(model.labels[model.time.mode])) < _FEWEST_BINS:
+        return None
+    steps = min(2 * min(calendar_seasons(model.time.every), default=4), bins // 4)
+    try:
+        return forecast(model, steps, None, 0.9, Communicator()).summary["forecast"]
+    except InputError:
+        return None
+
+
+def _by(mode: str, scale: Scale) -> str:
+    return f"by {printable(mode)}" + f"; {scale.note}" * bool(scale.note)
+
+
+def _scores_panel(mode: str, labels: np.ndarray, scores: np.ndarray, worst: list[Any]) -> Panel:
+    scale = scale_of(labels)
+    marked = np.flatnonzero(
+        np.isin(as_text(labels), as_text(np.array(worst, None if labels.dtype != object else object)))
+    )
+
+    def draw(axes: Axes) -> None:
+        lines(axes, scale, {"": scores}, beside=0)
+        axes.plot(scale.positions[marked], scores[marked], "o", color=ORANGE, markersize=3.5)
+
+    return Panel("anomaly score", _by(mode, scale), draw, 840, "Highest: " + ", ".join(map(printable, worst)))
+
+
+def _outlook(
+    axes: Axes, scale: Scale, observed: np.ndarray, total: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> None:
+    lines(axes, scale, {"observed": observed, "forecast": total}, np.r_[0, low, high])
+    rows = np.union1d(extremes(low), extremes(high))
+    axes.fill_between(scale.positions[rows], low[rows], high[rows], color=ORANGE, alpha=0.16, linewidth=0)
