@@ -156,17 +156,20 @@ def trend(axes: Axes, scale: Scale, values: np.ndarray, smooth: np.ndarray) -> N
     """A line for the trend, over a faint dot for each value, so that a single odd one still shows."""
     area(axes, scale, smooth, values)
     rows = extremes(values)
-    axes.plot(scale.positions[rows], values[rows], ".", color=MUTED, alpha=0.45, ms=2.5, mew=0, rasterized=True)
+    axes.plot(scale.positions[rows], values[rows], ".", color=MUTED, alpha=0.7, ms=3.2, mew=0, rasterized=True)
 
 
 def against(axes: Axes, fitted_values: np.ndarray, observed: np.ndarray) -> None:
-    """A dot for each cell, with the line on which the two would agree. Positive values of many sizes go by powers."""
+    """A dot for each pair, with the line on which the two would agree. Positive values of many sizes go by powers."""
     both = np.array([fitted_values, observed])
-    by_powers = observed.min() > 0 and fitted_values.min() >= 0 and both.max() > 30 * np.quantile(both, 0.25)
+    by_powers = observed.min() > 0 and fitted_values.min() >= 0 and both.max() > 30 * np.quantile(both, 0.1)
     if by_powers:
         both = np.log10(np.maximum(both, 1e-3 * observed.min()))
     low, high = both.min(), both.max()
-    axes.plot(*both, ".", color=BLUE, alpha=0.35, ms=3, mew=0, rasterized=True)
+    are_few = len(observed) < 200
+    axes.plot(
+        *both, ".", color=BLUE, alpha=1 if are_few else 0.35, ms=7 if are_few else 3, mew=0, rasterized=not are_few
+    )
     axes.plot([low, high], [low, high], color=ORANGE, linewidth=0.7)
     (mark_powers if by_powers else mark_up)(axes, low, high)
     axes.set_xlim(axes.get_ylim())

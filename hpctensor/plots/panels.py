@@ -83,6 +83,7 @@ def house_style() -> Iterator[None]:
             "text.color": INK,
             "axes.facecolor": "none",
             "axes.grid": False,
+            "axes.titley": 1.0,
             "figure.facecolor": "white",
             "figure.autolayout": False,
             "figure.constrained_layout.use": False,
@@ -107,7 +108,7 @@ def as_png(figure: Figure) -> bytes:
     return picture.getvalue()
 
 
-def place(panel: Panel, figure: Figure, left: float, top: float) -> None:
+def place(panel: Panel, figure: Figure, left: float, top: float, axes: Axes | None = None) -> None:
     """Margins are fixed and text is cut to fit them, which is several times as quick as a layout engine."""
     title = fitted(panel.title, panel.width, weight="bold")
     write(figure, left, top + 10, title, weight="bold")
@@ -121,14 +122,27 @@ def place(panel: Panel, figure: Figure, left: float, top: float) -> None:
     indent, foot = (_INDENT, 16) if panel.has_ticks else (0, 2)
     across, down = figure.get_size_inches() * 72
     bottom, height = down - top - PANEL_HEIGHT + foot, PANEL_HEIGHT - _TITLE_HEIGHT - foot
-    axes = figure.add_axes(((left + indent) / across, bottom / down, (panel.width - indent) / across, height / down))
-    if panel.has_ticks:
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.spines["bottom"].set_color(RULE)
-        axes.tick_params(color=RULE, labelcolor=MUTED, labelsize=SIZE - 1, length=2.5, pad=2, left=False)
-    else:
-        axes.set_axis_off()
+    axes = axes or blank_axes(figure)
+    axes.set_position(((left + indent) / across, bottom / down, (panel.width - indent) / across, height / down))
+    axes.axison = panel.has_ticks
     panel.draw(axes)
+
+
+def blank_axes(figure: Figure) -> Axes:
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(RULE)
+    axes.tick_params(color=RULE, labelcolor=MUTED, labelsize=SIZE - 1, length=2.5, pad=2, left=False)
+    return axes
+
+
+def wipe(figure: Figure) -> None:
+    """Takes a panel off its axes, which can then hold another. Making axes and ticks takes as long as all the rest."""
+    [axes] = figure.axes
+    for artist in (*figure.texts, *axes.texts, *axes.lines, *axes.collections, *axes.patches, axes.get_legend()):
+        if artist:
+            artist.remove()
+    axes.grid(False)
 
 
 def write(figure: Figure, left: float, top: float, text: str, **style: object) -> None:

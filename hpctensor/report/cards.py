@@ -31,13 +31,18 @@ def component_line(subject: Subject, number: int) -> Line:
         attributes, rows = subject.attributes[mode], subject.leading[mode][number - 1]
         entries = subject.model.factors[mode].whole()[:, number - 1]
         sign = np.sign(subject.units.of(mode, number - 1).scale)
+        # Of many bins, the second and third highest say nothing that the first does not.
+        rows = rows[:1] if (keys := subject.keys_of(mode)) and keys.is_binned and len(entries) > MOST_NAMED else rows
         leading[mode] = leading_labels(attributes.labels[rows], sign * entries[rows])
         for name, grouping in attributes.groupings.items():
             shares = grouping.shares(sign * entries.astype(float))
             groups = leading_rows(shares, MOST_LABELS)
             names = leading_labels(grouping.names[groups], shares[groups])
             words = [f"{label} {abs(share):.0%}" for label, share in zip(names, shares[groups], strict=False)]
-            leading[f"{mode} {name}" if name in leading or name in subject.attributes else name] = words
+            is_taken = (
+                name in subject.attributes or sum(name in own.groupings for own in subject.attributes.values()) > 1
+            )
+            leading[f"{mode} {name}" if is_taken else name] = words
     return line_of(subject.model, number, leading)
 
 

@@ -95,11 +95,7 @@ def _cards(subject: Subject, evidence: Evidence | None) -> list[Card]:
     evidence = evidence or evidence_of(subject, 0, False, {})
     doubts = Card("Warnings", "", [], messages) if (messages := warnings_of(subject.model)) else None
     around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast
-    return [
-        card
-        for card in (*around, *cards, run_card(subject.model))
-        if card and (card.rows or card.remarks or card in cards)
-    ]
+    return list(filter(None, (*around, *cards, run_card(subject.model))))
 
 
 def _text_of(card: Card) -> list[str]:

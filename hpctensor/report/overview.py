@@ -87,7 +87,13 @@ def leading_labels(labels: Iterable[Any], values: np.ndarray) -> list[str]:
 
 def overview_of(model: Ktensors, lines: list[Line]) -> dict[str, Any]:
     """What the macros of overview.html take."""
-    return {"model": model, "warnings": warnings_of(model), "lines": lines, "is_forecast": model.status == FORECAST}
+    columns = dict.fromkeys(
+        column for line in sorted(lines, key=lambda line: -len(line.leading)) for column in line.leading
+    )
+    lengths = {column: [len(", ".join(line.leading.get(column, ()))) for line in lines] for column in columns}
+    widths = {column: 3 + min(max(np.quantile(own, 0.75), len(column)), 45) for column, own in lengths.items()}
+    facts = {"model": model, "warnings": warnings_of(model), "is_forecast": model.status == FORECAST}
+    return facts | {"lines": lines, "widths": widths}
 
 
 def notebook_html(model: Ktensors) -> str:

@@ -5,14 +5,17 @@ import hashlib
 import io
 import re
 import warnings
+from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
 import matplotlib
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hpctensor.plots.panels import PANEL_HEIGHT, Panel, house_style, place
+from hpctensor.plots.panels import PANEL_HEIGHT, Panel, blank_axes, house_style, place, wipe
 from hpctensor.report.cards import component_cards, component_line, run_card
 from hpctensor.report.evidence import Evidence
 from hpctensor.report.overview import largest_first, overview_of, templates
@@ -20,6 +23,8 @@ from hpctensor.report.search import search_index
 from hpctensor.report.subject import Subject
 
 _MOST_CARDS = 100
+# A wide plot is drawn again at this width for a phone, where shrinking it would make its words too small.
+_NARROW = 270
 # Text stays text, to be searched and copied, and the browser sets it in a font that is no wider than this one.
 _SVG: Any = {
     "svg.fonttype": "none",
@@ -35,6 +40,7 @@ def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
     lines = [component_line(subject, number) for number in largest_first(subject.model)]
     with house_style(), matplotlib.rc_context(_SVG), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure()
         return (
             templates()
             .get_template("page.html")
@@ -46,16 +52,20 @@ def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
                 cards=component_cards(subject, _MOST_CARDS),
                 run=run_card(subject.model),
                 index=search_index(subject),
-                svg=_svg,
+                svg=partial(_svg, figure, blank_axes(figure)),
+                narrow=_NARROW,
                 script=Markup(script),
                 script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
             )
         )
 
 
-def _svg(panel: Panel) -> Markup:
-    figure, text = Figure(((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)), io.StringIO()
-    place(panel, figure, _BLEED, 0)
+def _svg(figure: Figure, axes: Axes, panel: Panel, width: float | None = None) -> Markup:
+    panel = replace(panel, width=width or panel.width)
+    wipe(figure)
+    figure.set_size_inches((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)
+    place(panel, figure, _BLEED, 0, axes)
+    text = io.StringIO()
     blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(text, format="svg", dpi=144, transparent=True, metadata=blank)
     drawing = text.getvalue()

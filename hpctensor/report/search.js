@@ -3,6 +3,7 @@ const index = JSON.parse(document.getElementById("index").textContent);
 const box = document.getElementById("search");
 const outcome = document.getElementById("outcome");
 const lines = [...document.querySelectorAll("tr[data-component]")];
+const hint = outcome.textContent;
 const MOST_SHOWN = 3;
 
 const plain = text => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/\s+/g, " ").trim();
@@ -53,7 +54,8 @@ function search() {
     const card = document.getElementById(`component-${line.dataset.component}`);
     const isNamed = plain(line.querySelector(".given")?.textContent ?? "").includes(query);
     line.hidden = !own && !isNamed;
-    line.querySelector(".found").textContent = own ? inWords(own) : "";
+    line.querySelector(".found")?.remove();
+    if (own) Object.assign(line.insertCell(), { className: "found", textContent: inWords(own) });
     line.parentNode.append(line);
     if (card) {
       card.hidden = line.hidden;
@@ -63,7 +65,7 @@ function search() {
   const count = lines.filter(line => !line.hidden).length;
   const partial = index.filter(entry => entry.labels.length < entry.rows);
   const limits = partial.map(entry => ` Only the ${entry.labels.length.toLocaleString("en")} largest rows of ${entry.mode} are searched.`);
-  outcome.textContent = !query ? "" : count ? `${count} of ${lines.length} components` : `No component uses it.${limits.join("")}`;
+  outcome.textContent = !query ? hint : count ? `${count} of ${lines.length} components` : `No component uses it.${limits.join("")}`;
   document.body.classList.toggle("searching", Boolean(query));
 }
 

@@ -1,0 +1,85 @@
+"""Planted models for the tests of reports, and ways to read what is drawn of them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hpctensor.cp.ktensor import Ktensors, LocalRows
+from hpctensor.io.labels import WEEKDAYS
+from hpctensor.report import formats
+from hpctensor.report.subject import subject_of
+
+MARKUP = '<img src=x.png><b>"&amp;'
+MATHS = r"$5 or $\oops"
+CONFIG = """# </pre><script>document.title = 1</script>
+tensors:
+  t:
+    modes:
+      hour: {column: at, part: hour}
+      week: {column: at, part: hour_of_week}
+      month: {column: at, part: month}
+      miles: {column: miles, every: 0.5}
+      place: {columns: [lat, long], every: 0.002}
+"""
+
+
+def texts(labels):
+    return np.array(list(labels), dtype=object)
+
+
+LABELS = {
+    "day": texts(np.arange("2023-01-01", "2023-05-01", dtype="datetime64[D]").astype(str).tolist()),
+    "hour": np.arange(24),
+    "weekday": texts(WEEKDAYS),
+    "week": texts(f"{day} {hour:02}:00" for day in WEEKDAYS for hour in range(24)),
+    "month": np.arange(1, 13),
+    "miles": 1e6 + np.arange(60) / 2,
+    "place": texts(f"{36 + 0.002 * i:.3f}, {24.8 + 0.002 * j:.3f}" for i in range(20) for j in range(0, 40, 1 + i % 3)),
+    MARKUP: texts([MARKUP, MATHS, "W" * 300, "two\nlines\0", "東京都千代田区" * 4, "1.23456"]),
+    "customer": np.arange(1000, 1500),
+}
+
+
+def planted(modes, rank=2, labels=LABELS, **changes):
+    """`modes` maps tensors to their modes."""
+    rng = np.random.default_rng(0)
+    names = dict.fromkeys(mode for own in modes.values() for mode in own)
+    factors = {mode: rng.normal(0.5, 1, (len(labels[mode]), rank)) ** 3 for mode in names}
+    content = Ktensors(
+        factors={mode: LocalRows(rows / np.linalg.norm(rows, axis=0)) for mode, rows in factors.items()},
+        labels={mode: labels[mode] for mode in names},
+        weights={name: np.arange(rank, 0.0, -1) ** (1 + n) for n, name in enumerate(modes)},
+        modes=modes,
+        losses=dict.fromkeys(modes, "gaussian"),
+        history={"objective": 1e6 + 0.5 ** np.arange(30)},
+        status="converged",
+        config=CONFIG,
+        summary={"seconds": {"reading": 1234.5, "computing": 0.25}},
+    )
+    return replace(content, **changes)
+
+
+def streamed():
+    series = np.where(np.arange(120) % 7 == 3, np.nan, np.random.default_rng(1).uniform(1, 2, (4, 120)))
+    cells = [{"tensor": "t", "labels": {MARKUP: label}, "value": 9.0, "expected": 0.1} for label in LABELS[MARKUP]][::2]
+    anomalies = [{"slice": "2023-02-05", "anomaly": 7.5, "cells": cells}, {"slice": MARKUP, "anomaly": 3, "cells": []}]
+    facts = {"mode": "day", "method": "online_gcp", "slices": 120, "warmup_slices": 14, "anomalies": anomalies}
+    stream = dict(zip(("local_loss", "global_loss", "anomaly", "seconds"), series, strict=True))
+    return planted({"t": (MARKUP, "day")}, 1, status="streamed", history={}, stream=stream, summary={"stream": facts})
+
+
+def plot(content, components=None, modes=None, **attributes):
+    return formats.plot(subject_of(content, components, modes, attributes))
+
+
+def page_of(path, content, modes=None, title="m", **attributes):
+    formats.write_report(path, subject_of(content, None, modes, attributes), title, None, None, {}, [], True)
+    return path.read_text()
+
+
+def words(artist):
+    return [text.get_text() for text in artist.texts]
+
+
+def ticks(axis):
+    return dict(zip([name.get_text() for name in axis.get_ticklabels()], axis.get_ticklocs(), strict=True))
