@@ -491,7 +491,8 @@ class Model:
 
         Examples:
             >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
-            >>> items = pl.DataFrame({"item": [0, 1, 2], "aisle": ["fruit", "fruit", "bread"]})
+            >>> import polars
+            >>> items = polars.DataFrame({"item": [0, 1, 2], "aisle": ["fruit", "fruit", "bread"]})
             >>> model.report("shops.html", attributes={"item": {"table": items, "group": "aisle"}})
         """
         from hpctensor.report.formats import write_report

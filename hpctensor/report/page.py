@@ -75,5 +75,6 @@ def _svg(figure: Figure, axes: Axes, panel: Panel, width: float | None = None) -
 
 
 def _compact(tag: str) -> str:
-    """Positions to a hundredth of a point, which halves the page."""
-    return re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))
+    """Positions to a hundredth of a point, and those of paths to a tenth, which more than halves the page."""
+    tag = re.sub(r"(\d\.\d\d)\d+", r"\1", " ".join(tag.split()))
+    return re.sub(r'(?<= d=")[^"]*', lambda path: re.sub(r"(\.\d)\d| (?=L)|(?<=L) ", r"\1", path[0]), tag)
