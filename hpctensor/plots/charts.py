@@ -191,7 +191,7 @@ def lines(axes: Axes, scale: Scale, series: Mapping[str, np.ndarray], beside: Ar
     others = np.ravel(beside)
     seen = [others[np.isfinite(others)]]
     for (name, values), colour in zip(series.items(), (BLUE, ORANGE), strict=False):
-        rows = extremes(values)
+        rows = extremes(values, min(_MOST_POINTS, 2 * int(0.7 * size_of(axes)[0])))
         shown = np.where(np.isfinite(values[rows]), values[rows], np.nan)
         known = np.pad(np.isfinite(shown), 1)
         alone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()
@@ -209,15 +209,15 @@ def lines(axes: Axes, scale: Scale, series: Mapping[str, np.ndarray], beside: Ar
         axes.legend(loc="upper right", ncols=2, frameon=False, fontsize=SIZE - 1, borderaxespad=0)
 
 
-def extremes(values: np.ndarray) -> np.ndarray:
+def extremes(values: np.ndarray, most: int = _MOST_POINTS) -> np.ndarray:
     """The rows of the least and the greatest value in each stretch, so that a long line loses no spike.
 
     >>> 123_456 in extremes(1.0 * (np.arange(10**6) == 123_456))
     True
     """
-    if len(values) <= _MOST_POINTS:
+    if len(values) <= most:
         return np.arange(len(values))
-    length = -(-2 * len(values) // _MOST_POINTS)
+    length = -(-2 * len(values) // most)
     stretches = np.pad(values, (0, -len(values) % length), constant_values=np.nan).reshape(-1, length)
     known, starts = np.isfinite(stretches), np.arange(0, len(values), length)
     least, greatest = np.where(known, stretches, np.inf).argmin(1), np.where(known, stretches, -np.inf).argmax(1)

@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 
 from hpctensor.analysis.anomalies import anomalies
 from hpctensor.analysis.forecast import forecast
+from hpctensor.analysis.row_measures import totals_along
 from hpctensor.cp.ktensor import FORECAST, Ktensors
 from hpctensor.errors import InputError
 from hpctensor.expectation.seasons import calendar_seasons
-from hpctensor.io.labels import as_text, find_rows, joined
+from hpctensor.io.labels import as_text, find_rows, joined, label_text
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.plots.charts import Scale, extremes, lines, scale_of
 from hpctensor.plots.panels import ORANGE, Panel, in_rows
@@ -69,31 +70,16 @@ def forecast_card(model: Ktensors, steps: int | None) -> Card | None:
         facts = forecast(model, steps, None, 0.9, Communicator()).summary["forecast"] if steps else None
     if not facts:
         return None
-    mode, ahead = (
-        facts["mode"],
-        np.array(facts["labels"], object if model.labels[facts["mode"]].dtype == object else None),
-    )
-    past = (
-        model.labels[mode][:0] if model.status == FORECAST else model.labels[mode][-_PAST_SHOWN * max(len(ahead), 8) :]
-    )
-    scale = scale_of(joined(past, ahead))
     panels, remarks = [], []
     for name, own in facts["tensors"].items():
-        total, low, high = (
-            np.append(np.full(len(past), np.nan), np.array(own[key], float)) for key in ("total", "low", "high")
-        )
-        if np.isnan(total).all():
+        if all(total is None for total in own["total"]):
             continue
-        observed, totals = np.full(len(total), np.nan), model.fitted_to(name).totals
-        if totals is not None and model.time and model.time.mode == mode:
-            observed[: len(past)] = totals[len(totals) - len(past) :]
-        draw = partial(_outlook, scale=scale, observed=observed, total=total, low=low, high=high)
-        panels.append(Panel(name, f"total {_by(mode, scale)}", draw, 400))
+        panels.append(_forecast_panel(model, name, facts))
         if errors := own["backtest"]["totals"]:
             trials = counted(own["backtest"]["forecasts"], "earlier forecast")
             words = "missed the totals by {forecast:.1%}, and the seasonal mean by {seasonal_mean:.1%}".format(**errors)
             remarks.append(f"{printable(name)}: {trials} {words}.")
-    note = f"the next {counted(len(ahead), 'bin')}, with {facts['coverage']:.0%} intervals"
+    note = f"the next {counted(len(facts['labels']), 'bin')}, with {facts['coverage']:.0%} intervals"
     return Card("Forecast", note, in_rows(panels), remarks) if panels else None
 
 
@@ -113,9 +99,7 @@ def _by(mode: str, scale: Scale) -> str:
 
 def _scores_panel(mode: str, labels: np.ndarray, scores: np.ndarray, worst: list[Any]) -> Panel:
     scale = scale_of(labels)
-    marked = np.flatnonzero(
-        np.isin(as_text(labels), as_text(np.array(worst, None if labels.dtype != object else object)))
-    )
+    marked = np.flatnonzero(np.isin(as_text(labels), list(map(label_text, worst))))
 
     def draw(axes: Axes) -> None:
         lines(axes, scale, {"": scores}, beside=0)
@@ -124,9 +108,25 @@ def _scores_panel(mode: str, labels: np.ndarray, scores: np.ndarray, worst: list
     return Panel("anomaly score", _by(mode, scale), draw, 840, "Highest: " + ", ".join(map(printable, worst)))
 
 
-def _outlook(
-    axes: Axes, scale: Scale, observed: np.ndarray, total: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> None:
-    lines(axes, scale, {"observed": observed, "forecast": total}, np.r_[0, low, high])
-    rows = np.union1d(extremes(low), extremes(high))
-    axes.fill_between(scale.positions[rows], low[rows], high[rows], color=ORANGE, alpha=0.16, linewidth=0)
+def _forecast_panel(model: Ktensors, tensor: str, facts: dict[str, Any]) -> Panel:
+    """The next totals with their intervals, after the latest that are known."""
+    mode = facts["mode"]
+    labels = model.labels[mode]
+    ahead = np.array(facts["labels"], object if labels.dtype == object else None)
+    recent = slice(0) if model.status == FORECAST else slice(-_PAST_SHOWN * max(len(ahead), 8), None)
+    scale = scale_of(joined(labels[recent], ahead))
+    past = totals_along(model, tensor, mode, models_mean=True)[recent]
+    total, low, high = (
+        np.r_[past * np.nan, np.array(facts["tensors"][tensor][key], float)] for key in ("total", "low", "high")
+    )
+    known = {
+        "fitted" if model.fitted_to(tensor).totals is None else "observed": np.r_[past, np.full(len(ahead), np.nan)]
+    }
+
+    def draw(axes: Axes) -> None:
+        lines(axes, scale, (known if len(past) else {}) | {"forecast": total}, np.r_[0, low, high])
+        rows = np.union1d(extremes(low), extremes(high))
+        colour = axes.lines[-1].get_color()
+        axes.fill_between(scale.positions[rows], low[rows], high[rows], color=colour, alpha=0.16, linewidth=0)
+
+    return Panel(tensor, f"total {_by(mode, scale)}", draw, 400)

@@ -37,18 +37,15 @@ class Units:
         """Those of the first tensor with the mode in which component `r`, counted from 0, is not slight."""
         shares = {name: self.model.shares_of(name)[r] for name in self.model.modes if mode in self._modes(name)}
         tensor = next(name for name, share in shares.items() if share >= 0.1 * max(shares.values()))
-        kind, noun = self._measure(tensor)
+        kind = self._measure(tensor)
         sums, magnitudes = self._others(tensor, mode)[:, :, r]
         scale = float(self.model.weights[tensor][r] * sums.prod())
         if not kind or not scale or not is_one_signed(sums, magnitudes).all():
             return Unit()
         if kind == "mean":
             lengths = [len(span) for span in self.model.fitted_to(tensor).spans]
-            return Unit(scale * lengths[self._modes(tensor).index(mode)] / math.prod(lengths), f"mean {noun}")
-        keys = self.sources[tensor].mode_keys.get(mode)
-        if keys and isinstance(keys.every, str) and not getattr(keys, "part", None):
-            noun += " " + _PERIODS.get(keys.every, f"in {keys.every}")
-        return Unit(scale, noun)
+            scale *= lengths[self._modes(tensor).index(mode)] / math.prod(lengths)
+        return Unit(scale, self._name(tensor, mode, kind))
 
     def masses(self, mode: str) -> np.ndarray:
         """What an entry of 1 in the mode's factor gives each component, in magnitude, with tensors counting alike."""
@@ -60,19 +57,33 @@ class Units:
                 masses += weights * self._others(name, mode)[1].prod(axis=0) / (whole or 1)
         return masses
 
-    def _measure(self, tensor: str) -> tuple[str | None, str]:
-        """Whether the tensor's values give a `total`, a `mean` or neither; and what they are called."""
+    def _measure(self, tensor: str) -> str | None:
+        """Whether the tensor's values give a `total`, a `mean` or neither."""
         model, source, fitted = self.model, self.sources[tensor], self.model.fitted_to(tensor)
         loss = LOSSES.get(model.losses[tensor])
         is_standardized = any(keys.standardize for keys in source.table_modes.values())
         if model.status == IMPORTED or not (loss and loss.models_mean) or is_standardized:
-            return None, ""
-        statistic, column = source.statistic
+            return None
+        statistic, _ = source.statistic
         is_sparse = fitted.nonzeros < math.prod(map(len, fitted.spans)) / 2
         is_countable = statistic in ("count", "sum", "any") if source.table_modes else is_sparse
-        if (is_countable or model.losses[tensor] == "poisson") and fitted.observed >= 0.5:
-            return "total", shortened(column or ("total" if tensor == "x" else tensor), 24)
-        return "mean", shortened(column or ("value" if tensor == "x" else tensor), 24)
+        return "total" if (is_countable or model.losses[tensor] == "poisson") and fitted.observed >= 0.5 else "mean"
+
+    def _name(self, tensor: str, mode: str, kind: str) -> str:
+        source = self.sources[tensor]
+        column, keys = source.statistic[1], source.mode_keys.get(mode)
+        noun = shortened(column or tensor, 24)
+        if kind == "total" and keys and isinstance(keys.every, str) and not getattr(keys, "part", None):
+            return f"{'total' if noun == 'x' else noun} {_PERIODS.get(keys.every, f'in {keys.every}')}"
+        if len(self.model.modes) > 1 and not column:
+            return f"{kind} in {noun}"
+        return (
+            {"total": "total", "mean": "mean value"}[kind]
+            if noun == "x"
+            else f"mean {noun}"
+            if kind == "mean"
+            else noun
+        )
 
     def _modes(self, tensor: str) -> list[str]:
         return list(map(mode_of, self.model.modes[tensor]))
