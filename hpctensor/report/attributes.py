@@ -68,7 +68,7 @@ def read_attributes(mode: str, labels: np.ndarray, given: Any, fitted: Mode | No
     """`fitted` is how the fit read the mode from a table, which suggests the column of labels. Local."""
     keys = _checked(mode, given)
     lookup = fitted and fitted.names
-    key = keys.key or (lookup.key if lookup else fitted and fitted.column) or mode
+    key = keys.key or (lookup.key if lookup and lookup.path else fitted and fitted.column) or mode
     columns = {column: f"the `{word}` of {mode}" for word in ("group", "map", "show") for column in getattr(keys, word)}
     path = Path(keys.table).expanduser() if isinstance(keys.table, str | os.PathLike) else None
     parser, is_keyed, listed = read_lookup(
