@@ -48,7 +48,7 @@ def test_a_dataset_is_coupled_and_rows_that_an_array_lacks_are_missing(in_any_jo
     some = SALES.sum("day").isel(item=[2, 0])
     model = ht.fit({"tensors": {"sales": {"data": SALES}, "stock": {"data": some}}}, 1, weight="equal", **QUICK)
     xr.testing.assert_allclose(as_array(model, "stock").reindex(shop=SHOPS, item=ITEMS), SALES.sum("day"), 1e-3)
-    assert model.score(tensor="sales")["unexplained"] < 1e-6 and model.score(tensor="stock")["cells"] == 4
+    assert model.score({"sales": SALES})["unexplained"] < 1e-6 and model.score(tensor="stock")["cells"] == 4
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.analysis.aligned import Aligned, read_aligned
 from hpctensor.analysis.queries import as_frame
-from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
+from hpctensor.analysis.recorded import by_tensor, check_signs, config_for, one_tensor
 from hpctensor.config.sources import Source
 from hpctensor.cp.constraints import Fixed
 from hpctensor.cp.factors import Factors
@@ -44,6 +44,10 @@ def score(
     fitted_data: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Facts that JSON can hold. With no `data`, the fitted files or else `fitted_data` are read. Collective."""
+    if comm.broadcast(isinstance(data, Mapping) and bool(data) and set(data) <= set(model.modes)):
+        given = by_tensor(model, data, model.modes, comm)
+        tensor = one_tensor(model, tensor, given)
+        data = given[tensor]
     name, is_own = one_tensor(model, tensor), comm.broadcast(data is None)
     with comm.agreement():
         data = as_frame(data, "data") if isinstance(data, dict) else data
