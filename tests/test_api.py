@@ -48,7 +48,7 @@ def test_the_reference_page_has_a_row_for_every_public_name():
         "stream": ht.Stream(rank=1, backend="numpy"),
     }
     public = {f"{word}.{name}" for word, owner in owners.items() for name in dir(owner) if not name.startswith("_")}
-    assert set(re.findall(r"`(\w+\.\w+)`", headings)) >= public
+    assert set(re.findall(r"`(\w+\.\w+)`", headings)) == public
 
 
 def test_the_help_of_fit_names_every_loss_and_solver():

@@ -114,8 +114,10 @@ def test_names_from_memory_stay_with_the_model(names, tmp_path):
 
 def test_a_model_pickles_without_its_data(in_any_job):
     model = ht.fit(TRIPS.with_columns(secret=pl.lit("hush")), 1, modes=["id", "day"], **QUICK)
+    model.name_components({1: "Commuters"})
     copy = pickle.loads(content := pickle.dumps(model))
     np.testing.assert_array_equal(copy.predict(TRIPS), model.predict(TRIPS))
+    assert copy.component_names == {1: "Commuters"} and "Commuters" in copy._repr_html_()
     assert (copy.summary, copy.config) == (model.summary, model.config) and b"hush" not in content
 
 

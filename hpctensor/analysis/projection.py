@@ -114,6 +114,7 @@ def with_rows(model: Ktensors, found: Projection) -> Ktensors:
         tensors=records,
         time=model.time if model.time and model.time.mode in labels else None,
         labels_as_written=model.labels_as_written,
+        component_names=model.component_names,
     )
 
 
