@@ -64,7 +64,7 @@ def recorded_keys(model: Ktensors) -> dict[str, Any]:
         tensors = {name: _migrated(own) if isinstance(own["modes"], dict) else own for name, own in tensors.items()}
     kept = {
         key: keys[key]
-        for key in ("seed", "nonnegative", "ridge", "shrink", "prior", "l1", "constraints")
+        for key in ("seed", "nonnegative", "ridge", "shrink", "prior", "l1", "constraints", "private")
         if key in keys
     }
     # The machine at hand need not have a GPU.

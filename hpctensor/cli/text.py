@@ -32,7 +32,7 @@ def summary_text(summary: dict[str, Any]) -> str:
             shares = f"{tensor['unexplained']:.4g} of the fitted cells, {tensor['held_out']:.4g} of held-out ones"
             lines += [f"  left unexplained: {shares}"]
     lines += _overlap_lines(summary["overlaps"])
-    lines += ["", *_component_lines(summary["components"])]
+    lines += ["", *_component_lines(summary["components"], list(summary["tensors"]))]
     lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
     lines += [
         f"Back end: {summary['backend']} ({summary['hardware']}) on {counted(summary['processes'], 'process', 'es')}.",
@@ -174,13 +174,15 @@ def _overlap_lines(overlaps: dict[str, dict[str, int]]) -> list[str]:
     ]
 
 
-def _component_lines(components: list[dict[str, Any]]) -> list[str]:
+def _component_lines(components: list[dict[str, Any]], tensors: list[str]) -> list[str]:
     lines = []
     for number, component in enumerate(components[:_MOST_COMPONENTS_SHOWN], 1):
         width = max(map(len, component["top"]))
+        own = component.get("tensors", tensors)
+        where = f", only in {', '.join(own)}" if 0 < len(own) < len(tensors) else ""
         name = f": {component['name']}" if "name" in component else ""
         stability = f", stability {component['stability']:.2f}" if "stability" in component else ""
-        lines += [f"Component {number}{name} ({component['share']:.1%}{stability})"]
+        lines += [f"Component {number}{name} ({component['share']:.1%}{stability}){where}"]
         for mode, labels in component["top"].items():
             separator = "; " if any("," in str(label) for label in labels) else ", "
             signs = component.get("signs", {}).get(mode, [1] * len(labels))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StrictBool
 
 from hpctensor.config.fields import AutoCount, AutoDuration, Duration, Name, Strengths, expecting
 from hpctensor.config.sources import Source
@@ -70,6 +70,12 @@ class Config(Keys):
     )
     constraints: dict[str, ConstraintList] = Field(
         default_factory=dict, description="For each mode, a constraint or a list of them."
+    )
+    private: Annotated[
+        StrictBool | Annotated[Positive, Field(lt=1)] | None, expecting("true, false or a share below 1")
+    ] = Field(
+        default=None,
+        description="Drops a component from each tensor in which it explains only noise, or less than this share.",
     )
     init: Init = Field(default="auto", description="How to start, or the path of a saved model to start from.")
     starts: AutoCount = Field(default="auto", description="How many starts to try.")

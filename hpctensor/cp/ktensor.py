@@ -194,9 +194,14 @@ def standard_form(structure: Structure, factors: Sequence[SpreadRows], sizes: np
         )
     shares = sizes / np.maximum(sizes.sum(axis=1, keepdims=True), 1e-300)
     order = np.argsort(-shares.mean(axis=0), kind="stable")
+    divisors = np.where(scales == 0, 1, scales)
+    for t, modes in enumerate(structure.modes):
+        if structure.factors[modes[-1]].is_weights:
+            # Nothing has shaped a tensor's own columns of a component that it lacks.
+            divisors[np.ix_(structure.scale_takers(t), scales[modes[-1]] == 0)] = np.inf
     units = {
-        factor.name: replace(own, rows=own.rows[:, order] / np.where(scale == 0, 1, scale).astype(own.rows.dtype))
-        for factor, own, scale in zip(structure.factors, factors, scales[:, order], strict=True)
+        factor.name: replace(own, rows=own.rows[:, order] / divisor.astype(own.rows.dtype))
+        for factor, own, divisor in zip(structure.factors, factors, divisors[:, order], strict=True)
         if factor.name == mode_of(factor.name)
     }
     return Components(

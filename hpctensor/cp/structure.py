@@ -143,7 +143,7 @@ class Structure:
         """From each tensor's modes, each mode's constraints, and the tensors whose models have to be positive.
 
         `finer` says what each coarse mode is made of, and a mode's second use in a tensor is made of its first.
-        A tensor gets one more mode, of a single row, if no other can take its scale or if there is a penalty for it.
+        A tensor gets one more mode, of a single row, if no other can take its scale or if there is a constraint for it.
         """
         axes = {tensor: axes_of(own) for tensor, own in modes.items()}
         names = [name for own in axes.values() for name in own]

@@ -52,7 +52,9 @@ def _flawed_components(components: Components, name: str, modes: tuple[str, ...]
             kind == "degenerate" or len(components.weights) == 1 or lengths[0] > len(components.shares)
         ):
             yield kind, f"components {_listed([f'{r} and {s}' for r, s in found[kind]], '; ')} {text}"
-    if empty := found["empty"]:
+    # One that is exactly absent here, and present elsewhere, is another tensor's own.
+    is_private = (components.weights[name] == 0) & np.any(list(components.weights.values()), axis=0)
+    if empty := [r for r in found["empty"] if not is_private[r - 1]]:
         subject = f"component {empty[0]} is" if len(empty) == 1 else f"components {_listed(empty, ', ')} are"
         yield "empty", f"{subject} empty there. The data support fewer, or a penalty is too strong."
 

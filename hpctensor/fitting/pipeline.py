@@ -18,6 +18,7 @@ from hpctensor.fitting.problem import build_objective, reconfigured, structure_o
 from hpctensor.fitting.race import solve, with_exact_zeros
 from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form, row_totals, time_axis
+from hpctensor.fitting.sharing import with_private_components
 from hpctensor.fitting.starts import GivenStart, given_start
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
@@ -90,7 +91,8 @@ def fit_dataset(
         ready, waited = time.perf_counter(), comm.seconds
         with stops.listening(signal.SIGINT):
             solution = solve(config, objective, driver, given)
-        run = with_exact_zeros(objective, solution.descent)
+            run = with_private_components(config, objective, driver, solution)
+        run = with_exact_zeros(objective, run)
         solving, communicating = time.perf_counter() - ready, comm.seconds - waited
         components = components_of(objective, run.x)
         held_out = found["held_out"] if found else {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
-from hpctensor.cp.constraints import L1, Constraint, Nonnegative, Ridge
+from hpctensor.cp.constraints import L1, Absent, Constraint, Nonnegative, Ridge
 from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
 from hpctensor.cp.priors import PseudoEvents, Shrinkage
@@ -55,7 +55,11 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
                 f"prior is for the modes of a loss such as poisson, and {mode} has none. Use ridge or shrink."
             )
     check_nesting(config, names)
-    structure = Structure.of(modes, constraints, [*positive, *also_positive], config.finer_modes)
+    if config.private and len(modes) < 2:
+        raise InputError("private is for coupled tensors, and there is only one. Remove it.")
+    structure = Structure.of(
+        modes, constraints, [*positive, *also_positive], config.finer_modes, [Absent()] * bool(config.private)
+    )
     check_constraints(structure)
     return structure
 

@@ -223,7 +223,8 @@ def _described(components: Components, labels: dict[str, np.ndarray]) -> list[di
             is_shown = abs(values[:, r]) > 0.1 * abs(values[0, r])
             top[mode] = labels[mode][ids[is_shown, r]].tolist()
             signs[mode] = np.sign(values[is_shown, r]).astype(int).tolist()
-        described.append({"share": share, "top": top, "signs": signs})
+        tensors = [name for name, weights in components.weights.items() if weights[r]]
+        described.append({"share": share, "tensors": tensors, "top": top, "signs": signs})
     return described
 
 

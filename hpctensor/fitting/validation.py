@@ -1,4 +1,4 @@
-"""Settles the keys that are `auto` on held-out cells: weights, `ridge`, `prior`, and the parameters of losses.
+"""Settles the keys that are `auto` on held-out cells: weights, `ridge`, `prior`, `smooth`, and losses' parameters.
 
 One race on the other cells finds a model. Each trial after it goes on from the last, under other keys. The fit proper
 then starts afresh on all the cells, so the settled keys repeat it.
@@ -13,7 +13,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
-from hpctensor.cp.constraints import Ridge
+from hpctensor.cp.constraints import Constraint, Ridge, Smooth
 from hpctensor.cp.ktensor import Components
 from hpctensor.cp.penalties import weigh
 from hpctensor.cp.structure import Factor, Structure
@@ -42,6 +42,8 @@ _RIDGE_ON_THE_MEAN = 0.01
 _LEAST_NOISE = 1e-6
 # Of the held-out loss: a smaller gain is not worth a stronger penalty, or another trial.
 _LEAST_GAIN = 1e-3
+# The width that smoothing averages over is the fourth root of its strength, and it can gain only one mode's noise.
+_MOST_SMOOTHING_STEPS, _SMOOTHING_STEP, _LEAST_GAIN_OF_SMOOTHING = 12, 10.0, 1e-5
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,11 @@ class Needs:
     """Those with missing cells, whose rows are drawn towards their mean, and not towards zero."""
     other: bool = False
     """Whether there is a weight or a loss's parameter to find."""
+    smooth: tuple[str, ...] = ()
+    """The modes that have `smooth: auto`."""
 
     def __bool__(self) -> bool:
-        return bool(self.ridge or self.prior or self.other)
+        return bool(self.ridge or self.prior or self.other or self.smooth)
 
     def placing(self, config: Config) -> Config:
         """Keys under which the data are distributed as every trial needs them."""
@@ -81,7 +85,7 @@ def needs_of(config: Config, dataset: Dataset, comm: Communicator) -> Needs:
     ridge, prior, is_incomplete = {}, {}, set()
     for t, tensor in enumerate(tensors):
         keys, numbers = config.tensors[tensor.name], [structure.names.index(mode) for mode in tensor.modes]
-        cells = math.prod(map(len, tensor.spans))
+        cells, roots = math.prod(map(len, tensor.spans)), [structure.roots[n] for n in numbers]
         if listed[t] < FEWEST_LISTED:
             continue
         if unknown[t] or (tensor.absent == "missing" and listed[t] < cells):
@@ -94,13 +98,18 @@ def needs_of(config: Config, dataset: Dataset, comm: Communicator) -> Needs:
             is_sparse = keys.loss.counts_events and mass[t] < _EVENTS_PER_UNKNOWN * unknowns and listed[t] < cells / 2
             if config.prior == "auto" and (is_sparse or tensor.name in is_incomplete):
                 prior[tensor.name] = [structure.names[n] for n in led if structure.factors[n].sqrt_parametrized]
-        elif config.ridge == "auto" and not any(p.degree for n in numbers for p in structure.factors[n].penalties):
+        elif config.ridge == "auto" and not any(p.degree for n in roots for p in structure.factors[n].penalties):
             own = [n for n in led if structure.is_private(n) and len(tensors) > 1]
             chosen = [n for n in led if not structure.factors[n].positive] if tensor.name in is_incomplete else own
             ridge[tensor.name] = [structure.names[n] for n in chosen]
     other = any(keys.loss.is_open or (keys.weight == "auto" and len(tensors) > 1) for keys in config.tensors.values())
     ridge, prior = ({name: modes for name, modes in each.items() if modes} for each in (ridge, prior))
-    return Needs(ridge, prior, frozenset(is_incomplete), other)
+    smooth = tuple(factor.name for factor in structure.factors if any(map(_is_open, factor.constraints)))
+    return Needs(ridge, prior, frozenset(is_incomplete), other, smooth)
+
+
+def _is_open(constraint: Constraint) -> bool:
+    return isinstance(constraint, Smooth) and constraint.strength == "auto"
 
 
 def _survey(tensor: SparseTensor) -> list[float]:
@@ -134,6 +143,8 @@ class Trial:
     noises: list[float]
     """For each tensor, what its loss is divided by to be a negative log-likelihood."""
     parameters: list[dict[str, float]]
+    smoothing: dict[str, float]
+    """For each mode, the strength of `smooth` over the loss's curvature in a row."""
 
 
 class Validation:
@@ -157,6 +168,8 @@ class Validation:
             if self._driver.hurried or self._first.comm.broadcast(_is_close(better, trial)):
                 break
             trial, score = better, self._try(better)
+        for mode in self._needs.smooth:
+            trial, score = self._smoothed(trial, score, mode)
         searches = {name: _LineSearch(strength) for name, strength in trial.strengths.items()}
         scores = []
         for step in range(_MOST_STEPS + 1):
@@ -186,7 +199,8 @@ class Validation:
         strengths = {name: _FIRST_RIDGE * min(self._freedom(name), 1) for name in self._needs.ridge}
         parameters = [self._scorer.parameters(term, t) for t, term in enumerate(terms)]
         noises = [term.loss.dispersion(term.variation / term.data.stats.observed) for term in terms]
-        return Trial(strengths | dict.fromkeys(self._needs.prior, _FIRST_PRIOR), noises, parameters)
+        smoothing = dict.fromkeys(self._needs.smooth, 1.0)
+        return Trial(strengths | dict.fromkeys(self._needs.prior, _FIRST_PRIOR), noises, parameters, smoothing)
 
     def _reestimated(self, trial: Trial, score: Score) -> Trial:
         strengths, noises = dict(trial.strengths), list(trial.noises)
@@ -199,7 +213,19 @@ class Validation:
                 unexplained = min(max(score.deviances[t] / score.of_mean[t], _LEAST_NOISE), 1)
                 if name in self._needs.ridge:
                     strengths[name] = _RIDGE_PER_NOISE * unexplained * min(self._freedom(name), 0.5)
-        return Trial(strengths, noises if len(noises) > 1 else trial.noises, score.parameters)
+        return Trial(strengths, noises if len(noises) > 1 else trial.noises, score.parameters, trial.smoothing)
+
+    def _smoothed(self, trial: Trial, score: Score, mode: str) -> tuple[Trial, Score]:
+        """The trial with the best smoothing of one mode, and its score."""
+        search = _LineSearch(trial.smoothing[mode], _SMOOTHING_STEP, _LEAST_GAIN_OF_SMOOTHING)
+        for step in range(_MOST_SMOOTHING_STEPS + 1):
+            search.tell(math.fsum(own / noise for own, noise in zip(score.deviances, trial.noises, strict=True)))
+            is_last = search.is_done or step == _MOST_SMOOTHING_STEPS or self._driver.hurried
+            trial = replace(trial, smoothing=trial.smoothing | {mode: search.best if is_last else search.ask()})
+            score = self._try(trial)
+            if is_last:
+                break
+        return trial, score
 
     def _freedom(self, name: str) -> float:
         """The unknowns that a tensor's ridge holds, for each of its observed cells."""
@@ -251,10 +277,25 @@ class Validation:
             "prior": {
                 mode: _rounded(trial.strengths[name]) for name, modes in self._needs.prior.items() for mode in modes
             },
+            "smooth": {mode: _rounded(own * self._curvature(mode, weights)) for mode, own in trial.smoothing.items()},
             "weights": weights,
             "parameters": [{key: _rounded(value) for key, value in own.items()} for own in trial.parameters],
         }
         return self._first.comm.broadcast(keys)
+
+    def _curvature(self, mode: str, weights: Sequence[float]) -> float:
+        """About half the losses' second derivative in one of its entries, if the other columns have unit norm."""
+        structure = self._first.layout.structure
+        uses = structure.incidence[:, structure.names.index(mode)]
+        return sum(
+            use
+            * weight
+            * term.scales.stiffness
+            * term.data.stats.observed
+            / term.data.stats.cells
+            / (2 * term.scales.baseline if term.loss.nonnegative else 2)
+            for use, weight, term in zip(uses.tolist(), weights, self._first.terms, strict=True)
+        )
 
     def _weights(self, trial: Trial) -> list[float]:
         """By likelihood. The largest tensor keeps the weight that it has alone, and with it a ridge's meaning."""
@@ -291,8 +332,8 @@ class Validation:
 class _LineSearch:
     """Walks a strength up, or else down, in equal ratios, for as long as the held-out loss falls."""
 
-    def __init__(self, first: float) -> None:
-        self._first = first
+    def __init__(self, first: float, step: float = _STEP, least_gain: float = _LEAST_GAIN) -> None:
+        self._first, self._step, self._least_gain = first, step, least_gain
         self._tried: dict[int, tuple[float, int]] = {}
         """For each number of steps from the first strength, the loss and the step of the search that found it."""
         self._asked: int | None = 0
@@ -308,9 +349,9 @@ class _LineSearch:
         shift = 0.0
         if self.is_done:
             below, at, above = (self._tried[self._best + n][0] for n in (-1, 0, 1))
-            if 2 * _LEAST_GAIN * at < (bend := below - 2 * at + above) < math.inf:
+            if 2 * self._least_gain * at < (bend := below - 2 * at + above) < math.inf:
                 shift = min(max(round(3 * (below - above) / (2 * bend)), -1), 1) / 3
-        return self._first * _STEP ** (self._best + shift)
+        return self._first * self._step ** (self._best + shift)
 
     @property
     def best_step(self) -> int:
@@ -318,12 +359,12 @@ class _LineSearch:
 
     def ask(self) -> float:
         self._asked = next((n for n in (self._best + 1, self._best - 1) if n not in self._tried), None)
-        return self.best if self._asked is None else self._first * _STEP**self._asked
+        return self.best if self._asked is None else self._first * self._step**self._asked
 
     def tell(self, loss: float) -> None:
         if self._asked is not None:
             self._tried[self._asked] = loss, self._told
-            if loss < (1 - _LEAST_GAIN) * self._tried[self._best][0]:
+            if loss < (1 - self._least_gain) * self._tried[self._best][0]:
                 self._best = self._asked
         self._told += 1
 
@@ -337,6 +378,13 @@ def with_keys(config: Config, found: dict[str, Any] | None) -> Config:
         config.tensors.items(), found["weights"], found["parameters"], strict=True
     ):
         update["tensors"][name] = keys.model_copy(update={"weight": weight, "loss": keys.loss.settled(**parameters)})
+    update["constraints"] = {
+        mode: [
+            replace(each, strength=found["smooth"][mode]) if _is_open(each) and mode in found["smooth"] else each
+            for each in own
+        ]
+        for mode, own in config.constraints.items()
+    }
     if config.ridge == "auto":
         update |= {"ridge": found["ridge"] or 0.0, "shrink": config.shrink or found["shrink"] or 0.0}
     return config.model_copy(update=update | ({"prior": found["prior"] or 0.0} if config.prior == "auto" else {}))

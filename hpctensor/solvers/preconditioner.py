@@ -169,7 +169,12 @@ def _coefficients(objective: Objective, point: Point, segment: Segment, is_uneve
         if (term := objective.terms[t]).loss.nonnegative:
             sums = point.moments.product(t, without=axis)[1]
             rows = len(layout.spans[t][layout.modes[t].index(axis)])
-            arrays += [_strength(term) * sums, sums * rows / (term.data.stats.cells * term.scales.baseline)]
+            # A tensor's own column of a component that it lacks has no curvature, and a prior would send it anywhere.
+            is_idle = (sums == 0) & layout.structure.is_private(n)
+            arrays += [
+                np.where(is_idle, 1e15, _strength(term) * sums),
+                sums * rows / (term.data.stats.cells * term.scales.baseline),
+            ]
     return arrays
 
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 from hpctensor.cp.constraints.base import Constraint, Constraints, Piece, Scaled, column_sums, value_of
-from hpctensor.cp.constraints.entrywise import L1, Between, Fixed, Nonnegative, Ridge
+from hpctensor.cp.constraints.entrywise import L1, Absent, Between, Fixed, Nonnegative, Ridge
 from hpctensor.cp.constraints.joint import GroupL1, Orthogonal, Simplex
 from hpctensor.cp.constraints.ordered import Smooth, TotalVariation, Unimodal
 
 __all__ = [
     "CONSTRAINTS",
     "L1",
+    "Absent",
     "Between",
     "Constraint",
     "Constraints",
@@ -18,6 +19,7 @@ __all__ = [
     "Piece",
     "Ridge",
     "Scaled",
+    "Smooth",
     "column_sums",
     "value_of",
 ]

@@ -86,3 +86,27 @@ class Fixed(Constraint):
 
     name = "fixed"
     is_fixed = True
+
+
+@dataclass(frozen=True)
+class Absent(Constraint):
+    """These columns are zero. On a tensor's weights, they are the components that it lacks."""
+
+    columns: tuple[int, ...] = ()
+    name = "private"
+    together = "entry"
+    fixes_scale = False
+    fixes_sign = False
+
+    def prox(self, rows: Array, step: Array) -> Array:
+        return np.where(self._is_free(rows), rows, 0)
+
+    def piece(self, rows: Array, gradient: Array) -> Piece:
+        reach = np.where(self._is_free(rows), np.inf, 0)
+        return Piece(0.0, -reach, reach)
+
+    def _is_free(self, rows: Array) -> Array:
+        is_free = np.ones_like(rows, bool)
+        for r in self.columns:
+            is_free[:, r] = False
+        return is_free

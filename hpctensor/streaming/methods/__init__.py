@@ -37,6 +37,8 @@ def stream_settings(config: Config) -> StreamConfig:
         modes = list(map(mode_of, source.table_modes or source.modes or []))
         if len(set(modes)) < len(modes):
             raise InputError(f"tensors.{name}: a stream cannot use one factor twice in a tensor. Use `hpctensor fit`.")
+    if config.private:
+        raise InputError("private: a stream cannot tell which tensors a component belongs to. Use `hpctensor fit`.")
     for mode in config.finer_modes:
         raise InputError(
             f"Mode {mode}: a stream cannot make one mode `of` another. Remove that, or use `hpctensor fit`."
