@@ -58,7 +58,6 @@ def anything(_):
 
 # For each case: the constraint, a way to draw a factor, and whether a factor at the scale of its fit obeys.
 SHAPES = {
-    "auto": ("smooth", bumps, anything),
     "smooth": ({"smooth": 20}, bumps, anything),
     "cyclic": ({"smooth": 20, "cyclic": True}, waves, anything),
     "total_variation": ({"total_variation": 3}, stairs, lambda a: (np.diff(a, axis=0) == 0).any()),

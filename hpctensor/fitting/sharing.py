@@ -38,15 +38,14 @@ Absences = list[tuple[int, int]]
 
 def with_private_components(config: Config, objective: Objective, driver: Driver, solution: Solution) -> Descent:
     """The fit, with the weights at zero of the components that a tensor does not need. Collective."""
-    best, settings = solution.descent, solution.settings
+    best, asked = solution.descent, solution.settings
     if not config.private or driver.hurried:
         return best
-    if settings.method == "als":
-        settings = resolve(SolverConfig(method="lbfgs"), objective, config.rank)
+    settings = resolve(SolverConfig(method="lbfgs"), objective, config.rank) if asked.method == "als" else asked
 
     def descend(name: str, held: Objective, start: Descent, limits: Limits) -> Descent:
         solver = SOLVERS[settings.method].create(held, settings, config.seed, zlib.crc32(name.encode()))
-        limits = replace(limits, most_iterations=len(start.trace) + limits.most_iterations)
+        limits = replace(limits, most_iterations=len(start.trace) + min(limits.most_iterations, asked.max_iterations))
         return driver.descend(name, partial(_start, held, start), lambda _: solver, limits, start)
 
     orders = driver.find_once("components by size", partial(_by_size, objective, best))
@@ -71,8 +70,7 @@ def with_private_components(config: Config, objective: Objective, driver: Driver
     if matrices := [t for t in range(len(orders)) if _can_turn(objective, t)]:
         lightest = descend("seeking the least weights", _with_least_weights(held, matrices), best, _SEEKING)
         best.x, best = None, lightest
-    limits = Limits(solution.settings.max_iterations, solution.settings.tolerance)
-    return descend("solving with private components", held, best, limits)
+    return descend("solving with private components", held, best, Limits(asked.max_iterations, asked.tolerance))
 
 
 def _can_turn(objective: Objective, t: int) -> bool:

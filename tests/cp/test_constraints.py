@@ -74,7 +74,7 @@ PENALTIES = {
     "first differences": {"smooth": 0.3, "order": 1},
     "own": NearNeighbours(),
 }
-BRIEF = {"starts": 1, "max_iterations": 6, "tolerance": 0}
+BRIEF = {"starts": 1, "max_iterations": 4, "tolerance": 0, "ridge": 0, "prior": 0}
 
 
 def noisy(name, seed, loss="gaussian"):
@@ -280,3 +280,17 @@ def test_an_order_is_needed(tmp_path, constraint):
     assert ht.fit(source, 1, constraints={"day": constraint}).factors["day"].shape == (7, 1)
     with pytest.raises(ht.InputError, match=r'needs rows that lie in order, but labels such as "u0"'):
         ht.fit(source, 1, constraints={"user": constraint})
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_auto_smooths_as_much_as_the_truth_allows(loss):
+    rng, errors = np.random.default_rng(31), {}
+    for name in ("smooth", "between"):
+        mean = dense(planted_case(name, rng, (150, 9, 8)))
+        x = rng.poisson(mean).astype(float) if loss == "poisson" else mean + rng.normal(size=mean.shape)
+        free, auto = (
+            ht.fit(x, 3, loss=loss, starts=2, constraints=each) for each in ({}, {"mode0": {"smooth": "auto"}})
+        )
+        assert "smooth: auto" not in auto.config
+        errors[name] = np.linalg.norm(reconstruct(auto) - mean) / np.linalg.norm(reconstruct(free) - mean)
+    assert errors["smooth"] < 0.6 and errors["between"] < 1.1

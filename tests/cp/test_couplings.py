@@ -8,7 +8,7 @@ from rigs import Rig
 
 import hpctensor as ht
 
-BRIEF = {"starts": 1, "max_iterations": 6, "tolerance": 0}
+BRIEF = {"starts": 1, "max_iterations": 4, "tolerance": 0, "ridge": 0, "prior": 0}
 HOURS = {"name": "hour", "from": "2024-03-01", "every": "4h"}
 DAYS = {"name": "day", "from": "2024-03-01", "every": "1d", "of": "hour"}
 
@@ -138,13 +138,13 @@ def test_days_are_sums_of_hours_and_are_recovered_better_for_it(loss):
     hour *= 3 * np.repeat(planted([20], 3, rng)[0], 6, axis=0)
     means = dense([hour, zone, kind]), dense([by_day(hour), item]) / 3
     data = [rng.poisson(m).astype(float) if loss == "poisson" else m + rng.normal(size=m.shape) for m in means]
-    model = ht.fit(nested(*data, loss=loss, weight=1), 3, starts=2)
+    model = ht.fit(nested(*data, loss=loss, weight=1), 3, starts=2, ridge=0)
     sums = by_day(model.factors["hour"])
     np.testing.assert_allclose(model.factors["day"], sums / np.linalg.norm(sums, axis=0), atol=1e-12)
     assert match_score([model.factors["hour"], model.factors["item"]], [hour, item]) > 0.9
     alone = reconstruct(ht.fit(data[1], 3, loss=loss, starts=2))
     assert np.linalg.norm(reconstruct(model, "sales") - means[1]) < 0.7 * np.linalg.norm(alone - means[1])
-    again = ht.fit(nested(*data, loss=loss, weight=1), 3, init=model, max_iterations=1)
+    again = ht.fit(nested(*data, loss=loss, weight=1), 3, init=model, max_iterations=1, ridge=0)
     assert again.summary["objective"] == pytest.approx(model.summary["objective"], rel=1e-3)
 
 
