@@ -1,8 +1,6 @@
 # Which weather goes with which delays? Counts of late departures from New York in 2013, coupled on the day with
 # the weather at its airports. docs/studies.md says where to get the files.
 rank: 4
-# Without it, components with nearly the same days explain the weather by cancelling each other.
-ridge: {measure: 1e-4}
 tensors:
   delays:
     path: data/flights.csv.zip

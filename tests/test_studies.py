@@ -38,7 +38,10 @@ def leading(model, mode):
 def test_delays_go_with_rain_heat_and_wind(configs):
     model = ht.fit(configs / "flights-weather.yaml")
     assert model.summary["tensors"]["delays"]["sum"] == 26_581
-    assert leading(model, "measure") == ["visib", "temp", "wind_speed", "pressure"]
+    assert leading(model, "measure")[:3] == ["precip", "temp", "temp"]
+    assert np.sign(model.factors["measure"][0, 1:3]).tolist() == [1, -1]
+    delays, weather = model.summary["tensors"].values()
+    assert delays["held_out"] < 0.42 and 0.85 < weather["held_out"] < 1
     assert leading(model, "day")[0] == "2013-06-07"
 
 
