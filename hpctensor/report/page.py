@@ -71,6 +71,8 @@ def _svg(figure: Figure, axes: Axes, panel: Panel, width: float | None = None) -
     drawing = text.getvalue()
     # Matplotlib has escaped the labels, so each < starts a tag. Its groups' names would repeat from plot to plot.
     drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])
+    # The page has this rule once: hundreds of style sheets would slow it.
+    drawing = re.sub(r"<style.*?</style>", "", drawing, count=1)
     return Markup(re.sub(r"<[^>]*>\s*", lambda tag: _compact(tag[0]), drawing))
 
 

@@ -49,7 +49,7 @@ function search() {
   const query = plain(box.value);
   const hits = query ? find(query) : new Map();
   const strength = line => (hits.get(+line.dataset.component) ?? []).reduce((most, hit) => Math.max(most, hit.part), 0);
-  for (const line of [...lines].sort((a, b) => strength(b) - strength(a))) {
+  for (const [place, line] of [...lines].sort((a, b) => strength(b) - strength(a)).entries()) {
     const own = hits.get(+line.dataset.component);
     const card = document.getElementById(`component-${line.dataset.component}`);
     const isNamed = plain(line.querySelector(".given")?.textContent ?? "").includes(query);
@@ -59,7 +59,7 @@ function search() {
     line.parentNode.append(line);
     if (card) {
       card.hidden = line.hidden;
-      card.parentNode.append(card);
+      card.style.order = place;
     }
   }
   const count = lines.filter(line => !line.hidden).length;

@@ -98,8 +98,8 @@ def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_pat
     def found(query):
         page.get_by_role("searchbox").fill(query)
         lines = [int(line.get_attribute("data-component")) for line in page.locator("tr[data-component]:visible").all()]
-        cards = [card.get_attribute("id") for card in page.locator("#cards section:visible").all()]
-        assert cards == [f"component-{number}" for number in lines]
+        cards = sorted(page.locator("#cards section:visible").all(), key=lambda card: card.bounding_box()["y"])
+        assert [card.get_attribute("id") for card in cards] == [f"component-{number}" for number in lines]
         return lines
 
     expected = {"shop 1": [1], "SHOP": [1, 2], "hop 10": [2], "7": [1], "tiny": [2], "owls": [2], "fruit": [1, 2]}
