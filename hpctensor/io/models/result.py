@@ -52,6 +52,8 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 def rename_components(path: Path, names: Mapping[int, str]) -> dict[int, str]:
     """Changes the names in a result file and nothing else, and returns them all. Local."""
+    if not h5py.is_hdf5(path):
+        raise InputError(f"{path} is no result file, and only those hold names. `hpctensor convert` makes one of text.")
     with claimed_outputs([path.resolve()], [], True, Communicator()):
         with _opened(path) as file:
             merged = with_names(_read_names(file), names, len(next(iter(file["weights"].values()))))
