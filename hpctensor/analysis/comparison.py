@@ -19,7 +19,7 @@ class Likeness:
     cosines: dict[str, np.ndarray]
     """Over the labels that both have, for each mode in which they have any."""
     terms: np.ndarray
-    """For each tensor, its part of the cosine between two components. Each counts by the component's share of it."""
+    """For each tensor, its part of the cosine between two components, which goes by their `presence` in it."""
 
     @staticmethod
     def of(model: Ktensors, other: Ktensors) -> "Likeness":
@@ -50,6 +50,11 @@ def comparison(model: Ktensors, other: Ktensors) -> pl.DataFrame:
         pairs = pairs.join(shares, on=key, how="full", coalesce=True)
     first = ["component", "other", "similarity", "share", "other_share"]
     return pairs.select(*first, pl.exclude(first)).sort("component", "other", nulls_last=True)
+
+
+def presence(model: Ktensors, tensor: str) -> np.ndarray:
+    """How much a tensor counts in each component. A small table counts less, or its noise would hide a firm pattern."""
+    return model.shares_of(tensor) * max(model.fitted_to(tensor).nonzeros, 1) ** 0.5
 
 
 def mean_shares(model: Ktensors) -> np.ndarray:
@@ -89,7 +94,7 @@ def _cosines(model: Ktensors, other: Ktensors, mode: str, twin: str) -> np.ndarr
 
 
 def _loadings(model: Ktensors, tensors: Iterable[str]) -> np.ndarray:
-    return _unit_columns(np.array([np.sign(model.weights[name]) * np.sqrt(model.shares_of(name)) for name in tensors]))
+    return _unit_columns(np.array([np.sign(model.weights[t]) * np.sqrt(presence(model, t)) for t in tensors]))
 
 
 def _unit_columns(matrix: np.ndarray) -> np.ndarray:

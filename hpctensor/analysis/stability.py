@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from scipy.stats import trim_mean
 
 from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.comparison import Likeness, mean_shares
+from hpctensor.analysis.comparison import Likeness, mean_shares, presence
 from hpctensor.analysis.recorded import by_tensor, config_for, recorded_keys
 from hpctensor.analysis.resampling import half_of
 from hpctensor.backends.hashing import derive_key
@@ -107,7 +107,9 @@ def _reproduced(model: Ktensors, refit: Ktensors) -> np.ndarray:
     first = np.take_along_axis(across, nearest[:, None], axis=1)
     second = np.square(across - first * theirs[nearest]) / (1 + _JITTER - np.square(theirs[nearest]))
     whole = np.square(first[:, 0]) + second.max(axis=1)
-    added = solve_triangular(np.linalg.cholesky(own + jitter), across, lower=True)
+    order = np.argsort(-np.sum([presence(model, name) for name in model.modes], axis=0), kind="stable")
+    added = np.empty_like(across)
+    added[order] = solve_triangular(np.linalg.cholesky(own[order][:, order] + jitter), across[order], lower=True)
     spanned = np.einsum("rs,sr->r", added, np.linalg.solve(theirs + jitter, added.T))
     return np.sqrt(np.minimum(whole, spanned).clip(0, 1))
 
