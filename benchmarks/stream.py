@@ -132,6 +132,19 @@ def over_a_long_stream():
             print(f"| {number} | {1e3 * np.median(seconds[-1000:]):.2f} | {resident / 1e6:.1f} |")
 
 
+def over_long_modes():
+    print("| rows | median ms for a slice of 5,000 events |")
+    for rows in (10**4, 10**6):
+        rng, seconds = np.random.default_rng(0), []
+        online = ht.Stream(rank=10, loss="poisson", starts=1, max_iterations=10)
+        for _ in range(70):
+            cells = np.column_stack([(rng.random(5000) ** 3 * rows).astype(int), rng.integers(100, size=5000)])
+            start = time.process_time()
+            online.update(ht.Share(cells, np.ones(5000), (rows, 100)))
+            seconds.append(time.process_time() - start)
+        print(f"| {rows:,} | {1e3 * np.median(seconds[12:]):.1f} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("config", type=Path)
@@ -139,6 +152,7 @@ def main():
     args = parser.parse_args()
     share = table_of(args.config)
     over_a_long_stream()
+    over_long_modes()
     beside_static_fits(share)
     draw(share, 50, args.picture)
     beside_genten(share)

@@ -11,8 +11,8 @@ from scipy.stats import false_discovery_control
 from hpctensor.analysis.row_measures import fitted_measures, observed_measures, recorded_losses, sizes_of
 from hpctensor.cp.ktensor import FORECAST, Ktensors
 from hpctensor.errors import InputError
-from hpctensor.expectation.seasons import calendar_seasons, has_memory
-from hpctensor.expectation.smoothing import proposed_seasons, smoothed
+from hpctensor.expectation.seasons import calendar_seasons, has_memory, proposed_seasons
+from hpctensor.expectation.smoothing import smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, Verdicts, component_name, explain
 from hpctensor.io.labels import kind_of_labels
 from hpctensor.io.models.labelled_csv import label_series

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctensor.expectation.smoothing import Smoother, proposed_seasons
+from hpctensor.expectation.seasons import proposed_seasons
+from hpctensor.expectation.smoothing import Smoother
 
 _MOST_ORIGINS = 365
 _MOST_NUMBERS = 2**22

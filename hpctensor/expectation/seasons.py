@@ -1,5 +1,7 @@
 """Proposes the lengths of a series' seasons. The smoother then weighs them by how well they predict."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hpctensor.times import DAY, MONTHS, SECONDS, counted_in
@@ -8,6 +10,7 @@ LONGEST_SEASON = 2016
 """In bins: a week of five minutes."""
 
 _LEAST_RISE = 0.15
+_USUAL_DAYS = 24, 48, 96, 144, 288
 
 
 def calendar_seasons(every: str | float | None) -> list[int]:
@@ -38,15 +41,20 @@ def seasons_in(series: np.ndarray) -> list[int]:
     overlap = 1 - np.arange(len(correlation)) / len(series)
     clearest = peaks[np.argmax((correlation * overlap)[peaks])]
     divisors = peaks[(clearest % peaks == 0) & (peaks < clearest)]
-    # A week of hours need not correlate more than a day does, but it stands out from six days and from eight.
-    multiples = np.arange(2 * clearest, longest + 1, clearest)
-    beside = correlation[multiples - clearest] + correlation[np.minimum(multiples + clearest, len(series) - 1)]
-    prominence = (correlation[multiples] - beside / 2) * overlap[multiples] ** 2
     others = [divisors[np.argmax((correlation * overlap)[divisors])]] if len(divisors) else []
-    others += (
-        [multiples[prominence.argmax()]] if (prominence > _LEAST_RISE / 5 + 1 / np.sqrt(len(series))).any() else []
-    )
+    # Beside a strong day, a week hardly shows in the hours. It does in the days' sums.
+    cycles = series[len(series) % clearest :].reshape(-1, clearest, series.shape[1])
+    means = np.nansum(cycles, axis=1) / np.where(np.isnan(cycles).all(axis=1), np.nan, (~np.isnan(cycles)).sum(axis=1))
+    others += [clearest * length for length in seasons_in(means)[:1] if clearest * length <= LONGEST_SEASON]
     return sorted(map(int, [clearest, *others]))
+
+
+def proposed_seasons(series: np.ndarray, calendar: Sequence[int]) -> list[int]:
+    """Those that the series show, and those of the calendar of which they hold a whole cycle."""
+    found = seasons_in(series)
+    # With no calendar, what looks like a day is likely to have a week, which would take two more to show.
+    likely = calendar or [7 * length for length in found if length in _USUAL_DAYS]
+    return sorted({*found, *(length for length in likely if length <= len(series))})
 
 
 def _autocorrelation(series: np.ndarray) -> np.ndarray:

@@ -10,15 +10,15 @@ from itertools import product
 
 import numpy as np
 
-from hpctensor.expectation.seasons import LONGEST_SEASON, seasons_in
+from hpctensor.expectation.seasons import LONGEST_SEASON
 
 HISTORY = 4 * LONGEST_SEASON
 """The most steps that a smoother is started from."""
 
 _LEVEL_RATES, _SEASON_RATES = (0.01, 0.05, 0.15, 0.4, 0.8), (0.1, 0.35)
 _ERRORS_REMEMBERED = 60
-_SHARPNESS = 20
-_CLIP = 4.0
+_SHARPNESS = 12
+_CLIP, _MOST_BEHIND = 4.0, 3.0
 _SMALLEST_SEASON = 0.01
 _TINY = 1e-150
 
@@ -36,7 +36,7 @@ class Smoother:
     season: np.ndarray
     """For each phase, the smoothed values, the smoothed levels that they had, and the latest error."""
     errors: np.ndarray
-    """The smoothed size of the errors, the same with outliers cut back, and the two latest errors."""
+    """The mean square of the errors, their mean size with outliers cut back, and the two latest errors."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
@@ -93,7 +93,9 @@ class Smoother:
         # A season that is in its first cycle has seen the answer, so it is charged with the error of the others.
         judged = np.where(has_begun, judged, (weights * judged).sum(axis=0))
         error = np.where(is_judged, values - np.where(has_begun, each, expected), 0)
-        unit = np.where(self.is_positive, np.sqrt(abs(each) + 0.1 * abs(levels) + _TINY), 1)
+        unit = np.where(self.is_positive, np.sqrt(abs(expected) + 0.1 * abs(levels).mean(axis=0) + _TINY), 1)
+        # What comes where nothing at all was expected would be infinitely far off.
+        unit = np.where(self.is_positive, np.fmax(unit, 0.1 * np.sqrt(abs(values))), 1)
         cut = self._cut_back(error, unit, of_phase[2] * (lengths > 1))
         cleaned = np.where(is_known, values - error + cut, 0)
         moves = is_known & has_begun
@@ -104,16 +106,22 @@ class Smoother:
         of_phase[:2] += rates * (np.stack([cleaned, self.levels()]) - of_phase[:2])
         of_phase[2] = error * moves
         self.season[:, phases] = of_phase
-        rates = is_judged / np.clip(self.seen, 1, _ERRORS_REMEMBERED)
-        self.errors[0] += rates * (np.where(is_judged, abs(values - judged), 0) - self.errors[0])
-        self.errors[1] += np.minimum(2 * rates, 1) * (
-            abs(cut) / np.maximum(unit, 1e-3 * unit.max(axis=0)) - self.errors[1]
-        )
+        self._charge(np.where(is_judged, abs(values - judged), 0) / unit, abs(cut) / unit, is_judged)
         self.errors[2:] = error, self.errors[2].copy()
         expected[self.seen == 0] = np.nan
         self.seen += is_known
         self.steps += 1
         return expected
+
+    def _charge(self, sizes: np.ndarray, cut_sizes: np.ndarray, is_judged: np.ndarray) -> None:
+        """Enters each setting's error. What surprised them all says nothing of which is best, and is cut back."""
+        usual = self.errors[1].min(axis=0)
+        least, limit = sizes.min(axis=0), np.where((self.seen > 3) & (usual > 0), _CLIP * usual, np.inf)
+        charged = np.minimum(least, limit) + np.minimum(sizes - least, _MOST_BEHIND * limit)
+        # A long season shows its worth only in the steps at which a shorter one fails.
+        memory = max(_ERRORS_REMEMBERED, 2 * self.settings[0].max())
+        self.errors[0] += is_judged / np.clip(self.seen, 1, memory) * (charged**2 - self.errors[0])
+        self.errors[1] += is_judged / np.clip(self.seen / 2, 1, _ERRORS_REMEMBERED / 2) * (cut_sizes - self.errors[1])
 
     def _cut_back(self, error: np.ndarray, unit: np.ndarray, last_cycle: np.ndarray) -> np.ndarray:
         """A large error counts in full only if it is the third in a row, or came at this phase the last time too."""
@@ -143,11 +151,6 @@ class Smoother:
         sizes = np.where(is_ready[:, None], self.errors[0] + _TINY, np.inf)
         weights = (sizes.min(axis=0) / sizes) ** _SHARPNESS
         return weights / weights.sum(axis=0)
-
-
-def proposed_seasons(series: np.ndarray, calendar: Sequence[int]) -> list[int]:
-    """Those that the series show, and those of the calendar of which they hold a whole cycle."""
-    return sorted({*seasons_in(series), *(length for length in calendar if length <= len(series))})
 
 
 def smoothed(series: np.ndarray, is_positive: np.ndarray, seasons: Sequence[int]) -> tuple[Smoother, np.ndarray]:

@@ -120,14 +120,13 @@ class Signs:
         """Counts vary at least as Poisson's do, and a mean over few cells as a mean of few squares."""
         sizes = np.nan_to_num(abs(expected))
         least = _NEGLIGIBLE_CHANGE * sizes
-        least[:, : self.rank] = 3 * least[:, : self.rank].max(axis=1, keepdims=True)
+        least[:, : self.rank] = least[:, : self.rank].max(axis=1, keepdims=True)
         # Amounts that are smaller than 1 are no counts, whatever their loss.
         mean = np.where(measures.listed > 0, measures.size / np.fmax(measures.listed, 1), 0)
         event = np.fmin(mean, 1) * [loss.zero_sum == "total" for loss in self.losses]
         event = np.hstack([event[:, [0] * self.rank], event])
-        least[:, self.kinds < 2] = np.maximum(
-            least[:, self.kinds < 2], np.sqrt(event * (sizes[:, self.kinds < 2] + event))
-        )
+        events = sizes[:, self.kinds < 2]
+        least[:, self.kinds < 2] = np.maximum(least[:, self.kinds < 2], np.sqrt(event * (events + event)))
         least[:, self.kinds == 2] = np.sqrt(1 / np.fmax(measures.listed, 1) + 1e-4)
         least[:, self.kinds == 3] = 0.1
         return least

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from hpctensor.cp.ktensor import khatri_rao_rows
-from hpctensor.expectation.seasons import calendar_seasons
-from hpctensor.expectation.smoothing import HISTORY, Smoother, proposed_seasons, smoothed
+from hpctensor.expectation.seasons import calendar_seasons, proposed_seasons
+from hpctensor.expectation.smoothing import HISTORY, Smoother, smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, component_name, explain, exposure_of
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
@@ -146,7 +146,11 @@ class AnomalyDetector:
         """Seasons are looked for ever more rarely, and a new one is learned from the past at once."""
         count, known = len(past), self._smoother.seasons if self._smoother else []
         interval = min(2 ** max(count.bit_length() - 3, 0), _LONGEST_BETWEEN_SEARCHES)
-        if self._smoother is None or count % interval == 0 or count in self._calendar:
+        if (
+            self._smoother is None
+            or count % interval == 0
+            or count in (self._calendar or [7 * length for length in known])
+        ):
             past = past[-HISTORY:]
             seasons = proposed_seasons(past[:, self._signs.kinds < 2], self._calendar)
             if self._smoother is None or not set(seasons) <= set(known):

@@ -74,7 +74,7 @@ def test_a_streams_objective_is_the_dense_one_and_a_fits(penalty, loss, is_coupl
 )
 def test_a_penalty_on_one_mode_ends_near_a_static_fit(loss, keys, method):
     source = configuration(loss, is_coupled=False, days=60)
-    static, free = ht.fit(source, **keys), ht.fit(source)
+    static, free = ht.fit(source, prior=0, **keys), ht.fit(source, prior=0)
     model = ht.stream(source, mode="day", warmup=15, decay=1.0, method=method, **keys)
     effect = np.linalg.norm(reconstruct(static) - reconstruct(free))
     assert effect > 0.15 * np.linalg.norm(reconstruct(free))
