@@ -208,6 +208,6 @@ def _moved_config(config: str, mode: str, tensors: list[str], labels: np.ndarray
     keys = read_yaml(config, "The model's configuration") or {}
     for name, own in keys.get("tensors", {}).items():
         bins = own.get("modes")
-        if name in tensors and isinstance(bins, dict) and isinstance(bins[mode], dict) and "every" in bins[mode]:
+        if name in tensors and isinstance(bins, dict) and isinstance(bins.get(mode), dict) and "every" in bins[mode]:
             bins[mode] |= {"from": labels.item(0), "until": labels.item(-1)}
     return as_yaml(keys) if keys else ""
