@@ -2,10 +2,12 @@
 
 OMP_NUM_THREADS=1 python benchmarks/constraints.py peers BIKES      # needs tensorly and matcouply
 OMP_NUM_THREADS=1 python benchmarks/constraints.py iteration WORKLOADS
+OMP_NUM_THREADS=1 python benchmarks/constraints.py recovery tests
 """
 
 import argparse
 import statistics
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -19,7 +21,7 @@ import hpctensor as ht
 from hpctensor.fitting.feasible import feasible
 from hpctensor.solvers.lbfgs import LBFGS
 
-SEEDS, RANK, MARGINS = range(3), 4, (1e-3, 1e-5)
+SEEDS, RANK, MARGINS = range(2), 4, (1e-3, 1e-5)
 
 
 def timed(run):
@@ -123,10 +125,43 @@ def iteration(folder):
             print(f"| {loss} | {name} | {1e3 * mean:.0f} ms | {passes:.2f} | {mean / means['nonnegative']:.2f} |")
 
 
+def recovery(folder):
+    """On the tests' planted models, with noise of deviation 1: the error of the whole model, over the truth's norm."""
+    sys.path.insert(0, str(folder))
+    from oracles import dense, planted, reconstruct
+    from shaped import SHAPES, planted_case
+
+    def errors(name, seed):
+        rng = np.random.default_rng(seed)
+        hour, zone, kind, item = planted((60, 9, 8, 8), 3, rng, share=0.8)
+        mean = dense(
+            planted_case(name, rng) if name in SHAPES else [hour, hour, kind] if name == "twice" else [hour, zone, kind]
+        )
+        x, tensor = mean + rng.normal(size=mean.shape), "x"
+        if name == "of":
+            fine = {"data": x, "modes": ["hour", "zone", "kind"]}
+            mean, tensor = dense([hour.reshape(-1, 3, 3).sum(axis=1), item]), "y"
+            x = mean + rng.normal(size=mean.shape)
+            days = {"name": "day", "from": 0, "every": 3, "of": "hour"}
+            model = ht.fit({"tensors": {"x": fine, "y": {"data": x, "modes": [days, "item"]}}}, 3)
+        elif name == "twice":
+            model = ht.fit(x, 3, modes=["person", "person", "topic"])
+        else:
+            auto = {"smooth": {"smooth": "auto"}, "cyclic": {"smooth": "auto", "cyclic": True}}
+            model = ht.fit(x, 3, constraints={"mode0": auto.get(name, SHAPES[name][0])})
+        found = reconstruct(ht.fit(x, 3)), reconstruct(model, tensor)
+        return [np.linalg.norm(each - mean) / np.linalg.norm(mean) for each in found]
+
+    print("| constraint | error without | with | draws improved |")
+    for name in (*SHAPES, "twice", "of"):
+        free, held = np.transpose([errors(name, seed) for seed in range(100, 108)])
+        print(f"| {name} | {free.mean():.3f} | {held.mean():.3f} | {(held < free).sum()} of {len(free)} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["peers", "iteration"])
+    parser.add_argument("measure", choices=["peers", "iteration", "recovery"])
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     with threadpool_limits(1, "blas"):
-        {"peers": peers, "iteration": iteration}[args.measure](args.folder)
+        {"peers": peers, "iteration": iteration, "recovery": recovery}[args.measure](args.folder)
