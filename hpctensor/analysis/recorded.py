@@ -170,9 +170,10 @@ def keys_for_new_rows(model: Ktensors, mode: str) -> dict[str, Any]:
 
 def _open_ended(modes: dict[str, Any], free: str | None) -> dict[str, Any]:
     """New days come after the fit's `until`, and so do their hours."""
-    column = modes.get(str(free), {}).get("column")
+    uses = [name for name, mode in modes.items() if mode.get("factor", name) == free]
+    columns = {modes[name].get("column") for name in uses} - {None}
     return {
-        name: _without(mode, "until") if name == free or (column and mode.get("column") == column) else mode
+        name: _without(mode, "until") if name in uses or mode.get("column") in columns else mode
         for name, mode in modes.items()
     }
 

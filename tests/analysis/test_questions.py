@@ -132,7 +132,7 @@ def mail():
         {"src": people[0], "dst": people[1], "sent": [date(2023, 1, d) for d in rng.integers(1, 6, 200)]}
     )
     modes = {role: {"column": column, "factor": "person"} for role, column in (("sender", "src"), ("receiver", "dst"))}
-    modes["day"] = {"column": "sent", "every": "1d", "until": "2023-01-06"}
+    modes["sent"] = {"column": "sent", "every": "1d", "until": "2023-01-06", "factor": "day"}
     return table, ht.fit(table, 2, loss="poisson", modes=modes, diagonal="missing", **QUICK)
 
 
