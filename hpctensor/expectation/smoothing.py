@@ -19,7 +19,7 @@ _LEVEL_RATES, _SEASON_RATES = (0.01, 0.05, 0.15, 0.4, 0.8), (0.1, 0.35)
 _ERRORS_REMEMBERED = 60
 _SHARPNESS = 12
 _CLIP, _MOST_BEHIND = 4.0, 3.0
-_SMALLEST_SEASON = 0.01
+_SMALLEST_SEASON, _MOST_GROWTH = 0.01, 1.1
 _TINY = 1e-150
 
 
@@ -36,7 +36,7 @@ class Smoother:
     season: np.ndarray
     """For each phase, the smoothed values, the smoothed levels that they had, and the latest error."""
     errors: np.ndarray
-    """The mean square of the errors, their mean size with outliers cut back, and the two latest errors."""
+    """The mean square of the errors, their mean size with outliers cut back, the two latest errors, and the recent peak."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
@@ -52,7 +52,7 @@ class Smoother:
             levels.append([mean, is_positive])
             phases.append(np.broadcast_arrays(np.where(np.isnan(cycle), mean, cycle), mean, 0.0))
         level, season = np.stack(levels, axis=1), np.concatenate(phases, axis=1)
-        errors = np.zeros((4, *level.shape[1:]))
+        errors = np.zeros((5, *level.shape[1:]))
         return cls(is_positive, np.array(settings).T, level, season, errors, np.zeros(len(is_positive)))
 
     @property
@@ -107,7 +107,8 @@ class Smoother:
         of_phase[2] = error * moves
         self.season[:, phases] = of_phase
         self._charge(np.where(is_judged, abs(values - judged), 0) / unit, abs(cut) / unit, is_judged)
-        self.errors[2:] = error, self.errors[2].copy()
+        self.errors[2:4] = error, self.errors[2].copy()
+        self.errors[4] = np.fmax(self.errors[4] * (1 - is_known / (20 * self.settings[0].max() + 100)), values)
         expected[self.seen == 0] = np.nan
         self.seen += is_known
         self.steps += 1
@@ -126,7 +127,7 @@ class Smoother:
     def _cut_back(self, error: np.ndarray, unit: np.ndarray, last_cycle: np.ndarray) -> np.ndarray:
         """A large error counts in full only if it is the third in a row, or came at this phase the last time too."""
         sign = np.sign(error)
-        repeated = np.maximum((sign * self.errors[2:]).min(axis=0), sign * last_cycle)
+        repeated = np.maximum((sign * self.errors[2:4]).min(axis=0), sign * last_cycle)
         limit = np.where(self.seen > 3, np.maximum(_CLIP * self.errors[1] * unit, repeated), np.inf)
         return sign * np.minimum(abs(error), limit)
 
@@ -144,7 +145,8 @@ class Smoother:
         return np.where(self.is_positive, ratios, values - levels)
 
     def _joined(self, levels: np.ndarray, seasons: np.ndarray) -> np.ndarray:
-        return np.where(self.is_positive, levels * seasons, levels + seasons)
+        # When a series wakes up, its level and its season both leap, and their product would count that twice.
+        return np.where(self.is_positive, np.minimum(levels * seasons, _MOST_GROWTH * self.errors[4]), levels + seasons)
 
     def _weights(self, among: np.ndarray | bool = True) -> np.ndarray:
         is_ready = among & (self.settings[0] <= max(self.steps, 1))

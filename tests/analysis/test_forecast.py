@@ -97,3 +97,9 @@ def test_bins_that_were_dropped_keep_the_week_in_step():
 def test_bad_questions_are_refused(arguments, complaint):
     with pytest.raises(ht.InputError, match=complaint):
         ht.fit(trips(14), modes=MODES, **QUICK | {"rank": 1}).forecast(*arguments)
+
+
+def test_a_series_that_wakes_up_is_not_forecast_far_above_its_peak():
+    series = np.r_[np.zeros(59), 35, 50, 205, 275, 256, 231, 178, 142, 50, 204, 300][:, None]
+    expected = look_ahead(series, np.array([True]), [7], 7).expected
+    assert 50 < expected.mean() < expected.max() < 350
