@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from oracles import LOSS_TABLE, dense, draw, match_score, planted, reconstruct
-from rigs import Rig
+from rigs import Rig, launch
 
 import hpctensor as ht
 
@@ -111,6 +111,16 @@ def test_the_diagonal_can_be_left_out(tmp_path):
     assert abs(reconstruct(ht.fit(source, 2)) - mean).max() > 0.1 * mean.max()
 
 
+def test_a_tensor_file_remembers_the_factor_that_it_uses_twice(tmp_path):
+    (tmp_path / "log.csv").write_text("src,dst\nann,bob\nbob,cy\nann,cy\ncy,ann\n")
+    modes = "{sender: {column: src, factor: person}, receiver: {column: dst, factor: person}}"
+    (tmp_path / "c.yaml").write_text(f"rank: 1\ntensors:\n  x: {{path: log.csv, modes: {modes}}}\n")
+    assert launch("-m", "hpctensor", "convert", "c.yaml", "x.h5", folder=tmp_path).returncode == 0
+    stored, direct = (ht.fit(tmp_path / name, 1, starts=1) for name in ("x.h5", "c.yaml"))
+    assert stored.modes["x"] == ("person", "person")
+    assert stored.summary["objective"] == pytest.approx(direct.summary["objective"])
+
+
 @pytest.mark.usefixtures("in_any_job")
 def test_a_table_of_messages(comm, folder):
     rows = ["ann,bob,1", "bob,ann,1", "ann,cy,2", "dee,bob,2", "bob,bob,1", "ann,bob,2"]
@@ -118,7 +128,7 @@ def test_a_table_of_messages(comm, folder):
         (folder / "log.csv").write_text("\n".join(["src,dst,topic", *rows]))
     modes = {"sender": {"column": "src", "factor": "person"}, "receiver": {"column": "dst", "factor": "person"}}
     source = {"path": folder / "log.csv", "modes": modes | {"topic": "topic"}, "diagonal": "missing", "loss": "poisson"}
-    ht.fit({"tensors": {"x": source}}, 1).save(folder / "m.h5")
+    ht.fit({"tensors": {"x": source}}, 1, starts=1).save(folder / "m.h5")
     model = ht.load(folder / "m.h5")
     assert model.labels["person"].tolist() == ["ann", "bob", "cy", "dee"]
     assert model.summary["tensors"]["x"]["left_out"] == {"cells on the diagonal": 1}
@@ -170,7 +180,7 @@ def test_groups_come_from_a_table_and_may_be_chained(comm, folder):
         "teams": tensor("team", ["blue", "green", "grey", "red"], [4, 8, 99, 3], of="person", through=through),
         "people": tensor("person", [1, 2, 3, 4, 5], person.tolist()),
     }
-    model = ht.fit({"tensors": tensors}, 1, tolerance=1e-12, ridge=0)
+    model = ht.fit({"tensors": tensors}, 1, tolerance=1e-12, ridge=0, weight=1, starts=1)
     assert model.labels["team"].tolist() == ["blue", "green", "red"]
     assert model.summary["tensors"]["teams"]["left_out"] == {"cells of a team that holds no finer row": 2}
     for name, expected in {"floors": [8, 7], "teams": [4, 8, 3], "people": person}.items():

@@ -48,7 +48,7 @@ def test_a_share_drops_what_is_real_but_small():
     assert kept == [2, 1]
 
 
-@pytest.mark.usefixtures("in_any_job", "guard")
+@pytest.mark.usefixtures("guard")
 def test_back_ends_and_checkpoints_agree(folder):
     _, source = coupled("gaussian", (9,), 3, noise=2)
     keys = {"rank": 4, "private": True, "starts": 1, "weight": 1, "ridge": 0, "max_iterations": 3}
@@ -64,6 +64,18 @@ def test_back_ends_and_checkpoints_agree(folder):
         for name in "xy":
             np.testing.assert_allclose(reconstruct(other, name), reconstruct(expected, name), atol=1e-6)
             np.testing.assert_array_equal(other.weights[name] == 0, expected.weights[name] == 0)
+
+
+@pytest.mark.mpi
+def test_any_number_of_processes_gives_the_same():
+    from mpi4py import MPI
+
+    _, source = coupled("gaussian", (9,), 3, noise=2)
+    keys = {"rank": 4, "private": True, "starts": 1, "weight": 1, "ridge": 0, "max_iterations": 3}
+    together, alone = (ht.fit(source, comm=comm, **keys) for comm in (None, MPI.COMM_SELF))
+    assert not all(weights.all() for weights in alone.weights.values())
+    for name in "xy":
+        np.testing.assert_allclose(together.weights[name], alone.weights[name], rtol=1e-6)
 
 
 def test_one_tensor_is_refused():

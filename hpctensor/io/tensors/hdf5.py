@@ -49,8 +49,6 @@ def _check_header(file: h5py.File, path: Path) -> None:
     check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
     if file.attrs["absent"] not in ("zero", "missing"):
         raise _damaged(path, "`absent` is neither zero nor missing")
-    if len(set(file.attrs["modes"])) != len(file.attrs["modes"]):
-        raise _damaged(path, "`modes` names a mode twice")
 
 
 def _read_axis(stored: h5py.Dataset, span: range, path: Path, comm: Communicator) -> Axis:
