@@ -185,7 +185,7 @@ def _pencil(hessian: np.ndarray, penalty: np.ndarray) -> list[np.ndarray]:
     the penalty's share of the diagonal.
     """
     diagonal = np.maximum(hessian.diagonal(), 1e-300)
-    scale = 1 / np.sqrt(diagonal)
+    scale = (hessian.diagonal() > 0) / np.sqrt(diagonal)
     whitening = (
         np.linalg.inv(np.linalg.cholesky(scale[:, None] * hessian * scale + _DAMPING * np.eye(len(scale)))) * scale
     )

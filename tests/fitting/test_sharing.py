@@ -39,6 +39,16 @@ def test_two_private_and_two_shared_components_are_told_apart(loss, second, nois
     assert summary_text(model.summary).count("only in") == 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_in_single_precision_with_missing_cells():
+    _, source = coupled("gaussian", (12, 10), 5, noise=0.5)
+    for tensor in source["tensors"].values():
+        tensor["data"][np.random.default_rng(0).random(tensor["data"].shape) < 0.4] = np.nan
+    model = ht.fit(source, 4, private=True, dtype="float32", starts=3)
+    assert model.status == "converged"
+    assert sorted(len(each["tensors"]) for each in model.summary["components"]) == [1, 1, 2, 2]
+
+
 def test_a_share_drops_what_is_real_but_small():
     rng = np.random.default_rng(0)
     a, b, c, d, e = (rng.normal(size=(12, 2)) for _ in range(5))
