@@ -36,7 +36,7 @@ class Smoother:
     season: np.ndarray
     """For each phase, the smoothed values, the smoothed levels that they had, and the latest error."""
     errors: np.ndarray
-    """The mean square of the errors, their mean size with outliers cut back, the two latest errors, and the recent peak."""
+    """The errors' mean square, their mean size with outliers cut back, the two latest, and the values' recent peak."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0

@@ -5,6 +5,7 @@ import pytest
 from oracles import dense, reconstruct
 
 import hpctensor as ht
+from hpctensor.streaming import adaptation
 
 QUICK = {"rank": 2, "backend": "numpy", "mode": "mode2", "loss": "poisson"}
 
@@ -36,12 +37,11 @@ def test_a_challenger_takes_over_where_updates_alone_stay_wrong(change, keys):
     assert abs(changes[0]["since"] - (30 if change == "regime" else 10)) <= 3
 
 
-def test_an_audit_replaces_a_warmup_that_stopped_in_the_wrong_place():
-    truth, rng = rates("none", slices=180)
-    wrong = [np.ones((18, 2)), np.ones((14, 2)), np.ones((10, 2))]
-    stream = {"init": wrong, "starts": 1, "max_iterations": 40}
-    model = ht.stream(rng.poisson(truth), **QUICK | stream)
-    assert error(model, truth) < 0.08
+def test_an_audit_finds_what_raises_no_alarm(monkeypatch):
+    monkeypatch.setattr(adaptation, "_SLACK", 1e3)
+    truth, rng = rates("regime", slices=180)
+    model = ht.stream(rng.poisson(truth), **QUICK)
+    assert model.summary["stream"]["adapted"] == [{"since": 110, "at": 173}] and error(model, truth) < 0.1
 
 
 @pytest.mark.parametrize("loss", ["poisson", "gaussian"])
