@@ -82,11 +82,11 @@ def recommend(
 
 
 def _clearly_beats(higher: np.ndarray, lower: np.ndarray, extra_components: int, crumb: float) -> bool:
-    """By more than chance; and each extra component gains more than a crumb, or halves the loss."""
+    """By more than chance; and each extra component gains more than a crumb, or a third of the loss."""
     gains = lower - higher
     # Both were scored on the same cells, so only the error of the difference matters.
     error = gains.std(ddof=1) * len(gains) ** 0.5
     # A large gain that lies in a few cells has a large error too, so less is asked of it.
     if gains.sum() <= (1 if gains.sum() > _LARGE_GAIN * lower.sum() else 2) * error + _ROUNDING_LOSS:
         return False
-    return not gains.sum() <= crumb * extra_components or higher.sum() < lower.sum() * 0.5**extra_components
+    return not gains.sum() <= crumb * extra_components or higher.sum() < lower.sum() * (2 / 3) ** extra_components

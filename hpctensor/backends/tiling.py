@@ -10,20 +10,53 @@ from types import ModuleType
 import numpy as np
 
 from hpctensor.backends.base import Arrangement, Backend
+from hpctensor.backends.hashing import cell_keys
 from hpctensor.tensor import CHUNK_ENTRIES, Array, Entries
 
 _SHORTEST_USEFUL_FIBER = 2.0
+_FEWEST_TO_COUNT_FIBERS, _ENTRIES_TO_COUNT = 2**19, 2**15
+# What a row that is not in the cache and the end of a run cost, beside the update of a row that is. Rank 16 is assumed.
+_MISS, _RUN, _ROWS_IN_CACHE = 1.5, 3.0, 2048
+_CLEARLY_LESS = 0.9
 _WAYS = 64
 MOST_TILES_IN_HAND = 4
 ENTRIES_WORTH_A_THREAD = 2**14
 
 
-def arrange(row_counts: Sequence[np.ndarray]) -> Arrangement:
-    """The sort order that keeps the most rows in registers, judged from the entries in each row."""
+def arrange(row_counts: Sequence[np.ndarray], chunks: Sequence[Entries] = ()) -> Arrangement:
+    """The sort order that keeps the most rows in registers and in the cache.
+
+    The entries in each row give a guess, which holds for independent modes. A large block's `chunks` may refute it.
+    """
     longest, others, fibers = estimate_fibers(row_counts)
-    if row_counts[0].sum() >= _SHORTEST_USEFUL_FIBER * fibers:
-        return Arrangement(outer=others, inner=(longest,))
-    return Arrangement(outer=(longest,), inner=others)
+    along_longest, by_longest = Arrangement(others, inner=(longest,)), Arrangement((longest,), inner=others)
+    guess = along_longest if row_counts[0].sum() >= _SHORTEST_USEFUL_FIBER * fibers else by_longest
+    if sum(map(len, chunks)) < _FEWEST_TO_COUNT_FIBERS:
+        return guess
+    lengths = [effective_length(counts) for counts in row_counts]
+    of_row = [1 + _MISS * max(1 - _ROWS_IN_CACHE / length, 0) for length in lengths]
+    slices = {lead: _some_slices(chunks, lead, row_counts[lead]) for lead in (longest, others[0])}
+
+    def cost(order: Arrangement) -> float:
+        """For each entry, in updates of a row that is in the cache. The first outer mode's rows come in order."""
+        sample = slices[order.outer[0]].coords
+        runs, cells = (len(np.unique(cell_keys([sample[n] for n in modes]))) for modes in (order.outer, order.modes))
+        of_run = _RUN + sum(of_row[n] for n in order.outer[1:])
+        return sum(of_row[n] for n in order.inner) + of_run * runs / max(cells, 1)
+
+    along_others = [Arrangement(tuple(m for m in (longest, *others) if m != n), inner=(n,)) for n in others]
+    costs = {order: cost(order) for order in (along_longest, by_longest, *along_others)}
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] < _CLEARLY_LESS * costs[guess] else guess
+
+
+def _some_slices(chunks: Sequence[Entries], mode: int, counts: np.ndarray) -> Entries:
+    """All the entries of evenly spaced rows, from the emptiest to the fullest."""
+    rows = np.argsort(counts, kind="stable")[np.count_nonzero(counts == 0) :]
+    step = min(max(int(counts.sum()) // _ENTRIES_TO_COUNT, 1), len(rows))
+    is_taken = np.zeros(len(counts), bool)
+    is_taken[rows[step // 2 :: step]] = True
+    return Entries.join([chunk[np.flatnonzero(is_taken.take(chunk.coords[mode]))] for chunk in chunks])
 
 
 def estimate_fibers(row_counts: Sequence[np.ndarray]) -> tuple[int, tuple[int, ...], float]:

@@ -70,7 +70,7 @@ def fit_dataset(
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
     with threadpool_limits(1, "blas"):
         found = record and record["findings"].get(_VALIDATED)
-        if not found and (needs := needs_of(config, dataset, comm)):
+        if not found and (needs := needs_of(config, dataset, comm)) and not (found := needs.presumed):
             observer(Progress("holding out cells"))
             objective, scorer = validation_data(config, needs, dataset, backend, comm)
             objective = replace(objective, work=work)
@@ -101,8 +101,8 @@ def fit_dataset(
 
     phases = {
         "reading": seconds_reading,
-        **({"validating": validated - began} if found else {}),
-        "distributing": ready - (validated if found else began),
+        **({"validating": validated - began} if held_out else {}),
+        "distributing": ready - (validated if held_out else began),
         "computing": solving - communicating,
         "communicating": communicating,
     }

@@ -102,10 +102,10 @@ def build_objective(
     packed = []
     for tensor, block, loss in zip(placement.tensors, blocks, losses, strict=True):
         factors = [ownership[mode] for mode in tensor.modes]
-        keep_cells = placement.visit_zeros or (
-            config.init in ("auto", "mixed") and _may_start_spectrally(tensor, block, loss, comm)
-        )
-        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, backend, comm))
+        is_mixed = config.init in ("auto", "mixed")
+        keep_cells = placement.visit_zeros or (is_mixed and _may_start_spectrally(tensor, block, loss, comm))
+        may_thin = is_mixed and config.starts != 1 and tensor.absent == "zero"
+        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, may_thin, backend, comm))
         _check_data(packed[-1], dataset, loss)
     groups = {mode: rows for mode, _, rows in placement.groups}
     layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors], groups)

@@ -7,7 +7,7 @@ A checkpoint knows the stages by their names, so those must stay as they are.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,28 +15,22 @@ import numpy as np
 
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
-from hpctensor.cp.constraints import L1, Constraint, Ridge
-from hpctensor.cp.priors import PseudoEvents
-from hpctensor.cp.structure import Structure
+from hpctensor.cp.constraints import L1
 from hpctensor.fitting.driver import Descent, Driver, Limits
 from hpctensor.fitting.feasible import feasible
-from hpctensor.fitting.problem import given_weights
+from hpctensor.fitting.resizing import most_useful, widened, without_most_redundant
+from hpctensor.fitting.stand_ins import stand_in_for, thinned
 from hpctensor.fitting.starts import (
     balanced,
     lifted,
     marginal_factors,
-    most_useful,
     random_factors,
     scaled_to_data,
     signed_factors,
     spectral_start,
     spectral_tensor,
-    widened,
-    without_most_redundant,
 )
-from hpctensor.objective.losses import Poisson
 from hpctensor.objective.objective import Objective
-from hpctensor.objective.term import Term
 from hpctensor.solvers import SOLVERS, SolverConfig, resolve
 from hpctensor.solvers.als import can_sweep, sweep
 from hpctensor.solvers.base import Solver
@@ -46,9 +40,10 @@ from hpctensor.tensor import Array
 EXTRA_RANK = 0.5
 
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
-_DAMPING = 0.05
-# Mending goes on while it gains this share of the objective's height above its floor.
-_PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 1e-4
+# Of what the winner on few entries gains there, so much has to hold on all of them.
+_KEPT_GAIN = 0.7
+# Mending goes on while it gains this share of what is explained, or of what is not.
+_PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 2e-3
 _SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
 
 Start = Callable[[Objective, int, int, int], Array]
@@ -74,27 +69,15 @@ def solve(
     settings = resolve(config.solver, objective, config.rank)
     search = _Search(config, objective, settings, driver, given, most_starts, prefix)
     limits = Limits(settings.max_iterations, settings.tolerance)
-    weights = given_weights(config, objective.layout.structure)
-    stage, stand_in = "starting from a Poisson fit", None
-    if config.init != "random" and not given:
-        stand_in = _poisson_stand_in(objective, weights)
-        if stand_in is None and config.init != "marginals":
-            stage, stand_in = "starting from a damped fit", _damped_stand_in(objective, config.rank)
-        if (plain := _without_priors(stand_in or objective)) is not None:
-            stage, stand_in = "starting from a Poisson fit", plain
-    if stand_in is None:
+    if given or config.init == "random" or not (found := stand_in_for(config, objective)):
         return Solution(search.race("solving", limits), search.starts, search.tuned())
+    stage, stand_in = found
     scouting = SolverConfig.model_validate(
         {"method": "lbfgs", "memory": settings.model_dump()["memory"] or DEFAULT_MEMORY}
     )
     scout = _Search(config, stand_in, scouting, driver, None, most_starts, prefix)
     fitted = scout.race(stage, Limits(limits.most_iterations, _LAST_LAP.tolerance))
-
-    def begin() -> Array:
-        x = lifted(objective, fitted.take(), search.key)
-        return x if any(factor.positive for factor in objective.layout.factors) else balanced(objective, x)
-
-    return Solution(search.descend("solving", begin, limits), scout.starts, search.tuned())
+    return Solution(search.descend("solving", partial(search.taken_over, fitted), limits), scout.starts, search.tuned())
 
 
 def go_on(
@@ -163,6 +146,35 @@ class _Search:
     def race(self, name: str, limits: Limits) -> Descent:
         if self.starts == 1:
             return self.descend(name, partial(self._begin, 0), limits)
+        winner = self._winner_on_few_entries(limits) or self._winner(limits)
+        layout = self._objective.layout
+        is_free = layout.structure.takes_any_rank and not any(factor.is_fixed for factor in layout.factors)
+        if self._is_mixed and is_free and not self._is_sampled:
+            winner = self._mend(winner, limits)
+        return self.descend(name, winner.take, limits, winner)
+
+    def taken_over(self, run: Descent) -> Array:
+        """A start from where a descent on a stand-in has ended."""
+        x = lifted(self._objective, run.take(), self.key)
+        return x if any(factor.positive for factor in self._objective.layout.factors) else balanced(self._objective, x)
+
+    def _winner_on_few_entries(self, limits: Limits) -> Descent | None:
+        """None where there is no such draw, or where its winner has fitted the draw's own noise."""
+        if self._given or self._is_sampled or not (few := thinned(self._objective)):
+            return None
+        scout = _Search(
+            self._config, few, self._settings, self._driver, None, self.starts, self._prefix + "few entries: "
+        )
+        best = scout._winner(limits)
+        best = scout.descend("winner", best.take, _within(limits, _LAST_LAP, best), best)
+        run = self.descend("winner, on all entries", partial(self.taken_over, best), _within(limits, _SHORT_LAP))
+        if self._objective.of_baseline - run.value < _KEPT_GAIN * (few.of_baseline - best.value):
+            run.x = None
+            return None
+        self.starts = scout.starts
+        return run
+
+    def _winner(self, limits: Limits) -> Descent:
         field: dict[int, Descent] = {}
         can_widen = self._objective.layout.structure.takes_any_rank
         agree = self._is_mixed and self._config.starts == "auto"
@@ -185,10 +197,7 @@ class _Search:
                 field[start] = self.descend(stage, so_far.take, _within(limits, lap, so_far), so_far)
             field = self._leaders(field, (len(field) + 1) // 2)
         [winner] = field.values()
-        is_free = can_widen and not any(factor.is_fixed for factor in self._objective.layout.factors)
-        if self._is_mixed and is_free and not self._is_sampled:
-            winner = self._mend(winner, limits)
-        return self.descend(name, winner.take, limits, winner)
+        return winner
 
     def descend(self, name: str, begin: Callable[[], Array], limits: Limits, earlier: Descent | None = None) -> Descent:
         def solver_at(x: Array) -> Solver:
@@ -242,10 +251,11 @@ class _Search:
             wider = partial(widened, objective, best.x, _PROBES, derive_key(self._config.seed, attempt, 1))
             wide = self.descend(f"mend {attempt}, at rank {rank + 1}", wider, _within(limits, _SHORT_LAP))
             mended = self.descend(f"mend {attempt}", partial(self._merge, wide), _within(limits, _LAP))
-            has_gained = best.value - mended.value > _GAIN_OF_A_MEND * (best.value - objective.floor)
-            best, loser = (mended, best) if has_gained else (best, mended)
+            scale = min(best.value - objective.floor, abs(objective.of_baseline - best.value))
+            gain = best.value - mended.value
+            best, loser = (mended, best) if gain > _LAP.tolerance * scale else (best, mended)
             loser.x = None
-            if not has_gained:
+            if not gain > _GAIN_OF_A_MEND * scale:
                 break
         return best
 
@@ -285,56 +295,6 @@ class _Search:
             # A model of logarithms has no Poisson fit to start from, and a lone start often loses a component.
             return 2 if self._is_mixed and self._is_of_logarithms else 1
         return 8 if sum(term.data.stats.listed for term in self._objective.terms) <= 10**6 else 3
-
-
-def _poisson_stand_in(objective: Objective, weights: Sequence[float | None]) -> Objective | None:
-    """Poisson finds the same patterns as the other losses of nonnegative models, sooner and with no pass over zeros."""
-    terms = list(objective.terms)
-    replaced = [
-        t
-        for t, term in enumerate(terms)
-        if term.loss.nonnegative and not term.loss.zero_sum and term.data.stats.mass == term.data.stats.sum
-    ]
-    if not replaced or any(term.path == "fixed sample" and t not in replaced for t, term in enumerate(terms)):
-        return None
-    for t in replaced:
-        data = terms[t].data
-        terms[t] = Term.measured(data, Poisson(), weights[t], "closed form" if data.stats.zeros else "listed cells")
-    return replace(objective, terms=terms)
-
-
-def _without_priors(objective: Objective) -> Objective | None:
-    """Made-up events are alike in all components, so under them components take far longer to part."""
-    given = [factor.given for factor in objective.layout.factors]
-    plain = [tuple(each for each in own if not isinstance(each, PseudoEvents)) for own in given]
-    return None if list(map(len, plain)) == list(map(len, given)) else _under(objective, plain)
-
-
-def _damped_stand_in(objective: Objective, rank: int) -> Objective | None:
-    """Where few cells are observed, starts get caught with a component that grows in the others.
-
-    A ridge on one mode alone is one on each component's whole norm. It rules that out, and spares weak components.
-    """
-    if (t := spectral_tensor(objective, rank)) is None:
-        return None
-    structure, term = objective.layout.structure, objective.terms[t]
-    if not (own := [n for n in structure.modes[t] if structure.is_private(n)]):
-        return None
-    damping = Ridge(_DAMPING * term.weight * term.data.stats.observed / term.data.stats.cells)
-    constraints = [
-        [each for each in factor.given if not each.degree or n not in structure.modes[t]]
-        for n, factor in enumerate(structure.factors)
-    ]
-    constraints[own[-1]].append(damping)
-    return _under(objective, constraints)
-
-
-def _under(objective: Objective, constraints: Sequence[Sequence[Constraint]]) -> Objective:
-    """The objective with these constraints and penalties on its factors, in place of their own."""
-    structure = objective.layout.structure
-    factors = {f.name: replace(f, given=tuple(own)) for f, own in zip(structure.factors, constraints, strict=True)}
-    other = Structure({name: structure.modes_of(name) for name in structure.tensors}, factors)
-    return replace(objective, layout=objective.layout.with_constraints_of(other))
 
 
 def _within(limits: Limits, lap: Limits, earlier: Descent | None = None) -> Limits:

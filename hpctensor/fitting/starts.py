@@ -10,8 +10,6 @@ import numpy as np
 
 from hpctensor.backends.hashing import derive_key, uniform
 from hpctensor.config.values import Matrices
-from hpctensor.cp.constraints import column_sums
-from hpctensor.cp.factors import Factors
 from hpctensor.cp.ktensor import IMPORTED, Components, Ktensors
 from hpctensor.cp.penalties import pooled_costs
 from hpctensor.cp.structure import Structure
@@ -26,14 +24,10 @@ from hpctensor.tensor import Array, Dataset, Entries, mode_of
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
 _LEAST_MASS = 1e-3
-_CANCELLING = -0.7
 # How far the other components together move a model from its baseline, at the start.
 _SMALL = 0.3
 _LARGE_OFFSET, _OFFSET_UNDER_A_PRIOR = 5, 1
 _LEVEL_OF_SHORT_MODES = 2
-_POWER_STEPS = 4
-# Of the smallest component: a probe too small to change the residual, and the size at which a new one starts.
-_PROBE, _SEED = 1e-4, 0.3
 # Of a random start: what is added to another fit's square roots, and what rows get that a given model lacks.
 _LIFT, _NEW_ROWS = 0.01, 0.1
 
@@ -200,82 +194,6 @@ def spectral_start(objective: Objective, t: int, rank: int, key: int) -> Array:
     for n, rows in zip(layout.modes[t], objective.backend.to_device(*comm.alltoall(parcels)[0]), strict=True):
         factors[layout.rows[n]] = rows
     return balanced(objective, factors)
-
-
-def widened(objective: Objective, x: Array, probes: int, key: int) -> Array:
-    """The unknowns with one more component, along which the loss falls fastest: a rank-one model of the residual.
-
-    It is the best of some runs of the power method, side by side, on the gradient in components too small to count.
-    The first run starts from constants, and the others at random.
-    """
-    layout, backend, rank = objective.layout, objective.backend, x.shape[1]
-    factors = backend.zeros((len(x), rank + probes))
-    factors[:, :rank] = balanced(objective, layout.to_factors(x).copy())
-    norms = np.sqrt(layout.moments(factors).squared_norms()[:, :rank])
-    smallest = np.maximum(norms.min(axis=1), 0.1 * np.median(norms, axis=1))[:, None]
-    order = max(map(len, layout.modes))
-    columns = signed_factors(objective, probes, key)
-    columns[:, 0] = columns[:, 0] != 0
-
-    def place(size: float) -> None:
-        squares = layout.add_up([column_sums(np.square(columns[rows], dtype=float)) for rows in layout.rows])
-        scales = smallest * size ** (1 / order) / np.sqrt(np.maximum(squares, 1e-60)).reshape(-1, probes)
-        for rows, scale in zip(layout.rows, *backend.to_device(scales), strict=True):
-            factors[rows, rank:] = columns[rows] * scale
-
-    for step in range(order + _POWER_STEPS):
-        place(_PROBE)
-        descent = -objective.loss_gradient(Factors(layout, factors), range(len(layout.factors)))[:, rank:]
-        objective.work.passes += 1
-        # All modes at once would swing between two signs, so in the first steps they take turns.
-        for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
-            if step >= order or n % order == step:
-                gains = (
-                    np.maximum(descent[rows], 0) + _PROBE * abs(descent[rows]) if factor.nonnegative else descent[rows]
-                )
-                columns[rows] = gains
-    best = int(np.argmax(layout.add_up([column_sums(descent * factors[:, rank:])])))
-    place(_SEED)
-    kept = factors.take(backend.xp.asarray([*range(rank), rank + best]), axis=1)
-    return lifted(objective, layout.to_unknowns(kept), key)
-
-
-def most_useful(objective: Objective, x: Array, rank: int) -> Array:
-    """Drops, one by one, the component that the others come closest to making up."""
-    moments = objective.layout.moments(x)
-    grams = [moments.product(t)[0] for t in range(len(objective.terms))]
-    overlap = np.sum([gram / max(gram.trace(), 1e-300) for gram in grams], axis=0)
-    inverse = np.linalg.inv(overlap + np.diag(1e-6 * overlap.diagonal() + 1e-30))
-    kept = list(range(x.shape[1]))
-    while len(kept) > rank:
-        dropped = kept.pop(int(np.argmax(inverse.diagonal()[kept])))
-        # What is left is the inverse of the overlaps of the components that remain.
-        inverse -= np.outer(inverse[dropped], inverse[dropped] / inverse[dropped, dropped])
-    # Two copies of one component tie, and processors may round the tie differently.
-    return x.take(objective.backend.xp.asarray(objective.comm.broadcast(kept)), axis=1)
-
-
-def without_most_redundant(objective: Objective, x: Array) -> Array:
-    """Drops the component that costs least once the others have taken it over, in whichever one mode suits that best.
-
-    Unlike `most_useful`, it sees that two components which differ in one mode alone are as good as one.
-    One of two that cancel goes before all others: such a pair spends two components on one pattern and some noise.
-    """
-    layout = objective.layout
-    moments = layout.moments(x)
-    costs = np.zeros((len(layout.factors), x.shape[1]))
-    for t, modes in enumerate(layout.modes):
-        for n in range(len(layout.factors)):
-            gram = moments.product(t, without=n)[0]
-            left = 1 / np.linalg.inv(gram + np.diag(1e-6 * gram.diagonal() + 1e-30)).diagonal()
-            costs[n] += (
-                left * (moments.of(n, t).diagonal() if n in modes else 1) / max(moments.product(t)[0].trace(), 1e-300)
-            )
-    overlap = sum(moments.product(t)[0] for t in range(len(layout.modes)))
-    sizes = np.sqrt(np.diagonal(overlap)) + 1e-150
-    cancels = (overlap / np.outer(sizes, sizes)).min(axis=0) < _CANCELLING
-    dropped = objective.comm.broadcast(int(np.lexsort([costs.min(axis=0), ~cancels])[0]))
-    return x.take(objective.backend.xp.asarray(np.delete(np.arange(x.shape[1]), dropped)), axis=1)
 
 
 def lifted(objective: Objective, x: Array, key: int) -> Array:

@@ -30,6 +30,8 @@ from hpctensor.tensor import Dataset, SparseTensor
 
 # Counts are sparse below so many events for each unknown.
 _EVENTS_PER_UNKNOWN = 100
+# With so many entries, and events for each unknown, any small prior does as well as the best.
+_MANY_ENTRIES, _AMPLE_EVENTS = 2**21, 10
 _STARTS, _FIRST_ITERATIONS = 4, 100
 _TRIAL = Limits(40, 1e-5)
 _MOST_ROUNDS, _MOST_STEPS, _STEP = 4, 6, 3.0
@@ -59,6 +61,8 @@ class Needs:
     """Whether there is a weight or a loss's parameter to find."""
     smooth: tuple[str, ...] = ()
     """The modes that have `smooth: auto`."""
+    presumed: dict[str, Any] | None = None
+    """What `Validation.settle` would give, where the data are so many that it need not be run."""
 
     def __bool__(self) -> bool:
         return bool(self.ridge or self.prior or self.other or self.smooth)
@@ -105,6 +109,13 @@ def needs_of(config: Config, dataset: Dataset, comm: Communicator) -> Needs:
     other = any(keys.loss.is_open or (keys.weight == "auto" and len(tensors) > 1) for keys in config.tensors.values())
     ridge, prior = ({name: modes for name, modes in each.items() if modes} for each in (ridge, prior))
     smooth = tuple(factor.name for factor in structure.factors if any(map(_is_open, factor.constraints)))
+    is_ample = listed[0] >= _MANY_ENTRIES and mass[0] >= _AMPLE_EVENTS * config.rank * sum(map(len, tensors[0].spans))
+    if len(tensors) == 1 and is_ample and prior and not (other or smooth or is_incomplete):
+        [keys], [modes] = config.tensors.values(), prior.values()
+        weights = [1.0 if keys.weight == "auto" else keys.weight]
+        found = {key: dict[str, float]() for key in ("ridge", "shrink", "held_out")}
+        found["prior"] = dict.fromkeys(modes, _FIRST_PRIOR)
+        return Needs(prior=prior, presumed={**found, "weights": weights, "parameters": [{}]})
     return Needs(ridge, prior, frozenset(is_incomplete), other, smooth)
 
 

@@ -70,6 +70,11 @@ class Objective:
         """The objective of a perfect fit. Progress is relative to the height above it."""
         return self.weighted([term.scales.floor for term in self.terms])
 
+    @property
+    def of_baseline(self) -> float:
+        """The losses of the constant models that fits are measured against."""
+        return self.floor + self.weighted([term.scales.spread for term in self.terms])
+
     def weighted(self, losses: Sequence[float] | np.ndarray) -> float:
         products = [float(term.weight * loss) for term, loss in zip(self.terms, losses, strict=True)]
         return math.fsum(products) if math.isfinite(sum(products)) else math.nan

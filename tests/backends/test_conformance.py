@@ -231,3 +231,15 @@ def test_chosen_rows_are_added_to_chosen_rows(backend_name, dtype, count, width)
     for position, pick in zip(positions, picks, strict=True):
         expected[position] += rows[pick]
     np.testing.assert_array_equal(backend.to_host(target), expected)
+
+
+def test_the_sort_order_follows_fibers_that_the_marginals_hide():
+    """Each of many products is offered in a few weeks, and then in most stores. Only stores make long runs in cache."""
+    rng = np.random.default_rng(0)
+    product, week = rng.integers(50_000, size=15_000), rng.integers(50, size=15_000)
+    offer, store = np.nonzero(rng.random((15_000, 60)) < 0.7)
+    entries = Entries((product[offer], store, week[offer]), np.ones(len(offer)))
+    counts = [np.bincount(index) for index in entries.coords]
+    assert arrange(counts).inner == (0,) and arrange(counts, [entries]).inner == (1,)
+    shuffled = Entries(tuple(map(rng.permutation, entries.coords)), entries.values)
+    assert arrange(counts, [shuffled]).inner != (1,)
