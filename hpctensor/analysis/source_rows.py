@@ -1,5 +1,6 @@
 """Finds the rows of a table that went into some cells of a model's tensor."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,7 @@ class SourceRows:
     cells: np.ndarray
     """The cell of each row, by its number."""
     origins: pl.DataFrame
-    """The `file` and the `line` of each row."""
+    """The `file` and the `line` of each row. A file below the working folder is named from there."""
     table: pl.DataFrame
     counts: np.ndarray
     """How many rows each cell has in all."""
@@ -54,7 +55,8 @@ def source_rows(
     table = pl.DataFrame([column.gather(own["row"]).alias(title) for title, column in reader.table.columns.items()])
     origins, table = (pl.concat(parts) for parts in zip(*comm.allgather((own, table)), strict=True))
     first = _first_of_each(origins, most)
-    return SourceRows(origins["cell"][first].to_numpy(), origins[first].select("file", "line"), table[first], counts)
+    places = origins[first].select(pl.col("file").str.strip_prefix(os.path.join(os.getcwd(), "")), "line")
+    return SourceRows(origins["cell"][first].to_numpy(), places, table[first], counts)
 
 
 def _hits(

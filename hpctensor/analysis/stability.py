@@ -28,7 +28,7 @@ from hpctensor.parallel.communicator import Communicator, threads_per_process
 _MOST_REFITS = 1000
 _FEWEST_VALUES = 20
 # Ranks that are too high creep on for ever, and would take most of the time.
-_SEARCH = {"starts": 2, "max_iterations": 200, "tolerance": 1e-5}
+_SEARCH = {"max_iterations": 200, "tolerance": 1e-5}
 _EMPTY, _FEWEST_EVENTS = 1e-8, 5
 # It keeps the cosines' matrices regular where two components are the same.
 _JITTER = 1e-6
