@@ -120,6 +120,8 @@ class Score:
     of_baseline: list[float]
     """The deviance of the constant that a fit is measured against, which for least squares is zero."""
     of_mean: list[float]
+    errors: list[float]
+    """The standard error of what the model gains on the mean."""
     cells: list[float]
     parameters: list[dict[str, float]]
     """Estimates of each loss's open parameters."""
@@ -150,7 +152,7 @@ class Scorer:
     def score(self, objective: Objective, run: Descent) -> Score:
         factors = Factors(objective.layout, objective.layout.to_factors(run.x))
         of_zeros = self._fitted_zeros(objective, factors, run)
-        score = Score([], [], [], [], [])
+        score = Score([], [], [], [], [], [])
         for t, (term, each, m) in enumerate(zip(objective.terms, self._held, self._values(factors), strict=True)):
             x, stats = each.cells.values.astype(float), term.data.stats
             if term.loss.nonnegative:
@@ -163,6 +165,9 @@ class Scorer:
             for level, deviances in zip(levels, (score.of_baseline, score.of_mean), strict=True):
                 rest = zeros and zeros * _losses(term, np.zeros(1), level)[0] - zero_floor
                 deviances.append(float(self._comm.sum([(_losses(term, x, level) - floor).sum()])[0] + rest) or 1.0)
+            of_mean = self._comm.sum(np.bincount(self._batches[t], _losses(term, x, levels[1]) - floor, BATCHES))
+            with np.errstate(all="ignore"):
+                score.errors.append(float(np.nan_to_num((of_mean - batches).std(ddof=1))) * math.sqrt(BATCHES))
             score.cells.append(each.count + zeros)
             score.parameters.append(self.parameters(term, t, term.loss.mean(m)))
         return self._comm.broadcast(score)

@@ -137,7 +137,7 @@ class _Search:
         self._solver = SOLVERS[settings.method]
         self._prefix, self._is_mixed = prefix, config.init in ("auto", "mixed")
         self._is_positive = any(term.loss.nonnegative for term in objective.terms)
-        self._is_of_logarithms = any(term.scales.baseline and not term.loss.nonnegative for term in objective.terms)
+        self._is_of_logarithms = any(term.is_of_logarithms for term in objective.terms)
         self._is_sampled = self._solver.is_stochastic or any(term.path == "fixed sample" for term in objective.terms)
         starts = config.starts if config.starts != "auto" else 1 if given else self._starts_worth_making()
         self.starts = min(starts, most_starts or starts)
@@ -149,7 +149,7 @@ class _Search:
         winner = self._winner_on_few_entries(limits) or self._winner(limits)
         layout = self._objective.layout
         is_free = layout.structure.takes_any_rank and not any(factor.is_fixed for factor in layout.factors)
-        if self._is_mixed and is_free and not self._is_sampled:
+        if self._is_mixed and is_free and (self._is_of_logarithms or not self._is_sampled):
             winner = self._mend(winner, limits)
         return self.descend(name, winner.take, limits, winner)
 

@@ -50,9 +50,19 @@ def widened(objective: Objective, x: Array, probes: int, key: int) -> Array:
                 )
                 columns[rows] = gains
     best = int(np.argmax(layout.add_up([column_sums(descent * factors[:, rank:])])))
-    place(_SEED)
-    kept = factors.take(backend.xp.asarray([*range(rank), rank + best]), axis=1)
-    return lifted(objective, layout.to_unknowns(kept), key)
+
+    def with_best(size: float) -> Array:
+        place(size)
+        return layout.to_unknowns(factors.take(backend.xp.asarray([*range(rank), rank + best]), axis=1))
+
+    def value(size: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.nan_to_num(objective.evaluate(with_best(size), with_gradient=False).value, nan=np.inf))
+
+    # In a model of logarithms, a component that lies in a few cells could overflow.
+    is_risky = any(term.is_of_logarithms for term in objective.terms)
+    size = min((_SEED / 10**k for k in range(4)), key=value) if is_risky else _SEED
+    return lifted(objective, with_best(size), key)
 
 
 def most_useful(objective: Objective, x: Array, rank: int) -> Array:

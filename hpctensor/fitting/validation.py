@@ -186,7 +186,7 @@ class Validation:
         for step in range(_MOST_STEPS + 1):
             scores.append(score)
             for name, search in searches.items():
-                search.tell(score.deviances[self._names.index(name)])
+                search.tell(self._feared_loss(score, name))
             if step == _MOST_STEPS or self._driver.hurried or all(search.is_done for search in searches.values()):
                 break
             score = self._try(replace(trial, strengths={name: search.ask() for name, search in searches.items()}))
@@ -204,6 +204,12 @@ class Validation:
     def components(self) -> Components:
         """Those of the last trial."""
         return components_of(self._objective, self._run.x)
+
+    def _feared_loss(self, score: Score, name: str) -> float:
+        """A small coupled table has so few held-out cells that noise may pass for a gain, so it gets one error less."""
+        t = self._names.index(name)
+        is_in_doubt = len(self._names) > 1 and name in self._needs.ridge
+        return score.deviances[t] + (min(score.errors[t], score.deviances[t]) if is_in_doubt else 0)
 
     def _first_trial(self) -> Trial:
         terms = self._first.terms

@@ -71,6 +71,10 @@ class Term:
         return not self.loss.nonnegative and not self.scales.baseline
 
     @property
+    def is_of_logarithms(self) -> bool:
+        return bool(self.scales.baseline) and not self.loss.nonnegative
+
+    @property
     def zero_sum(self) -> str | None:
         return self.loss.zero_sum if self.path == "closed form" else None
 
