@@ -1,8 +1,8 @@
 """Finds the rows of a table that went into some cells of a model's tensor."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -55,7 +55,7 @@ def source_rows(
     table = pl.DataFrame([column.gather(own["row"]).alias(title) for title, column in reader.table.columns.items()])
     origins, table = (pl.concat(parts) for parts in zip(*comm.allgather((own, table)), strict=True))
     first = _first_of_each(origins, most)
-    places = origins[first].select(pl.col("file").str.strip_prefix(os.path.join(os.getcwd(), "")), "line")
+    places = origins[first].select(pl.col("file").str.strip_prefix(f"{Path.cwd()}/"), "line")
     return SourceRows(origins["cell"][first].to_numpy(), places, table[first], counts)
 
 

@@ -87,14 +87,16 @@ class TableReader:
 
     def origins(self, rows: np.ndarray) -> pl.DataFrame:
         """Where some of this process's rows stand: the file's `number` and name, and the `line` or row in it."""
-        batches = [batch for batch in self._batches if len(batch.numbers)]
-        starts = np.cumsum([0, *(len(batch.numbers) for batch in batches)])
-        found = np.searchsorted(starts, rows, side="right") - 1
-        origins = [
-            (batches[b].file, batches[b].place.rpartition(", ")[0], int(batches[b].numbers[row]))
-            for b, row in zip(found.tolist(), (rows - starts[found]).tolist(), strict=True)
-        ]
-        return pl.DataFrame(origins, {"number": pl.Int64, "file": pl.String, "line": pl.Int64}, orient="row")
+        order = np.argsort(rows, kind="stable")
+        starts = np.cumsum([0, *(len(batch.numbers) for batch in self._batches)])
+        parts = [pl.DataFrame(schema={"number": pl.Int64, "file": pl.String, "line": pl.Int64})]
+        pieces = np.split(rows[order], np.searchsorted(rows[order], starts[1:]))
+        for batch, start, own in zip(self._batches, starts, pieces, strict=False):
+            numbers, places = batch.numbers, own - start
+            lines = numbers.start + places if isinstance(numbers, range) else np.take(numbers, places)
+            file = {"number": pl.lit(batch.file, pl.Int64), "file": pl.lit(batch.place.rpartition(", ")[0])}
+            parts.append(pl.DataFrame({"line": lines.astype(np.int64)}).with_columns(**file).select(parts[0].columns))
+        return pl.concat(parts)[np.argsort(order)]
 
     def _text_file(self, path: Path) -> TextFile:
         return TextFile(path, self._source.encoding or "utf-8", self._key)
