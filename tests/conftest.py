@@ -2,11 +2,12 @@ import os
 from pathlib import Path
 
 import device_guard
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 from hpctensor.backends.choice import gpu_obstacle
-from hpctensor.parallel.communicator import world
+from hpctensor.parallel.communicator import Communicator, world
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
@@ -44,6 +45,22 @@ def shared():
 @pytest.fixture(scope="session")
 def comm():
     return world()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def reductions_agree(comm):
+    """MPI would add integers to floats in silence, as when a process with no entries sums nothing."""
+    reduce = Communicator._reduce
+
+    def checked(self, array, operation):
+        if self.size > 1:
+            kinds = self._mpi.allgather((np.asarray(array).dtype.str, np.shape(array), operation))
+            assert len(set(kinds)) == 1, kinds
+        return reduce(self, array, operation)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Communicator, "_reduce", checked if comm.size > 1 else reduce)
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from rigs import launch
 @pytest.mark.parametrize("processes", [2, 3, 4])
 def test_the_mpi_tests_pass(processes):
     arguments = "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider"
+    arguments += "-o", "faulthandler_timeout=90", "-o", "faulthandler_exit_on_timeout=true"
     done = launch(*arguments, processes=processes, folder=Path(__file__).parents[1], seconds=400)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     passed = [int(count) for count in re.findall(r"(\d+) passed", done.stdout)]

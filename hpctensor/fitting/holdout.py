@@ -159,13 +159,13 @@ class Scorer:
                 m = np.maximum(m, _LEAST_MODEL * np.minimum(x, stats.typical_model))
             floor, zeros = _losses(term, x), each.stand_in * stats.zeros
             zero_floor = zeros and zeros * _losses(term, np.zeros(1))[0]
-            batches = self._comm.sum(np.bincount(self._batches[t], _losses(term, x, m) - floor, BATCHES))
+            batches = self._by_batch(t, _losses(term, x, m) - floor)
             score.batches.append((batches + (each.stand_in * of_zeros[t] - zero_floor) / BATCHES).tolist())
             levels = term.scales.baseline, term.scales.baseline or stats.sum / stats.observed
             for level, deviances in zip(levels, (score.of_baseline, score.of_mean), strict=True):
                 rest = zeros and zeros * _losses(term, np.zeros(1), level)[0] - zero_floor
                 deviances.append(float(self._comm.sum([(_losses(term, x, level) - floor).sum()])[0] + rest) or 1.0)
-            of_mean = self._comm.sum(np.bincount(self._batches[t], _losses(term, x, levels[1]) - floor, BATCHES))
+            of_mean = self._by_batch(t, _losses(term, x, levels[1]) - floor)
             with np.errstate(all="ignore"):
                 score.errors.append(float(np.nan_to_num((of_mean - batches).std(ddof=1))) * math.sqrt(BATCHES))
             score.cells.append(each.count + zeros)
@@ -189,6 +189,10 @@ class Scorer:
         return loss.estimate(
             x, np.maximum(means, 1e-300) if loss.nonnegative else means, np.where(x == 0, per_zero, 1.0)
         )
+
+    def _by_batch(self, t: int, losses: np.ndarray) -> np.ndarray:
+        # Of no cells, bincount gives integers.
+        return self._comm.sum(np.bincount(self._batches[t], losses, BATCHES).astype(float))
 
     def _values(self, factors: Factors) -> Iterator[np.ndarray]:
         layout = factors.layout

@@ -127,7 +127,7 @@ def _survey(tensor: SparseTensor) -> list[float]:
     """This process's known values, those that are NaN, and the sum of the first."""
     unknown = sum(int(np.isnan(chunk.values).sum()) for chunk in tensor.chunks)
     total = sum(float((np.nansum if unknown else np.sum)(chunk.values, dtype=float)) for chunk in tensor.chunks)
-    return [sum(map(len, tensor.chunks)) - unknown, unknown, total]
+    return [sum(map(len, tensor.chunks)) - unknown, unknown, float(total)]
 
 
 def validation_data(

@@ -44,7 +44,7 @@ class Thinner:
         wanted = max(FEWEST_ENTRIES, rows * (_ENTRIES_PER_POSITIVE_ROW if loss.nonnegative else _ENTRIES_PER_ROW))
         if wanted > _LARGEST_SHARE * entries:
             return None
-        mass = comm.sum([sum(_mass(chunk.values) for chunk in chunks)])[0]
+        mass = comm.sum([sum((_mass(chunk.values) for chunk in chunks), 0.0)])[0]
         # Rounded, so that the order of the sum does not matter.
         return Thinner(float(f"{mass / wanted:.2g}"), factors, backend) if 0 < mass < np.inf else None
 

@@ -51,7 +51,7 @@ def test_every_layout_and_type_compiles(compile_errors, order, outer, rank):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss_compiles(compile_errors, name):
-    loss = LOSSES[name]()
+    loss = LOSSES[name]().settled()
     for integrand in (loss.whole, loss.excess, loss.weighted_zero):
         formulas = spell(integrand.value), spell(integrand.slope)
         assert (

@@ -52,13 +52,14 @@ def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss):
 @pytest.mark.mpi
 @pytest.mark.parametrize(("method", "expected"), [("lbfgs", 6), ("gauss_newton", 6)])
 def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
-    def calls(count):
+    def calls(count, ridge):
         data = [clustered((20, 30, 30), 2000, t) if comm.is_root else None for t in range(count)]
         tensors = {f"x{t}": {"data": x, "modes": ["time", f"a{t}", f"b{t}"]} for t, x in enumerate(data)}
         counts = []
         ht.fit(
             {"tensors": tensors},
             2,
+            ridge=ridge,
             method=method,
             starts=1,
             max_iterations=9,
@@ -70,7 +71,8 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
     made, timed = [], Communicator._timed
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Communicator, "_timed", lambda self: made.append(1) or timed(self))
-        assert calls(1) == calls(7) == expected
+        assert calls(1, 0) == calls(7, 0) == expected
+        assert calls(1, 0.1) == calls(7, "auto") == expected + 1
 
 
 def test_blocks_of_correlated_short_modes_are_evened_out():
