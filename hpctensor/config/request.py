@@ -90,7 +90,7 @@ def messages_for_python(source: Any, keys: Collection[str], argument: str = "sou
         text = text.replace(", with --mode.", ", with mode=.")
         if keys:
             places = r"(?:[^:\n]+: )?(?:tensors\.[^.:]+\.|solver\.|stream\.)?"
-            text = re.sub(rf"^{places}((?:{'|'.join(map(re.escape, keys))})(?:\.[^:]+)?: )", r"\1", text)
+            text = re.sub(rf"^{places}((?:{'|'.join(map(re.escape, keys))})(?:\.[^:\s]+)?: )", r"\1", text)
         is_path = isinstance(source, str | os.PathLike)
         if not (is_configuration(source) if is_path else isinstance(source, Mapping) and not is_dataset(source)):
             text = re.sub(r"\btensors\.[^.\s]+\.data\b", argument, text.removeprefix("Configuration: "))

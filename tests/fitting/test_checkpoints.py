@@ -57,7 +57,7 @@ def test_every_solver_resumes_as_if_it_had_never_stopped(folder, fast_backend, s
 def test_resuming_on_changing_process_counts_back_ends_and_exchanges(comm, folder):
     from mpi4py import MPI
 
-    settings = {"loss": "poisson", "starts": 1, "max_iterations": 25, "tolerance": 0}
+    settings = {"loss": "poisson", "prior": 0, "starts": 1, "max_iterations": 25, "tolerance": 0}
 
     def fit(stops):
         members = MPI.COMM_WORLD.Split(comm.index <= stops % comm.size)

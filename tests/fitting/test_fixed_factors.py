@@ -245,7 +245,7 @@ def test_a_checkpoint_tells_one_users_penalty_from_another(tmp_path):
     keys = {"output": tmp_path / "m.h5", "time_limit": "0s"}
     with pytest.raises(ht.Interrupted):
         fit(case()[0], constraints={"mode0": Squares(1.0)}, **keys)
-    with pytest.raises(ht.InputError, match=r"constraints.mode0 was .* and is now"):
+    with pytest.raises(ht.InputError, match="other settings"):
         fit(case()[0], constraints={"mode0": Squares(2.0)}, **keys)
 
 
