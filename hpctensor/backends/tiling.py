@@ -17,6 +17,8 @@ _SHORTEST_USEFUL_FIBER = 2.0
 _FEWEST_TO_COUNT_FIBERS, _ENTRIES_TO_COUNT = 2**19, 2**15
 # What a row that is not in the cache and the end of a run cost, beside the update of a row that is. Rank 16 is assumed.
 _MISS, _RUN, _ROWS_IN_CACHE = 1.5, 3.0, 2048
+# Each thread has its own copy of the gradient in all modes but the first. This is what a row of that costs.
+_COPY = 20.0
 _CLEARLY_LESS = 0.9
 _WAYS = 64
 MOST_TILES_IN_HAND = 4
@@ -42,7 +44,8 @@ def arrange(row_counts: Sequence[np.ndarray], chunks: Sequence[Entries] = ()) ->
         sample = slices[order.outer[0]].coords
         runs, cells = (len(np.unique(cell_keys([sample[n] for n in modes]))) for modes in (order.outer, order.modes))
         of_run = _RUN + sum(of_row[n] for n in order.outer[1:])
-        return sum(of_row[n] for n in order.inner) + of_run * runs / max(cells, 1)
+        copies = _COPY * sum(len(row_counts[n]) for n in order.modes[1:]) / row_counts[0].sum()
+        return sum(of_row[n] for n in order.inner) + of_run * runs / max(cells, 1) + copies
 
     along_others = [Arrangement(tuple(m for m in (longest, *others) if m != n), inner=(n,)) for n in others]
     costs = {order: cost(order) for order in (along_longest, by_longest, *along_others)}

@@ -17,10 +17,10 @@ def match_score(one: Components, other: Components) -> float:
     return float(likeness[linear_sum_assignment(likeness, maximize=True)].mean())
 
 
-def flaws(fit: Components, modes: dict[str, tuple[str, ...]]) -> dict[str, list]:
+def flaws(fit: Components, modes: dict[str, tuple[str, ...]], least_share: float = 0.0) -> dict[str, list]:
     """The signs of a rank that is too high for these tensors, with components numbered from 1. Collective."""
     cosines = {mode: table for mode, table in _cosines(fit, fit).items() if any(mode in own for own in modes.values())}
-    is_empty = np.mean([fit.tensor_shares[name] for name in modes], axis=0) < _EMPTY
+    is_empty = np.mean([fit.tensor_shares[name] for name in modes], axis=0) < max(_EMPTY, least_share)
     overlaps = [
         np.outer(fit.weights[name], fit.weights[name]) * np.prod([cosines[mode] for mode in own], axis=0)
         for name, own in modes.items()

@@ -15,6 +15,7 @@ _KEPT_GAIN, _LEAST_GAIN = 0.5, 0.1
 _FEWEST_CELLS_PER_UNKNOWN = 2
 # A gap has so many bins, would have held so many nonzeros, and is so many times as long as the usual one.
 _SHORTEST_GAP, _LEAST_LOST, _LONGER_THAN_USUAL = 3, 20, 3
+_FEWEST_EVENTS = 5
 _MOST_LISTED = 5
 
 
@@ -30,8 +31,12 @@ def warnings_of(
     found = []
     for t, (term, loss) in enumerate(zip(objective.terms, losses, strict=True)):
         name = term.data.name
+        # A prior keeps a surplus component just above zero.
+        factors = [objective.layout.factors[n] for n in objective.layout.modes[t]]
+        has_prior = term.loss.counts_events and any(factor.is_about_mean for factor in factors)
+        least_share = _FEWEST_EVENTS / term.data.stats.mass if has_prior else 0.0
         doubts = [
-            *_flawed_components(components, name, dataset.modes[name]),
+            *_flawed_components(components, name, dataset.modes[name], least_share),
             *_overfitting(objective, t, len(components.shares), loss, held_out.get(name)),
             *(_gaps(objective, t, time, dataset.labels[time]) if time and time in dataset.modes[name] else ()),
         ]
@@ -39,8 +44,10 @@ def warnings_of(
     return found
 
 
-def _flawed_components(components: Components, name: str, modes: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    found = flaws(components, {name: modes})
+def _flawed_components(
+    components: Components, name: str, modes: tuple[str, ...], least_share: float
+) -> Iterator[tuple[str, str]]:
+    found = flaws(components, {name: modes}, least_share)
     advice = {
         "degenerate": "largely cancel each other, so neither means anything alone. Lower the rank, or add a ridge.",
         "duplicated": "are one component, cut in two. Lower the rank.",

@@ -1,7 +1,7 @@
 """Draws a tensor of far fewer entries that equals a large one on average, for starts to race on.
 
-A cell is kept with a chance in proportion to its size, and its value is divided by that chance (Achlioptas, Karnin
-and Liberty, 2013). Its coordinates decide, so the draw is the same on any number of processes.
+A cell is kept with a chance in proportion to its size, and its value is divided by that chance.
+Its coordinates decide, so the draw is the same on any number of processes.
 """
 
 from collections.abc import Sequence

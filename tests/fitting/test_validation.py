@@ -263,6 +263,8 @@ def test_flawed_components_are_warned_of():
     x = dense(signed(rng, (8, 7, 6), 1))
     assert "duplicated" in kinds(ht.fit(x, 2, ridge={"mode0": 0.1}))
     assert "empty" in kinds(ht.fit(x, 2, l1=1))
+    counts = np.round(100 * dense([rng.gamma(0.3, 1, (rows, 1)) for rows in (20, 15, 10)]))
+    assert "empty" in kinds(ht.fit(counts, 2, loss="poisson", prior=20))
 
 
 def test_overfitting_is_warned_of():
