@@ -29,7 +29,7 @@ FOLLOWED = "followed"
 """The part of the state that holds the files that were taken, and the open slices."""
 
 
-class Checkpointer:
+class StreamCheckpointer:
     """Saves the tracker and the source when a checkpoint is due or the run has to stop. All processes call it."""
 
     def __init__(self, tracker: Tracker, state: dict[str, Any], supervision: Supervision) -> None:

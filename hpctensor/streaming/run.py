@@ -16,7 +16,7 @@ from hpctensor.fitting.resources import choose_backend, claimed_files, discard_c
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.streaming.checkpoint import FOLLOWED, Checkpointer, load_state
+from hpctensor.streaming.checkpoint import FOLLOWED, StreamCheckpointer, load_state
 from hpctensor.streaming.log import normalised
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
@@ -67,7 +67,7 @@ def run_stream(
             listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
             state = load_state(config.checkpoint_path, record, comm)
             tracker.thaw(state["tracker"])
-        checkpointer = Checkpointer(tracker, state, Supervision(config, stops, comm))
+        checkpointer = StreamCheckpointer(tracker, state, Supervision(config, stops, comm))
         with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
             if is_replay:
                 model = _replay(tracker, checkpointer, listener)
@@ -80,7 +80,7 @@ def run_stream(
     return model
 
 
-def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) -> Ktensors:
+def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> Ktensors:
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)
@@ -105,7 +105,7 @@ def _replay(tracker: Tracker, checkpointer: Checkpointer, listener: Listener) ->
 class Follower:
     """Feeds the tracker from files as they arrive, and keeps the result current. Every process makes each call."""
 
-    def __init__(self, tracker: Tracker, checkpointer: Checkpointer, listener: Listener) -> None:
+    def __init__(self, tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> None:
         self._tracker = tracker
         self._checkpointer = checkpointer
         self._listener = listener
