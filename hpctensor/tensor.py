@@ -15,6 +15,8 @@ Absent: TypeAlias = Literal["zero", "missing"]
 MAX_ORDER = 16
 MAX_ROWS = 2**31 - 1
 CHUNK_ENTRIES = 2**20
+FEWEST_DENSE_CELLS = 2**18
+"""A smaller array is as quick by its coordinates."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,39 @@ class Entries:
             tuple(index.astype(index_type(int(index.max()) + 1 if len(self) else 0)) for index in self.coords),
             single if exact else self.values.astype(np.float64),
         )
+
+
+class StoredEntries(Entries):
+    """Consecutive cells of a contiguous array, which are given coordinates only when those are asked for."""
+
+    def __init__(self, array: np.ndarray, start: int, with_zeros: bool) -> None:
+        self._array, self._start = array, start
+        self._order: Literal["C", "F"] = "C" if array.flags.c_contiguous else "F"
+        self._cells = array.reshape(-1, order=self._order)[start : start + CHUNK_ENTRIES]
+        self._count = len(self._cells) if with_zeros else int(np.count_nonzero(self._cells != 0))
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._cells[self._kept()]
+
+    @property
+    def coords(self) -> tuple[np.ndarray, ...]:
+        shape, places = self._array.shape, np.arange(self._start, self._start + len(self._cells))[self._kept()]
+        coords = np.unravel_index(places, shape, self._order)
+        return tuple(index.astype(index_type(rows)) for index, rows in zip(coords, shape, strict=True))
+
+    def _kept(self) -> np.ndarray | slice:
+        return slice(None) if self._count == len(self._cells) else self._cells != 0
+
+    @staticmethod
+    def array_of(chunks: Sequence[Entries]) -> np.ndarray | None:
+        """The array, if these are all its cells and no others."""
+        stored = [chunk for chunk in chunks if isinstance(chunk, StoredEntries)]
+        is_whole = stored and len(stored) == len(chunks) and sum(len(c._cells) for c in stored) == stored[0]._array.size
+        return stored[0]._array if is_whole else None
 
 
 def module_of(array: Array) -> Any:

@@ -18,6 +18,7 @@ from hpctensor.cp.structure import WEIGHTS_PREFIX, Factor, Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.refusals import check_constraints, check_nesting, check_rows
 from hpctensor.fitting.spectral import MOST_ENTRIES
+from hpctensor.objective.arrays import as_array, pack_array
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
 from hpctensor.objective.losses import Loss
@@ -26,6 +27,7 @@ from hpctensor.objective.sums import Summation
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import Block, Placement, distribute
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.ownership import Ownership
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 
@@ -33,6 +35,8 @@ from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 _ZEROS_ALWAYS_SUMMED = 2_000_000
 _ZEROS_SUMMED_PER_NONZERO = 10
 _MOST_ZEROS_SUMMED = 10**13
+
+_Packed = tuple[list[PackedTensor], dict[str, Ownership]]
 
 
 def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positive: Collection[str] = ()) -> Structure:
@@ -97,21 +101,38 @@ def build_objective(
         partial(_probed, {mode: len(own) for mode, own in dataset.labels.items()}, config.rank)
     )
     placement = placement_of(config, structure, dataset)
-    blocks, ownership = distribute(placement, comm)
     losses = [config.tensors[tensor.name].loss for tensor in placement.tensors]
-    packed = []
-    for tensor, block, loss in zip(placement.tensors, blocks, losses, strict=True):
-        factors = [ownership[mode] for mode in tensor.modes]
-        is_mixed = config.init in ("auto", "mixed")
-        keep_cells = placement.visit_zeros or (is_mixed and _may_start_spectrally(tensor, block, loss, comm))
-        may_thin = is_mixed and config.starts != 1 and tensor.absent == "zero"
-        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, may_thin, backend, comm))
-        _check_data(packed[-1], dataset, loss)
+    packed, ownership = _dense(config, placement, backend, comm) or _sparse(config, placement, backend, comm)
+    for tensor, loss in zip(packed, losses, strict=True):
+        _check_data(tensor, dataset, loss)
     groups = {mode: rows for mode, _, rows in placement.groups}
     layout = Layout(structure, ownership, backend, comm, [tensor.spans for tensor in placement.tensors], groups)
     paths = _paths([tensor.stats for tensor in packed], losses, config.solver.model_dump()["zeros"])
     terms = map(Term.measured, packed, losses, given_weights(config, structure), paths)
     return Objective(layout, list(terms)).resampled(None, config.seed, draw=0)
+
+
+def _sparse(config: Config, placement: Placement, backend: Backend, comm: Communicator) -> _Packed:
+    blocks, ownership = distribute(placement, comm)
+    is_mixed, packed = config.init in ("auto", "mixed"), []
+    for tensor, block in zip(placement.tensors, blocks, strict=True):
+        factors, loss = [ownership[mode] for mode in tensor.modes], config.tensors[tensor.name].loss
+        keep_cells = placement.visit_zeros or (is_mixed and _may_start_spectrally(tensor, block, loss, comm))
+        may_thin = is_mixed and config.starts != 1 and tensor.absent == "zero"
+        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, may_thin, backend, comm))
+    return packed, ownership
+
+
+def _dense(config: Config, placement: Placement, backend: Backend, comm: Communicator) -> _Packed | None:
+    """For a lone tensor that is mostly full, unless the solver samples it."""
+    tensor, *others = placement.tensors
+    solver = SOLVERS.get(config.solver.method)
+    if others or (solver and solver.is_stochastic) or len(set(tensor.modes)) < len(tensor.modes):
+        return None
+    if (array := as_array(tensor, config.tensors[tensor.name].loss, backend, comm)) is None:
+        return None
+    ownership = {mode: Ownership.of_all(rows) for mode, rows in placement.lengths.items()}
+    return [pack_array(tensor.name, array, tensor.absent, backend, comm)], ownership
 
 
 def reconfigured(objective: Objective, config: Config) -> Objective:

@@ -29,6 +29,7 @@ from hpctensor.tensor import (
     Entries,
     SparseTensor,
     Standardization,
+    StoredEntries,
     index_type,
     mode_of,
     module_of,
@@ -232,6 +233,9 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
     reading.chunks.reverse()
     while reading.chunks:
         chunk = reading.chunks.pop()
+        if isinstance(chunk, StoredEntries) and all(move is None for move in moves):
+            chunks.append(chunk)
+            continue
         if reading.absent == "zero" and FILE_MODE not in reading.axes and not chunk.values.all():
             chunk = chunk[chunk.values != 0]
         xp = module_of(chunk.values)

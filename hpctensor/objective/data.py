@@ -99,6 +99,8 @@ class PackedTensor:
     """The first cell that the loss does not admit, by global row ids."""
     thinned: "PackedTensor | None" = None
     """A large tensor's stand-in of few entries, in which its missing cells are zeros."""
+    array: np.ndarray | None = None
+    """The dense array that the tiles are views of, if they are."""
 
 
 def pack_tensor(

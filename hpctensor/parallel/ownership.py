@@ -30,6 +30,11 @@ class Ownership:
     """The rows that this process's kernels index. Those owned elsewhere are scratch copies."""
     owner_of_local: np.ndarray
 
+    @staticmethod
+    def of_all(length: int) -> "Ownership":
+        """For a process that works alone."""
+        return Ownership(length, "allreduce", np.arange(length), np.arange(length), np.zeros(length, np.int64))
+
 
 def assign_rows(
     kept: np.ndarray, needed: np.ndarray, route: Route | None, comm: Communicator, owner: int | None = None

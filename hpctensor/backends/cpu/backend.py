@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, CellDistribution, Integrand, T, slices
-from hpctensor.backends.cpu.dense import WIDEST, CompiledProducts, write_add_rows
+from hpctensor.backends.boxes import Box, add_through_khatri_rao, khatri_rao
+from hpctensor.backends.cpu.dense import WIDEST, CompiledProducts, write_add_rows, write_slopes
 from hpctensor.backends.cpu.machine import Machine, address, host
 from hpctensor.backends.cpu.sparse import CpuVariant, Runs, write_draw_cells, write_draw_positions, write_mttkrp
 from hpctensor.backends.dense import Products
@@ -83,6 +84,8 @@ class CpuBackend(HostArrays):
     ) -> Array:
         if not tiles:
             return 0.0
+        if isinstance(tiles[0], Box):
+            return self._add_boxes(tiles, factors, gradients, integrand, scale)
         # The inner product is a sum over components, so it can take a few of them at a time.
         slabs = self._slabs(factors[0].shape[1]) if integrand is INNER_PRODUCT else [slice(None)]
         return sum(
@@ -137,6 +140,49 @@ class CpuBackend(HostArrays):
             if addends := list({id(copy): copy for copy in copies if copy is not gradient}.values()):
                 self._add_into(gradient, addends)
         return sum(totals)
+
+    def _add_boxes(
+        self, boxes: Sequence[Box], factors: Sequence[Array], gradients: Sequence, integrand: Integrand, scale: float
+    ) -> float:
+        """Threads share the matrix's longer side, and add to copies of the other."""
+        first = boxes[0]
+        sides = first.arrangement.outer, first.arrangement.inner
+        parts = [[np.asarray(factors[n], float) for n in modes] for modes in sides]
+        left, right = map(khatri_rao, parts)
+        is_linear, is_tall = integrand is INNER_PRODUCT, len(left) >= len(right)
+        wants_left, wants_right = (any(gradient is not None for gradient in map(gradients.__getitem__, modes)) for modes in sides)
+        # The inner product follows from either gradient.
+        wants_left |= is_linear and not wants_right
+        formulas = spell(integrand.value) if integrand.value else None, spell(integrand.slope)
+        lanes = self._machine.vector_bytes // 8
+        kernel = self._machine.kernel(write_slopes, TYPE_NAMES[first.cells.dtype], first.counted, *formulas, lanes)
+        shared, threads = np.zeros_like(left if is_tall else right), min(self.threads, len(boxes))
+
+        def work(thread: int) -> tuple[float, np.ndarray]:
+            own, total, room = np.zeros_like(right if is_tall else left), 0.0, np.zeros(first.cells.size)
+            of_left, of_right = (shared, own) if is_tall else (own, shared)
+            for box in boxes:
+                if (box.rows if is_tall else box.columns).start * threads // len(shared) != thread:
+                    continue
+                slopes = cells = box.cells
+                if not (is_linear and box.counted == "all"):
+                    slopes = room[: cells.size].reshape(cells.shape)
+                    if not is_linear:
+                        np.dot(left[box.rows], right[box.columns].T, out=slopes)
+                    total += kernel(*cells.shape, cells.strides[0] // cells.itemsize, address(cells), address(slopes))
+                if wants_left:
+                    of_left[box.rows] += slopes @ right[box.columns]
+                if wants_right:
+                    of_right[box.columns] += slopes.T @ left[box.rows]
+            return total, own
+
+        totals, copies = zip(*self._on_threads(work, threads), strict=True)
+        sums = (shared, sum(copies)) if is_tall else (sum(copies), shared)
+        for of_product, own, modes in zip(sums, parts, sides, strict=True):
+            add_through_khatri_rao(scale, of_product, own, [gradients[n] for n in modes])
+        if is_linear:
+            return scale * float(np.vdot(sums[0], left) if wants_left else np.vdot(sums[1], right))
+        return scale * sum(totals)
 
     def _add_into(self, gradient: np.ndarray, addends: list[np.ndarray]) -> None:
         def of_piece(part: slice) -> None:

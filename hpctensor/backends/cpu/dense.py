@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from hpctensor.backends.cpu.code import Function, Variable
+from hpctensor.backends.boxes import Counted
+from hpctensor.backends.cpu.code import DOUBLE, Function, Variable, evaluate
 from hpctensor.backends.cpu.machine import Machine, address
 from hpctensor.backends.dense import Products
 
@@ -51,6 +52,22 @@ def write_add_rows(dtype: str, lanes: int) -> Function:
         for at, step in code.vector_loops(code["width"], lanes):
             target[position + at] = target.load(position + at, step) + rows.load(pick + at, step)
     return code.finish()
+
+
+def write_slopes(data_type: str, counted: Counted, value: str | None, slope: str, lanes: int) -> Function:
+    """Replaces the model's values in a box by the integrand's slopes, and returns the sum of its values."""
+    sizes = dict.fromkeys(("height", "width", "stride"), "int64")
+    code = Function(sizes | {"data": f"{data_type}[]", "model": "float64[]"})
+    sums = [Variable(code.constant(0.0).spread(step)) for step in (lanes, 1)]
+    with code.loop(0, code["height"]) as row:
+        for total, (at, step) in zip(sums, code.vector_loops(code["width"], lanes), strict=True):
+            x = code["data"].load(row * code["stride"] + at, step).to(DOUBLE)
+            m = code["model"].load(place := row * code["width"] + at, step)
+            counts = {"unknown": x != x, "nonzero": x.emit("fcmp_ordered", "!=", x, x.like(0))}.get(counted, x == x)
+            x = x.like(1) if counted == "unknown" else x
+            code["model"][place] = counts.choose(evaluate(slope, x, m), 0)
+            total.value += counts.choose(evaluate(value or "0.0", x, m), 0)
+    return code.finish(sums[0].value.total() + sums[1].value.total())
 
 
 def _plain(array: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.reading import NUMBER_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, Absent, Array, Entries, Share, module_of, on_host
+from hpctensor.tensor import CHUNK_ENTRIES, FEWEST_DENSE_CELLS, Absent, Array, Entries, Share, StoredEntries, module_of, on_host
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,15 @@ class IndexedTensor:
     absent: Absent = "zero"
     base: int = 0
     """The number by which the format calls the first row. The entries count from 0 all the same."""
+    array: Array | None = None
+    """The same cells, where they are a dense array in memory."""
 
 
 def read_array(key: str, source: Source, comm: Communicator, keep_on_device: bool = False) -> Reading:
     """A CuPy array is checked on its GPU. Every process makes the call."""
     reading = read_indexed(given_array(key, source, comm), f"{key}.data", key, source, comm)
     if not keep_on_device:
-        reading.chunks = [chunk.on_host() for chunk in reading.chunks]
+        reading.chunks = [chunk if isinstance(chunk, StoredEntries) else chunk.on_host() for chunk in reading.chunks]
     return reading
 
 
@@ -72,7 +74,7 @@ def _unpack(data: Any, subject: str) -> IndexedTensor:
         raise InputError(f"{subject} is a fitted model, not a tensor. Pass the data that it was fitted to.")
     is_pyttb = hasattr(data, "double") and hasattr(data, "data") and hasattr(data, "ndims")
     array = _numbers(data.data if is_pyttb else data, subject)
-    return IndexedTensor(array.shape, dense_chunks(array))
+    return IndexedTensor(array.shape, dense_chunks(array), array=array)
 
 
 def _listed(coords: Any, values: Any, given_shape: Any, subject: str, absent: Absent = "zero") -> IndexedTensor:
@@ -118,8 +120,19 @@ def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Sourc
     """Checks the shape and the entries, and labels the rows. Every process makes the call."""
     modes = checked_modes(tensor.shape, subject, key, source, comm)
     absent = source.absent or tensor.absent
-    chunks = checked_chunks(tensor, modes, absent, subject, comm)
+    chunks = _in_place(tensor.array, absent, comm) or checked_chunks(tensor, modes, absent, subject, comm)
     return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), chunks, absent)
+
+
+def _in_place(array: Array | None, absent: Absent, comm: Communicator) -> list[Entries]:
+    """A large array of floats that passes the checks, and is mostly full, is not copied on one process."""
+    if comm.size > 1 or type(array) is not np.ndarray or array.size < FEWEST_DENSE_CELLS:
+        return []
+    if array.dtype not in (np.float32, np.float64) or not array.flags.forc:
+        return []
+    chunks = [StoredEntries(array, start, absent == "missing") for start in range(0, array.size, CHUNK_ENTRIES)]
+    is_suited = all(map(len, chunks)) and 2 * sum(map(len, chunks)) >= array.size
+    return [*chunks] if is_suited and not any(np.isinf(chunk.values).any() for chunk in chunks) else []
 
 
 def checked_chunks(
