@@ -148,10 +148,11 @@ def run_starts(coords: Sequence[Array]) -> Array:
     return np.flatnonzero(differs)
 
 
-def effective_length(counts: np.ndarray) -> float:
-    """The number of equally busy rows that has the same entropy."""
-    shares = counts[counts > 0] / max(counts.sum(), 1)
-    return float(np.exp(-shares @ np.log(shares)))
+def effective_length(counts: np.ndarray, rows: np.ndarray | None = None) -> float:
+    """The number of equally busy rows that has the same entropy. Each count is that of so many `rows`, or of one."""
+    masses = counts if rows is None else counts * rows
+    total, is_busy = max(masses.sum(), 1), counts > 0
+    return float(np.exp(-(masses[is_busy] / total) @ np.log(counts[is_busy] / total)))
 
 
 def _cut(counts: np.ndarray, backend: Backend) -> np.ndarray:

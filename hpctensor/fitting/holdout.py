@@ -19,10 +19,10 @@ from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
 from hpctensor.objective.term import Term
-from hpctensor.parallel.blocks import count_rows
+from hpctensor.parallel.blocks import total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.directory import Directory
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.parallel.ownership import Ownership
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 HELD_SHARE = 0.1
@@ -61,7 +61,7 @@ def split(dataset: Dataset, losses: Sequence[Loss], seed: int, comm: Communicato
 
 def hold_out(tensor: SparseTensor, shape: Sequence[int], loss: Loss, key: int, comm: Communicator) -> HeldOut:
     """Makes the cells missing in `tensor`. They do not depend on the number of processes. Collective."""
-    rows = [np.flatnonzero(comm.sum(counts)) for counts in count_rows(tensor.chunks, shape)]
+    rows = [counts.nonzero() for counts in total_counts(touched_rows(tensor.chunks, shape), shape, comm)]
     listed, cells = int(comm.sum([sum(map(len, tensor.chunks))])[0]), math.prod(map(len, rows))
     is_sampled = tensor.absent == "zero" and cells > max(_CELLS_ALWAYS_SEARCHED, _CELLS_SEARCHED_PER_ENTRY * listed)
     chosen = [Entries((np.zeros(0, np.uint16),) * len(shape), np.zeros(0, np.float32))]
@@ -96,19 +96,22 @@ def _is_held(coords: Sequence[np.ndarray], key: int) -> np.ndarray:
     return lottery(coords, key) < HELD_SHARE
 
 
-def zeros_of(rows: list[np.ndarray], draws: int | None, key: int, comm: Communicator) -> Iterator[Entries]:
-    """This process's share of all the cells that the rows make, or of so many drawn at random."""
+def zeros_of(
+    rows: Sequence[np.ndarray | Directory], draws: int | None, key: int, comm: Communicator
+) -> Iterator[Entries]:
+    """This process's share of all the cells that the rows make, or of so many drawn at random. Collective."""
     lengths = list(map(len, rows))
     total = draws or math.prod(lengths)
     first, stop = (total * process // comm.size for process in (comm.index, comm.index + 1))
-    for start in range(first, stop, CHUNK_ENTRIES):
+    for start in range(first, first + math.ceil(total / comm.size), CHUNK_ENTRIES):
         numbers = np.arange(start, min(start + CHUNK_ENTRIES, stop))
         places = (
             [(uniform(derive_key(key, n), numbers) * length).astype(np.int64) for n, length in enumerate(lengths)]
             if draws
             else np.unravel_index(numbers, lengths)
         )
-        yield Entries(tuple(map(np.take, rows, places)), np.zeros(len(numbers), np.float32))
+        coords = tuple(own.take(place) for own, place in zip(rows, places, strict=True))
+        yield Entries(coords, np.zeros(len(numbers), np.float32))
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class Scorer:
             for n, index in zip_longest(modes, each.cells.coords, fillvalue=np.zeros(1, np.int64)):
                 wanted[n].append(np.unique(index))
         self._rows = [
-            _borrowed(own, np.concatenate(ids), self._comm) for own, ids in zip(layout.ownership, wanted, strict=True)
+            own.borrowed(np.concatenate(ids), self._comm) for own, ids in zip(layout.ownership, wanted, strict=True)
         ]
         self._exchange = RowExchange(self._rows, layout.backend, self._comm)
 
@@ -213,17 +216,6 @@ class Scorer:
             return [0.0] * len(self._held)
         parts = [[OverEntries(objective.backend, term.data.listed, term.loss.whole)] for term in objective.terms]
         return (run.losses - objective.sums(parts, factors) / [term.weight for term in objective.terms]).tolist()
-
-
-def _borrowed(factor: Ownership, wanted: np.ndarray, comm: Communicator) -> Ownership:
-    """The factor's rows with the same owners, for a process that needs those `wanted`."""
-    if comm.size == 1:
-        return factor
-    owners = np.full(factor.length, -1, np.int32)
-    owners[factor.owned] = comm.index
-    owners, wanted = comm.max(owners), np.unique(wanted)
-    wanted = wanted[owners[wanted] >= 0]
-    return Ownership(factor.length, "alltoallv", factor.owned, wanted, owners[wanted])
 
 
 def _losses(term: Term, x: np.ndarray, m: np.ndarray | float | None = None) -> np.ndarray:

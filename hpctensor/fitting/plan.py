@@ -1,8 +1,8 @@
 """The memory, traffic and time of a job that has not been run, worked out with the real partitioner."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ import numpy as np
 from hpctensor.config import Config
 from hpctensor.fitting.problem import placement_of, structure_of
 from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row
-from hpctensor.parallel.blocks import Placement, count_rows, fit_grid
+from hpctensor.parallel.blocks import Placement, fit_grid, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.grid import Grid, block_loads
-from hpctensor.parallel.ownership import Route, bids, cheaper_route, even_owners
-from hpctensor.tensor import Dataset, SparseTensor
+from hpctensor.parallel.directory import Directory, distinct, even_edges, rounds
+from hpctensor.parallel.grid import Grid, RowLoads, block_loads
+from hpctensor.parallel.ownership import Route, bids, cheaper_route, owned_counts
+from hpctensor.tensor import Dataset
 
+_PAIRS_AT_ONCE = 2**22
 _SMALL_REDUCTIONS = 4
 _PROGRAM_BYTES = 260e6
 # Measured on one core of an AMD EPYC (Zen 5), for least squares.
@@ -39,7 +41,46 @@ class _FactorTraffic:
     local: np.ndarray
     rows_sent: np.ndarray
     links: np.ndarray
-    """The distinct `owner * processes + borrower` between which rows go point to point."""
+    """Some of the distinct `owner * processes + borrower` between which rows go point to point."""
+
+
+@dataclass
+class _Needs:
+    """Which processes of the planned job need which rows of a factor, as `row * processes + process`."""
+
+    kept: Directory
+    processes: int
+    pairs: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, np.int64)])
+    blocks: list[tuple[Grid, int, range]] = field(default_factory=list)
+    """Where processes need all the rows of their blocks: a tensor's grid, its axis and the span."""
+
+    def add(self, pairs: np.ndarray) -> None:
+        self.pairs.append(pairs)
+        if sum(map(len, self.pairs)) > 2 * len(self.pairs[0]):
+            self.pairs = [distinct(self.pairs)]
+
+    def send_to_keepers(self) -> None:
+        """Leaves each process with the pairs of the rows that it keeps. Collective."""
+        own, comm = distinct(self.pairs), self.kept.comm
+        self.pairs = [np.zeros(0, np.int64)]
+        for parts in rounds(own, self.kept.edges * self.processes, comm):
+            self.add(np.concatenate(comm.alltoall([own[part] for part in parts])))
+        self.pairs = [distinct(self.pairs)]
+
+    def batches(self) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
+        """Some rows that are kept here; and in order, each need of one that counts, as the row and the process."""
+        first, processes, [listed] = self.kept.first, self.processes, self.pairs
+        own = range(first, first + len(self.kept.values))
+        step = max(_PAIRS_AT_ONCE // max(sum(processes // grid.shape[n] for grid, n, _ in self.blocks), 4), 1)
+        for start in own[::step]:
+            rows = range(start, min(start + step, own.stop))
+            parts = [listed[slice(*np.searchsorted(listed, [rows.start * processes, rows.stop * processes]))]]
+            for grid, n, span in self.blocks:
+                ids = rows.start + np.flatnonzero(self.kept.part(rows))
+                ids = ids[(ids >= span.start) & (ids < span.stop)]
+                sharers = np.moveaxis(np.arange(processes).reshape(grid.shape), n, 0).reshape(grid.shape[n], -1)
+                parts.append((ids[:, None] * processes + sharers[grid.slab_of_row[n].take(ids)]).ravel())
+            yield rows, *np.divmod(distinct(parts), processes)
 
 
 def estimate_job(
@@ -62,10 +103,8 @@ def estimate_job(
 
     # A collective takes log2(processes) messages; point to point, each link carries one each way.
     collectives = _SMALL_REDUCTIONS + 2 * any(factor.route == "allreduce" for factor in factors.values())
-    links = np.unique(np.concatenate([factor.links for factor in factors.values()]))
-    messages = collectives * math.ceil(math.log2(processes)) + np.bincount(
-        np.concatenate(np.divmod(links, processes)), minlength=processes
-    )
+    links = _links_of_each([factor.links for factor in factors.values()], processes, comm)
+    messages = collectives * math.ceil(math.log2(processes)) + links
     seconds = {
         "computing": config.rank * (_SECONDS_PER_ENTRY_AND_COMPONENT * entries + _SECONDS_PER_UNKNOWN * owned).max(),
         "communicating": (network.latency * messages + sent * row_bytes / network.bandwidth).max(),
@@ -90,57 +129,60 @@ def _partition(
     placement: Placement, processes: int, comm: Communicator
 ) -> tuple[list[np.ndarray], dict[str, _FactorTraffic]]:
     """Each tensor's block loads, in the shape of its grid, and each factor's rows. Collective."""
-    kept = {mode: np.zeros(length, bool) for mode, length in placement.lengths.items()}
-    needs = {mode: [np.zeros(0, np.int64)] for mode in placement.lengths}
+    kept = {mode: Directory.zeros(length, bool, comm) for mode, length in placement.lengths.items()}
+    needs = {mode: _Needs(marks, processes) for mode, marks in kept.items()}
     loads = []
     for tensor in placement.tensors:
-        totals = [comm.sum(counts) for counts in count_rows(tensor.chunks, placement.shape(tensor))]
-        grid = fit_grid(tensor, totals, processes, comm)
+        shape = placement.shape(tensor)
+        row_loads = list(map(RowLoads.of, total_counts(touched_rows(tensor.chunks, shape), shape, comm)))
+        grid = fit_grid(tensor, row_loads, processes, comm)
         loads.append(block_loads(grid, tensor.chunks, comm))
-        placement.mark_kept(kept, tensor, totals)
-        for mode, pairs in _needs(tensor, grid, processes, placement.visits_zeros_of(tensor)):
-            needs[mode].append(pairs)
-            if sum(map(len, needs[mode])) > 2 * len(needs[mode][0]):
-                needs[mode] = [_distinct(needs[mode])]
+        placement.mark_kept(kept, tensor, row_loads)
+        if placement.visits_zeros_of(tensor):
+            for n, (mode, span) in enumerate(zip(tensor.modes, tensor.spans, strict=True)):
+                needs[mode].blocks.append((grid, n, span))
+            continue
+        for chunk in tensor.chunks:
+            process_of = grid.process_of(chunk)
+            for mode, index in zip(tensor.modes, chunk.coords, strict=True):
+                needs[mode].add(index.astype(np.int64) * processes + process_of)
+    placement.keep_groups_whole(kept)
     return loads, {
-        mode: _factor(kept[mode], _distinct(comm.allgather(_distinct(pairs))), placement.routes.get(mode), processes)
-        for mode, pairs in needs.items()
+        mode: _factor(needs.pop(mode), placement.routes.get(mode), placement.owner(mode, processes)) for mode in kept
     }
 
 
-def _needs(tensor: SparseTensor, grid: Grid, processes: int, whole_blocks: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """A mode, and some `row * processes + process` where the process needs the row."""
-    if whole_blocks:
-        for process in range(processes):
-            for mode, mask, span in zip(tensor.modes, grid.rows_of(process), tensor.spans, strict=True):
-                yield mode, (span.start + np.flatnonzero(mask[span.start : span.stop])) * processes + process
-        return
-    for chunk in tensor.chunks:
-        process_of = grid.process_of(chunk)
-        for mode, index in zip(tensor.modes, chunk.coords, strict=True):
-            yield mode, index.astype(np.int64) * processes + process_of
+def _factor(needs: _Needs, route: Route | None, sole_owner: int | None) -> _FactorTraffic:
+    """Does for every process what `assign_rows` does for one. Collective."""
+    comm, processes = needs.kept.comm, needs.processes
+    keepers, links = even_edges(len(needs.kept), processes), np.zeros(0, np.int64)
+    counts = owned, local, sent = np.zeros((3, processes), np.int64)
+    needs.send_to_keepers()
+    for rows, row, needer in needs.batches():
+        owners = np.searchsorted(keepers, np.arange(rows.start, rows.stop), "right") - 1
+        if sole_owner is None:
+            np.maximum.at(owners, row - rows.start, bids(row, needer, processes))
+            owners %= processes
+        else:
+            owners[:] = sole_owner
+        owner = owners[row - rows.start]
+        is_lent = owner != needer
+        owned += np.bincount(owners[needs.kept.part(rows)], minlength=processes)
+        local += np.bincount(needer, minlength=processes)
+        sent += np.bincount(np.append(owner[is_lent], needer[is_lent]), minlength=processes)
+        links = distinct([links, owner[is_lent] * processes + needer[is_lent]])
+    owned, local, sent = comm.sum(counts)
+    total = int(owned.sum())
+    route = route or cheaper_route(total, int(local.sum()), processes)
+    if route == "alltoallv" and processes > 1:
+        return _FactorTraffic(route, owned, local, sent, links)
+    owned = owned_counts(total, processes, sole_owner)
+    return _FactorTraffic(route, owned, np.full(processes, total), owned * (processes - 2) + total, links[:0])
 
 
-def _distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
-    ordered = np.sort(np.concatenate(parts))
-    return ordered[np.diff(ordered, prepend=-1) != 0]
-
-
-def _factor(kept: np.ndarray, pairs: np.ndarray, route: Route | None, processes: int) -> _FactorTraffic:
-    def per_process(process: np.ndarray) -> np.ndarray:
-        return np.bincount(process, minlength=processes)
-
-    row, needer = np.divmod(pairs[kept[pairs // processes]], processes)
-    rows = int(kept.sum())
-    route = route or cheaper_route(rows, len(row), processes)
-    if route == "allreduce":
-        owned = per_process(even_owners(rows, processes))
-        return _FactorTraffic(route, owned, np.full(processes, rows), owned * (processes - 2) + rows, pairs[:0])
-    best = np.zeros(len(kept), np.int64)
-    np.maximum.at(best, row, bids(row, needer, True, processes))
-    owner = best[row] % processes
-    lent = owner != needer
-    # Rows that no process needs are owned all the same, and spread evenly.
-    owned = per_process(owner[~lent]) + (rows - np.count_nonzero(~lent)) // processes
-    sent = per_process(owner[lent]) + per_process(needer[lent])
-    return _FactorTraffic(route, owned, per_process(needer), sent, _distinct([owner[lent] * processes + needer[lent]]))
+def _links_of_each(links: list[np.ndarray], processes: int, comm: Communicator) -> np.ndarray:
+    """For each process, how many it lends rows to and how many it borrows from. Collective."""
+    own, received = distinct(links), np.zeros(0, np.int64)
+    for parts in rounds(own, even_edges(processes**2, comm.size), comm):
+        received = distinct([received, *comm.alltoall([own[part] for part in parts])])
+    return comm.sum(np.bincount(np.concatenate(np.divmod(received, processes)), minlength=processes))

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctensor.backends.base import Arrangement, Backend, Tile
+from hpctensor.backends.reference import NumpyBackend
 from hpctensor.backends.tiling import arrange, run_starts, sorted_tiles
 from hpctensor.objective.domain import BadCell, first_outside_domain, first_unlisted
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.thinning import Thinner
 from hpctensor.parallel.blocks import Block
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.exchange import RowExchange
 from hpctensor.parallel.ownership import Ownership
 from hpctensor.tensor import Absent, Array, Entries, SparseTensor
 
@@ -200,10 +202,9 @@ class _Marginals:
         """For each mode, the rows' masses; and likewise their coverage."""
         mass, coverage = [], []
         for factor, local, length in zip(self._factors, self._rows, shape, strict=True):
-            everywhere = np.zeros((2, factor.length))
-            everywhere[:, factor.local] = self._backend.to_host(local)
-            sums, marked = comm.sum(everywhere)[:, factor.owned]
+            exchange = RowExchange([factor], NumpyBackend(np.dtype(float)), comm)
+            sums, marked = exchange.fold(np.ascontiguousarray(self._backend.to_host(local).T)).T
             share = marked / float(math.prod(shape) // length)
-            mass.append(sums)
+            mass.append(sums.copy())
             coverage.append(share if self._absent == "missing" else 1 - share)
         return mass, coverage

@@ -1,20 +1,22 @@
 """Sends each entry to the process whose block holds it, and renumbers it by that process's rows."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from hpctensor.backends.tiling import effective_length
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.grid import Grid, even_out, plan_grid
+from hpctensor.parallel.directory import Directory, distinct
+from hpctensor.parallel.grid import Grid, RowLoads, even_out, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
-from hpctensor.tensor import Entries, SparseTensor, index_type, module_of, on_host
+from hpctensor.tensor import Array, Entries, SparseTensor, index_type, module_of, on_host
 
 _MOST_ARRIVALS = 2**24
 _ROWS_ALWAYS_FILLED = 2**16
+_ROWS_ALWAYS_TABULATED = 2**16
 
 
 @dataclass(frozen=True)
@@ -59,56 +61,113 @@ class Placement:
     def visits_zeros_of(self, tensor: SparseTensor) -> bool:
         return self.visit_zeros and tensor.absent == "zero"
 
-    def mark_kept(self, kept: dict[str, np.ndarray], tensor: SparseTensor, totals: Sequence[np.ndarray]) -> None:
-        for mode, span, counts in zip(tensor.modes, tensor.spans, totals, strict=True):
-            kept[mode][span.start : span.stop] |= tensor.name in self.keep_empty_rows or mode in self.whole_modes
-            if mode in self.filled_modes and len(span) <= max(2 * counts.sum(), _ROWS_ALWAYS_FILLED):
-                kept[mode][span.start : span.stop] = True
-            kept[mode] |= counts > 0
+    def mark_kept(self, kept: Mapping[str, Directory], tensor: SparseTensor, loads: Sequence[RowLoads]) -> None:
+        for mode, span, load in zip(tensor.modes, tensor.spans, loads, strict=True):
+            is_filled = mode in self.filled_modes and len(span) <= max(2 * load.total, _ROWS_ALWAYS_FILLED)
+            if is_filled or tensor.name in self.keep_empty_rows or mode in self.whole_modes:
+                kept[mode].part(span).fill(True)
+            kept[mode].values[load.counts.values > 0] = True
 
-    def keep_groups_whole(self, kept: dict[str, np.ndarray]) -> None:
-        """A row counts if one that is made of it does, and the other way round."""
-        for mode, source, groups in reversed(self.groups):
-            kept[source] |= kept[mode][groups] & (groups >= 0)
-        for mode, source, groups in self.groups:
-            kept[mode][groups[kept[source] & (groups >= 0)]] = True
+    def keep_groups_whole(self, kept: Mapping[str, Directory]) -> None:
+        """A row counts if one that is made of it does, and the other way round. Collective."""
+        own = [
+            (kept[mode], kept[fine], groups[kept[fine].first :][: len(kept[fine].values)])
+            for mode, fine, groups in self.groups
+        ]
+        for coarse, fine, groups in reversed(own):
+            fine.values[groups >= 0] |= coarse.take(groups[groups >= 0])
+        for coarse, fine, groups in own:
+            rows = distinct([groups[fine.values & (groups >= 0)]])
+            coarse.combine(np.maximum, rows, np.ones(len(rows), bool))
 
 
-def fit_grid(tensor: SparseTensor, totals: Sequence[np.ndarray], processes: int, comm: Communicator) -> Grid:
-    # Planned once: on other processors, grids of equal cost would round to another winner.
-    return even_out(comm.broadcast(plan_grid(totals, processes)), totals, tensor.chunks, comm)
+class Touched(NamedTuple):
+    """The ascending ids of the rows that this process's entries have in one mode, and how many have each."""
+
+    rows: np.ndarray
+    counts: np.ndarray
+
+
+def fit_grid(tensor: SparseTensor, loads: Sequence[RowLoads], processes: int, comm: Communicator) -> Grid:
+    return even_out(plan_grid(loads, processes, comm), loads, tensor.chunks, comm)
 
 
 def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], dict[str, Ownership]]:
     """Takes the tensors' chunks from them."""
-    tensors, placed = placement.tensors, []
-    kept, needed = ({mode: np.zeros(rows, bool) for mode, rows in placement.lengths.items()} for _ in range(2))
-    for tensor in tensors:
-        counts = count_rows(tensor.chunks, placement.shape(tensor))
-        totals = [comm.sum(mine) for mine in counts]
-        grid, chunks = fit_grid(tensor, totals, comm.size, comm), tensor.chunks
-        if comm.size > 1:
-            chunks = _send_to_blocks(chunks, grid, comm)
-            counts = count_rows(chunks, placement.shape(tensor))
-        placement.mark_kept(kept, tensor, totals)
-        in_block = grid.rows_of(comm.index)
-        for mode, span, mask, mine in zip(tensor.modes, tensor.spans, in_block, counts, strict=True):
-            mask[: span.start] = mask[span.stop :] = False
-            needed[mode] |= mask if placement.visits_zeros_of(tensor) else mine > 0
-        placed.append((grid.shape, chunks, counts, in_block, math.prod(map(effective_length, totals))))
+    kept = {mode: Directory.zeros(rows, bool, comm) for mode, rows in placement.lengths.items()}
+    placed = [_place(tensor, placement, kept, comm) for tensor in placement.tensors]
     placement.keep_groups_whole(kept)
+    needed = {mode: [np.zeros(0, np.int64)] for mode in kept}
+    for tensor, (grid, _, touched, _) in zip(placement.tensors, placed, strict=True):
+        for n, (mode, span, slab) in enumerate(zip(tensor.modes, tensor.spans, grid.slabs_of(comm.index), strict=True)):
+            if placement.visits_zeros_of(tensor):
+                rows = grid.slab_of_row[n].rows_with(slab, span)
+                needed[mode].append(rows[kept[mode].take(rows)])
+            else:
+                needed[mode].append(touched[n].rows)
     factors = {
-        mode: assign_rows(rows, needed[mode] & rows, placement.routes.get(mode), comm, placement.owner(mode, comm.size))
-        for mode, rows in kept.items()
+        mode: assign_rows(
+            marks, distinct(needed.pop(mode)), placement.routes.get(mode), placement.owner(mode, comm.size)
+        )
+        for mode, marks in kept.items()
     }
     blocks = []
-    for tensor, (grid_shape, chunks, counts, in_block, busy_cells) in zip(tensors, placed, strict=True):
+    for tensor, (grid, chunks, touched, busy_cells) in zip(placement.tensors, placed, strict=True):
         own = [factors[mode] for mode in tensor.modes]
         _renumber(chunks, own)
-        counts = [mine[factor.local] for mine, factor in zip(counts, own, strict=True)]
-        rows = [np.flatnonzero(mask[factor.local]) for mask, factor in zip(in_block, own, strict=True)]
-        blocks.append(Block(grid_shape, chunks, counts, rows, busy_cells))
+        counts = [np.zeros(len(factor.local), np.int64) for factor in own]
+        in_block = []
+        for n, (factor, span, slab) in enumerate(zip(own, tensor.spans, grid.slabs_of(comm.index), strict=True)):
+            counts[n][np.searchsorted(factor.local, touched[n].rows)] = touched[n].counts
+            start, stop = np.searchsorted(factor.local, [span.start, span.stop])
+            in_block.append(start + np.flatnonzero(grid.slab_of_row[n].take(factor.local[start:stop]) == slab))
+        blocks.append(Block(grid.shape, chunks, counts, in_block, busy_cells))
     return blocks, factors
+
+
+def _place(
+    tensor: SparseTensor, placement: Placement, kept: Mapping[str, Directory], comm: Communicator
+) -> tuple[Grid, list[Entries], list[Touched], float]:
+    """The tensor's grid, this process's entries and their rows, and the busy cells. It marks the rows that count."""
+    shape, chunks = placement.shape(tensor), tensor.chunks
+    touched = touched_rows(chunks, shape)
+    loads = [RowLoads.of(totals) for totals in total_counts(touched, shape, comm)]
+    grid = fit_grid(tensor, loads, comm.size, comm)
+    placement.mark_kept(kept, tensor, loads)
+    if comm.size > 1:
+        touched.clear()
+        chunks = _send_to_blocks(chunks, grid, comm)
+        touched = touched_rows(chunks, shape)
+    return grid, chunks, touched, math.prod(load.effective_length for load in loads)
+
+
+def touched_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[Touched]:
+    touched = []
+    for n, length in enumerate(shape):
+        if not chunks or _is_worth_a_table(length, chunks):
+            [counts] = count_rows(
+                [Entries((chunk.coords[n],), chunk.values) for chunk in chunks], [length * bool(chunks)]
+            )
+            rows = np.flatnonzero(counts)
+            counts = counts[rows]
+        else:
+            rows, counts = np.unique(np.concatenate([chunk.coords[n] for chunk in chunks]), return_counts=True)
+        touched.append(Touched(rows.astype(np.int64, copy=False), counts))
+    return touched
+
+
+def total_counts(touched: Sequence[Touched], shape: Sequence[int], comm: Communicator) -> list[Directory]:
+    """For each mode, the entries in each row over all processes. Collective."""
+    totals = [Directory.zeros(length, np.int64, comm) for length in shape]
+    for total, own in zip(totals, touched, strict=True):
+        total.combine(np.add, *own)
+    return totals
+
+
+def _is_worth_a_table(length: int, chunks: Sequence[Entries]) -> bool:
+    """Whether an array as long as a mode is small beside the entries. Only a job of one has them on a GPU."""
+    is_on_device = any(module_of(chunk.values) is not np for chunk in chunks)
+    return is_on_device or length <= max(sum(map(len, chunks)) // 2, _ROWS_ALWAYS_TABULATED)
 
 
 def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarray]:
@@ -138,10 +197,23 @@ def _send_to_blocks(chunks: list[Entries], grid: Grid, comm: Communicator) -> li
 
 
 def _renumber(chunks: list[Entries], factors: Sequence[Ownership]) -> None:
-    positions = []
-    for factor in factors:
-        positions.append(np.zeros(factor.length, index_type(len(factor.local))))
-        positions[-1][factor.local] = np.arange(len(factor.local))
+    lookups = [_position_finder(factor, chunks) for factor in factors] if chunks else []
     for n, chunk in enumerate(chunks):
-        positions = list(map(module_of(chunk.values).asarray, positions))
-        chunks[n] = Entries(tuple(map(np.take, positions, chunk.coords)), chunk.values)
+        chunks[n] = Entries(tuple(find(index) for find, index in zip(lookups, chunk.coords, strict=True)), chunk.values)
+
+
+def _position_finder(factor: Ownership, chunks: Sequence[Entries]) -> Callable[[Array], Array]:
+    """A function from ids to positions among the factor's local rows."""
+    dtype = index_type(len(factor.local))
+    if factor.length <= 2 * len(factor.local) or _is_worth_a_table(factor.length, chunks):
+        table = np.zeros(factor.length, dtype)
+        table[factor.local] = np.arange(len(factor.local))
+        return module_of(chunks[0].values).asarray(table).take
+
+    def search(index: np.ndarray) -> np.ndarray:
+        # In order, the searches stay in the cache.
+        order, positions = np.argsort(index), np.empty(len(index), dtype)
+        positions[order] = np.searchsorted(factor.local, index[order])
+        return positions
+
+    return search

@@ -154,12 +154,9 @@ class RowSums:
         own = groups[source.owned]
         members = np.argsort(own, kind="stable")[np.count_nonzero(own < 0) :]
         touched, starts = np.unique(own[members], return_index=True)
-        local = touched if comm.size > 1 else target.owned
-        owners = np.zeros(target.length, np.int32)
-        owners[target.owned] = comm.index
-        plan = Ownership(target.length, "alltoallv", target.owned, local, comm.max(owners)[local])
+        plan = target.borrowed(touched, comm)
         self._exchange = RowExchange([plan], backend, comm)
-        places = np.searchsorted(local, own[members])
+        places = np.searchsorted(plan.local, own[members])
         self._members, self._places, self._starts, self._touched, self._each = map(
             backend.xp.asarray, (members, places, starts, places[starts], np.arange(len(starts)))
         )

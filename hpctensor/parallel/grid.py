@@ -9,11 +9,13 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from hpctensor.backends.tiling import estimate_fibers
+from hpctensor.backends.tiling import effective_length
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.directory import Directory, distinct
 from hpctensor.tensor import Entries
 
 _ROWS_DEALT_PER_SLAB = 64
@@ -22,6 +24,92 @@ _ROWS_PER_FIBER = 0.05
 
 _GOOD_ENOUGH = 1.03
 _ROUNDS, _SWEEPS, _MOVABLE_ROWS = 3, 4, 1024
+_BITS_OF_A_TABLE = 18
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """A number for each row of a mode, which is the same from each of the ascending `starts` up to the next."""
+
+    length: int
+    starts: np.ndarray
+    values: np.ndarray
+    """None is negative."""
+
+    @staticmethod
+    def constant(length: int, value: int) -> "RowMap":
+        return RowMap(length, np.zeros(1, np.int64), np.array([value]))
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        shift, table = self._table
+        if not shift:
+            return table.take(rows)
+        found = table.take(rows.astype(np.uint32, copy=False) >> shift)
+        unsure = np.flatnonzero(found < 0)
+        found[unsure] = self._search(rows[unsure])
+        return found
+
+    def changed(self, rows: np.ndarray, values: np.ndarray) -> "RowMap":
+        starts = distinct([self.starts, rows, rows + 1])
+        merged = self._search(starts)
+        merged[np.searchsorted(starts, rows)] = values
+        return RowMap(self.length, starts, merged)
+
+    def rows_with(self, value: int, span: range) -> np.ndarray:
+        edges = np.append(self.starts, self.length).clip(span.start, span.stop)
+        starts, lengths = edges[:-1][self.values == value], np.diff(edges)[self.values == value]
+        return np.arange(lengths.sum()) + np.repeat(starts + lengths - np.cumsum(lengths), lengths)
+
+    @cached_property
+    def _table(self) -> tuple[int, np.ndarray]:
+        """A search takes ten times as long as a look-up. This has the value of each 2^shift rows, or -1 if several."""
+        shift = max(self.length.bit_length() - _BITS_OF_A_TABLE, 0)
+        table = self._search(np.arange(0, self.length, 2**shift)).astype(np.int32)
+        table[self.starts[self.starts % 2**shift != 0] >> shift] = -1
+        return shift, table
+
+    def _search(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[np.searchsorted(self.starts, rows, "right") - 1]
+
+
+@dataclass(frozen=True)
+class RowLoads:
+    """How many entries each row of a tensor's mode has, over all processes."""
+
+    counts: Directory
+    sizes: np.ndarray
+    """The distinct counts, ascending."""
+    rows: np.ndarray
+    """How many rows have each size."""
+
+    @staticmethod
+    def of(counts: Directory) -> "RowLoads":
+        """Collective."""
+        sizes, rows = np.unique(counts.values, return_counts=True)
+        all_sizes = distinct(counts.comm.allgather(sizes))
+        all_rows = np.zeros(len(all_sizes), np.int64)
+        all_rows[np.searchsorted(all_sizes, sizes)] = rows
+        return RowLoads(counts, all_sizes, counts.comm.sum(all_rows))
+
+    @property
+    def total(self) -> int:
+        return int(self.sizes @ self.rows)
+
+    @property
+    def effective_length(self) -> float:
+        return effective_length(self.sizes, self.rows)
+
+    def heaviest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """So many rows and their counts, from the fullest down and then by id. Collective."""
+        counts, comm = self.counts.values, self.counts.comm
+        count = min(count, len(self.counts))
+        least = self.sizes[::-1][np.searchsorted(np.cumsum(self.rows[::-1]), count)]
+        tied = np.flatnonzero(counts == least)
+        room = count - self.rows[self.sizes > least].sum() - sum(comm.allgather(len(tied))[: comm.index])
+        own = np.append(np.flatnonzero(counts > least), tied[: max(room, 0)])
+        rows, sizes = np.concatenate(comm.allgather(np.array([self.counts.first + own, counts[own]])), axis=1)
+        order = np.lexsort((rows, -sizes))
+        return rows[order], sizes[order]
 
 
 @dataclass(frozen=True)
@@ -29,7 +117,7 @@ class Grid:
     """Each mode's rows are grouped into slabs. A process's block is one slab of every mode."""
 
     shape: tuple[int, ...]
-    slab_of_row: tuple[np.ndarray, ...]
+    slab_of_row: tuple[RowMap, ...]
 
     def process_of(self, entries: Entries) -> np.ndarray:
         process = np.zeros(len(entries), np.int32)
@@ -38,30 +126,30 @@ class Grid:
                 process = process * slabs + slab_of_row.take(index)
         return process
 
-    def rows_of(self, process: int) -> list[np.ndarray]:
-        """For each mode, a mask of the rows in the process's block."""
-        position = np.unravel_index(process, self.shape)
-        return [slab_of_row == slab for slab_of_row, slab in zip(self.slab_of_row, position, strict=True)]
+    def slabs_of(self, process: int) -> list[int]:
+        """For each mode, the slab of the process's block."""
+        return list(map(int, np.unravel_index(process, self.shape)))
 
 
-def plan_grid(row_counts: Sequence[np.ndarray], processes: int) -> Grid:
-    """The grid that moves the fewest rows and splits the fewest fibers, with equal entries in its slabs."""
-    shape = _cheapest_shape(row_counts, processes)
-    return Grid(shape, tuple(map(_slabs, row_counts, shape)))
+def plan_grid(loads: Sequence[RowLoads], processes: int, comm: Communicator) -> Grid:
+    """The grid that moves the fewest rows and splits the fewest fibers, with equal entries in its slabs. Collective."""
+    # Chosen once: on other processors, grids of equal cost would round to another winner.
+    shape = comm.broadcast(_cheapest_shape(loads, processes) if comm.is_root else ())
+    return Grid(shape, tuple(map(_slabs, loads, shape)))
 
 
-def _cheapest_shape(row_counts: Sequence[np.ndarray], processes: int) -> tuple[int, ...]:
+def _cheapest_shape(loads: Sequence[RowLoads], processes: int) -> tuple[int, ...]:
     divisors = [n for n in range(1, processes + 1) if processes % n == 0]
     # For each number of blocks, the cheapest way to get it from the modes seen so far.
     best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0.0, ())}
-    fiber_mode, _, fibers = estimate_fibers(row_counts)
-    for mode, counts in enumerate(row_counts):
-        sizes, rows = np.unique(counts, return_counts=True)
+    lengths = [load.effective_length for load in loads]
+    fiber_mode, fibers = np.argmax(lengths), math.prod(sorted(lengths)[:-1])
+    for mode, load in enumerate(loads):
         options: dict[int, list] = {}
         for slabs in divisors:
-            cost = _rows_moved(sizes, rows, processes // slabs) + _overload(sizes, rows, slabs)
+            cost = _rows_moved(load.sizes, load.rows, processes // slabs) + _overload(load.sizes, load.rows, slabs)
             if mode == fiber_mode:
-                cost += _ROWS_PER_FIBER * min(fibers * slabs, sizes @ rows)
+                cost += _ROWS_PER_FIBER * min(fibers * slabs, load.total)
             for blocks, (so_far, shape) in best.items():
                 if processes % (blocks * slabs) == 0:
                     options.setdefault(blocks * slabs, []).append((so_far + cost, (*shape, slabs)))
@@ -79,25 +167,33 @@ def _overload(sizes: np.ndarray, rows: np.ndarray, slabs: int) -> float:
     return float(max(sizes[-1] * slabs - sizes @ rows, 0))
 
 
-def _slabs(counts: np.ndarray, slabs: int) -> np.ndarray:
-    """Deals the heaviest rows to the emptiest slabs, then tops each slab up with a range of the rest."""
-    slab_of_row = np.zeros(len(counts), np.int32)
+def _slabs(load: RowLoads, slabs: int) -> RowMap:
+    """Deals the heaviest rows to the emptiest slabs, then tops each slab up with a range of the rest. Collective."""
+    length = len(load.counts)
     if slabs == 1:
-        return slab_of_row
+        return RowMap.constant(length, 0)
+    heavy, sizes = load.heaviest(_ROWS_DEALT_PER_SLAB * slabs)
+    dealt, loads = [], [(0.0, slab) for slab in range(slabs)]
     # Empty rows weigh a little, so that they spread out too.
-    weights = counts + 1 / len(counts)
-    heavy = np.argsort(-weights, kind="stable")[: _ROWS_DEALT_PER_SLAB * slabs]
-    loads = [(0.0, slab) for slab in range(slabs)]
-    for row in heavy:
-        load, slab_of_row[row] = loads[0]
-        heapq.heapreplace(loads, (load + weights[row], loads[0][1]))
-    light = np.delete(np.arange(len(counts)), heavy)
-    if len(light):
-        filled = np.array([load for load, _ in sorted(loads, key=lambda pair: pair[1])])
-        room = np.cumsum(np.maximum(math.fsum(weights) / slabs - filled, 0))
-        reach = np.cumsum(weights[light])
-        slab_of_row[light] = np.searchsorted(room[:-1] / room[-1], (reach - weights[light] / 2) / reach[-1])
-    return slab_of_row
+    for weight in (sizes + 1 / length).tolist():
+        filled, slab = loads[0]
+        dealt.append(slab)
+        heapq.heapreplace(loads, (filled + weight, slab))
+    fills = np.array([filled for filled, _ in sorted(loads, key=lambda pair: pair[1])])
+    rest = load.total - sizes.sum() + 1
+    room = np.cumsum(np.maximum((math.fsum(fills) + rest) / slabs - fills, 0))
+    cuts = _rows_up_to(room[:-1] / room[-1] * rest, load.counts, heavy)
+    return RowMap(length, np.append(0, cuts), np.arange(slabs)).changed(heavy, np.array(dealt))
+
+
+def _rows_up_to(weights: np.ndarray, counts: Directory, without: np.ndarray) -> np.ndarray:
+    """How many rows from the first on make each weight, if some are taken to be empty. Collective."""
+    comm, own = counts.comm, counts.values.copy()
+    own[without[(without >= counts.first) & (without < counts.first + len(own))] - counts.first] = 0
+    # Only whole numbers are added up, so that the result does not depend on how the rows are shared out.
+    middles = sum(comm.allgather(own.sum())[: comm.index]) + np.cumsum(own) - own / 2
+    middles += (np.arange(counts.first, counts.first + len(own)) + 0.5) / len(counts)
+    return comm.sum(np.searchsorted(middles, weights, "right"))
 
 
 def block_loads(grid: Grid, chunks: Sequence[Entries], comm: Communicator) -> np.ndarray:
@@ -108,7 +204,7 @@ def block_loads(grid: Grid, chunks: Sequence[Entries], comm: Communicator) -> np
     return comm.sum(loads).reshape(grid.shape)
 
 
-def even_out(grid: Grid, row_counts: Sequence[np.ndarray], chunks: Sequence[Entries], comm: Communicator) -> Grid:
+def even_out(grid: Grid, row_loads: Sequence[RowLoads], chunks: Sequence[Entries], comm: Communicator) -> Grid:
     """Takes a pass over the entries for each mode that it tries. Collective."""
     cut_modes = [mode for mode, slabs in enumerate(grid.shape) if slabs > 1]
     if len(cut_modes) < 2:
@@ -117,16 +213,16 @@ def even_out(grid: Grid, row_counts: Sequence[np.ndarray], chunks: Sequence[Entr
     for mode in cut_modes * _ROUNDS:
         if loads.max() <= _GOOD_ENOUGH * loads.mean():
             break
-        movable = np.argsort(-row_counts[mode], kind="stable")[:_MOVABLE_ROWS]
+        movable, _ = row_loads[mode].heaviest(_MOVABLE_ROWS)
         profiles = _profiles(grid, mode, movable, chunks, comm)
-        by_slab, slab_of_row = np.moveaxis(loads, mode, 0), grid.slab_of_row[mode].copy()
-        before = slab_of_row[movable]
+        by_slab = np.moveaxis(loads, mode, 0)
+        before = grid.slab_of_row[mode].take(movable)
         after = comm.broadcast(
             _rearranged(before, profiles, by_slab.reshape(len(by_slab), -1)) if comm.is_root else before
         )
         np.subtract.at(by_slab, before, profiles.reshape(-1, *by_slab.shape[1:]))
         np.add.at(by_slab, after, profiles.reshape(-1, *by_slab.shape[1:]))
-        slab_of_row[movable] = after
+        slab_of_row = grid.slab_of_row[mode].changed(movable, after)
         grid = replace(grid, slab_of_row=(*grid.slab_of_row[:mode], slab_of_row, *grid.slab_of_row[mode + 1 :]))
     return grid
 
@@ -134,8 +230,7 @@ def even_out(grid: Grid, row_counts: Sequence[np.ndarray], chunks: Sequence[Entr
 def _profiles(grid: Grid, mode: int, rows: np.ndarray, chunks: Sequence[Entries], comm: Communicator) -> np.ndarray:
     """How each of the rows spreads its entries over the blocks of its slab."""
     across = replace(grid, shape=(*grid.shape[:mode], 1, *grid.shape[mode + 1 :]))
-    number = np.full(len(grid.slab_of_row[mode]), len(rows))
-    number[rows] = np.arange(len(rows))
+    number = RowMap.constant(grid.slab_of_row[mode].length, len(rows)).changed(rows, np.arange(len(rows)))
     table = np.zeros((len(rows) + 1, math.prod(across.shape)), np.int64)
     for chunk in chunks:
         np.add.at(table.ravel(), number.take(chunk.coords[mode]) * table.shape[1] + across.process_of(chunk), 1)

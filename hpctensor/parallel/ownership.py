@@ -8,6 +8,7 @@ import numpy as np
 
 from hpctensor.backends.hashing import uniform
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.directory import Directory, distinct, even_edges
 from hpctensor.tensor import Array
 
 Route: TypeAlias = Literal["allreduce", "alltoallv"]
@@ -35,31 +36,49 @@ class Ownership:
         """For a process that works alone."""
         return Ownership(length, "allreduce", np.arange(length), np.arange(length), np.zeros(length, np.int64))
 
+    def borrowed(self, wanted: np.ndarray, comm: Communicator) -> "Ownership":
+        """The same owners, for a process that needs those of the `wanted` rows that have one. Collective."""
+        if comm.size == 1:
+            return self
+        claims, wanted = Directory.zeros(self.length, np.int32, comm), distinct([wanted])
+        claims.combine(np.maximum, self.owned, np.full(len(self.owned), comm.index + 1, np.int32))
+        owners = claims.take(wanted) - 1
+        return Ownership(self.length, "alltoallv", self.owned, wanted[owners >= 0], owners[owners >= 0])
 
-def assign_rows(
-    kept: np.ndarray, needed: np.ndarray, route: Route | None, comm: Communicator, owner: int | None = None
-) -> Ownership:
-    """Shares out the `kept` rows, or gives them to one `owner`, from the mask of those `needed` here."""
-    rows = np.flatnonzero(kept)
-    route = route or cheaper_route(len(rows), int(comm.sum([needed.sum()])[0]), comm.size)
-    is_everywhere = route == "allreduce" or comm.size == 1
+
+def assign_rows(kept: Directory, needed: np.ndarray, route: Route | None, owner: int | None = None) -> Ownership:
+    """Shares out the rows that are marked as `kept`, or gives them to one `owner`. Collective.
+
+    `needed` are the ascending ids of those of them that this process's kernels index.
+    """
+    comm = kept.comm
+    rows, copies = comm.sum([np.count_nonzero(kept.values), len(needed)]).tolist()
+    route = route or cheaper_route(rows, copies, comm.size)
+    if route == "allreduce" or comm.size == 1:
+        local = kept.nonzero().whole()
+        counts = owned_counts(rows, comm.size, owner)
+        owned = local[counts[: comm.index].sum() :][: counts[comm.index]]
+        return Ownership(len(kept), route, owned, local, np.repeat(np.arange(comm.size, dtype=np.int32), counts))
     if owner is not None:
-        owners = np.full(len(rows), owner)
-    elif is_everywhere:
-        owners = even_owners(len(rows), comm.size)
-    else:
-        owners = comm.max(bids(rows, comm.index, needed[rows], comm.size)) % comm.size
-    local = slice(None) if is_everywhere else needed[rows]
-    return Ownership(len(kept), route, rows[owners == comm.index], rows[local], owners[local])
+        own = kept.nonzero().values
+        owned = np.concatenate(comm.alltoall([own if p == owner else own[:0] for p in range(comm.size)]))
+        return Ownership(len(kept), route, owned, needed, np.full(len(needed), owner, np.int32))
+    best = Directory.zeros(len(kept), np.int64, comm)
+    best.combine(np.maximum, needed, bids(needed, comm.index, comm.size))
+    owners = (best.take(needed) % comm.size).astype(np.int32)
+    # A row that nobody needs stays with the process that keeps its mark.
+    unneeded = kept.first + np.flatnonzero(kept.values & (best.values == 0))
+    return Ownership(len(kept), route, distinct([needed[owners == comm.index], unneeded]), needed, owners)
 
 
-def even_owners(rows: int, processes: int) -> np.ndarray:
-    return np.arange(rows) * processes // max(rows, 1)
+def owned_counts(rows: int, processes: int, owner: int | None) -> np.ndarray:
+    """How many rows each process owns of a factor that all of them have a copy of."""
+    return np.diff(even_edges(rows, processes)) if owner is None else rows * (np.arange(processes) == owner)
 
 
-def bids(rows: np.ndarray, process: Array, needed: Array, processes: int) -> np.ndarray:
-    """The highest wins the row, and its remainder names the bidder. A process that needs a row outbids the rest."""
-    return ((uniform(0, rows * processes + process) + needed) * 2**30).astype(np.int64) * processes + process
+def bids(rows: np.ndarray, process: Array, processes: int) -> np.ndarray:
+    """Positive numbers. The highest wins the row, and its remainder names the bidder."""
+    return ((uniform(0, rows * processes + process) + 1) * 2**30).astype(np.int64) * processes + process
 
 
 def cheaper_route(rows: int, copies: int, processes: int) -> Route:

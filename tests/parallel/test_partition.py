@@ -10,8 +10,11 @@ from rigs import Rig
 
 from hpctensor import Share
 from hpctensor.backends.choice import make_backend
+from hpctensor.parallel.blocks import total_counts, touched_rows
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.directory import Directory
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.parallel.grid import plan_grid
+from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid
 from hpctensor.parallel.ownership import assign_rows
 from hpctensor.tensor import Entries
 
@@ -19,28 +22,67 @@ from hpctensor.tensor import Entries
 def skewed(shape, count, rng):
     popularity = [rng.lognormal(0, 1, rows) for rows in shape]
     coords = tuple(rng.choice(len(p), count, p=p / p.sum()) for p in popularity)
-    return Entries(coords, np.ones(count)), [np.bincount(c, minlength=n) for c, n in zip(coords, shape, strict=True)]
+    return Entries(coords, np.ones(count))
+
+
+def grid_of(entries, shape, processes, comm=None):
+    comm = comm or Communicator()
+    totals = total_counts(touched_rows([entries], shape), shape, comm)
+    return plan_grid(list(map(RowLoads.of, totals)), processes, comm)
 
 
 @given(st.lists(st.integers(1, 900), min_size=2, max_size=4), st.integers(1, 24), st.integers(0, 99))
 def test_every_entry_lies_in_the_block_of_its_process(shape, processes, seed):
-    entries, counts = skewed(shape, 200, np.random.default_rng(seed))
-    grid = plan_grid(counts, processes)
+    entries = skewed(shape, 200, np.random.default_rng(seed))
+    grid = grid_of(entries, shape, processes)
     assert math.prod(grid.shape) == processes
     for process in range(processes):
-        inside = np.all([mask[index] for mask, index in zip(grid.rows_of(process), entries.coords, strict=True)], 0)
+        rows = map(RowMap.rows_with, grid.slab_of_row, grid.slabs_of(process), map(range, shape))
+        inside = np.all(list(map(np.isin, entries.coords, rows)), 0)
         np.testing.assert_array_equal(inside, grid.process_of(entries) == process)
 
 
 @pytest.mark.parametrize("processes", [2, 7, 64])
 def test_blocks_are_balanced_by_counts(processes):
-    entries, counts = skewed((87, 600, 5000), 400_000, np.random.default_rng(0))
-    loads = np.bincount(plan_grid(counts, processes).process_of(entries))
+    shape = 87, 600, 5000
+    entries = skewed(shape, 400_000, np.random.default_rng(0))
+    loads = np.bincount(grid_of(entries, shape, processes).process_of(entries))
     assert loads.max() / loads.mean() < 1.06
 
 
 def test_the_longest_mode_is_cut_so_that_the_fewest_rows_move():
-    assert plan_grid(skewed((20, 9000, 30), 200_000, np.random.default_rng(0))[1], 4).shape == (1, 4, 1)
+    shape = 20, 9000, 30
+    assert grid_of(skewed(shape, 200_000, np.random.default_rng(0)), shape, 4).shape == (1, 4, 1)
+
+
+@pytest.mark.parametrize("length", [1000, 2**18, 3_000_001])
+def test_a_map_of_rows_gives_what_a_whole_array_would(length):
+    rng, starts = np.random.default_rng(0), np.array([0, 7, 7, length // 3, length])
+    whole, rows = np.repeat(np.arange(5), np.diff(starts, append=length)), np.array([length - 1, 0, 8, 9, 640])
+    whole[rows] = values = rng.integers(0, 5, len(rows))
+    found = RowMap(length, starts, np.arange(5)).changed(rows, values)
+    np.testing.assert_array_equal(found.take(np.arange(length)), whole)
+    np.testing.assert_array_equal(found.rows_with(2, range(8, length - 5)), 8 + np.flatnonzero(whole[8:-5] == 2))
+
+
+@pytest.mark.mpi
+def test_a_grid_does_not_depend_on_who_plans_it(comm):
+    shape = 2, 3000, 400_000
+    entries = skewed(shape, 20_000, np.random.default_rng(0))
+    alone, shared = grid_of(entries, shape, 12), grid_of(entries[comm.index :: comm.size], shape, 12, comm)
+    np.testing.assert_array_equal(shared.process_of(entries), alone.process_of(entries))
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("length", [2, 1000])
+def test_a_directory_adds_and_answers_in_rounds(comm, length, monkeypatch):
+    monkeypatch.setattr("hpctensor.parallel.directory._MOST_ARRIVALS", 40)
+    rng, directory = np.random.default_rng(comm.index), Directory.zeros(length, np.int64, comm)
+    own = rng.integers(0, 3, length) * (comm.index != 1)
+    directory.combine(np.add, np.flatnonzero(own), own[own > 0])
+    whole, asked = comm.sum(own), rng.integers(0, length, 90 * comm.index)
+    np.testing.assert_array_equal(directory.take(asked), whole[asked])
+    np.testing.assert_array_equal(directory.nonzero().whole(), np.flatnonzero(whole))
 
 
 @pytest.mark.mpi
@@ -49,9 +91,10 @@ def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(comm, backen
     lengths, routes = (13, 1, 41, 7, 2), ("allreduce", "alltoallv", "alltoallv", "allreduce", "alltoallv")
     needs = [rng.random((comm.size, rows)) < 0.5 for rows in lengths]
     wholes = [rng.random((rows, 3)) for rows in lengths]
-    factors = [
-        assign_rows(np.ones(n.shape[1], bool), n[comm.index], r, comm) for n, r in zip(needs, routes, strict=True)
-    ]
+    kept = [Directory.zeros(rows, bool, comm) for rows in lengths]
+    for marks in kept:
+        marks.values.fill(True)
+    factors = list(map(assign_rows, kept, (np.flatnonzero(each[comm.index]) for each in needs), routes))
     exchange, calls = RowExchange(factors, backend, comm), comm.calls
 
     def stack(matrices, which):
