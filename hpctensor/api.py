@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
 
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.config.request import UNSET, given_keys, load_config, messages_for_python
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.resources import claimed_files, discard_checkpoint
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
-from hpctensor.io.models import read_model
+from hpctensor.io.models import read_model, write_model
 from hpctensor.model import Model
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator, job_of
@@ -140,16 +144,19 @@ def fit(
         stops = StopRequests()
         # With nowhere to put the work, a signal to end the program should simply end it.
         with stops.listening(*(BATCH_SIGNALS if config.output or config.checkpoint_path else ())):
-            return fit_config(config, job, overwrite, restart, stops, progress or (lambda _: None))
+            content = fit_config(config, job, overwrite, restart, stops, progress or (lambda _: None))
+        # A script may well look at the labels on one process alone.
+        labels = {mode: np.asarray(own) for mode, own in content.labels.items()}
+        return Model(replace(content, labels=labels), job, config.tensors)
 
 
 def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
-) -> Model:
+) -> Ktensors:
     with claimed_files(config, overwrite, restart, comm) as record:
-        model = Model(run_fit(config, record, stops, comm, observer), comm, config.tensors)
+        model = run_fit(config, record, stops, comm, observer)
         if config.output:
-            model.save(config.output)
+            write_model(config.output, model, comm, overwrite=True)
         discard_checkpoint(config, comm)
     return model
 

@@ -162,7 +162,7 @@ class Dataset:
 
     tensors: list[SparseTensor]
     labels: dict[str, np.ndarray]
-    """Numbers, or an object array of `str`. The same on every process."""
+    """Numbers, or an object array of `str`. The same on every process, unless they were read with `keep_spread`."""
     overlaps: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
     standardizations: dict[str, Standardization] = field(default_factory=dict)

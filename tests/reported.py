@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hpctensor.cp.ktensor import Ktensors, LocalRows
-from hpctensor.io.labels import WEEKDAYS
+from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.report import formats
 from hpctensor.report.subject import subject_of
 

@@ -14,7 +14,7 @@ from hpctensor.backends.tiling import run_starts
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.cells import distinct_cells
-from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.io.labels import label_series
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries
 

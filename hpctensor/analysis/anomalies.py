@@ -14,8 +14,7 @@ from hpctensor.errors import InputError
 from hpctensor.expectation.seasons import calendar_seasons, has_memory, proposed_seasons
 from hpctensor.expectation.smoothing import smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, Verdicts, component_name, explain
-from hpctensor.io.labels import kind_of_labels
-from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.io.labels import kind_of_labels, label_series
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
 

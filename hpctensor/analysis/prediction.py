@@ -16,8 +16,7 @@ from hpctensor.config.given_data import axis_order, is_data_array
 from hpctensor.cp.ktensor import Ktensors, values_at
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import format_of, open_bytes
-from hpctensor.io.labels import are_indices, match_rows
-from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.io.labels import are_indices, label_series, match_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, axes_of
 

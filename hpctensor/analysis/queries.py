@@ -116,7 +116,9 @@ class CellFinder:
         if list(map(plain, used)) == [plain(heading)]:
             # As they are written, since these rows may be too few to show that 250.0 is a code.
             own, places = distinct_rows(parser, used[0], is_filled, "text" if are_written else None)
-            rows[is_filled] = rows_of_labels(own.labels, self.model, name, parser.source, are_written)[places]
+            rows[is_filled] = rows_of_labels(np.asarray(own.labels), self.model, name, parser.source, are_written)[
+                places
+            ]
         # A number in a column called hour is an hour, and never a time to take the hour of.
         if (rows[is_filled] < 0).any() and mode and (raw or (len(mode.own_columns) < 2 and not mode.part)):
             labels, placed = self._placed(name, mode.model_copy(update={"columns": used}), parser, is_filled)
@@ -152,7 +154,7 @@ class CellFinder:
         if not kept.any():
             return np.zeros(0), places
         axis, places[kept] = indexer.rows(kept)
-        return axis.labels, places
+        return np.asarray(axis.labels), places
 
 
 def as_frame(cells: Any, argument: str) -> Any:

@@ -73,7 +73,8 @@ def _hits(
     recorded, coords = recorded_sources(model, {}, comm), []
     is_near = np.ones(len(rows), bool)
     for (axis, keys), wanted in zip(source.table_modes.items(), cells.coords, strict=True):
-        labels = shown(mode_of(axis), axes[axis][0].labels, {name: source} if keys.names else recorded, comm)
+        labels = np.asarray(axes[axis][0].labels)
+        labels = shown(mode_of(axis), labels, {name: source} if keys.names else recorded, comm)
         move = model_rows(labels, model, mode_of(axis), source, recorded[name])
         is_near &= np.isin(move, wanted)[axes[axis][1]]
         coords.append((move, axes[axis][1]))

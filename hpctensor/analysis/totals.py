@@ -19,7 +19,7 @@ from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import Ktensors, khatri_rao_rows
 from hpctensor.errors import InputError
 from hpctensor.io.files import TABLE_FORMATS, format_of
-from hpctensor.io.models.labelled_csv import label_series
+from hpctensor.io.labels import label_series
 from hpctensor.io.tables.header import plain
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import axes_of

@@ -1,6 +1,5 @@
 """Saves a search now and then, and when the fit is asked to stop; and takes it up again if the run is the same."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -18,6 +17,7 @@ from hpctensor.fitting.driver import Descent, Journal
 from hpctensor.fitting.starts import random_factors
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
+from hpctensor.io.labels import digest
 from hpctensor.objective.losses import LOSSES
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
@@ -145,7 +145,7 @@ def _fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], ran
     return {
         term.data.name: {
             "modes": list(modes_of(term.data.name)),
-            "labels": [_digest(labels[mode]) for mode in modes_of(term.data.name) if mode in labels],
+            "labels": [digest(labels[mode]) for mode in modes_of(term.data.name) if mode in labels],
             "nonzeros": term.data.stats.listed,
             "missing cells": term.data.stats.missing,
             "values": product / math.sqrt(term.data.stats.sum_of_squares),
@@ -178,8 +178,3 @@ def _data_difference(stored: Mapping[str, Any], present: Mapping[str, Any], dtyp
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
-def _digest(labels: np.ndarray) -> str:
-    content = "\0".join(labels).encode() if labels.dtype == object else labels.astype("<f8").tobytes()
-    return hashlib.sha256(content).hexdigest()

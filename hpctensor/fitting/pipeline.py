@@ -33,13 +33,14 @@ _VALIDATED = "validated"
 def run_fit(
     config: Config, record: dict | None, stops: StopRequests, comm: Communicator, observer: Observer
 ) -> Ktensors:
-    """`record` is that of the checkpoint to resume. Collective."""
+    """`record` is that of the checkpoint to resume. The labels of a long mode stay spread. Collective."""
     began = time.perf_counter()
     threads = threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
     observer(Progress("reading"))
     # Entries that have to go to other processes pass through the host.
-    dataset = read_dataset(config.tensors, comm, threads, keep_on_device=backend.name == "gpu" and comm.size == 1)
+    on_device = backend.name == "gpu" and comm.size == 1
+    dataset = read_dataset(config.tensors, comm, threads, keep_on_device=on_device, keep_spread=True)
     return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)[0]
 
 

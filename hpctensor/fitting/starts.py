@@ -336,7 +336,7 @@ def _from_model(origin: str, model: Ktensors, dataset: Dataset) -> GivenStart:
 
 
 def _saved_rows(origin: str, model: Ktensors, saved: str, mode: str, labels: Mapping[str, np.ndarray]) -> np.ndarray:
-    theirs, ours = model.labels[saved], labels[mode]
+    theirs, ours = model.labels[saved], np.asarray(labels[mode])
     if len(theirs) == len(ours) and (model.status == IMPORTED or (are_indices(theirs) and are_indices(ours))):
         return np.arange(len(ours))
     if model.status == IMPORTED:

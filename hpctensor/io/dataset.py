@@ -23,6 +23,7 @@ from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import (
     CHUNK_ENTRIES,
     Dataset,
@@ -54,13 +55,15 @@ def read_dataset(
     named_as: Mapping[str, Source] | None = None,
     keep_on_device: bool = False,
     by_file: bool = False,
+    keep_spread: bool = False,
 ) -> ReadDataset:
     """Each process reads its part of every tensor, on at most `threads` threads. Collective.
 
     Tables are read under the `spelling` that earlier files have settled. A tensor that is in `standardizations` gets
     those means and deviations, by label, whatever its keys say; a row that they lack gets missing values. A table's
     mode that has no `names` of its own takes those of `named_as`. With `by_file`, one table of events gets
-    `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero.
+    `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero. With
+    `keep_spread`, the labels of a long mode may be a `SpreadArray`, which all processes have to index together.
     """
     # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
@@ -83,7 +86,8 @@ def read_dataset(
     for mode, joined in modes.items():
         uses = [use for use in _uses(mode, sources).values() if hasattr(use, "names")]
         borrows = uses and not any(use.names for use in uses)
-        labels[mode] = shown(mode, joined.labels, named_as if named_as and borrows else sources, comm)
+        own = joined.labels if keep_spread else np.asarray(joined.labels)
+        labels[mode] = shown(mode, own, named_as if named_as and borrows else sources, comm)
     dataset = ReadDataset(
         tensors=[_coupled(name, reading, modes, comm) for name, reading in readings.items()],
         labels=labels,
@@ -177,7 +181,8 @@ def _nest(modes: dict[str, JoinedMode], sources: Mapping[str, Source], comm: Com
 
         key, keys = coarse[mode]
         fine_keys = next((each for each in _uses(keys.of, sources).values() if each.is_binned), None)
-        modes[mode], groups[mode] = nest(key, keys, modes[mode], modes[keys.of].labels, fine_keys, comm)
+        fine = np.asarray(modes[keys.of].labels)
+        modes[mode], groups[mode] = nest(key, keys, modes[mode].gathered(), fine, fine_keys, comm)
     return groups
 
 
@@ -188,7 +193,7 @@ def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Co
     }:
         from hpctensor.io.labels.assigned import named
 
-        return named(labels, lookups, comm)
+        return named(np.asarray(labels), lookups, comm)
     return labels
 
 
@@ -201,7 +206,7 @@ def _standardize(
         return
     if mode not in tensor.modes:
         raise InputError(f"Tensor {tensor.name} has no mode {mode}, along which the model's was standardized. Add it.")
-    n, labels = tensor.modes.index(mode), dataset.labels[mode]
+    n, labels = tensor.modes.index(mode), np.asarray(dataset.labels[mode])
     if given:
         rows = match_rows(labels, given.labels)
         means, deviations = np.where(rows < 0, np.nan, given.means[rows]), given.deviations[rows]
@@ -222,7 +227,12 @@ def _check_values(chunks: list[Entries], subject: str, comm: Communicator) -> No
 
 def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Communicator) -> SparseTensor:
     """The tensor with its indices moved to the joined labels. Its chunks are used up, to save memory."""
-    moves = [modes[mode_of(axis)].rows.get(user_of(name, axis)) for axis in reading.axes]
+    moves: list[np.ndarray | None] = []
+    for n, axis in enumerate(reading.axes):
+        if isinstance(move := modes[mode_of(axis)].rows.get(user_of(name, axis)), SpreadArray):
+            _move_rows(reading.chunks, n, move)
+            move = None
+        moves.append(move)
     chunks, left_out = [], dict(reading.left_out)
     for n, (axis, move) in enumerate(zip(reading.axes, moves, strict=True)):
         if move is not None and (move < 0).any():
@@ -246,6 +256,15 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
     return SparseTensor(name, tuple(map(mode_of, reading.axes)), chunks, reading.absent, spans, left_out)
+
+
+def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:
+    """Puts each index of mode `n` through `move`, a chunk at a time. Collective."""
+    for c in range(move.comm.max([len(chunks)])[0]):
+        used, places = np.unique(chunks[c].coords[n] if c < len(chunks) else [], return_inverse=True)
+        moved = move[used][places]
+        if c < len(chunks):
+            chunks[c] = Entries((*chunks[c].coords[:n], moved, *chunks[c].coords[n + 1 :]), chunks[c].values)
 
 
 def _narrow(chunk: Entries) -> Entries:

@@ -10,6 +10,7 @@ import numpy as np
 from hpctensor.cp.ktensor import Rows
 from hpctensor.io.outputs import ShieldedFile, root_writer
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 
 
 def open_hdf5(path: Path) -> h5py.File:
@@ -22,16 +23,23 @@ def open_hdf5(path: Path) -> h5py.File:
 
 
 def write_matrices(
-    path: Path, write_rest: Callable[[h5py.File], None], matrices: Iterable[tuple[str, Rows]], comm: Communicator
+    path: Path,
+    write_rest: Callable[[h5py.File], None],
+    matrices: Iterable[tuple[str, Rows | SpreadArray]],
+    comm: Communicator,
 ) -> None:
-    """The first process writes, with checksums, taking the rows from their owners in bounded pieces. Collective."""
+    """The first process writes, with checksums, taking the rows from their owners in bounded pieces. Collective.
+
+    A data set that `write_rest` has made is filled as it is.
+    """
 
     @contextmanager
-    def opener(temporary: Path) -> Iterator[Callable[[str, tuple[int, int], int, np.ndarray], None]]:
-        def store(name: str, shape: tuple[int, int], start: int, piece: np.ndarray) -> None:
-            chunk = min(shape[0], max(2**15 // shape[1], 1)), shape[1]
-            stored = file.require_dataset(name, shape, piece.dtype, chunks=chunk, fletcher32=True)
-            stored[start : start + len(piece)] = piece
+    def opener(temporary: Path) -> Iterator[Callable[[str, tuple[int, ...], int, np.ndarray], None]]:
+        def store(name: str, shape: tuple[int, ...], start: int, piece: np.ndarray) -> None:
+            if name not in file:
+                chunk = min(shape[0], max(2**15 // shape[1], 1)), shape[1]
+                file.create_dataset(name, shape, piece.dtype, chunks=chunk, fletcher32=True)
+            file[name][start : start + len(piece)] = piece
             shield.check()
 
         with ShieldedFile(temporary) as shield, h5py.File(shield, "w", track_order=True) as file:

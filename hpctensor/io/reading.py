@@ -21,6 +21,7 @@ class Axis:
     """The rows that one tensor gives a mode."""
 
     labels: np.ndarray
+    """As `io.labels.held` gives them: those of a long mode may be a `SpreadArray`."""
     declared: bool = False
     """Whether the user stated the length."""
     bins: str | None = None

@@ -14,7 +14,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from hpctensor.io.labels import WEEKDAYS
+from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.plots.panels import BLUE, MUTED, ORANGE, RULE, SIZE, fitted, indent_for, size_of, width_of
 from hpctensor.words import rounded
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from hpctensor.config.modes import ListedMode, Mode
-from hpctensor.io.labels import WEEKDAYS
+from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.plots.charts import (
     MOST_BARS,
     MOST_NAMED,

@@ -15,7 +15,7 @@ from reported import CONFIG, LABELS, MATHS, page_of, planted, plot, streamed, te
 import hpctensor as ht
 from hpctensor.cli.reporting import report
 from hpctensor.cp.ktensor import FittedTensor, LocalRows
-from hpctensor.io.labels import WEEKDAYS
+from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.io.models.result import write_result
 from hpctensor.plots.charts import extremes
 from hpctensor.plots.panels import GUTTER, ROW_WIDTH, Panel, fitted, in_rows, width_of

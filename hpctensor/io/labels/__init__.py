@@ -1,26 +1,64 @@
-"""The labels of a mode's rows: their text, their order, and how to find them among others.
+"""The labels of a mode's rows: their text, who holds them, and how to find them among others.
 
 A label is its text. A mode keeps its labels as numbers where that loses nothing, so 7 and "7" are one label.
 """
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from datetime import datetime
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from hpctensor.io.labels.order import natural_order
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.times import ISO_TIME
 
-WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+if TYPE_CHECKING:
+    import polars as pl
+
+MOST_HELD_WHOLE = 2**16
+"""In a job of several processes, the labels of a longer mode are spread over them."""
 WHOLE_WITH_ZEROS = r"^(-?[0-9]+)[.,]00?$"
 """How a column of floats writes a whole number."""
-_WEEKDAY = re.compile(rf"({'|'.join(WEEKDAYS)})( \d\d:\d\d)?")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-][0-9]+)?")
-_NUMBERS = re.compile(r"-?\d+(\.\d+)?(, -?\d+(\.\d+)?)+")
 _CODE = re.compile(r"[+-]?0\d.*|\d+[eE]\d+")
-_DIGITS = re.compile(r"\d+")
+
+
+def is_spread(length: int, comm: Communicator) -> bool:
+    return comm.size > 1 and length > MOST_HELD_WHOLE
+
+
+def held(labels: SpreadArray) -> np.ndarray:
+    """A short mode's labels whole, and a long one's as they are, to stand in for an array. Collective."""
+    return cast(np.ndarray, labels) if is_spread(len(labels), labels.comm) else np.asarray(labels)
+
+
+def own_rows(length: int, comm: Communicator) -> range:
+    """This process's even share of a mode's rows."""
+    return range(length * comm.index // comm.size, length * (comm.index + 1) // comm.size)
+
+
+def counted_labels(first: int, length: int, comm: Communicator) -> np.ndarray:
+    """Consecutive numbers, as `held` gives them. Collective."""
+    if not is_spread(length, comm):
+        return np.arange(first, first + length)
+    rows = own_rows(length, comm)
+    return held(SpreadArray.of_parts(np.arange(first + rows.start, first + rows.stop), comm))
+
+
+def are_distinct(labels: np.ndarray | SpreadArray) -> bool:
+    if not isinstance(labels, SpreadArray):
+        return bool((labels[1:] > labels[:-1]).all()) or len(set(labels)) == len(labels)
+    following = labels[labels.own_rows[labels.own_rows < len(labels) - 1] + 1]
+    if all(labels.comm.allgather(bool((following > labels.own[: len(following)]).all()))):
+        return True
+    from hpctensor.io.labels.numbering import number_labels
+
+    return len(number_labels(label_series("", labels.own), labels.comm)[0]) == len(labels)
 
 
 def label_text(label: object) -> str:
@@ -34,6 +72,12 @@ def as_text(labels: np.ndarray) -> np.ndarray:
     return np.array(list(map(label_text, labels.tolist())), object)
 
 
+def label_series(name: str, labels: np.ndarray) -> "pl.Series":
+    import polars as pl
+
+    return pl.Series(name, labels.tolist(), pl.String) if labels.dtype == object else pl.Series(name, labels)
+
+
 def compound_label(parts: Iterable[str]) -> str:
     """Parts are quoted as in CSV where they need it, so that no two combinations read the same."""
     return ", ".join(
@@ -41,29 +85,28 @@ def compound_label(parts: Iterable[str]) -> str:
     )
 
 
-def kind_of_labels(labels: np.ndarray) -> str:
+def kind_of_labels(labels: np.ndarray | SpreadArray) -> str:
     if labels.dtype != object:
         return "numbers"
+    if isinstance(labels, SpreadArray):
+        return "text" if "text" in labels.comm.allgather(kind_of_labels(labels.own)) else "times"
     return "times" if all(map(ISO_TIME.fullmatch, labels)) else "text"
+
+
+def digest(labels: np.ndarray | SpreadArray) -> str:
+    """What a checkpoint knows the labels by, however they are held."""
+    total = hashlib.sha256()
+    for n, piece in enumerate(labels.pieces() if isinstance(labels, SpreadArray) else [labels]):
+        if labels.dtype == object:
+            total.update(("\0" * bool(n) + "\0".join(piece)).encode())
+        else:
+            total.update(piece.astype("<f8").tobytes())
+    return labels.comm.broadcast(total.hexdigest()) if isinstance(labels, SpreadArray) else total.hexdigest()
 
 
 def are_indices(labels: np.ndarray) -> bool:
     """An array counts its rows from 0, and most files from 1."""
     return any(np.array_equal(labels, base + np.arange(len(labels))) for base in (0, 1))
-
-
-def natural_order(texts: Iterable[str]) -> np.ndarray:
-    """The distinct texts, sorted so that a2 comes before A10, Thu before Fri, and a grid's cells by their corners."""
-
-    def key(text: str) -> tuple[int, tuple[float, ...], str, str]:
-        day = WEEKDAYS.index(text[:3]) if _WEEKDAY.fullmatch(text) else len(WEEKDAYS)
-        corner = tuple(map(float, text.split(","))) if _NUMBERS.fullmatch(text) else ()
-        return day, corner, _DIGITS.sub(lambda digits: digits[0].zfill(24), text.casefold()), text
-
-    distinct = set(texts)
-    if all(map(_NUMBER.fullmatch, distinct)):
-        return np.array(sorted(distinct, key=lambda text: (float(text.replace(",", ".")), key(text))), dtype=object)
-    return np.array(sorted(distinct, key=key), dtype=object)
 
 
 def sort_order(labels: np.ndarray) -> np.ndarray:

@@ -1,24 +1,33 @@
 """Joins the labels that several tensors give one mode."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any, cast
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.labels import as_text, find_rows, kind_of_labels, match_rows, natural_order
+from hpctensor.io.labels import as_text, find_rows, kind_of_labels, label_series, match_rows, own_rows
+from hpctensor.io.labels.order import natural_order
 from hpctensor.io.reading import Axis, Reading
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import mode_of
 
 
 @dataclass(frozen=True)
 class JoinedMode:
     labels: np.ndarray
-    rows: dict[str, np.ndarray]
+    rows: Mapping[str, np.ndarray | SpreadArray]
     """For each tensor whose rows move, where they go."""
     spans: dict[str, range]
     overlaps: dict[str, int]
+
+    def gathered(self) -> "JoinedMode":
+        """The mode with nothing spread. Collective."""
+        rows = {name: np.asarray(moved) for name, moved in self.rows.items()}
+        return replace(self, labels=np.asarray(self.labels), rows=rows)
 
 
 def user_of(tensor: str, axis: str) -> str:
@@ -50,6 +59,14 @@ def join_all(readings: Mapping[str, Reading], tables: Collection[str], must_meet
 def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str], must_meet: bool = True) -> JoinedMode:
     """The union of the tensors' labels. `axes` is keyed by tensor, and `tables` names those read from tables."""
     kinds = {name: kind_of_labels(axis.labels) for name, axis in axes.items()}
+    spread: list[Any] = [axis.labels for axis in axes.values() if isinstance(axis.labels, SpreadArray)]
+    if spread and len(axes) > 1:
+        is_plain = set(kinds.values()) == {"numbers"} or (set(kinds.values()) == {"text"} and set(axes) <= set(tables))
+        if is_plain and not any(axis.span for axis in axes.values()):
+            _check_alike(mode, axes, kinds)
+            return _join_spread(mode, axes, must_meet, spread[0].comm)
+        # Spellings and spans are matched on whole labels.
+        axes = {name: replace(axis, labels=np.asarray(axis.labels)) for name, axis in axes.items()}
     spelled = _spelled_alike(axes, kinds, tables)
     _check_alike(mode, axes, kinds | dict.fromkeys(spelled, "text"))
     axes = {name: replace(axis, labels=spelled.get(name, axis.labels)) for name, axis in axes.items()}
@@ -72,6 +89,30 @@ def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str], must_meet
             span = range(int(moved.min()), int(moved.max()) + 1)
         spans[name] = span if axis.span or kinds[name] == "times" else range(len(labels))
     return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others and must_meet else {})
+
+
+def _join_spread(mode: str, axes: Mapping[str, Axis], must_meet: bool, comm: Communicator) -> JoinedMode:
+    """The union of labels that are spelled alike, from each process's share of them."""
+    shares = {}
+    for name, axis in axes.items():
+        share = own_rows(len(axis.labels), comm)
+        shares[name] = axis.labels[np.arange(share.start, share.stop)]
+    first = next(iter(axes))
+    labels = axes[first].labels
+    if not comm.max([int(not all(np.array_equal(shares[first], share) for share in shares.values()))])[0]:
+        overlaps = dict.fromkeys(axes, len(labels)) if must_meet else {}
+        return JoinedMode(labels, {}, dict.fromkeys(axes, range(len(labels))), overlaps)
+    from hpctensor.io.labels.numbering import number_labels
+
+    labels, rows = number_labels(label_series("", np.concatenate(list(shares.values()))), comm)
+    moves = dict(zip(axes, np.split(rows, np.cumsum(list(map(len, shares.values())))[:-1]), strict=True))
+    overlaps = {}
+    if must_meet:
+        users = cast(SpreadArray, labels).counts(rows)
+        overlaps = {name: int(comm.sum([(users[moved] > 1).sum()])[0]) for name, moved in moves.items()}
+        _check_overlaps(mode, overlaps, lambda name: axes[name].labels)
+    spread = {name: SpreadArray.of_parts(moved, comm) for name, moved in moves.items()}
+    return JoinedMode(labels, spread, dict.fromkeys(axes, range(len(labels))), overlaps)
 
 
 def _spelled_alike(axes: Mapping[str, Axis], kinds: dict[str, str], tables: Collection[str]) -> dict[str, np.ndarray]:
@@ -116,13 +157,17 @@ def _overlaps(mode: str, labels: np.ndarray, own: dict[str, slice | np.ndarray])
     for rows in own.values():
         users[rows] += 1
     overlaps = {name: int((users[rows] > 1).sum()) for name, rows in own.items()}
-    if alone := next((name for name in own if not overlaps[name]), None):
-        other = next(name for name in own if name != alone)
-        raise InputError(
-            f"Mode {mode} has no label in common between {alone} ({_sample(labels[own[alone]])}) and {other} "
-            f"({_sample(labels[own[other]])}). Make the labels agree, or name the two modes apart."
-        )
+    _check_overlaps(mode, overlaps, lambda name: labels[own[name]])
     return overlaps
+
+
+def _check_overlaps(mode: str, overlaps: dict[str, int], labels_of: Callable[[str], np.ndarray]) -> None:
+    if alone := next((name for name in overlaps if not overlaps[name]), None):
+        other = next(name for name in overlaps if name != alone)
+        raise InputError(
+            f"Mode {mode} has no label in common between {alone} ({_sample(labels_of(alone))}) and {other} "
+            f"({_sample(labels_of(other))}). Make the labels agree, or name the two modes apart."
+        )
 
 
 def _sample(labels: np.ndarray) -> str:

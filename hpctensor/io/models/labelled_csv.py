@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hpctensor.cp.ktensor import Ktensors
+from hpctensor.io.labels import label_series
 
 if TYPE_CHECKING:
     import polars as pl
@@ -21,7 +22,8 @@ def labelled_csv(model: Ktensors) -> Iterator[str]:
     for mode, factor in model.factors.items():
         start = 0
         for piece in factor.pieces():
-            yield csv_text(_frame(mode, model.labels[mode][start : start + len(piece)], piece), header=False)
+            labels = model.labels[mode][np.arange(start, start + len(piece))]
+            yield csv_text(_frame(mode, labels, piece), header=False)
             start += len(piece)
 
 
@@ -33,12 +35,6 @@ def csv_text(frame: "pl.DataFrame", header: bool = True) -> str:
     frame = frame.with_columns(pl.col(pl.String).str.replace(_LIKE_A_FORMULA, "'$1"))
     frame.columns = names.to_list()
     return frame.write_csv(include_header=header, quote_style="non_numeric")
-
-
-def label_series(name: str, labels: np.ndarray) -> "pl.Series":
-    import polars as pl
-
-    return pl.Series(name, labels.tolist(), pl.String) if labels.dtype == object else pl.Series(name, labels)
 
 
 def labelled_frame(mode: str, labels: np.ndarray, rows: np.ndarray) -> "pl.DataFrame":

@@ -19,6 +19,7 @@ from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.io.models.names import show_names, with_names
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Standardization
 
 FORMAT_VERSION = 1
@@ -26,8 +27,9 @@ FORMAT_VERSION = 1
 
 def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
     """Writes the file from the first process, to which the others send their rows."""
-    factors = ((f"factors/{mode}", factor) for mode, factor in model.factors.items())
-    write_matrices(path, lambda file: _write_record(file, model), factors, comm)
+    spread: dict[str, Any] = {f"labels/{m}": own for m, own in model.labels.items() if isinstance(own, SpreadArray)}
+    spread |= {f"factors/{mode}": factor for mode, factor in model.factors.items()}
+    write_matrices(path, lambda file: _write_record(file, model), spread.items(), comm)
 
 
 def replace_summary(path: Path, summary: dict[str, Any]) -> None:
@@ -154,7 +156,9 @@ def _read_labels(stored: h5py.Dataset) -> np.ndarray:
 
 
 def _write_labels(group: h5py.Group, name: str, labels: np.ndarray) -> None:
-    group.create_dataset(name, data=labels, dtype=h5py.string_dtype() if labels.dtype == object else labels.dtype)
+    """Those that are spread only get their room."""
+    dtype = h5py.string_dtype() if labels.dtype == object else labels.dtype
+    group.create_dataset(name, labels.shape, dtype, None if isinstance(labels, SpreadArray) else labels)
 
 
 @contextmanager

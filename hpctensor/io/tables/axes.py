@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from hpctensor.config.modes import Mode
-from hpctensor.io.labels import as_text, compound_label, find_rows, natural_order
+from hpctensor.io.labels import as_text, compound_label
+from hpctensor.io.labels.numbering import number_labels
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
-from hpctensor.io.tables.columns import ColumnParser, label_array
+from hpctensor.io.tables.columns import ColumnParser, typed_labels
 from hpctensor.io.tables.table import HEADING
 from hpctensor.io.tables.times import check_resolution, implied_format
 from hpctensor.parallel.communicator import Communicator
@@ -74,12 +75,9 @@ def distinct_rows(
 ) -> tuple[Axis, np.ndarray]:
     """A row for each distinct label in the table's rows that are kept, and the row of each of those. Collective."""
     own = parser.labels(column, kept, label_type)
-    gathered = parser.table.comm.allgather(own.texts.to_list())
-    texts = pl.concat([pl.Series(part, dtype=pl.String) for part in gathered]).unique()
-    values = texts.to_numpy() if own.is_text else label_array(texts)
-    labels = natural_order(values) if values.dtype == object else np.sort(values)
-    own_values = own.texts.to_numpy() if values.dtype == object else label_array(own.texts).astype(values.dtype)
-    return Axis(labels), own.spread(find_rows(own_values, labels).astype(np.uint32))
+    comm = parser.table.comm
+    labels, rows = number_labels(own.texts if own.is_text else typed_labels(own.texts, comm), comm)
+    return Axis(labels), own.spread(rows)
 
 
 def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> tuple[Axis, np.ndarray]:
@@ -88,7 +86,13 @@ def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> t
     for axis, rows in parts:
         # Numbered afresh at each step, since the product of the lengths may overflow.
         _, firsts, own_rows = np.unique(own_rows * len(axis.labels) + rows, return_index=True, return_inverse=True)
-    texts = (as_text(axis.labels)[rows[firsts]] for axis, rows in parts)
-    own = np.array([compound_label(cell) for cell in zip(*texts, strict=True)], object)
-    labels = natural_order(np.concatenate(comm.allgather(own)))
-    return Axis(labels, bins=parts[0][0].bins), find_rows(own, labels)[own_rows]
+    texts = (_texts_at(axis.labels, rows[firsts]) for axis, rows in parts)
+    own = pl.Series([compound_label(cell) for cell in zip(*texts, strict=True)], dtype=pl.String)
+    labels, rows = number_labels(own, comm)
+    return Axis(labels, bins=parts[0][0].bins), rows[own_rows]
+
+
+def _texts_at(labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Makes the text of each label once. Collective."""
+    used, places = np.unique(rows, return_inverse=True)
+    return as_text(labels[used])[places]

@@ -9,7 +9,8 @@ import numpy as np
 
 from hpctensor.config.modes import Bins, Mode
 from hpctensor.errors import InputError
-from hpctensor.io.labels import WEEKDAYS, label_text
+from hpctensor.io.labels import label_text
+from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.io.reading import NUMBER_BYTES, TEXT_BYTES, Axis, check_length
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.times import DAY

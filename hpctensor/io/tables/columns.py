@@ -13,9 +13,11 @@ from hpctensor.config.modes import TimeFormat
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.labels import WHOLE_WITH_ZEROS
+from hpctensor.io.labels.numbering import factorize
 from hpctensor.io.tables.bins import on_clock
 from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.tables.times import read_times
+from hpctensor.parallel.communicator import Communicator
 
 _MARKS: dict[Literal[".", ","], str] = {".": "a decimal point", ",": "a decimal comma"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -24,8 +26,8 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 class Labels(NamedTuple):
     """The labels of this process's cells."""
 
-    cells: pl.Series
-    distinct: pl.Series
+    places: np.ndarray
+    """Each cell's place among the distinct ones."""
     texts: pl.Series
     """The label of each of the distinct cells."""
     is_text: bool
@@ -33,7 +35,7 @@ class Labels(NamedTuple):
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From a value for each of the distinct cells to one for each cell."""
-        return self.cells.replace_strict(self.distinct, pl.Series(values)).to_numpy() if len(values) else values
+        return values[self.places]
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,15 @@ class ColumnParser:
     def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> Labels:
         """The labels in some rows, none of them empty."""
         cells = (self._exact_numbers(column) if label_type == "number" else self.table.columns[column]).filter(rows)
-        distinct, kinds = cells.unique(), self.table.kinds(column)
+        distinct, places = factorize(cells)
+        kinds = self.table.kinds(column)
         texts = tidied(distinct) if "untyped" in kinds and label_type != "number" else cell_texts(distinct)
         if "untyped" in kinds and label_type is None:
             numbers = respelled(texts, self.source.decimal)
             if self.table.comm.max([int((numbers != texts).any())])[0]:
                 self.table.learn(column, labels=self._label_type(column, rows))
                 texts = numbers if self.table.known(column).labels == "number" else texts
-        return Labels(cells, distinct, texts, label_type == "text" or (label_type is None and "string" in kinds))
+        return Labels(places, texts, label_type == "text" or (label_type is None and "string" in kinds))
 
     def _label_type(self, column: str, rows: np.ndarray) -> str:
         """Whether 7.0 is a number. The first file to write one so decides, unless some file tells 7 from 7.0."""
@@ -180,6 +183,8 @@ def _ungrouped(texts: pl.Series, mark: str) -> pl.Series:
 
 def tidied(texts: pl.Series) -> pl.Series:
     """One spelling for each accented letter and for a space, and no padding with NUL."""
+    if not texts.str.contains("[^ -~]").any():
+        return texts.str.strip_chars()
     texts = texts.str.replace_all("[\u00a0\u202f]", " ").str.replace_all(r"\x00", "").str.strip_chars()
     return texts.str.normalize("NFC")
 
@@ -196,20 +201,24 @@ def respelled(texts: pl.Series, decimal: str | None) -> pl.Series:
     return texts.clone().scatter(rows, numbers.zip_with(_is_plain(numbers), texts[rows]))
 
 
-def label_array(texts: pl.Series) -> np.ndarray:
-    """Numbers if every text is just how its number is written, so that nothing is lost; else the texts."""
-    if not (integers := texts.cast(pl.Int64, strict=False)).has_nulls():
-        return (integers if (integers.cast(pl.String) == texts).all() else texts).to_numpy()
-    if (floats := texts.cast(pl.Float64, strict=False)).has_nulls() or not (floats.abs() < 2**53).all():
-        return texts.to_numpy()
-    return (floats if _is_plain(texts).all() else texts).to_numpy()
+def typed_labels(texts: pl.Series, comm: Communicator) -> pl.Series:
+    """Numbers if every process's texts are just how their numbers are written, so that nothing is lost. Collective."""
+
+    def everywhere(holds: bool) -> bool:
+        return not comm.max([int(not holds)])[0]
+
+    if everywhere(not (integers := texts.cast(pl.Int64, strict=False)).has_nulls()):
+        return integers if everywhere((integers.cast(pl.String) == texts).all()) else texts
+    floats = texts.cast(pl.Float64, strict=False)
+    are_exact = not floats.has_nulls() and (floats.abs() < 2**53).all() and _is_plain(texts).all()
+    return floats if everywhere(are_exact) else texts
 
 
 def labels_of_file(texts: pl.Series) -> np.ndarray:
     """The labels that the lines of one file spell."""
     texts = tidied(texts)
     are_numbers = _are_numbers(_styles(texts, None)) and not _has_twins(texts, None)
-    return label_array(respelled(texts, None) if are_numbers else texts)
+    return typed_labels(respelled(texts, None) if are_numbers else texts, Communicator()).to_numpy()
 
 
 def _is_plain(texts: pl.Series) -> pl.Series:

@@ -137,7 +137,7 @@ def wide_cells(
     if not mode.is_binned and kind_of_labels(axis.labels) == "text":
         # Jan, Feb and Mar are best left as they stand.
         order = np.array(list(dict.fromkeys(rows.tolist())))
-        axis, rows = Axis(axis.labels[order]), np.argsort(order)[rows]
+        axis, rows = Axis(np.asarray(axis.labels)[order]), np.argsort(order)[rows]
     needed = kept[melted.row_of_cell] & in_range[melted.heading_of_cell]
     values = replace(parser, table=melted.cells.needing(needed)).numbers(VALUE)
     filled = needed & ~np.isnan(values)

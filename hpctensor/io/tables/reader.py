@@ -15,7 +15,7 @@ from hpctensor.config.fields import number_in
 from hpctensor.config.sources import MISSING_VALUES, Source
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import compression_of, open_bytes, own_ranges, survey
-from hpctensor.io.labels import natural_order
+from hpctensor.io.labels.order import natural_order
 from hpctensor.io.tables import formats
 from hpctensor.io.tables.delimited import Header, find_header, top_of
 from hpctensor.io.tables.formats import JsonKeys, TableRows

@@ -12,9 +12,20 @@ import numpy as np
 
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
+from hpctensor.io.labels import counted_labels
 from hpctensor.io.reading import NUMBER_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import CHUNK_ENTRIES, FEWEST_DENSE_CELLS, Absent, Array, Entries, Share, StoredEntries, module_of, on_host
+from hpctensor.tensor import (
+    CHUNK_ENTRIES,
+    FEWEST_DENSE_CELLS,
+    Absent,
+    Array,
+    Entries,
+    Share,
+    StoredEntries,
+    module_of,
+    on_host,
+)
 
 
 @dataclass(frozen=True)
@@ -121,7 +132,8 @@ def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Sourc
     modes = checked_modes(tensor.shape, subject, key, source, comm)
     absent = source.absent or tensor.absent
     chunks = _in_place(tensor.array, absent, comm) or checked_chunks(tensor, modes, absent, subject, comm)
-    return Reading(index_axes(modes, tensor.base if source.index_base is None else source.index_base), chunks, absent)
+    base = tensor.base if source.index_base is None else source.index_base
+    return Reading(index_axes(modes, base, comm), chunks, absent)
 
 
 def _in_place(array: Array | None, absent: Absent, comm: Communicator) -> list[Entries]:
@@ -159,8 +171,8 @@ def checked_modes(
     return modes
 
 
-def index_axes(modes: dict[str, int], base: int, declared: bool = True) -> dict[str, Axis]:
-    return {mode: Axis(np.arange(base, base + rows), declared) for mode, rows in modes.items()}
+def index_axes(modes: dict[str, int], base: int, comm: Communicator, declared: bool = True) -> dict[str, Axis]:
+    return {mode: Axis(counted_labels(base, rows, comm), declared) for mode, rows in modes.items()}
 
 
 def dense_entries(values: np.ndarray, start: int, shape: Sequence[int], order: Literal["C", "F"]) -> Entries:

@@ -11,13 +11,16 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version, own_ranges
 from hpctensor.io.hdf5 import open_hdf5
+from hpctensor.io.labels import are_distinct, held, is_spread, own_rows
 from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, axes_of, index_type
 
 FORMAT_VERSION = 1
 _STORED_CHUNK_ENTRIES = 2**14
+_NO_LABELS = "is not a list of distinct labels that holds the mode's span"
 
 
 def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Reading:
@@ -25,8 +28,11 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         _check_header(file, path)
         stored = list(file.attrs["modes"])
         names = mode_names(source.modes or stored, len(stored), path, key)
-        spans = zip(stored, file.attrs["spans"].tolist(), strict=True)
-        axes = [_read_axis(file["labels"][mode], range(*span), path, comm) for mode, span in spans]
+        spans = [range(*span) for span in file.attrs["spans"].tolist()]
+        lengths = [len(file["labels"][mode]) for mode in stored]
+        own_labels = [
+            _read_labels(file["labels"][mode], span, path, comm) for mode, span in zip(stored, spans, strict=True)
+        ]
         indices, values = [file["indices"][axis] for axis in axes_of(stored, "_")], file["values"]
         if any(index.shape != (len(values),) or index.dtype.kind not in "iu" for index in indices):
             raise _damaged(path, "/indices does not hold one whole number for each mode and value")
@@ -35,10 +41,16 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         for start in own[::CHUNK_ENTRIES]:
             rows = slice(start, min(start + CHUNK_ENTRIES, own.stop))
             chunk = Entries(tuple(index[rows] for index in indices), values[rows])
-            _check_entries(chunk, start, dict(zip(axes_of(stored, "_"), axes, strict=True)), path)
+            _check_entries(chunk, start, dict(zip(axes_of(stored, "_"), spans, strict=True)), path)
             chunks.append(chunk.narrowed())
         absent = source.absent or file.attrs["absent"]
-    return Reading(dict(zip(names, axes, strict=True)), chunks, absent)
+    axes = {}
+    for name, mode, labels, length, span in zip(names, stored, own_labels, lengths, spans, strict=True):
+        labels = held(SpreadArray.of_parts(labels, comm)) if is_spread(length, comm) else labels
+        if not are_distinct(labels):
+            raise _damaged(path, f"/labels/{mode} {_NO_LABELS}")
+        axes[name] = Axis(labels, span=span if len(span) < length else None)
+    return Reading(axes, chunks, absent)
 
 
 def _check_header(file: h5py.File, path: Path) -> None:
@@ -51,20 +63,19 @@ def _check_header(file: h5py.File, path: Path) -> None:
         raise _damaged(path, "`absent` is neither zero nor missing")
 
 
-def _read_axis(stored: h5py.Dataset, span: range, path: Path, comm: Communicator) -> Axis:
+def _read_labels(stored: h5py.Dataset, span: range, path: Path, comm: Communicator) -> np.ndarray:
+    """Of labels that are to be spread, this process's share."""
     is_text = h5py.check_string_dtype(stored.dtype) is not None
     label_bytes = TEXT_BYTES if is_text else stored.dtype.itemsize
     check_length(len(stored), label_bytes, f"{path}: {stored.name}", "Use fewer processes on a node.", comm)
-    labels = stored.asstr("utf-8")[:] if is_text else stored[:]
-    distinct = (labels[1:] > labels[:-1]).all() or len(set(labels)) == len(labels)
-    if labels.ndim != 1 or not distinct or not 0 <= span.start < span.stop <= len(labels):
-        raise _damaged(path, f"{stored.name} is not a list of distinct labels that holds the mode's span")
-    return Axis(labels, span=span if len(span) < len(labels) else None)
+    if stored.ndim != 1 or not 0 <= span.start < span.stop <= len(stored):
+        raise _damaged(path, f"{stored.name} {_NO_LABELS}")
+    rows = own_rows(len(stored), comm) if is_spread(len(stored), comm) else range(len(stored))
+    return (stored.asstr("utf-8") if is_text else stored)[rows.start : rows.stop]
 
 
-def _check_entries(chunk: Entries, first: int, axes: dict[str, Axis], path: Path) -> None:
-    for index, (mode, axis) in zip(chunk.coords, axes.items(), strict=True):
-        span = axis.span or range(len(axis.labels))
+def _check_entries(chunk: Entries, first: int, spans: dict[str, range], path: Path) -> None:
+    for index, (mode, span) in zip(chunk.coords, spans.items(), strict=True):
         if index.min() < span.start or index.max() >= span.stop:
             at = int(((index < span.start) | (index >= span.stop)).argmax())
             limits = f"{span.start} to {span.stop - 1}"

@@ -114,7 +114,7 @@ class CoordinateReader:
         if header.mirror:
             _check_one_triangle(self._chunks, header, comm)
             self._chunks += [_mirrored(chunk, header.mirror) for chunk in self._chunks]
-        return Reading(index_axes(modes, base, bool(declared)), self._chunks, source.absent or "zero")
+        return Reading(index_axes(modes, base, self._comm, bool(declared)), self._chunks, source.absent or "zero")
 
     def _base(self, zero: str, largest: list[int]) -> int:
         if self._stated_base is not None:
@@ -153,7 +153,7 @@ class DenseReader:
         starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         chunks = [chunk for line, _ in own for chunk in self._entries(self._values.pop(line), starts[line])]
         base = next(base for base in (source.index_base, header.base, 1) if base is not None)
-        return Reading(index_axes(self._modes, base), chunks, source.absent or "zero")
+        return Reading(index_axes(self._modes, base, self._comm), chunks, source.absent or "zero")
 
     def _entries(self, values: np.ndarray, start: int) -> list[Entries]:
         shape, sign = list(self._modes.values()), self._header.mirror

@@ -13,7 +13,7 @@ import numpy as np
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import ReadDataset
-from hpctensor.io.labels import natural_order
+from hpctensor.io.labels.order import natural_order
 from hpctensor.io.reading import FILE_MODE
 from hpctensor.io.tables.spelling import Spelling
 from hpctensor.parallel.communicator import Communicator

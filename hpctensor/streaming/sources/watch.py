@@ -19,7 +19,7 @@ import psutil
 
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import compression_of, find_files, format_of, open_bytes, packing_of
-from hpctensor.io.labels import natural_order
+from hpctensor.io.labels.order import natural_order
 
 QUIET_SECONDS = 1.0
 # For text whose last line has no end: its writer may be on another machine, and between two writes.
