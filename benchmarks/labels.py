@@ -62,7 +62,9 @@ def polars_reader(number):
     import polars as pl
 
     def read(path):
-        table = (pl.scan_csv if path.endswith(".csv") else pl.scan_parquet)(path).collect()
+        # With the types given, Polars is spared guessing them in every file.
+        schema = {"user": pl.String, "item": pl.String, "shop": pl.Int64}
+        table = (pl.scan_csv if path.endswith(".csv") else pl.scan_parquet)(path, schema=schema).collect()
         labels = {mode: table[mode].unique().sort() for mode in MODES}
         table.select(number(pl.col(mode), labels[mode]) for mode in MODES).group_by(*MODES).len()
 

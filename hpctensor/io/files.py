@@ -23,6 +23,7 @@ _COMPRESSIONS = {
     "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
+_SIGNATURES = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), start) for name, start in _COMPRESSIONS.items()))
 _FORMATS: dict[str, Format] = {
     ".tns": "tns",
     ".sptensor": "sptensor",
@@ -49,9 +50,9 @@ def compression_of(path: Path) -> str | None:
 
 def packing_of(path: Path) -> str | None:
     """The compression that the file really has: browsers unpack a file and keep its name."""
-    with path.open("rb") as file:
-        start = file.read(8)
-    return next((name for name, signature in _COMPRESSIONS.items() if re.match(signature, start)), None)
+    with path.open("rb", buffering=0) as file:
+        found = _SIGNATURES.match(file.read(8))
+    return found.lastgroup if found else None
 
 
 def format_of(path: Path) -> Format | None:
@@ -87,7 +88,7 @@ def find_files(patterns: Sequence[Path]) -> list[Path]:
                 matches = _parquet_files(pattern) or [pattern]
             else:
                 names = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-                matches = sorted(base / name for name in names if (base / name).is_file())
+                matches = sorted(filter(Path.is_file, map(base.joinpath, names)), key=lambda path: path.parts)
             if not matches:
                 raise InputError(f"{pattern}: no such file. Check the path.")
             if not matches[0].is_file():

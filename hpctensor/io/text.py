@@ -147,7 +147,9 @@ def _read_ranges(tasks: list[Task], sizes: list[int], comm: Communicator) -> Non
     """Each process reads a range of bytes, moved at both ends to the start of a record."""
     with comm.agreement():
         windows = {
-            n: range(_next_line(tasks[n].file.path, own.start), _next_line(tasks[n].file.path, own.stop))
+            n: own
+            if len(own) == sizes[n]
+            else range(*(_next_line(tasks[n].file.path, at) for at in (own.start, own.stop)))
             for n, own in own_ranges(sizes, comm).items()
         }
     # Only the first of a process's files can start in the middle, and only the last can end there.

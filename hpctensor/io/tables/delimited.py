@@ -281,8 +281,11 @@ def find_header(top: TextBlock, selection: Selection, quotes: bool | None, key: 
         names = ["", *names]
     header = Header(key, Dialect(separator, quotes), line, names, selection.find(names, f"{top.path}, line {line}"))
     second = next(records.cells(below[:1], len(names) + 2), [])
-    is_types = sum(map(bool, second)) > 1 and all(map(_TYPE_NAME.fullmatch, filter(None, second)))
-    return replace(header, types=second if is_types else None, is_zeek=is_zeek)
+    return replace(header, types=second if are_types(second) else None, is_zeek=is_zeek)
+
+
+def are_types(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and all(map(_TYPE_NAME.fullmatch, filter(None, cells)))
 
 
 def top_of(file: TextFile) -> TextBlock:

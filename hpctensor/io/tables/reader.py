@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,9 +19,21 @@ from hpctensor.io.labels.order import natural_order
 from hpctensor.io.tables import formats
 from hpctensor.io.tables.delimited import Header, find_header, top_of
 from hpctensor.io.tables.formats import JsonKeys, TableRows
-from hpctensor.io.tables.header import Selection
+from hpctensor.io.tables.header import Positions, Selection
+from hpctensor.io.tables.small_files import FilePart, JoinedBlocks, KnownHeaders
 from hpctensor.io.tables.spelling import ColumnSpelling
-from hpctensor.io.tables.table import VALUE, Batch, ColumnCells, Melted, Table, cell_texts, melt, table_of
+from hpctensor.io.tables.table import (
+    VALUE,
+    Batch,
+    ColumnCells,
+    Melted,
+    Origin,
+    Table,
+    cell_texts,
+    melt,
+    origins_of,
+    table_of,
+)
 from hpctensor.io.text import Task, TextBlock, TextFile
 from hpctensor.parallel.communicator import Communicator
 
@@ -50,8 +62,10 @@ class TableReader:
         self._comm = comm
         self._spelling = {} if spelling is None else spelling
         self._name = f"{paths[0] if paths else f'{key}.data'}" + (f" (and {len(paths) - 1} more)" if paths[1:] else "")
-        self._order = {Path(name): number for number, name in enumerate(natural_order(map(str, paths)))}
+        self._order = {name: number for number, name in enumerate(natural_order(map(str, paths)))}
         self._batches: list[Batch] = []
+        self._known_headers = KnownHeaders()
+        self._blocks = JoinedBlocks(self._add_delimited)
         layouts = dict(zip(paths, survey(paths, self._layout, comm), strict=True))
         self._check_layouts(list(layouts.values()))
         self._has_semicolons = any(
@@ -72,13 +86,16 @@ class TableReader:
 
     @cached_property
     def table(self) -> Table:
+        with self._comm.agreement():
+            self._blocks.flush()
         table = table_of(self._name, self._batches, list(self._selection.columns), self._spelling, self._comm)
         return replace(table, has_semicolons=self._has_semicolons)
 
     @property
     def file_of_row(self) -> tuple[np.ndarray, int]:
         """For each of this process's rows, its file's place in their natural order; and the number of files."""
-        files, heights = [batch.file for batch in self._batches], [len(batch.numbers) for batch in self._batches]
+        origins = origins_of(self._batches)
+        files, heights = [origin.file for origin in origins], [len(origin.numbers) for origin in origins]
         return np.repeat(np.array(files, np.uint32), heights), len(self._order)
 
     @cached_property
@@ -88,21 +105,26 @@ class TableReader:
     def origins(self, rows: np.ndarray) -> pl.DataFrame:
         """Where some of this process's rows stand: the file's `number` and name, and the `line` or row in it."""
         order = np.argsort(rows, kind="stable")
-        starts = np.cumsum([0, *(len(batch.numbers) for batch in self._batches)])
+        origins = origins_of(self._batches)
+        starts = np.cumsum([0, *(len(origin.numbers) for origin in origins)])
         parts = [pl.DataFrame(schema={"number": pl.Int64, "file": pl.String, "line": pl.Int64})]
         pieces = np.split(rows[order], np.searchsorted(rows[order], starts[1:]))
-        for batch, start, own in zip(self._batches, starts, pieces, strict=False):
-            numbers, places = batch.numbers, own - start
+        for origin, start, own in zip(origins, starts, pieces, strict=False):
+            if not len(own):
+                continue
+            numbers, places = origin.numbers, own - start
             lines = numbers.start + places if isinstance(numbers, range) else np.take(numbers, places)
-            file = {"number": pl.lit(batch.file, pl.Int64), "file": pl.lit(batch.place.rpartition(", ")[0])}
+            file = {"number": pl.lit(origin.file, pl.Int64), "file": pl.lit(origin.place.rpartition(", ")[0])}
             parts.append(pl.DataFrame({"line": lines.astype(np.int64)}).with_columns(**file).select(parts[0].columns))
         return pl.concat(parts)[np.argsort(order)]
 
-    def _text_file(self, path: Path) -> TextFile:
-        return TextFile(path, self._source.encoding or "utf-8", self._key)
+    def _text_file(self, path: Path, whole_records: Callable[[bytes], int] = len) -> TextFile:
+        return TextFile(path, self._source.encoding or "utf-8", self._key, whole_records)
 
     def _layout(self, path: Path) -> Header | JsonKeys | Literal["parquet", "workbook"] | None:
         """A file's format, by its content whatever its name says. None stands for an empty file."""
+        if known := self._known_headers.find(path):
+            return known
         if _is_workbook(path):
             return "workbook"
         with open_bytes(path) as file:
@@ -120,7 +142,9 @@ class TableReader:
             return None
         if re.match(rb'\s*\[?\s*\{\s*["}]', top.data):
             return formats.find_keys(text, self._selection)
-        return find_header(top, self._selection, self._source.quotes, self._key)
+        header = find_header(top, self._selection, self._source.quotes, self._key)
+        self._known_headers.learn(path, header)
+        return header
 
     def _check_layouts(self, layouts: list[Header | JsonKeys | str | None]) -> None:
         if layouts and not any(layouts):
@@ -130,25 +154,32 @@ class TableReader:
 
     def _task(self, path: Path, layout: Header | JsonKeys) -> Task:
         if isinstance(layout, JsonKeys):
-            return Task(self._text_file(path), lambda block: self._add(path, layout.parse(block)))
-        file = replace(self._text_file(path), whole_records=layout.dialect.whole_records)
-        return Task(file, partial(self._take_delimited, layout))
+            return Task(self._text_file(path), partial(self._take_json, layout))
+        return Task(self._text_file(path, layout.dialect.whole_records), partial(self._blocks.add, layout))
 
-    def _take_delimited(self, header: Header, block: TextBlock) -> None:
-        lines, columns = header.parse(block)
+    def _take_json(self, keys: JsonKeys, block: TextBlock) -> None:
+        self._blocks.flush()
+        self._add(block.path, keys.parse(block))
+
+    def _add_delimited(self, header: Header, columns: dict[int, pl.Series], parts: list[FilePart]) -> None:
         cells = {position: ColumnCells(series, "untyped") for position, series in columns.items()}
         gaps = MISSING_VALUES + _ZEEK_MISSING_VALUES * header.is_zeek
-        self._add(block.path, TableRows(f"{block.path}, line", lines, header.positions, cells), gaps)
+        self._add_batch(header.positions, cells, parts, gaps)
 
-    def _add(self, path: Path, rows: TableRows, gaps: Sequence[str] = MISSING_VALUES) -> None:
-        columns = {name: self._emptied(rows.cells[at], name, gaps) for name, at in rows.positions.columns.items()}
-        wide = [rows.cells[position] for position in rows.positions.across.values()]
+    def _add(self, path: Path, rows: TableRows) -> None:
+        self._add_batch(rows.positions, rows.cells, [FilePart(path, rows.place, rows.numbers)], MISSING_VALUES)
+
+    def _add_batch(
+        self, positions: Positions, cells: dict[int, ColumnCells], parts: list[FilePart], gaps: Sequence[str]
+    ) -> None:
+        columns = {name: self._emptied(cells[at], name, gaps) for name, at in positions.columns.items()}
+        wide = [cells[position] for position in positions.across.values()]
         # A table may have thousands of columns, which are best dealt with in one go.
         if len({cells.series.dtype if cells.kind == "value" else cells.kind for cells in wide}) == 1:
             wide = [ColumnCells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
         melted = [self._emptied(cells, VALUE, gaps) for cells in wide]
-        file = self._order.get(path, 0)
-        self._batches.append(Batch(file, rows.place, rows.numbers, columns, list(rows.positions.across), melted))
+        origins = [Origin(self._order.get(str(part.path), 0), part.place, part.numbers) for part in parts]
+        self._batches.append(Batch(origins, columns, list(positions.across), melted))
 
     def _emptied(self, cells: ColumnCells, column: str, usual: Sequence[str]) -> ColumnCells:
         """The cells with null for each that stands for nothing. What `where` asks for by name is something."""

@@ -25,15 +25,21 @@ class ColumnCells(NamedTuple):
     kind: Kind
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Some rows of one file."""
+class Origin(NamedTuple):
+    """Where some rows of one file stand."""
 
     file: int
     """The file's place in the natural order of the table's files."""
     place: str
     numbers: Sequence[int] | np.ndarray
     """The numbers of its lines or rows, for messages."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of one file, or those of several small files that have no columns under `across`."""
+
+    origins: list[Origin]
     columns: dict[str, ColumnCells]
     across: list[str]
     melted: list[ColumnCells]
@@ -135,21 +141,25 @@ class Melted(NamedTuple):
     heading_of_cell: np.ndarray
 
 
+def origins_of(batches: list[Batch]) -> list[Origin]:
+    return [origin for batch in batches for origin in batch.origins]
+
+
 def table_of(
     name: str, batches: list[Batch], wanted: Sequence[str], spelling: dict[str, ColumnSpelling], comm: Communicator
 ) -> Table:
     """Joins the batches that this process has read, and uses up their columns to save memory. Collective."""
 
     def locate(column: str, row: int) -> str:
-        for batch in batches:
-            if row < len(batch.numbers):
+        for origin in origins_of(batches):
+            if row < len(origin.numbers):
                 break
-            row -= len(batch.numbers)
-        return f"{batch.place} {batch.numbers[row]}: {column}"
+            row -= len(origin.numbers)
+        return f"{origin.place} {origin.numbers[row]}: {column}"
 
     columns, runs = {}, {}
     for column in wanted:
-        columns[column], runs[column] = _joined([(batch.file, batch.columns.pop(column)) for batch in batches], comm)
+        columns[column], runs[column] = _joined([(batch.origins, batch.columns.pop(column)) for batch in batches], comm)
     return Table(name, columns, runs, locate, comm, spelling)
 
 
@@ -160,7 +170,7 @@ def melt(table: Table, batches: list[Batch]) -> Melted:
     titles = pl.Series([first_spellings[number] for number in sorted(first_spellings)], dtype=pl.String)
     rows, columns, first = [np.zeros(0, np.uint32)], [np.zeros(0, np.uint32)], 0
     for batch in batches:
-        height = len(batch.numbers)
+        height = sum(len(origin.numbers) for origin in batch.origins)
         rows.append(np.tile(np.arange(first, first + height, dtype=np.uint32), len(batch.across)))
         columns.append(np.repeat(np.array([headings[name] for name in batch.across], np.uint32), height))
         first += height
@@ -169,7 +179,7 @@ def melt(table: Table, batches: list[Batch]) -> Melted:
     def locate(_: str, cell: int) -> str:
         return table.locate(titles[int(heading_of[cell])], int(row_of[cell]))
 
-    cells, runs = _joined([(batch.file, part) for batch in batches for part in batch.melted], table.comm)
+    cells, runs = _joined([(batch.origins, part) for batch in batches for part in batch.melted], table.comm)
     for batch in batches:
         batch.melted.clear()
     wide = replace(table, way_out="leave its column out of `across` (after rest, with `except`)")
@@ -200,7 +210,7 @@ def cell_texts(cells: pl.Series) -> pl.Series:
 
 def _number_headings(batches: list[Batch], comm: Communicator) -> dict[str, int]:
     """Numbers the headings of all files in order. A later file may spell one in another letter case."""
-    own = {batch.place: batch.across for batch in batches}
+    own = {batch.origins[0].place: batch.across for batch in batches}
     files = {place: headings for part in comm.allgather(own) for place, headings in part.items()}
     numbers: dict[str, int] = {}
     count = 0
@@ -214,9 +224,21 @@ def _number_headings(batches: list[Batch], comm: Communicator) -> dict[str, int]
     return numbers
 
 
-def _joined(parts: list[tuple[int, ColumnCells]], comm: Communicator) -> tuple[pl.Series, list[CellRun]]:
+def _runs(origins: list[Origin], cells: ColumnCells) -> list[CellRun]:
+    if len(origins) == 1:
+        return [CellRun(origins[0].file, len(cells.series), cells.kind if cells.series.count() else None)]
+    lengths = [len(origin.numbers) for origin in origins]
+    filled_before = np.append(0, np.cumsum(cells.series.is_not_null().to_numpy()))
+    counts = np.diff(filled_before[np.cumsum([0, *lengths])]).tolist()
+    return [
+        CellRun(origin.file, length, cells.kind if count else None)
+        for origin, length, count in zip(origins, lengths, counts, strict=True)
+    ]
+
+
+def _joined(parts: list[tuple[list[Origin], ColumnCells]], comm: Communicator) -> tuple[pl.Series, list[CellRun]]:
     """A column keeps its type where all its parts agree on it, and is text otherwise. Collective."""
-    runs = [CellRun(file, len(cells.series), cells.kind if cells.series.count() else None) for file, cells in parts]
+    runs = [run for origins, cells in parts for run in _runs(origins, cells)]
     series = [cells.series for _, cells in parts]
     types = set().union(*comm.allgather({part.dtype for part in series if part.count()}))
     dtype = types.pop() if len(types) == 1 else pl.String
