@@ -26,6 +26,8 @@ class TextBlock:
     first_line: int
     data: bytes
     """UTF-8, with every line ended by a line feed alone."""
+    is_whole: bool = True
+    """False if it ends in a record that is still open."""
 
     def error(self, line: int, complaint: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {complaint}")
@@ -48,7 +50,7 @@ class TextFile:
 
     def blocks(self, window: range | None = None, first_line: int = 1) -> Iterator[TextBlock]:
         """The whole file, or a range of bytes that starts and ends between records."""
-        for data, _ in self._runs(window):
+        for data, is_whole in self._runs(window):
             if data:
                 data = _with_line_feeds(data)
                 try:
@@ -56,7 +58,7 @@ class TextFile:
                 except UnicodeDecodeError as error:
                     line = first_line + data.count(b"\n", 0, error.start)
                     raise self._undecodable(f"{self.path}, line {line}") from None
-                yield TextBlock(self.path, first_line, data)
+                yield TextBlock(self.path, first_line, data, is_whole)
                 first_line += count(data, b"\n")
 
     def measure(self, window: range) -> tuple[int, int]:

@@ -94,7 +94,13 @@ class ColumnParser:
         known, decimal = self.table.known(column).labels, self.source.decimal
         if known == "text":
             return known
-        everywhere = self._by_file(column, self.table.columns[column].is_not_null().to_numpy())
+        cells = self.table.columns[column]
+        untyped = tidied(cells.filter(self.table.is_of_kind(column, "untyped")).drop_nulls().unique())
+        overall = set().union(*self.table.comm.allgather(_styles(untyped, decimal)))
+        # Where all files write numbers in one way, none needs a look of its own.
+        if "respelled" in overall and _are_numbers(overall) and not _is_mixed(overall):
+            return "number"
+        everywhere = self._by_file(column, cells.is_not_null().to_numpy())
         # Only a file that writes numbers in two ways can hold two spellings of one.
         styles = self._united({file: _styles(texts, decimal) for file, texts in everywhere.items()})
         mixed = self._united({file: set(texts) for file, texts in everywhere.items() if _is_mixed(styles[file])})
@@ -155,8 +161,7 @@ class ColumnParser:
             if not allowed and table.comm.max([int(text.str.contains(".", literal=True).any())])[0]:
                 table.learn(column, decimal_marks=(".",))
             return plain
-        runs = table.runs[column]
-        is_typed = np.repeat(np.array([run.kind == "value" for run in runs], bool), [run.length for run in runs])
+        is_typed = table.is_of_kind(column, "value")
         truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None, return_dtype=pl.Float64)
         readings = {
             mark: plain.zip_with(pl.Series(is_typed), with_mark(text, mark)).fill_null(truths)

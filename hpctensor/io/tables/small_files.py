@@ -69,9 +69,7 @@ class JoinedBlocks:
     def add(self, header: Header, block: TextBlock) -> None:
         size = len(block.data)
         # A quote that is left open must not be closed by the next file.
-        is_alone = (
-            2 * size > text.BLOCK_BYTES or header.positions.across or header.dialect.whole_records(block.data) < size
-        )
+        is_alone = not block.is_whole or header.positions.across or 2 * size > text.BLOCK_BYTES
         if is_alone or header != self._header:
             self.flush()
         self._header = header

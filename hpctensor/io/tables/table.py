@@ -81,6 +81,10 @@ class Table:
         """The kinds of the column's cells, over all processes. Collective."""
         return set().union(*self.comm.allgather({run.kind for run in self.runs[column] if run.kind}))
 
+    def is_of_kind(self, column: str, kind: Kind) -> np.ndarray:
+        runs = self.runs[column]
+        return np.repeat(np.array([run.kind == kind for run in runs], bool), [run.length for run in runs])
+
     def slices(self, column: str) -> Iterator[tuple[CellRun, slice]]:
         start = 0
         for run in self.runs[column]:
