@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,29 @@ FORMAT_VERSION = 1
 
 def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
     """Writes the file from the first process, to which the others send their rows."""
-    spread: dict[str, Any] = {f"labels/{m}": own for m, own in model.labels.items() if isinstance(own, SpreadArray)}
+    spread: dict[str, Any] = {}
+    with comm.agreement():
+        for mode, labels in model.labels.items():
+            _check_storable(path, mode, labels.own if isinstance(labels, SpreadArray) else labels)
+            if isinstance(labels, SpreadArray):
+                spread[f"labels/{mode}"] = _encoded(labels)
     spread |= {f"factors/{mode}": factor for mode, factor in model.factors.items()}
     write_matrices(path, lambda file: _write_record(file, model), spread.items(), comm)
+
+
+def _check_storable(path: Path, mode: str, labels: np.ndarray) -> None:
+    if labels.dtype == object and (label := next((text for text in labels if "\0" in text), None)):
+        raise InputError(
+            f"{path} cannot hold the label {label!r} of mode {mode}, since HDF5 ends a text at NUL. "
+            "Remove that character from the data, or end the name in .csv."
+        )
+
+
+def _encoded(labels: SpreadArray) -> SpreadArray:
+    """Each process encodes its own text, which spares the one that writes."""
+    if labels.dtype != object:
+        return labels
+    return replace(labels, own=np.fromiter(map(str.encode, labels.own), object, len(labels.own)))
 
 
 def replace_summary(path: Path, summary: dict[str, Any]) -> None:

@@ -78,8 +78,8 @@ class ColumnParser:
 
     def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> Labels:
         """The labels in some rows, none of them empty."""
-        cells = (self._exact_numbers(column) if label_type == "number" else self.table.columns[column]).filter(rows)
-        distinct, places = factorize(cells)
+        cells = self._exact_numbers(column) if label_type == "number" else self.table.columns[column]
+        distinct, places = factorize(cells if rows.all() else cells.filter(rows))
         kinds = self.table.kinds(column)
         texts = tidied(distinct) if "untyped" in kinds and label_type != "number" else cell_texts(distinct)
         if "untyped" in kinds and label_type is None:

@@ -8,6 +8,8 @@ import hpctensor as ht
 from hpctensor.api import fit_config
 from hpctensor.config.request import load_config
 from hpctensor.config.sources import Source
+from hpctensor.cp.ktensor import imported
+from hpctensor.errors import InputError
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io import labels
 from hpctensor.io.dataset import read_dataset
@@ -101,3 +103,12 @@ def test_a_model_is_saved_from_the_parts_and_returned_whole(table, read, comm, f
     assert type(model.labels["a"]) is np.ndarray and model.summary["components"] == content.summary["components"]
     assert ht.load(folder / "m.h5").labels["a"].tolist() == read(**x).labels["a"].tolist() == model.labels["a"].tolist()
     assert (folder / "m.csv").read_text() == (folder / "whole.csv").read_text()
+
+
+def test_a_label_that_hdf5_cannot_hold_is_refused_on_every_process(folder, comm):
+    model = imported(np.ones(1), [np.ones((comm.size, 1))] * 2)
+    model.labels["mode0"] = SpreadArray.of_parts(
+        np.array(["a\0b" if comm.index == comm.size - 1 else "c"], object), comm
+    )
+    with pytest.raises(InputError, match=r"cannot hold the label 'a\\x00b' of mode mode0"):
+        write_model(folder / "m.h5", model, comm, overwrite=False)
