@@ -105,7 +105,7 @@ def plan(
         from hpctensor.parallel.communicator import threads_per_process
 
         config = load_config(source, parse_assignments(assignments, rank=rank), comm)
-        dataset = read_dataset(config.tensors, comm, threads_per_process(comm))
+        dataset = read_dataset(config.tensors, comm, threads_per_process(comm), keep_spread=True)
         network = Network(latency * 1e-6, bandwidth * 1e9)
         show(estimate_job(config, dataset, processes, network, comm), _plan_text, as_json, comm)
 

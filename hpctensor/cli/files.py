@@ -30,7 +30,8 @@ def info(
             summary = describe_model(source) if comm.is_root and is_model(source) else None
         summary = comm.broadcast(summary)
         if summary is None:
-            dataset = read_dataset(sources_of(source, assignments, comm), comm, threads_per_process(comm))
+            sources = sources_of(source, assignments, comm)
+            dataset = read_dataset(sources, comm, threads_per_process(comm), keep_spread=True)
             show(describe(dataset, comm), dataset_text, as_json, comm)
         elif assignments:
             raise InputError(f"{source} is a model, so --set would be ignored. Remove it.")
