@@ -69,9 +69,16 @@ class StoredEntries(Entries):
 
     @property
     def coords(self) -> tuple[np.ndarray, ...]:
-        shape, places = self._array.shape, np.arange(self._start, self._start + len(self._cells))[self._kept()]
-        coords = np.unravel_index(places, shape, self._order)
-        return tuple(index.astype(index_type(rows)) for index, rows in zip(coords, shape, strict=True))
+        return self[:].coords
+
+    def __getitem__(self, which: Array | slice) -> Entries:
+        shape, places = self._array.shape, np.arange(len(self._cells))[self._kept()][which]
+        coords = np.unravel_index(self._start + places, shape, self._order)
+        narrow = (index.astype(index_type(rows)) for index, rows in zip(coords, shape, strict=True))
+        return Entries(tuple(narrow), self._cells[places])
+
+    def on_host(self) -> Entries:
+        return self
 
     def _kept(self) -> np.ndarray | slice:
         return slice(None) if self._count == len(self._cells) else self._cells != 0

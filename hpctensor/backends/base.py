@@ -115,6 +115,9 @@ class Backend(Protocol):
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""
 
+    def unpack(self, tile: Tile) -> Entries:
+        """The entries of a tile that `pack` has made."""
+
     def mttkrp(
         self,
         tiles: Sequence[Tile],

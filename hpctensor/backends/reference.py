@@ -4,6 +4,7 @@ import math
 import socket
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -71,6 +72,9 @@ class NumpyBackend(HostArrays):
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         step = self.tile_entries
         return [entries[start : start + step] for start in range(0, len(entries), step)]
+
+    def unpack(self, tile: Any) -> Entries:
+        return tile
 
     def mttkrp(
         self,

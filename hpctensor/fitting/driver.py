@@ -59,6 +59,11 @@ class Descent:
         x, self.x = self.x, None
         return x
 
+    def mapped(self, change: Callable[[Array], Array]) -> "Descent":
+        """With a change to each array that has the shape of the unknowns."""
+        memory = self.memory and Frozen({k: change(each) for k, each in self.memory.arrays.items()}, self.memory.facts)
+        return replace(self, x=None if self.x is None else change(self.x), memory=memory)
+
 
 @dataclass
 class Journal:
@@ -114,6 +119,23 @@ class Driver:
         descent.x, descent.losses = state.point.x, state.point.losses.tolist()
         descent.status = state.status or "max_iterations"
         return descent
+
+    def on_other_rows(self, prefix: str, cut: Callable[[Array], Array], pad: Callable[[Array], Array]) -> "Driver":
+        """For the descents with this prefix, whose unknowns are `cut` from the fit's. A checkpoint has them padded."""
+        descents = self._journal.descents
+        own = {name: descents.pop(name).mapped(cut) for name in list(descents) if name.startswith(prefix)}
+
+        def padded(snapshot: Callable[[], Journal]) -> Journal:
+            journal = snapshot()
+            return replace(journal, descents=descents | {k: each.mapped(pad) for k, each in journal.descents.items()})
+
+        def supervise(snapshot: Callable[[], Journal]) -> bool:
+            self.hurried |= self._supervisor(partial(padded, snapshot))
+            return self.hurried
+
+        return Driver(
+            self._observer, Journal(own, self._journal.findings, time.perf_counter() - self._began), supervise
+        )
 
     def find_once(self, name: str, find: Callable[[], Any]) -> Any:
         if name not in self._journal.findings:

@@ -118,8 +118,7 @@ def _sparse(config: Config, placement: Placement, backend: Backend, comm: Commun
     for tensor, block in zip(placement.tensors, blocks, strict=True):
         factors, loss = [ownership[mode] for mode in tensor.modes], config.tensors[tensor.name].loss
         keep_cells = placement.visit_zeros or (is_mixed and _may_start_spectrally(tensor, block, loss, comm))
-        may_thin = is_mixed and config.starts != 1 and tensor.absent == "zero"
-        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, may_thin, backend, comm))
+        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, backend, comm))
     return packed, ownership
 
 

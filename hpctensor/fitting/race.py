@@ -18,6 +18,7 @@ from hpctensor.config import Config
 from hpctensor.cp.constraints import L1
 from hpctensor.fitting.driver import Descent, Driver, Limits
 from hpctensor.fitting.feasible import feasible
+from hpctensor.fitting.few_rows import FewRows
 from hpctensor.fitting.resizing import most_useful, widened, without_most_redundant
 from hpctensor.fitting.stand_ins import stand_in_for, thinned
 from hpctensor.fitting.starts import (
@@ -42,6 +43,7 @@ EXTRA_RANK = 0.5
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 # Of what the winner on few entries gains there, so much has to hold on all of them.
 _KEPT_GAIN = 0.7
+_FIRST_STEPS, _AS_WELL = Limits(3, 1e-4), 1.1
 # Mending goes on while it gains this share of what is explained, or of what is not.
 _PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 2e-3
 _SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
@@ -76,7 +78,7 @@ def solve(
         {"method": "lbfgs", "memory": settings.model_dump()["memory"] or DEFAULT_MEMORY}
     )
     scout = _Search(config, stand_in, scouting, driver, None, most_starts, prefix)
-    fitted = scout.race(stage, Limits(limits.most_iterations, _LAST_LAP.tolerance))
+    fitted = scout.race(stage, Limits(limits.most_iterations, _LAST_LAP.tolerance), is_for_a_start=True)
     return Solution(search.descend("solving", partial(search.taken_over, fitted), limits), scout.starts, search.tuned())
 
 
@@ -143,13 +145,17 @@ class _Search:
         self.starts = min(starts, most_starts or starts)
         self.key = derive_key(config.seed)
 
-    def race(self, name: str, limits: Limits) -> Descent:
+    def race(self, name: str, limits: Limits, is_for_a_start: bool = False) -> Descent:
         if self.starts == 1:
             return self.descend(name, partial(self._begin, 0), limits)
-        winner = self._winner_on_few_entries(limits) or self._winner(limits)
-        layout = self._objective.layout
+        winner, is_mended = None, False
+        if self._is_mixed and not self._given and not self._is_sampled:
+            winner, is_mended = self._winner_on_few_rows(limits) or (self._winner_on_few_entries(limits), False)
+        if winner and is_mended and is_for_a_start:
+            return winner
+        winner, layout = winner or self._winner(limits), self._objective.layout
         is_free = layout.structure.takes_any_rank and not any(factor.is_fixed for factor in layout.factors)
-        if self._is_mixed and is_free and (self._is_of_logarithms or not self._is_sampled):
+        if self._is_mixed and is_free and not is_mended and (self._is_of_logarithms or not self._is_sampled):
             winner = self._mend(winner, limits)
         return self.descend(name, winner.take, limits, winner)
 
@@ -158,9 +164,26 @@ class _Search:
         x = lifted(self._objective, run.take(), self.key)
         return x if any(factor.positive for factor in self._objective.layout.factors) else balanced(self._objective, x)
 
+    def _winner_on_few_rows(self, limits: Limits) -> tuple[Descent, bool] | None:
+        """It is mended there. That will do if it fits all the rows about as well as it did those, which is told too."""
+        if not (few := FewRows.of(self._objective, self._config.rank)):
+            return None
+        prefix = self._prefix + "few rows: "
+
+        def begin() -> Array:
+            driver = self._driver.on_other_rows(prefix, few.cut, few.padded)
+            scout = _Search(self._config, few.objective, self._settings, driver, None, self.starts, prefix)
+            best = scout.race("winner", replace(limits, tolerance=max(limits.tolerance, _LAST_LAP.tolerance)))
+            self._driver.find_once(prefix, lambda: [best.value - few.objective.floor, scout.starts])
+            return lifted(self._objective, few.filled_in(best.take()), self.key)
+
+        run = self.descend("winner, on all rows", begin, _within(limits, _FIRST_STEPS))
+        unexplained, self.starts = self._driver.find_once(prefix, list)
+        return run, run.value - self._objective.floor <= _AS_WELL * unexplained
+
     def _winner_on_few_entries(self, limits: Limits) -> Descent | None:
         """None where there is no such draw, or where its winner has fitted the draw's own noise."""
-        if self._given or self._is_sampled or not (few := thinned(self._objective)):
+        if not (few := thinned(self._objective)):
             return None
         scout = _Search(
             self._config, few, self._settings, self._driver, None, self.starts, self._prefix + "few entries: "

@@ -12,6 +12,7 @@ from hpctensor.fitting.starts import spectral_tensor
 from hpctensor.objective.losses import Poisson
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
+from hpctensor.objective.thinning import few_entries
 
 _DAMPING = 0.05
 _MOST_MISSING, _MOST_ENTRIES = 0.15, 1 / 3
@@ -28,12 +29,11 @@ def stand_in_for(config: Config, objective: Objective) -> tuple[str, Objective] 
 
 def thinned(objective: Objective) -> Objective | None:
     """The same on a draw of the large tensors' entries, if that leaves far less work. Collective."""
-    terms = [
-        Term.measured(term.data.thinned, term.loss, term.weight, "closed form")
-        if term.data.thinned and term.loss.zero_sum and term.data.stats.missing <= _MOST_MISSING * term.data.stats.cells
-        else term
-        for term in objective.terms
-    ]
+    terms, layout = list(objective.terms), objective.layout
+    for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
+        is_suited = term.loss.zero_sum and term.data.stats.missing <= _MOST_MISSING * term.data.stats.cells
+        if is_suited and (data := few_entries(term.data, [layout.ownership[n] for n in modes], term.loss)):
+            terms[t] = Term.measured(data, term.loss, term.weight, "closed form")
     few, every = (sum(term.data.stats.listed for term in each) for each in (terms, objective.terms))
     return replace(objective, terms=terms) if 0 < few <= _MOST_ENTRIES * every else None
 

@@ -24,6 +24,7 @@ from hpctensor.fitting.race import Start, go_on, solve
 from hpctensor.fitting.result import components_of
 from hpctensor.objective.losses import Poisson
 from hpctensor.objective.objective import Objective
+from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SolverConfig
 from hpctensor.tensor import Dataset, SparseTensor
@@ -32,6 +33,8 @@ from hpctensor.tensor import Dataset, SparseTensor
 _EVENTS_PER_UNKNOWN = 100
 # With so many entries, and events for each unknown, any small prior does as well as the best.
 _MANY_ENTRIES, _AMPLE_EVENTS = 2**21, 10
+# Nor does a tensor that is mostly observed need any ridge, with so many values for each unknown.
+_AMPLE_CELLS = 200
 _STARTS, _FIRST_ITERATIONS = 4, 100
 _TRIAL = Limits(40, 1e-5)
 _MOST_ROUNDS, _MOST_STEPS, _STEP = 4, 6, 3.0
@@ -109,14 +112,32 @@ def needs_of(config: Config, dataset: Dataset, comm: Communicator) -> Needs:
     other = any(keys.loss.is_open or (keys.weight == "auto" and len(tensors) > 1) for keys in config.tensors.values())
     ridge, prior = ({name: modes for name, modes in each.items() if modes} for each in (ridge, prior))
     smooth = tuple(factor.name for factor in structure.factors if any(map(_is_open, factor.constraints)))
-    is_ample = listed[0] >= _MANY_ENTRIES and mass[0] >= _AMPLE_EVENTS * config.rank * sum(map(len, tensors[0].spans))
-    if len(tensors) == 1 and is_ample and prior and not (other or smooth or is_incomplete):
-        [keys], [modes] = config.tensors.values(), prior.values()
-        weights = [1.0 if keys.weight == "auto" else keys.weight]
-        found = {key: dict[str, float]() for key in ("ridge", "shrink", "held_out")}
-        found["prior"] = dict.fromkeys(modes, _FIRST_PRIOR)
-        return Needs(prior=prior, presumed={**found, "weights": weights, "parameters": [{}]})
+    if len(tensors) == 1 and listed[0] >= _MANY_ENTRIES and (ridge or prior) and not (other or smooth):
+        [keys], [tensor] = config.tensors.values(), tensors
+        unknowns = config.rank * sum(map(len, tensor.spans))
+        has_ample_events = not is_incomplete and mass[0] >= _AMPLE_EVENTS * unknowns
+        if has_ample_events or (listed[0] >= _AMPLE_CELLS * unknowns and _is_well_observed(tensor, listed[0], comm)):
+            found = {key: dict[str, float]() for key in ("ridge", "shrink", "held_out")}
+            found["prior"] = dict.fromkeys(prior.get(tensor.name, []), _FIRST_PRIOR)
+            weights = [1.0 if keys.weight == "auto" else keys.weight]
+            return Needs(prior=prior, presumed={**found, "weights": weights, "parameters": [{}]})
     return Needs(ridge, prior, frozenset(is_incomplete), other, smooth)
+
+
+def _is_well_observed(tensor: SparseTensor, listed: float, comm: Communicator) -> bool:
+    """Whether it lists half of its cells, and lacks no more than three quarters of any row's. Collective."""
+    shape = [span.stop for span in tensor.spans]
+    if 2 * listed < (cells := math.prod(shape)):
+        return False
+    lacking = [np.full(rows, cells // rows * (tensor.absent == "missing")) for rows in shape]
+    changes = [np.zeros(rows, np.int64) for rows in shape]
+    for chunk in (chunk.on_host() for chunk in tensor.chunks):
+        marked, sign = (np.isnan(chunk.values), 1) if tensor.absent == "zero" else (~np.isnan(chunk.values), -1)
+        for total, counts in zip(changes, count_rows([chunk[np.flatnonzero(marked)]], shape), strict=True):
+            total += sign * counts
+    return all(
+        (own + comm.sum(change)).max() <= 0.75 * cells / len(own) for own, change in zip(lacking, changes, strict=True)
+    )
 
 
 def _is_open(constraint: Constraint) -> bool:

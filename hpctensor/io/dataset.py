@@ -233,7 +233,8 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
             _move_rows(reading.chunks, n, move)
             move = None
         moves.append(move)
-    chunks, left_out = [], dict(reading.left_out)
+    chunks: list[Entries] = []
+    left_out = dict(reading.left_out)
     for n, (axis, move) in enumerate(zip(reading.axes, moves, strict=True)):
         if move is not None and (move < 0).any():
             before = sum(map(len, reading.chunks))

@@ -30,15 +30,15 @@ def as_array(tensor: SparseTensor, loss: Loss, backend: Backend, comm: Communica
     if array is None:
         array = _scattered(tensor, shape)
     flat = array.transpose(stored_order(array)).reshape(-1)
-    known = 0
+    listed = 0
     for part in np.array_split(flat, math.ceil(cells / 2**16)):
         is_unknown = np.isnan(part)
-        known += np.count_nonzero(part if tensor.absent == "zero" else ~is_unknown)
-        known -= np.count_nonzero(is_unknown) if tensor.absent == "zero" else 0
+        zeros = int(np.count_nonzero(part == 0)) if tensor.absent == "zero" else 0
+        listed += len(part) - zeros - int(np.count_nonzero(is_unknown))
         # The sparse path names a cell that the loss refuses, and visits zeros that have no closed form.
-        if not (is_unknown | loss.admits(part)).all() or not (loss.zero_sum or tensor.absent == "missing" or part.all()):
+        if not (is_unknown | loss.admits(part)).all() or (zeros and not loss.zero_sum):
             return None
-    if known < _LEAST_FILL * cells:
+    if listed < _LEAST_FILL * cells:
         return None
     tensor.chunks.clear()
     return array

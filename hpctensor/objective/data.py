@@ -12,7 +12,6 @@ from hpctensor.backends.reference import NumpyBackend
 from hpctensor.backends.tiling import arrange, run_starts, sorted_tiles
 from hpctensor.objective.domain import BadCell, first_outside_domain, first_unlisted
 from hpctensor.objective.losses import Loss
-from hpctensor.objective.thinning import Thinner
 from hpctensor.parallel.blocks import Block
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
@@ -99,8 +98,8 @@ class PackedTensor:
     """Likewise, the share of the row's cells that are observed."""
     outside_domain: BadCell | None = None
     """The first cell that the loss does not admit, by global row ids."""
-    thinned: "PackedTensor | None" = None
-    """A large tensor's stand-in of few entries, in which its missing cells are zeros."""
+    arrangement: Arrangement | None = None
+    """The order of a fit's sorted tiles."""
     array: np.ndarray | None = None
     """The dense array that the tiles are views of, if they are."""
 
@@ -111,19 +110,17 @@ def pack_tensor(
     factors: Sequence[Ownership],
     loss: Loss,
     keep_cells: bool,
-    may_thin: bool,
     backend: Backend,
     comm: Communicator,
 ) -> PackedTensor:
     """Uses up the block's chunks. Collective."""
     arrangement = arrange(block.row_counts, block.chunks if backend.xp is np else ())
-    thinner = Thinner.if_worth_it(block.chunks, factors, loss, backend, comm) if may_thin else None
     marginals = _Marginals(factors, tensor.absent, backend)
     listed: list[Tile] = []
     missing: list[Tile] = []
     nothing = Entries(tuple(backend.xp.zeros(0, np.uint16) for _ in factors), backend.xp.zeros(0, np.float32))
     kept = [Cells(nothing, nothing)]
-    sums, thinned_sums = np.zeros((2, 5))
+    sums = np.zeros(5)
     bad = []
     for entries in sorted_tiles(block.chunks, block.row_counts, arrangement, backend):
         cells = Cells.of(entries, tensor.absent)
@@ -132,8 +129,6 @@ def pack_tensor(
         bad.append(first_outside_domain(cells.listed, loss))
         listed += backend.pack(cells.listed, arrangement)
         missing += backend.pack(cells.missing, arrangement)
-        if thinner:
-            thinned_sums += Cells(thinner.add(cells.listed, arrangement), nothing).sums(backend)
         if keep_cells:
             kept.append(cells)
     joined = Cells(*map(Entries.join, zip(*kept, strict=True)))
@@ -150,7 +145,7 @@ def pack_tensor(
         typical_model=stats.mass / max(stats.listed, busy_cells if stats.zeros else 1),
         imbalance=fullest * comm.size / max(stats.listed, 1),
     )
-    packed = PackedTensor(
+    return PackedTensor(
         tensor.name,
         tensor.absent,
         listed,
@@ -164,11 +159,8 @@ def pack_tensor(
         block.row_counts,
         *marginals.of_owned_rows(shape, comm),
         outside_domain=min(filter(None, comm.allgather(first)), default=None),
+        arrangement=arrangement,
     )
-    if not thinner:
-        return packed
-    few = replace(TensorStats.of(comm.sum(thinned_sums), stats.cells, "zero"), typical_model=stats.typical_model)
-    return replace(packed, thinned=replace(packed, listed=thinner.tiles, missing=[], cells=None, stats=few))
 
 
 class _Marginals:

@@ -1,5 +1,6 @@
 """Alternating least squares, with coordinate descent (HALS) for factors that have a bound or a corner."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -59,10 +60,10 @@ def _relaxed(constraints: Constraints) -> Constraints:
     )
 
 
-def sweep(objective: Objective, start: Array, times: int, is_start: bool = False) -> Array:
-    """Solves for each factor in turn, so many times over. Missing cells are filled in from the model as it goes.
+def sweep(objective: Objective, start: Array, times: int, is_start: bool = False, modes: Sequence[int] = ()) -> Array:
+    """Solves for each factor in turn, or for those `modes`, so many times over.
 
-    For a start, the constraints are relaxed.
+    Missing cells are filled in from the model as it goes. For a start, the constraints are relaxed.
     """
     layout, backend = objective.layout, objective.backend
     factors = Factors(layout, backend.zeros(start.shape))
@@ -72,7 +73,7 @@ def sweep(objective: Objective, start: Array, times: int, is_start: bool = False
         [OverEntries(backend, t.data.listed, INNER_PRODUCT, -2.0)] if is_complete else t.parts for t in objective.terms
     ]
     listed = np.array([term.data.stats.listed for term in objective.terms])
-    free = [n for n, factor in enumerate(layout.factors) if not factor.is_fixed]
+    free = modes or [n for n, factor in enumerate(layout.factors) if not factor.is_fixed]
     # Signed factors go first: a bounded one that meets the wrong signs goes to zero, and stays there.
     for n in sorted(free, key=lambda n: layout.factors[n].nonnegative) * times:
         from_data = objective.factor_gradient(parts, factors, n)

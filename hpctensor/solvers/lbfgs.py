@@ -9,6 +9,7 @@ from pydantic import Field
 
 from hpctensor.backends.dense import dot, elementwise
 from hpctensor.cp.constraints import Piece
+from hpctensor.cp.structure import Factor
 from hpctensor.objective.objective import Objective, Point
 from hpctensor.options import Count, Word
 from hpctensor.solvers.base import Frozen, SamplingOptions, Solver, State
@@ -122,9 +123,9 @@ class LBFGS(Solver):
         slope += mapping.make_plain(direction) if is_plain else 0
 
         floors = [
-            (rows, _DEEPEST_FALL * point.x[rows] * (1 if active.free is None else active.free[rows]))
+            (rows, _lowest(factor, point.x[rows], None if active.free is None else active.free[rows]))
             for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True)
-            if factor.positive and factor.nonsmooth and not is_plain
+            if factor.positive and (factor.nonsmooth or factor.is_about_mean) and not is_plain
         ]
 
         def evaluate(step: float) -> Point:
@@ -203,6 +204,12 @@ class _Validated(Solver):
 
     def check_convergence(self, state: State, least_gain: float) -> State:
         return replace(state, status="converged") if len(state.memory[1]) == 1 else state
+
+
+def _lowest(factor: Factor, x: Array, free: Array | None) -> Array:
+    """How far unknowns may fall in one step. Under a prior, one near zero would throw the next step far off."""
+    lowest = x * _DEEPEST_FALL ** (0.5 if factor.sqrt_parametrized else 1)
+    return lowest if free is None else lowest * free
 
 
 def _backtrack(

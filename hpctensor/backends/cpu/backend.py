@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +74,9 @@ class CpuBackend(HostArrays):
         parts = min(self.threads, max(len(entries) // ENTRIES_WORTH_A_THREAD, 1))
         bounds = [len(entries) * part // parts for part in range(parts + 1)]
         return [Runs.of(entries[start:stop], arrangement) for start, stop in pairwise(bounds)]
+
+    def unpack(self, tile: Any) -> Entries:
+        return tile.entries()
 
     def mttkrp(
         self,
@@ -150,7 +154,9 @@ class CpuBackend(HostArrays):
         parts = [[np.asarray(factors[n], float) for n in modes] for modes in sides]
         left, right = map(khatri_rao, parts)
         is_linear, is_tall = integrand is INNER_PRODUCT, len(left) >= len(right)
-        wants_left, wants_right = (any(gradient is not None for gradient in map(gradients.__getitem__, modes)) for modes in sides)
+        wants_left, wants_right = (
+            any(gradient is not None for gradient in map(gradients.__getitem__, modes)) for modes in sides
+        )
         # The inner product follows from either gradient.
         wants_left |= is_linear and not wants_right
         formulas = spell(integrand.value) if integrand.value else None, spell(integrand.slope)
@@ -177,7 +183,7 @@ class CpuBackend(HostArrays):
             return total, own
 
         totals, copies = zip(*self._on_threads(work, threads), strict=True)
-        sums = (shared, sum(copies)) if is_tall else (sum(copies), shared)
+        sums = [shared, sum(copies[1:], copies[0])][:: 1 if is_tall else -1]
         for of_product, own, modes in zip(sums, parts, sides, strict=True):
             add_through_khatri_rao(scale, of_product, own, [gradients[n] for n in modes])
         if is_linear:

@@ -46,6 +46,14 @@ class Runs:
             values=np.ascontiguousarray(entries.values),
         )
 
+    def entries(self) -> Entries:
+        lengths, modes = np.diff(self.ends, prepend=0), self.arrangement.modes
+        indices = [
+            np.repeat(index, lengths) if mode in self.arrangement.outer else index
+            for mode, index in zip(modes, self.indices, strict=True)
+        ]
+        return Entries(tuple(indices[modes.index(mode)] for mode in sorted(modes)), self.values)
+
     @cached_property
     def types(self) -> tuple[tuple[str, ...], str]:
         return tuple(TYPE_NAMES[index.dtype] for index in self.indices), TYPE_NAMES[self.values.dtype]

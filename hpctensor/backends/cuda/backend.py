@@ -94,6 +94,10 @@ class CudaBackend:
         values[:] = entries.values
         return [DeviceTile(arrangement, indices, values)]
 
+    def unpack(self, tile: Any) -> Entries:
+        modes = tile.arrangement.modes
+        return Entries(tuple(tile.indices[modes.index(n), : len(tile.values)] for n in sorted(modes)), tile.values)
+
     def mttkrp(
         self,
         tiles: Sequence,

@@ -46,7 +46,7 @@ def read_array(key: str, source: Source, comm: Communicator, keep_on_device: boo
     """A CuPy array is checked on its GPU. Every process makes the call."""
     reading = read_indexed(given_array(key, source, comm), f"{key}.data", key, source, comm)
     if not keep_on_device:
-        reading.chunks = [chunk if isinstance(chunk, StoredEntries) else chunk.on_host() for chunk in reading.chunks]
+        reading.chunks = [chunk.on_host() for chunk in reading.chunks]
     return reading
 
 
