@@ -89,6 +89,9 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         """An array of `dtype`, placed so that the kernels run fastest on it."""
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """The same, for a caller that writes all of it."""
+
     def to_device(self, *arrays: np.ndarray) -> list[Array]:
         """Gives host arrays in `dtype` on the device, with their shapes, in one transfer. They may share memory."""
 

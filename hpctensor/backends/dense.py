@@ -70,17 +70,19 @@ def moments(backend: Backend, rows: Array, absolute_sums: bool = False) -> Array
     return sum_over_pieces(backend, of_piece, rows.shape)
 
 
-def add_products(backend: Backend, target: Array, *pairs: tuple[Array, Array]) -> None:
-    """Adds `rows @ matrix`, for each pair of those."""
+def add_products(backend: Backend, target: Array, *pairs: tuple[Array, Array], to: Array = None) -> None:
+    """Adds `rows @ matrix`, for each pair of those: to what the target holds, or else `to` other rows in its place."""
     products = backend.products(target.shape)
 
     def of_piece(part: slice) -> None:
+        if to is not None:
+            target[part] = to[part]
         for rows, matrix in pairs:
             products.add_product(target[part], rows[part], matrix)
 
     backend.over_pieces(of_piece, *target.shape)
 
 
-def elementwise(backend: Backend, function: np.ufunc, left: Array, right: Array, out: Array) -> Array:
+def elementwise(backend: Backend, function: Callable[..., object], left: Array, right: Array, out: Array) -> Array:
     backend.over_pieces(lambda part: function(left[part], right[part], out=out[part]), *out.shape)
     return out

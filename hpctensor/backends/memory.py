@@ -1,10 +1,55 @@
-"""How much more of the host's memory a process may take."""
+"""The host's memory: how much more a process may take, and large arrays that are used again."""
 
 import resource
+import weakref
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
+
+_CACHE_LINE = 64
+_BYTES_WORTH_KEEPING, _MOST_KEPT = 2**20, 4
+
+
+class Recycler:
+    """Keeps the memory of the last few large arrays that were dropped: fresh pages cost more than a pass over them."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_MOST_KEPT)
+
+    def take(self, size: int) -> np.ndarray:
+        """So many bytes, aligned so that no vector load straddles two cache lines."""
+        if size < _BYTES_WORTH_KEEPING:
+            return _aligned(size)
+        block = self._find(size)
+        # Views refer to this array, and not to the block, so it is dropped only with the last of them.
+        lent = np.frombuffer(block.data, np.uint8)
+        weakref.finalize(lent, _give_back, weakref.ref(self._spare), block).atexit = False
+        return lent
+
+    def _find(self, size: int) -> np.ndarray:
+        """One thread at a time has each block, since a deque's ends need no lock."""
+        with suppress(IndexError):
+            for _ in range(len(self._spare)):
+                if len(block := self._spare.pop()) == size:
+                    return block
+                self._spare.appendleft(block)
+            # The oldest makes room, so that the peak does not rise.
+            self._spare.popleft()
+        return _aligned(size)
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size]
+
+
+def _give_back(spare: "weakref.ref[deque[np.ndarray]]", block: np.ndarray) -> None:
+    if (blocks := spare()) is not None:
+        blocks.append(block)
 
 
 def free_host_bytes(sharers: int) -> int:

@@ -3,6 +3,7 @@
 import math
 import socket
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +12,9 @@ import numpy as np
 from hpctensor.backends.base import Arrangement, CellDistribution, Integrand, T, slices
 from hpctensor.backends.dense import Products
 from hpctensor.backends.hashing import cell_keys, uniform
-from hpctensor.backends.memory import free_host_bytes
+from hpctensor.backends.memory import Recycler, free_host_bytes
 from hpctensor.tensor import Array, Entries
 
-_CACHE_LINE = 64
 NUMBERS_IN_CACHE = 2**16
 
 
@@ -26,14 +26,16 @@ class HostArrays:
     dtype: np.dtype
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
-        return self._aligned(np.zeros, shape)
+        array = self.empty(shape)
+        array.fill(0)
+        return array
 
-    def _aligned(self, allocate: Callable[..., np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-        """So that no vector load straddles two cache lines."""
-        size = math.prod(shape) * self.dtype.itemsize
-        memory = allocate(size + _CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE
-        return memory[start : start + size].view(self.dtype).reshape(shape)
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return self._recycler.take(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+
+    @cached_property
+    def _recycler(self) -> Recycler:
+        return Recycler()
 
     def products(self, shape: tuple[int, ...]) -> Products:
         return Products()

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.dense import moments, sum_over_pieces
+from hpctensor.backends.dense import elementwise, moments, sum_over_pieces
 from hpctensor.cp.constraints import Constraint, value_of
 from hpctensor.cp.structure import Structure
 from hpctensor.parallel.communicator import Communicator
@@ -96,7 +96,7 @@ class Layout:
         if not self._roots and not self._maps:
             return unknowns
         if len(self._roots) == len(self.factors):
-            return unknowns * unknowns
+            return elementwise(self.backend, np.multiply, unknowns, unknowns, self.backend.empty(unknowns.shape))
         factors = unknowns.copy()
         for rows in self._roots:
             factors[rows] *= unknowns[rows]
@@ -130,7 +130,7 @@ class Layout:
                 plan.add_transposed(gradient[self.rows[source]], gradient[self.rows[n]])
             gradient[self.rows[n]] = 0
         for rows in self._roots:
-            gradient[rows] *= 2 * unknowns[rows]
+            elementwise(self.backend, _through_square, gradient[rows], unknowns[rows], gradient[rows])
 
     def add_up(self, pieces: Sequence[Array]) -> np.ndarray:
         """Joins small device arrays, and adds them over processes: one read and one collective call."""
@@ -164,6 +164,10 @@ class Layout:
         for edge, bounds in zip(edges[:-1], pairwise(starts), strict=True):
             tensors = tuple(t for t, span in spans.items() if edge in span)
             self.segments.append(Segment(len(self.segments), n, slice(*bounds), tensors))
+
+
+def _through_square(slopes: Array, roots: Array, out: Array) -> None:
+    np.multiply(slopes, 2 * roots, out=out)
 
 
 class Moments:

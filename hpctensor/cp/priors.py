@@ -59,7 +59,7 @@ class PseudoEvents(_AboutMean):
     def value(self, rows: Array) -> Array:
         share = self.strength / rows.shape[1]
         if self.mean is None:
-            return -share * column_sums(np.log(abs(rows.astype(float)) + 1e-300))
+            return -share * column_sums(np.log(abs(rows.astype(float, copy=False)) + 1e-300))
         ratios = _above_zero(rows) / _above_zero(self.mean)
         return share * column_sums(ratios - np.log(ratios) - 1)
 
@@ -69,7 +69,8 @@ class PseudoEvents(_AboutMean):
         return value + self.strength / len(sums) * rows * np.log(sums / rows + 1e-300)
 
     def gradient(self, rows: Array) -> Array:
-        return self.strength / rows.shape[1] * (1 / _above_zero(self.mean) - 1 / _above_zero(rows))
+        share = self.strength / rows.shape[1]
+        return share / _above_zero(self.mean) - share / _above_zero(rows)
 
 
 def _above_zero(rows: Array) -> Array:

@@ -43,7 +43,10 @@ EXTRA_RANK = 0.5
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 # Of what the winner on few entries gains there, so much has to hold on all of them.
 _KEPT_GAIN = 0.7
+# A winner on few rows needs no mending if, after some steps on all, it leaves at most so many times as much unexplained.
 _FIRST_STEPS, _AS_WELL = Limits(3, 1e-4), 1.1
+# Of the baseline's loss: a model that leaves less has nothing to mend.
+_EXACT = 1e-12
 # Mending goes on while it gains this share of what is explained, or of what is not.
 _PROBES, _MOST_MENDS, _GAIN_OF_A_MEND = 4, 5, 2e-3
 _SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
@@ -150,7 +153,8 @@ class _Search:
             return self.descend(name, partial(self._begin, 0), limits)
         winner, is_mended = None, False
         if self._is_mixed and not self._given and not self._is_sampled:
-            winner, is_mended = self._winner_on_few_rows(limits) or (self._winner_on_few_entries(limits), False)
+            found = self._winner_on_few_rows(limits, _FIRST_STEPS if is_for_a_start else _LAST_LAP)
+            winner, is_mended = found or (self._winner_on_few_entries(limits), False)
         if winner and is_mended and is_for_a_start:
             return winner
         winner, layout = winner or self._winner(limits), self._objective.layout
@@ -164,7 +168,7 @@ class _Search:
         x = lifted(self._objective, run.take(), self.key)
         return x if any(factor.positive for factor in self._objective.layout.factors) else balanced(self._objective, x)
 
-    def _winner_on_few_rows(self, limits: Limits) -> tuple[Descent, bool] | None:
+    def _winner_on_few_rows(self, limits: Limits, lap: Limits) -> tuple[Descent, bool] | None:
         """It is mended there. That will do if it fits all the rows about as well as it did those, which is told too."""
         if not (few := FewRows.of(self._objective, self._config.rank)):
             return None
@@ -177,7 +181,7 @@ class _Search:
             self._driver.find_once(prefix, lambda: [best.value - few.objective.floor, scout.starts])
             return lifted(self._objective, few.filled_in(best.take()), self.key)
 
-        run = self.descend("winner, on all rows", begin, _within(limits, _FIRST_STEPS))
+        run = self.descend("winner, on all rows", begin, _within(limits, lap))
         unexplained, self.starts = self._driver.find_once(prefix, list)
         return run, run.value - self._objective.floor <= _AS_WELL * unexplained
 
@@ -269,7 +273,9 @@ class _Search:
         """Gives the winner a component from its residual and takes its most redundant one, while that gains."""
         objective, rank = self._objective, self._config.rank
         for attempt in range(1, _MOST_MENDS + 1):
-            if self._driver.hurried:
+            if self._driver.hurried or best.value - objective.floor <= _EXACT * (
+                objective.of_baseline - objective.floor
+            ):
                 break
             wider = partial(widened, objective, best.x, _PROBES, derive_key(self._config.seed, attempt, 1))
             wide = self.descend(f"mend {attempt}, at rank {rank + 1}", wider, _within(limits, _SHORT_LAP))

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.dense import add_products
+from hpctensor.backends.dense import add_products, elementwise
 from hpctensor.backends.hashing import derive_key
 from hpctensor.cp.constraints import Constraints
 from hpctensor.cp.factors import Factors, Layout, Moments, Segment
@@ -212,7 +212,8 @@ class Objective:
             if quadratic.any():
                 add_products(self.backend, gradient[segment.rows], (factors.buffer[segment.rows], on_device[2 * k]))
             if linear.any():
-                gradient[segment.rows] += on_device[2 * k + 1]
+                rows = gradient[segment.rows]
+                elementwise(self.backend, np.add, rows, np.broadcast_to(on_device[2 * k + 1], rows.shape), rows)
 
 
 def _add_gradient(target: Array, constraints: Constraints, rows: Array, backend: Backend) -> None:

@@ -68,11 +68,11 @@ class GaussNewton(Solver):
 
     def _moved(self, point: Point, step: np.ndarray) -> Array:
         backend, rank = self.objective.backend, point.x.shape[1]
-        x = backend.zeros(point.x.shape)
-        [mixes] = backend.to_device((step + np.eye(2 * rank, rank)).reshape(-1, 2, rank, rank))
+        x = backend.empty(point.x.shape)
+        [mixes] = backend.to_device(step.reshape(-1, 2, rank, rank))
         for segment in self.objective.layout.segments:
             rows, (of_x, of_gradient) = segment.rows, mixes[segment.number]
-            add_products(backend, x[rows], (point.x[rows], of_x), (point.gradient[rows], of_gradient))
+            add_products(backend, x[rows], (point.x[rows], of_x), (point.gradient[rows], of_gradient), to=point.x[rows])
         return x
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from hpctensor.backends.dense import dot, elementwise
+from hpctensor.backends.base import Backend
+from hpctensor.backends.dense import dot
 from hpctensor.cp.constraints import Piece
-from hpctensor.cp.structure import Factor
 from hpctensor.objective.objective import Objective, Point
 from hpctensor.options import Count, Word
 from hpctensor.solvers.base import Frozen, SamplingOptions, Solver, State
@@ -28,6 +28,7 @@ _MOST_TRIALS, _TRIALS_BEFORE_A_PLAIN_STEP = 30, 5
 # Of what an entry would be if its row were shared evenly among the components.
 _NEAR_ZERO, _LONGEST_LIFT = 0.01, 0.1
 # Of an entry's value. A positive model's loss can be infinite at zero, so only the prox or the active set leads there.
+# Under a prior, an entry that came near zero would throw the next step far off.
 _DEEPEST_FALL = 0.4
 _PATIENCE = 10
 # Of the objective's height above its floor.
@@ -122,17 +123,13 @@ class LBFGS(Solver):
         direction, slope = pairs.direction(gradient, preconditioner, self._first_step, active.free, active.held)
         slope += mapping.make_plain(direction) if is_plain else 0
 
-        floors = [
-            (rows, _lowest(factor, point.x[rows], None if active.free is None else active.free[rows]))
-            for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True)
-            if factor.positive and (factor.nonsmooth or factor.is_about_mean) and not is_plain
-        ]
-
         def evaluate(step: float) -> Point:
-            x = objective.backend.zeros(point.x.shape)
-            elementwise(objective.backend, np.add, point.x, direction if step == 1 else float(step) * direction, x)
-            for rows, lowest in floors:
-                np.maximum(x[rows], lowest, out=x[rows])
+            x = objective.backend.empty(point.x.shape)
+            for factor, rows in zip(objective.layout.factors, objective.layout.rows, strict=True):
+                is_kept_up = factor.positive and (factor.nonsmooth or factor.is_about_mean) and not is_plain
+                fall = is_kept_up * _DEEPEST_FALL ** (0.5 if factor.sqrt_parametrized else 1)
+                free = None if active.free is None else active.free[rows]
+                _move(objective.backend, x[rows], point.x[rows], float(step), direction[rows], fall, free)
             active.project(x)
             mapping.project(x, float(step))
             return objective.evaluate(x)
@@ -206,10 +203,15 @@ class _Validated(Solver):
         return replace(state, status="converged") if len(state.memory[1]) == 1 else state
 
 
-def _lowest(factor: Factor, x: Array, free: Array | None) -> Array:
-    """How far unknowns may fall in one step. Under a prior, one near zero would throw the next step far off."""
-    lowest = x * _DEEPEST_FALL ** (0.5 if factor.sqrt_parametrized else 1)
-    return lowest if free is None else lowest * free
+def _move(backend: Backend, x: Array, start: Array, step: float, direction: Array, fall: float, free: Array) -> None:
+    """Sets `x`. With a `fall`, no unknown that is free ends below that share of its start."""
+
+    def of_piece(part: slice) -> None:
+        np.add(start[part], direction[part] if step == 1 else step * direction[part], out=x[part])
+        if fall:
+            np.maximum(x[part], fall * (start[part] if free is None else start[part] * free[part]), out=x[part])
+
+    backend.over_pieces(of_piece, *x.shape)
 
 
 def _backtrack(

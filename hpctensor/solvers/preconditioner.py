@@ -197,24 +197,36 @@ def _em_curvature(objective: Objective, point: Point, segment: Segment, hessian:
     """The denominator of each entry's multiplicative update: times four for a square root, and else over the entry."""
     x = point.x[segment.rows]
     means = None if objective.layout.factors[segment.factor].sqrt_parametrized else vectors.pop(0)
-    values = np.square(x) if means is None else x
     terms = [objective.terms[t] for t, _ in objective.layout.uses(segment)]
-    denominator: Array = 1e-30
-    if (constraints := point.penalty.constraints[segment.factor].where(lambda c: c.together != "factor")).smooth:
-        denominator = denominator + np.maximum(constraints.gradient(values), 0)
-    if not all(term.loss.nonnegative for term in terms):
-        denominator = denominator + values @ hessian
     positive = [term for term in terms if term.loss.nonnegative]
-    for term, addend, to_level in zip(positive, vectors[::2], vectors[1::2], strict=True):
-        if term.scales.stiffening:
-            level = np.maximum(values @ to_level, _LOWEST_LEVEL)
-            addend = addend * level[:, None] ** term.scales.stiffening
-        denominator = denominator + addend
-    if means is None:
-        return np.broadcast_to(4 * denominator, x.shape)
-    # An entry at zero has to be able to leave it.
-    size = (values / means).mean(axis=1, keepdims=True)
-    return denominator / np.maximum(values, _LEAST_SHARE * np.where(size > 0, size, _LEAST_SHARE) * means)
+    constraints = point.penalty.constraints[segment.factor].where(lambda c: c.together != "factor")
+    is_alike = not constraints.smooth and all(term.loss.nonnegative and not term.scales.stiffening for term in terms)
+    if means is None and is_alike:
+        return np.broadcast_to(4 * sum(vectors[::2], 1e-30), x.shape)
+    curvature = objective.backend.empty(x.shape)
+
+    def of_piece(part: slice) -> None:
+        values = np.square(x[part]) if means is None else x[part]
+        denominator: Array = 1e-30
+        for term, addend, to_level in zip(positive, vectors[::2], vectors[1::2], strict=True):
+            if term.scales.stiffening:
+                level = np.maximum(values @ to_level, _LOWEST_LEVEL)
+                addend = addend * level[:, None] ** term.scales.stiffening
+            denominator = denominator + addend
+        if constraints.smooth:
+            denominator = denominator + np.maximum(constraints.gradient(values), 0)
+        if len(positive) < len(terms):
+            denominator = denominator + values @ hessian
+        if means is None:
+            curvature[part] = 4 * denominator
+        else:
+            # An entry at zero has to be able to leave it.
+            size = (values / means).mean(axis=1, keepdims=True)
+            least = _LEAST_SHARE * np.where(size > 0, size, _LEAST_SHARE) * means
+            curvature[part] = denominator / np.maximum(values, least)
+
+    objective.backend.over_pieces(of_piece, *x.shape)
+    return curvature
 
 
 def _strength(term: Term) -> float:

@@ -32,7 +32,7 @@ class CurvaturePairs:
 
     def __init__(self, size: int, length: int, backend: Backend, comm: Communicator) -> None:
         self._backend, self._comm = backend, comm
-        self._steps, self._changes = backend.zeros((size, length)), backend.zeros((size, length))
+        self._steps, self._changes = backend.empty((size, length)), backend.empty((size, length))
         self._cross = backend.xp.zeros((size, size))
         """`s[i] . y[j]`, which the recursion needs only where `i` is no newer than `j`."""
         self._upper = backend.xp.triu(backend.xp.ones((size, size)))
@@ -146,14 +146,14 @@ class _Sweeps:
 
     def precondition(self, alpha: Array | None, precondition: Precondition, newest: Array) -> tuple[Array, Array]:
         """`r = H (g - alpha @ y)`; and `g . r`, then if there are pairs each `y . r`, and the newest's `y . H y`."""
-        r = self._backend.zeros(self._gradient.shape)
+        r = self._backend.empty(self._gradient.shape)
         coefficients = None if alpha is None else (-alpha).astype(r.dtype)
         dots, width = self._products.dots, r.shape[1]
 
         def of_piece(rows: slice, apply: Apply = precondition.apply) -> Array:
             g = self._masked(self._gradient[rows].ravel(), rows)
             changes = self._cut(self._changes, rows)
-            q = g.copy()
+            q, r[rows] = g.copy(), 0
             if coefficients is not None:
                 self._products.add_combination(q, coefficients, changes)
             apply(self._masked(q, rows).reshape(-1, width), rows.start, r[rows])

@@ -39,7 +39,7 @@ class CpuBackend(HostArrays):
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         # Written at once: a fresh page that is added to faults twice, to be read and then to be written.
-        flat = self._aligned(np.empty, (math.prod(shape),))
+        flat = self.empty((math.prod(shape),))
         self.over_pieces(lambda part: flat[part].fill(0), len(flat), 1)
         return flat.reshape(shape)
 
@@ -126,7 +126,7 @@ class CpuBackend(HostArrays):
 
         def own_zeros(rows: np.ndarray) -> np.ndarray:
             """Not `zeros`, which would wait for the threads that are at work here."""
-            own = self._aligned(np.empty, rows.shape)
+            own = self.empty(rows.shape)
             own.fill(0)
             return own
 

@@ -55,6 +55,9 @@ class CudaBackend:
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return cupy.zeros(shape, self.dtype)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return cupy.empty(shape, self.dtype)
+
     def products(self, shape: tuple[int, ...]) -> Products:
         return Products()
 
