@@ -12,7 +12,7 @@ from functools import partial
 
 import peers
 from threadpoolctl import threadpool_limits
-from workloads import CASES, median_seconds, prepare, read
+from workloads import CASES, REAL_CASES, median_seconds, prepare, read
 
 SWEEPS = 5
 
@@ -45,12 +45,12 @@ def main():
     args, leads = parser.parse_args(), []
     timers = partial(splatt, args.splatt), partial(alto, args.alto), genten, ours
     print("| workload, rank | SPLATT | ALTO | GenTen | hpctensor | ahead of the fastest |")
-    for name, rank in CASES:
+    for name, rank in REAL_CASES + CASES:
         *theirs, mine = (timer(args.workloads / f"{name}.tns", rank) for timer in timers)
         leads.append(min(theirs) / mine)
         times = " | ".join(f"{1e3 * seconds:,.1f} ms" for seconds in (*theirs, mine))
         print(f"| {name}, {rank} | {times} | {leads[-1]:.1f}x |", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(leads):.2f}x")
+    print(f"geometric mean of the planted cases {statistics.geometric_mean(leads[-len(CASES) :]):.2f}x")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def splatt(program, path, rank, iterations, *options, tolerance=0):
 
 
 def alto(program, path, rank, iterations, *options, tolerance=1e-12):
-    return output_of(program, "-i", path, "--rank", rank, "-m", iterations, "-e", tolerance, *options)
+    return output_of(program, "-l", "ALS", "-i", path, "--rank", rank, "-m", iterations, "-e", tolerance, *options)
 
 
 def genten(path, solver, **options):

@@ -43,7 +43,7 @@ EXTRA_RANK = 0.5
 _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-5)
 # Of what the winner on few entries gains there, so much has to hold on all of them.
 _KEPT_GAIN = 0.7
-# A winner on few rows needs no mending if, after some steps on all, it leaves at most so many times as much unexplained.
+# A winner on few rows needs no mending if some steps on all leave at most so many times as much unexplained.
 _FIRST_STEPS, _AS_WELL = Limits(3, 1e-4), 1.1
 # Of the baseline's loss: a model that leaves less has nothing to mend.
 _EXACT = 1e-12
