@@ -72,7 +72,7 @@ def least_bytes(tiles, factors):
 def time_case(folder, name, rank, bandwidth):
     share = workload(folder, name)
     objective, x = prepare(share, rank, "gpu")
-    tiles, factors = objective.terms[0].data.listed, objective.layout.exchange.split(x)
+    tiles, factors = objective.terms[0].data.listed, objective.layout.exchange.expand(x)
     coords, whole = list(map(cupy.asarray, share.coords.T)), [cupy.random.rand(rows, rank) for rows in share.shape]
     plain = milliseconds(partial(plain_mttkrp, coords, cupy.asarray(share.values), whole), 3)
     kernel = milliseconds(partial(kernel_pass, objective.backend, tiles, factors))

@@ -64,8 +64,8 @@ def main():
     print("| workload, rank | loads and stores | least squares | Poisson |")
     for name, rank in CASES:
         objective, x = prepare(read(folder, name), rank)
-        backend, tiles, factors = objective.backend, objective.terms[0].data.listed, objective.layout.exchange.split(x)
-        gradients = objective.layout.exchange.split(backend.zeros(x.shape))
+        backend, tiles, factors = objective.backend, objective.terms[0].data.listed, objective.layout.exchange.expand(x)
+        gradients = objective.layout.exchange.zeros(x.shape[1]).parts
         least = limit(backend, tiles, list(map(len, factors)), rank)
         kernels = (
             median_seconds(partial(backend.mttkrp, tiles, factors, gradients, integrand, 1.0), 15)

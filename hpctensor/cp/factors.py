@@ -221,7 +221,7 @@ class Factors:
 
     @cached_property
     def local(self) -> list[Array]:
-        return self.layout.exchange.split(self.layout.exchange.expand(self.buffer))
+        return self.layout.exchange.expand(self.buffer)
 
     @cached_property
     def moments(self) -> Moments:
@@ -252,6 +252,6 @@ class Factors:
         """Brings the copies and the moments up to date, after factor `n` has been changed in place."""
         layout = self.layout
         if "local" in vars(self):
-            self.local[n] = layout.exchanges[n].expand(self[n])
+            [self.local[n]] = layout.exchanges[n].expand(self[n])
         if "moments" in vars(self):
             self.moments.replace(n, layout.add_up(layout.local_moments(self.buffer, [n])))

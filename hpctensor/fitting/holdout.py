@@ -199,7 +199,7 @@ class Scorer:
 
     def _values(self, factors: Factors) -> Iterator[np.ndarray]:
         layout = factors.layout
-        local = self._exchange.split(layout.backend.to_host(self._exchange.expand(factors.buffer)))
+        local = list(map(layout.backend.to_host, self._exchange.expand(factors.buffer)))
         for each, modes in zip(self._held, layout.modes, strict=True):
             matrices, coords = [], []
             for n, index in zip_longest(modes, each.cells.coords, fillvalue=np.zeros(len(each.cells), np.int64)):

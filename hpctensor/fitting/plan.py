@@ -13,6 +13,7 @@ from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, sol
 from hpctensor.parallel.blocks import Placement, fit_grid, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.directory import Directory, distinct, even_edges, rounds
+from hpctensor.parallel.exchange import ROWS_WORTH_A_CALL
 from hpctensor.parallel.grid import Grid, RowLoads, block_loads
 from hpctensor.parallel.ownership import Route, bids, cheaper_route, owned_counts
 from hpctensor.tensor import Dataset
@@ -102,7 +103,9 @@ def estimate_job(
     memory = memory + PLANNING_BYTES_PER_ROW * sum(placement.lengths.values()) + _PROGRAM_BYTES
 
     # A collective takes log2(processes) messages; point to point, each link carries one each way.
-    collectives = _SMALL_REDUCTIONS + 2 * any(factor.route == "allreduce" for factor in factors.values())
+    shared = [int(factor.local[0]) for factor in factors.values() if factor.route == "allreduce"]
+    alone = sum(rows >= ROWS_WORTH_A_CALL for rows in shared)
+    collectives = _SMALL_REDUCTIONS + 2 * (alone + (alone < len(shared)))
     links = _links_of_each([factor.links for factor in factors.values()], processes, comm)
     messages = collectives * math.ceil(math.log2(processes)) + links
     seconds = {

@@ -195,7 +195,9 @@ class _Marginals:
         mass, coverage = [], []
         for factor, local, length in zip(self._factors, self._rows, shape, strict=True):
             exchange = RowExchange([factor], NumpyBackend(np.dtype(float)), comm)
-            sums, marked = exchange.fold(np.ascontiguousarray(self._backend.to_host(local).T)).T
+            partial = exchange.zeros(2)
+            partial.parts[0][:] = self._backend.to_host(local).T
+            sums, marked = exchange.fold(partial).T
             share = marked / float(math.prod(shape) // length)
             mass.append(sums.copy())
             coverage.append(share if self._absent == "missing" else 1 - share)

@@ -143,9 +143,9 @@ class Objective:
 
     def factor_gradient(self, parts: Parts, factors: Factors, n: int) -> Array:
         """The gradient of weighted sums in the rows that are owned here of one factor."""
-        partial = self.backend.zeros(factors.local[n].shape)
+        partial = self.layout.exchanges[n].zeros(factors.buffer.shape[1])
         users = [own if n in modes else () for own, modes in zip(parts, self.layout.modes, strict=True)]
-        self._run(users, factors, [partial if m == n else None for m in range(len(factors.local))])
+        self._run(users, factors, [partial.parts[0] if m == n else None for m in range(len(factors.local))])
         return self.layout.exchanges[n].fold(partial)
 
     def closed_form(self, segment: Segment, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
@@ -179,8 +179,8 @@ class Objective:
         if not wanted:
             return self._run(parts, factors, [None] * len(factors.local)), None
         exchange = self.layout.exchange
-        partial = self.backend.zeros((exchange.local_rows, factors.buffer.shape[1]))
-        sums = self._run(parts, factors, [g if n in wanted else None for n, g in enumerate(exchange.split(partial))])
+        partial = exchange.zeros(factors.buffer.shape[1])
+        sums = self._run(parts, factors, [g if n in wanted else None for n, g in enumerate(partial.parts)])
         return sums, exchange.fold(partial)
 
     def _run(self, parts: Parts, factors: Factors, gradients: Sequence[Array | None]) -> list[Array]:

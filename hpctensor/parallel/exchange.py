@@ -1,7 +1,9 @@
 """Moves factor rows between their owners and the processes whose entries touch them."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,21 @@ from hpctensor.tensor import Array
 
 Collective = Callable[[Array, Array], None]
 
+ROWS_WORTH_A_CALL = 2**14
+"""To pack and unpack a factor of so many rows takes longer than a collective call of its own."""
+
+
+class PartialSums(NamedTuple):
+    """What this process adds to the rows of some factors."""
+
+    parts: list[Array]
+    """For each factor, the sums for its local rows. They are views of the two buffers."""
+    owned: Array
+    copies: Array
+
 
 class _End:
-    """Where a route's rows lie in one buffer: that of the owned rows, or that of the local ones."""
+    """Where a route's rows lie in one buffer: that of the owned rows, or that of the copies."""
 
     def __init__(self, staying: np.ndarray, moving: Sequence[np.ndarray], backend: Backend) -> None:
         self.staying, self.moving = backend.xp.asarray(staying), backend.xp.asarray(np.concatenate(moving))
@@ -27,103 +41,137 @@ class _End:
 class RowExchange:
     """A plan, built once, for several factors stacked in one buffer.
 
-    However many factors there are, each direction takes at most two collective calls: one for each route.
+    Each direction takes a collective call for each route, however many factors there are, and one for each long factor
+    that every process has a copy of. A factor whose local rows are just those owned here is not copied at all.
     """
 
     def __init__(self, factors: Sequence[Ownership], backend: Backend, comm: Communicator) -> None:
         self._backend, self._comm = backend, comm
-        self._owned_starts = np.cumsum([0, *(len(factor.owned) for factor in factors)])
-        self._local_starts = np.cumsum([0, *(len(factor.local) for factor in factors)])
+        self._is_copied = [comm.size > 1 and _needs_copy(factor) for factor in factors]
+        copies = [len(factor.local) * is_copied for factor, is_copied in zip(factors, self._is_copied, strict=True)]
+        self._owned, self._copies = _stacked([len(factor.owned) for factor in factors]), _stacked(copies)
         self._staged: dict[tuple, np.ndarray] = {}
-        routes = sorted({factor.route for factor in factors}) if comm.size > 1 else []
-        self._legs = [_Leg(route, factors, self._owned_starts, backend, comm) for route in routes]
+        self._alone: dict[int, np.ndarray] = {}
+        """For each factor that travels as it lies, how many rows each process owns."""
+        together: dict[Route, list[int]] = {}
+        for n, factor in enumerate(factors if comm.size > 1 else ()):
+            if _travels_as_it_lies(factor):
+                self._alone[n] = np.bincount(factor.owner_of_local, minlength=comm.size)
+            else:
+                together.setdefault(factor.route, []).append(n)
+        self._legs = [
+            _Leg([(factors[n], self._owned[n], self._copies[n]) for n in chosen], backend, comm)
+            for chosen in together.values()
+        ]
 
-    @property
-    def local_rows(self) -> int:
-        return int(self._local_starts[-1])
-
-    def split(self, local: Array) -> list[Array]:
-        """Each factor's part of a buffer of local rows."""
-        return [local[start:stop] for start, stop in pairwise(self._local_starts.tolist())]
-
-    def expand(self, owned: Array) -> Array:
-        """The rows that the local entries need."""
-        if not self._legs:
-            return owned
-        local = self._backend.zeros((self.local_rows, owned.shape[1]))
+    def expand(self, owned: Array) -> list[Array]:
+        """For each factor, the rows that the local entries need. They may be views of `owned`."""
+        copies = self._zero_copies(owned)
+        for n, counts in self._alone.items():
+            gather = partial(self._comm.allgatherv, counts=counts)
+            self._exchange(gather, owned[self._owned[n]], copies[self._copies[n]], n)
         for leg in self._legs:
-            self._backend.add_rows(local, leg.local.staying, owned, leg.owned.staying)
-            self._move(leg.expand, owned, leg.owned, local, leg.local)
-        return local
+            self._move(leg.expand, owned, leg.owned, copies, leg.copies)
+        return self._parts(owned, copies)
 
-    def fold(self, partial: Array) -> Array:
-        """Every process's contributions to the rows owned here, added up."""
-        if not self._legs:
-            return partial
-        owned = self._backend.zeros((int(self._owned_starts[-1]), partial.shape[1]))
+    def zeros(self, width: int) -> PartialSums:
+        owned = self._backend.zeros((self._owned[-1].stop, width))
+        copies = self._zero_copies(owned)
+        return PartialSums(self._parts(owned, copies), owned, copies)
+
+    def fold(self, sums: PartialSums) -> Array:
+        """Every process's contributions to the rows owned here, added up. It uses up `sums`."""
+        for n, counts in self._alone.items():
+            reduce = partial(self._comm.reduce_scatter, counts=counts)
+            self._exchange(reduce, sums.copies[self._copies[n]], sums.owned[self._owned[n]], n)
         for leg in self._legs:
-            self._backend.add_rows(owned, leg.owned.staying, partial, leg.local.staying)
-            self._move(leg.fold, partial, leg.local, owned, leg.owned)
-        return owned
+            self._move(leg.fold, sums.copies, leg.copies, sums.owned, leg.owned)
+        return sums.owned
+
+    def _zero_copies(self, owned: Array) -> Array:
+        rows = self._copies[-1].stop
+        return self._backend.zeros((rows, owned.shape[1])) if rows else owned[:0]
+
+    def _parts(self, owned: Array, copies: Array) -> list[Array]:
+        return [
+            copies[self._copies[n]] if is_copied else owned[self._owned[n]]
+            for n, is_copied in enumerate(self._is_copied)
+        ]
 
     def _move(self, collective: Collective, source: Array, start: _End, target: Array, end: _End) -> None:
-        received = self._exchanged(collective, source.take(start.moving, axis=0), len(end.moving))
+        backend = self._backend
+        if len(end.staying):
+            backend.add_rows(target, end.staying, source, start.staying)
+        received = backend.xp.empty((len(end.moving), source.shape[1]), backend.dtype)
+        self._exchange(collective, source.take(start.moving, axis=0), received, collective)
         for positions, picks in end.batches:
-            self._backend.add_rows(target, positions, received, picks)
+            backend.add_rows(target, positions, received, picks)
 
-    def _exchanged(self, collective: Collective, send: Array, rows: int) -> Array:
-        xp, shape = self._backend.xp, (rows, send.shape[1])
+    def _exchange(self, collective: Collective, send: Array, receive: Array, user: Hashable) -> None:
+        xp = self._backend.xp
+        send = xp.ascontiguousarray(send, self._backend.dtype)
         if xp is np or self._comm.takes_device_arrays:
-            received = xp.empty(shape, send.dtype)
             self._backend.synchronize()
-            collective(send, received)
-            return received
-        landing = self._staging("receive", shape)
+            collective(send, receive)
+            return
+        landing = self._staging((user, "receive"), receive.shape)
         collective(send.get(out=self._staging("send", send.shape)), landing)
         # The upload need not be waited for: the next exchange reads from the device before it writes here again.
-        return xp.asarray(landing)
+        receive[:] = xp.asarray(landing)
 
-    def _staging(self, role: str, shape: tuple[int, ...]) -> np.ndarray:
+    def _staging(self, role: Hashable, shape: tuple[int, ...]) -> np.ndarray:
         if (role, shape) not in self._staged:
             self._staged[role, shape] = self._backend.staging(shape)
         return self._staged[role, shape]
 
 
-class _Leg:
-    """The rows of all the factors that take one route."""
+def _stacked(lengths: Sequence[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
-    def __init__(
-        self,
-        route: Route,
-        factors: Sequence[Ownership],
-        starts: np.ndarray,
-        backend: Backend,
-        comm: Communicator,
-    ) -> None:
-        self._route, self._comm = route, comm
-        chosen = [n for n, factor in enumerate(factors) if factor.route == route]
-        owners = np.concatenate([f.owner_of_local if f.route == route else np.full(len(f.local), -1) for f in factors])
-        # The local rows in the order in which they travel: by owner, then by factor, then by id.
-        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
-        if route == "allreduce":
-            requests = [[factors[n].owned for n in chosen]]
+
+def _needs_copy(factor: Ownership) -> bool:
+    return factor.route == "allreduce" or not np.array_equal(factor.local, factor.owned)
+
+
+def _travels_as_it_lies(factor: Ownership) -> bool:
+    """Every process comes to the same answer."""
+    owners = factor.owner_of_local
+    return factor.route == "allreduce" and len(owners) >= ROWS_WORTH_A_CALL and bool((owners[1:] >= owners[:-1]).all())
+
+
+class _Leg:
+    """The rows of the factors that take one route together."""
+
+    def __init__(self, members: Sequence[tuple[Ownership, slice, slice]], backend: Backend, comm: Communicator) -> None:
+        """Each factor comes with its rows in the buffer of the owned ones, and in that of the copies."""
+        self._route, self._comm = members[0][0].route, comm
+        owners = np.concatenate([factor.owner_of_local[: rows.stop - rows.start] for factor, _, rows in members])
+        # The copies in the order in which they travel: by owner, then by factor, then by id.
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
+        copies = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in members])[order]
+        if self._route == "allreduce":
+            requests = [[factor.owned for factor, _, _ in members]]
         else:
-            wanted = [_by_owner(factors[n], comm.size) for n in chosen]
+            wanted = [_by_owner(factor, rows.stop - rows.start, comm.size) for factor, _, rows in members]
             requests = comm.alltoall([list(ids) for ids in zip(*wanted, strict=True)])
         positions = [
             np.concatenate(
-                [starts[n] + np.searchsorted(factors[n].owned, ids) for n, ids in zip(chosen, request, strict=True)]
+                [
+                    rows.start + np.searchsorted(factor.owned, ids)
+                    for (factor, rows, _), ids in zip(members, request, strict=True)
+                ]
             )
             for request in requests
         ]
-        stays, kept = np.zeros(len(order), bool), order[:0]
-        if route == "alltoallv":
+        stays, kept = np.zeros(len(order), bool), order[:0].copy()
+        if self._route == "alltoallv":
             # Most of a long factor's rows are used where they are owned, and need not pass through MPI.
-            stays = owners[order] == comm.index
+            stays = owners == comm.index
             kept, positions[comm.index] = positions[comm.index], kept
-        self.owned, self.local = _End(kept, positions, backend), _End(order[stays], [order[~stays]], backend)
+        self.owned, self.copies = _End(kept, positions, backend), _End(copies[stays], [copies[~stays]], backend)
         self._owned_counts = np.array([len(rows) for rows in positions])
-        self._local_counts = np.bincount(owners[order[~stays]], minlength=comm.size)
+        self._local_counts = np.bincount(owners[~stays], minlength=comm.size)
 
     def expand(self, send: Array, receive: Array) -> None:
         if self._route == "allreduce":
@@ -138,8 +186,8 @@ class _Leg:
             self._comm.alltoallv(send, self._local_counts, receive, self._owned_counts)
 
 
-def _by_owner(factor: Ownership, processes: int) -> list[np.ndarray]:
-    order = np.argsort(factor.owner_of_local, kind="stable")
+def _by_owner(factor: Ownership, copies: int, processes: int) -> list[np.ndarray]:
+    order = np.argsort(factor.owner_of_local[:copies], kind="stable")
     return np.split(factor.local[order], np.searchsorted(factor.owner_of_local[order], range(1, processes)))
 
 
@@ -164,14 +212,14 @@ class RowSums:
     def apply(self, rows: Array) -> Array:
         """The target's owned rows, from the source's. Collective."""
         backend = self._backend
-        partial = backend.zeros((self._exchange.local_rows, rows.shape[1]))
+        totals = self._exchange.zeros(rows.shape[1])
         if len(self._starts) == len(self._members):
-            backend.add_rows(partial, self._places, rows, self._members)
+            backend.add_rows(totals.parts[0], self._places, rows, self._members)
         else:
             sums = backend.xp.add.reduceat(rows.take(self._members, axis=0), self._starts, axis=0)
-            backend.add_rows(partial, self._touched, sums, self._each)
-        return self._exchange.fold(partial)
+            backend.add_rows(totals.parts[0], self._touched, sums, self._each)
+        return self._exchange.fold(totals)
 
     def add_transposed(self, source_rows: Array, target_rows: Array) -> None:
         """Adds each of the target's rows to the source's rows of its group. Collective."""
-        self._backend.add_rows(source_rows, self._members, self._exchange.expand(target_rows), self._places)
+        self._backend.add_rows(source_rows, self._members, self._exchange.expand(target_rows)[0], self._places)

@@ -86,10 +86,15 @@ def test_a_directory_adds_and_answers_in_rounds(comm, length, monkeypatch):
 
 
 @pytest.mark.mpi
-def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(comm, backend_name):
+@pytest.mark.parametrize(("rows_worth_a_call", "expected_calls"), [(99, 4), (10, 6)])
+def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(
+    comm, backend_name, monkeypatch, rows_worth_a_call, expected_calls
+):
+    monkeypatch.setattr("hpctensor.parallel.exchange.ROWS_WORTH_A_CALL", rows_worth_a_call)
     rng, backend = np.random.default_rng(1), make_backend(backend_name, "float64")
-    lengths, routes = (13, 1, 41, 7, 2), ("allreduce", "alltoallv", "alltoallv", "allreduce", "alltoallv")
+    lengths, routes = (13, 1, 41, 7, 2, 9), ("allreduce", "alltoallv", "alltoallv", "allreduce", *["alltoallv"] * 2)
     needs = [rng.random((comm.size, rows)) < 0.5 for rows in lengths]
+    needs[-1] = np.arange(9) % comm.size == np.arange(comm.size)[:, None]
     wholes = [rng.random((rows, 3)) for rows in lengths]
     kept = [Directory.zeros(rows, bool, comm) for rows in lengths]
     for marks in kept:
@@ -101,9 +106,12 @@ def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(comm, backen
         return np.concatenate([whole[getattr(factor, which)] for whole, factor in zip(matrices, factors, strict=True)])
 
     local = exchange.expand(backend.xp.asarray(stack(wholes, "owned")))
-    folded = exchange.fold(local)
-    assert comm.calls - calls == 4
-    np.testing.assert_array_equal(backend.to_host(local), stack(wholes, "local"))
+    partial = exchange.zeros(3)
+    for part, rows in zip(partial.parts, local, strict=True):
+        part += rows
+    folded = exchange.fold(partial)
+    assert comm.calls - calls == expected_calls
+    np.testing.assert_array_equal(backend.to_host(np.concatenate(local)), stack(wholes, "local"))
     copies = [n.sum(axis=0)[:, None] if r == "alltoallv" else comm.size for n, r in zip(needs, routes, strict=True)]
     np.testing.assert_allclose(
         backend.to_host(folded), stack([w * c for w, c in zip(wholes, copies, strict=True)], "owned")
