@@ -9,7 +9,8 @@ import polars as pl
 
 from hpctensor.analysis.anomalies import expected_rows
 from hpctensor.analysis.misfits import MOST_CELLS, Observed, check_count
-from hpctensor.analysis.prediction import labels_at, with_values
+from hpctensor.analysis.prediction import with_values
+from hpctensor.analysis.queries import labels_at
 from hpctensor.analysis.recorded import by_tensor, check_mode, one_tensor
 from hpctensor.analysis.source_rows import source_rows
 from hpctensor.cp.ktensor import FORECAST, Ktensors, values_at

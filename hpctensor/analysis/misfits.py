@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.prediction import labels_at, with_values
+from hpctensor.analysis.prediction import with_values
+from hpctensor.analysis.queries import labels_at
 from hpctensor.analysis.recorded import check_signs, config_for, one_tensor
 from hpctensor.backends.base import slices
 from hpctensor.backends.hashing import cell_keys

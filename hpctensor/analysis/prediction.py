@@ -1,25 +1,26 @@
 """A model's values for a table of labels, or for coordinates."""
 
 import os
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 import polars as pl
 
+from hpctensor.analysis.batches import IndexFile, answers
 from hpctensor.analysis.queries import CellFinder, Located
 from hpctensor.analysis.recorded import config_for, one_tensor, recorded_sources, recorded_standardization
 from hpctensor.config.given_data import axis_order, is_data_array
 from hpctensor.cp.ktensor import Ktensors, values_at
-from hpctensor.errors import InputError, reading
-from hpctensor.io.files import format_of, open_bytes
-from hpctensor.io.labels import are_indices, label_series, match_rows
+from hpctensor.errors import InputError
+from hpctensor.io.files import format_of
+from hpctensor.io.labels import match_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, axes_of
 
+T = TypeVar("T")
 Units: TypeAlias = Literal["model", "data"]
 Unknown: TypeAlias = Literal["refuse", "nan"]
 _PROBES = np.array([0.1, 2.0, 7.0])
@@ -92,17 +93,25 @@ def predictions(
     tensor: str | None,
     settings: Mapping[str, Any],
     comm: Communicator,
-    units: str = "model",
-    unknown: str = "refuse",
-) -> pl.DataFrame:
-    """The columns that name each of process 0's cells, and last the model's value. Collective; empty elsewhere."""
+    units: str,
+    unknown: str,
+    form: Callable[[pl.DataFrame], T],
+) -> Iterator[T | None]:
+    """Yields a `form` of each batch of process 0's cells in turn, and on the others as many times None. Collective.
+
+    A batch has the columns that name its cells, and last the model's value. All processes work on those of a file.
+    """
     finder, predictor = _prepared(model, tensor, settings, comm, units, unknown)
-    frame = pl.DataFrame()
+
+    def answer(found: Located) -> T:
+        return form(with_values(found.columns, prediction=predictor.at(list(found.rows.values()))))
+
+    if path := comm.broadcast(Path(cells) if isinstance(cells, str | os.PathLike) else None):
+        yield from answers(path, finder, answer, comm)
+        return
     with comm.agreement():
-        if comm.is_root:
-            rows, columns = located(cells, finder)
-            frame = with_values(columns, prediction=predictor.at(list(rows.values())))
-    return frame
+        found = located(cells, finder) if comm.is_root else None
+    yield None if found is None else answer(found)
 
 
 def predicted(
@@ -116,8 +125,9 @@ def predicted(
 ) -> Any:
     """On every process, the values at process 0's cells: an array, or for a DataArray, one like it. Collective."""
     if not comm.broadcast(is_data_array(cells)):
-        table = predictions(model, cells, tensor, settings, comm, units, unknown)
-        return comm.broadcast(table.to_series(-1).to_numpy(writable=True) if comm.is_root else None)
+        batches = predictions(model, cells, tensor, settings, comm, units, unknown, lambda table: table.to_series(-1))
+        parts = [part.to_numpy() for part in batches if part is not None]
+        return comm.broadcast(np.concatenate(parts) if comm.is_root else None)
     finder, predictor = _prepared(model, tensor, settings, comm, units, unknown)
     with comm.agreement():
         found = _on_grid(cells, finder, predictor) if comm.is_root else None
@@ -158,30 +168,15 @@ def with_values(labels: list[pl.Series], **values: np.ndarray) -> pl.DataFrame:
     return pl.DataFrame([*labels, *(pl.Series(name + "_" * (name in taken), each) for name, each in values.items())])
 
 
-def labels_at(model: Ktensors, tensor: str, rows: Any) -> list[pl.Series]:
-    modes = model.modes[tensor]
-    return [
-        label_series(name, model.labels[m][own]) for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
-    ]
-
-
 def located(cells: Any, finder: CellFinder, optional: Collection[int] = ()) -> Located:
-    """The cells of a table, a .tns file or an array of indices. A table may lack the `optional` axes."""
-    model, modes = finder.model, finder.model.modes[finder.tensor]
+    """All the cells of a table, a .tns file or an array of indices. A table may lack the `optional` axes."""
+    order = len(finder.model.modes[finder.tensor])
     if isinstance(cells, str | os.PathLike) and format_of(Path(cells)) == "tns":
-        indices, source = _read_indices(Path(cells), len(modes)), finder.sources[finder.tensor]
-        # Indices are as in the file that was fitted. Failing one, they count from 1 unless there is a 0.
-        as_fitted = source.path and not source.table_modes
-        base = source.index_base if source.index_base is not None else int(not (indices == 0).any())
-        bases = [model.labels[m][0] if as_fitted and are_indices(model.labels[m]) else base for m in modes]
-        rows = _checked(indices, bases, finder, str(cells))
-    elif isinstance(cells, np.ndarray | list | tuple):
-        rows = _checked(_as_indices(cells, len(modes), finder.argument), [0] * len(modes), finder, finder.argument)
-    else:
-        return finder.in_table(cells, set(range(len(modes))) - set(optional))
-    labels = labels_at(model, finder.tensor, rows)
-    columns = [own.scatter(np.flatnonzero(index < 0), None) for own, index in zip(labels, rows, strict=True)]
-    return Located(dict(enumerate(rows)), columns)
+        file = IndexFile(Path(cells), finder)
+        return file.located(list(file.pieces()), file.bases())
+    if isinstance(cells, np.ndarray | list | tuple):
+        return finder.at_indices(_as_indices(cells, order, finder.argument).T, [0] * order, finder.argument)
+    return finder.in_table(cells, set(range(order)) - set(optional))
 
 
 def _as_indices(cells: Any, order: int, argument: str) -> np.ndarray:
@@ -194,25 +189,3 @@ def _as_indices(cells: Any, order: int, argument: str) -> np.ndarray:
             f"{argument}: give a row of {order} indices for each cell. For labels, pass a table or a dict."
         )
     return indices.reshape(-1, order)
-
-
-def _read_indices(path: Path, order: int) -> np.ndarray:
-    with reading(path), open_bytes(path) as file, warnings.catch_warnings(action="ignore"):
-        lines = np.loadtxt(file, ndmin=2, encoding="utf-8-sig")
-    if lines.shape[1] not in (order, order + 1):
-        raise InputError(f"{path} needs {order} indices on each line, which a value may follow.")
-    return lines[:, :order]
-
-
-def _checked(indices: np.ndarray, bases: list[int], finder: CellFinder, subject: str) -> list[np.ndarray]:
-    rows = []
-    for index, base, mode in zip(indices.T, bases, finder.model.modes[finder.tensor], strict=True):
-        last = base + len(finder.model.labels[mode]) - 1
-        is_known = (index >= base) & (index <= last) & (index == np.floor(index))
-        if finder.is_strict and not is_known.all():
-            raise InputError(
-                f"{subject}: index {index[~is_known][0]:.15g} is not in the model's {mode}, "
-                f"which runs from {base} to {last}. Correct it."
-            )
-        rows.append(np.where(is_known, index - base, -1).astype(np.int64))
-    return rows

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -18,14 +18,18 @@ from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
 from hpctensor.io.files import find_files
+from hpctensor.io.labels import label_series
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
 from hpctensor.io.tables.columns import ColumnParser
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
+from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.text import read_shared
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import axes_of, mode_of
+
+Reader = TypeVar("Reader", bound=TableReader)
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,24 @@ class CellFinder:
     """What messages call a table in memory."""
     is_strict: bool = True
     """Whether an unknown or empty label is refused."""
+    _enums: dict[str, pl.Enum] = field(default_factory=dict)
 
     def in_table(self, cells: Any, needed: Collection[int], optional: Collection[int] = ()) -> Located:
         """The rows in the axes that are `needed`, and in those `optional` ones that have columns."""
+        reader = self.reader(TableReader, cells)
+        read_shared(reader.tasks, Communicator())
+        table, key = reader.table, f"tensors.{self.tensor}.data"
+        if not isinstance(cells, str | os.PathLike):
+            locate = table.locate
+            table = replace(
+                table, name=self.argument, locate=lambda *cell: locate(*cell).replace(key, self.argument, 1)
+            )
+        return self.in_rows(table, needed, optional)
+
+    def in_rows(self, table: Table, needed: Collection[int], optional: Collection[int] = ()) -> Located:
+        """Like `in_table`, for rows that a `reader` has read."""
         source, modes = self.sources[self.tensor], self.model.modes[self.tensor]
-        parser = self._parser(cells)
+        parser = ColumnParser(table, source, f"tensors.{self.tensor}")
         rows: dict[int, np.ndarray] = {}
         used: dict[str, pl.Series] = {}
         for n, (axis, heading) in enumerate(zip(axes_of(modes), axes_of(modes, "_"), strict=True)):
@@ -81,7 +98,24 @@ class CellFinder:
                 )
         return Located(rows, list(used.values()))
 
-    def _parser(self, cells: Any) -> ColumnParser:
+    def at_indices(self, indices: np.ndarray, bases: Sequence[int], subject: str) -> Located:
+        """From a row of indices for each mode, which count from its base."""
+        rows = []
+        for index, base, mode in zip(indices, bases, self.model.modes[self.tensor], strict=True):
+            last = base + len(self.model.labels[mode]) - 1
+            is_known = (index >= base) & (index <= last) & (index == np.floor(index))
+            if self.is_strict and not is_known.all():
+                raise InputError(
+                    f"{subject}: index {index[~is_known][0]:.15g} is not in the model's {mode}, "
+                    f"which runs from {base} to {last}. Correct it."
+                )
+            rows.append(np.where(is_known, index - base, -1).astype(np.int64))
+        labels = labels_at(self.model, self.tensor, rows)
+        columns = [own.scatter(np.flatnonzero(index < 0), None) for own, index in zip(labels, rows, strict=True)]
+        return Located(dict(enumerate(rows)), columns)
+
+    def reader(self, kind: type[Reader], cells: Any) -> Reader:
+        """One for the columns of a file or a table in memory that may name cells."""
         source, key, alone = self.sources[self.tensor], f"tensors.{self.tensor}", Communicator()
         raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
         headings = [*axes_of(self.model.modes[self.tensor], "_"), *source.written_names.values(), *raw_columns]
@@ -89,19 +123,9 @@ class CellFinder:
         # The questions are a file of their own, which need not have the form of the one that was fitted.
         update = {"data": None if paths else as_frame(cells, self.argument), "quotes": None, "sheet": None}
         try:
-            reader = TableReader(
-                key, paths, source.model_copy(update=update), _AnyOf(dict.fromkeys(headings, key)), alone
-            )
-            read_shared(reader.tasks, alone)
+            return kind(key, paths, source.model_copy(update=update), _AnyOf(dict.fromkeys(headings, key)), alone)
         except InputError as error:
             raise InputError(str(error).replace(f"{key}.data", self.argument)) from None
-        table = reader.table
-        if not paths:
-            locate = table.locate
-            table = replace(
-                table, name=self.argument, locate=lambda *cell: locate(*cell).replace(f"{key}.data", self.argument, 1)
-            )
-        return ColumnParser(table, source, key)
 
     def _rows(self, axis: str, heading: str, raw: list[str], parser: ColumnParser) -> np.ndarray:
         """From the `raw` columns that the fit read, or else from one with the mode's own name, which holds labels."""
@@ -114,6 +138,9 @@ class CellFinder:
         if not is_filled.any():
             return rows
         if list(map(plain, used)) == [plain(heading)]:
+            if (exact := self._exact_rows(name, table.columns[used[0]].drop_nulls())) is not None:
+                rows[is_filled] = exact
+                return rows
             # As they are written, since these rows may be too few to show that 250.0 is a code.
             own, places = distinct_rows(parser, used[0], is_filled, "text" if are_written else None)
             rows[is_filled] = rows_of_labels(np.asarray(own.labels), self.model, name, parser.source, are_written)[
@@ -131,6 +158,22 @@ class CellFinder:
             known = f'whose labels run from "{self.model.labels[name][0]}" to "{self.model.labels[name][-1]}"'
             table.refuse(used[0], rows < 0, f"is not in the model's {name}, {known}. Correct it, or remove the row.")
         return rows
+
+    def _exact_rows(self, mode: str, cells: pl.Series) -> np.ndarray | None:
+        """The quick way, if every cell is a label just as the model writes it."""
+        known, texts = self.model.labels[mode], cell_texts(cells)
+        if known.dtype == object:
+            if mode not in self._enums:
+                self._enums[mode] = pl.Enum(label_series(mode, known))
+            found = texts.cast(self._enums[mode], strict=False)
+            return None if found.has_nulls() else found.to_physical().to_numpy()
+        integers = texts.cast(pl.Int64, strict=False)
+        if known.dtype != np.int64 or not integers.cast(pl.String).eq_missing(texts).all():
+            return None
+        wanted = integers.to_numpy()
+        is_counted = int(known[-1]) - int(known[0]) == len(known) - 1
+        rows = (wanted - known[0] if is_counted else np.searchsorted(known, wanted)).clip(0, len(known) - 1)
+        return rows if (known[rows] == wanted).all() else None
 
     def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels that the fit would have made of the columns, and each cell's place among them, or -1."""
@@ -155,6 +198,13 @@ class CellFinder:
             return np.zeros(0), places
         axis, places[kept] = indexer.rows(kept)
         return np.asarray(axis.labels), places
+
+
+def labels_at(model: Ktensors, tensor: str, rows: Any) -> list[pl.Series]:
+    modes = model.modes[tensor]
+    return [
+        label_series(name, model.labels[m][own]) for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
+    ]
 
 
 def as_frame(cells: Any, argument: str) -> Any:

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -130,11 +131,15 @@ def predict(
 
             refuse_options(context, ("units", "unknown"), "on the worst cells")
             table = worst_cells(model, cells, _WORST_BY_DEFAULT if worst is None else worst, tensor, settings, comm)
+            give(table, output, as_json, comm)
         else:
             from hpctensor.analysis.prediction import predictions
 
-            table = predictions(model, cells, tensor, settings, comm, units, unknown).fill_nan(None)
-        give(table, output, as_json, comm)
+            write = partial(_written, output=output, as_json=as_json)
+            batches = predictions(
+                model, cells, tensor, settings, comm, units, unknown, lambda t: write(t.fill_nan(None))
+            )
+            _give_batches(batches, output, as_json, comm)
 
 
 def score(
@@ -270,20 +275,52 @@ def opened_model(
 
 def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:
     """With --json, the table is an object with a list for each column. Collective; process 0 has the table."""
+    _give_batches([_written(table, output, as_json) if comm.is_root else None], output, as_json, comm)
+
+
+class _Written(NamedTuple):
+    """Some rows of a table, in the forms that were asked for."""
+
+    header: str
+    lines: str
+    items: dict[str, str]
+    """For each column, JSON without the brackets."""
+
+
+def _written(table: "pl.DataFrame", output: Path | None, as_json: bool) -> _Written:
     import polars.selectors as columns
 
-    from hpctensor.io.models import write_text
     from hpctensor.io.models.labelled_csv import csv_text
 
-    if output:
-        write_text(output, [csv_text(table) if comm.is_root else ""], comm)
-    if not comm.is_root:
-        return
-    if as_json:
-        print(json.dumps(table.cast({columns.temporal(): str}).to_dict(as_series=False)), flush=True)
-    elif output:
-        print(f"Saved {output}", flush=True)
-    else:
+    plain = table.cast({columns.temporal(): str}) if as_json else ()
+    items = {column.name: json.dumps(column.to_list())[1:-1] for column in plain}
+    if not output:
+        if as_json:
+            return _Written("", "", items)
         # Labels must not be able to steer a terminal.
-        safe = table.with_columns(columns.string().str.replace_all(r"[\p{Cc}&&[^\t\n]]", "\ufffd"))
-        print(csv_text(safe), end="", flush=True)
+        table = table.with_columns(columns.string().str.replace_all(r"[\p{Cc}&&[^\t\n]]", "\ufffd"))
+    return _Written(csv_text(table.clear()), csv_text(table, header=False), items)
+
+
+def _give_batches(batches: Iterable[_Written | None], output: Path | None, as_json: bool, comm: "Communicator") -> None:
+    """Collective. Process 0 has the batches, and the others have as many times None."""
+    from hpctensor.io.models import write_text
+
+    lists: dict[str, list[str]] = {}
+
+    def texts() -> Iterator[str]:
+        for number, batch in enumerate(batches):
+            for name, items in batch.items.items() if batch else ():
+                lists.setdefault(name, []).append(items)
+            yield batch.header * (number == 0) + batch.lines if batch else ""
+
+    if output:
+        write_text(output, texts(), comm)
+    else:
+        sys.stdout.writelines(texts())
+    if comm.is_root and as_json:
+        members = (f"{json.dumps(name)}: [{', '.join(filter(None, parts))}]" for name, parts in lists.items())
+        print("{", ", ".join(members), "}", sep="")
+    elif comm.is_root and output:
+        print(f"Saved {output}")
+    sys.stdout.flush()

@@ -48,7 +48,7 @@ class Communicator:
             node = mpi.Split_type(MPI.COMM_TYPE_SHARED)
             self.index_on_node, self.size_on_node = node.Get_rank(), node.Get_size()
             node.Free()
-            self._roll_call = _private_copy(mpi)
+            self._private = _private_copy(mpi)
             _abort_on_uncaught_exception()
 
     @property
@@ -93,6 +93,34 @@ class Communicator:
             return list(parcels)
         with self._timed():
             return self._mpi.alltoall(parcels)
+
+    def deal(self, items: Iterator[T]) -> T | None:
+        """Gives each process in turn the next of the root's items, or None. The root holds two at most.
+
+        If the iterator fails, the others still return, so this call may stand in an `agreement`.
+        """
+        with self._timed():
+            if not self.is_root:
+                return self._private.recv(source=0)
+            served = 1
+            try:
+                own = next(items, None)
+                while served < self.size:
+                    self._private.send(next(items, None), served)
+                    served += 1
+                return own
+            finally:
+                for process in range(served, self.size):
+                    self._private.send(None, process)
+
+    def fetch(self, item: T, source: int) -> T | None:
+        """On the root, the item of process `source`; elsewhere None."""
+        if source == 0:
+            return item if self.is_root else None
+        with self._timed():
+            if self.index == source:
+                self._private.send(item, 0)
+            return self._private.recv(source=source) if self.is_root else None
 
     def alltoallv(self, send: Array, send_counts: Array, receive: Array, receive_counts: Array) -> None:
         """Sends `send_counts[p]` consecutive rows to process `p`, and receives `receive_counts[p]` from it."""
@@ -142,7 +170,7 @@ class Communicator:
             raise
 
     def _all_arrive(self) -> bool:
-        arrival = self._roll_call.Ibarrier()
+        arrival = self._private.Ibarrier()
         deadline = time.monotonic() + _SECONDS_TO_AGREE
         while not arrival.Test():
             if time.monotonic() > deadline:

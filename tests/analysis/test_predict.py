@@ -101,6 +101,48 @@ def test_an_unknown_label_is_named(trips, tmp_path, line, message):
     assert done.exit_code == 2 and f"q.csv, {message}" in done.stderr
 
 
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("hpctensor.io.text.BLOCK_BYTES", 100)
+    monkeypatch.setattr("hpctensor.analysis.batches._LARGEST_BATCH", 100)
+    monkeypatch.setattr("hpctensor.io.tables.pieces._ROWS_LIKE_A_BLOCK", 7)
+
+
+def test_batches_keep_their_order_and_one_spelling(in_any_job, small_batches, folder, comm):
+    rng, days = np.random.default_rng(0), [datetime(2023, 2, day) for day in range(1, 15)]
+    shops, when = rng.integers(0, 3, 40), np.sort(np.append(rng.integers(0, 14, 38), [0, 13]))
+    table = pl.DataFrame({"shop": np.array(["a", "b", "c"])[shops], "date": [days[n] for n in when]})
+    modes = {"shop": "shop", "day": {"column": "date", "every": "1d"}}
+    model = ht.fit({"tensors": {"x": {"data": table if comm.is_root else None, "modes": modes}}}, 2, **QUICK)
+    expected = reconstruct(model)[shops, when]
+    if comm.is_root:
+        model_rows = np.column_stack([shops, when])
+        # Only the last rows show that the day comes first, and that indices count from 0.
+        table.write_csv(folder / "q.csv", datetime_format="%d/%m/%Y")
+        np.savetxt(folder / "q.tns", np.vstack([np.ones((60, 2)), model_rows]), "%d")
+        table.write_parquet(folder / "q.parquet")
+        table[:20].write_csv(folder / "ambiguous.csv", datetime_format="%d/%m/%Y")
+        (folder / "wrong.csv").write_text((folder / "q.csv").read_text() + "z,14/02/2023\n")
+        (folder / "damaged.csv").write_bytes((folder / "q.csv").read_bytes() + b"\n" * 100 + b"\xff,14/02/2023\n")
+    for name in ("q.csv", "q.parquet", "q.tns"):
+        np.testing.assert_allclose(model.predict(folder / name)[-40:], expected)
+    np.testing.assert_allclose(model.predict(folder / "wrong.csv", unknown="nan"), [*expected, np.nan])
+    messages = {"wrong": 'line 42: shop "z" is not in', "ambiguous": "no row settles which", "damaged": "line 142"}
+    for name, message in messages.items():
+        with pytest.raises(ht.InputError, match=message):
+            model.predict(folder / f"{name}.csv")
+
+
+def test_the_command_joins_its_batches(trips, small_batches, tmp_path):
+    model, cells = trips[1] / "m.h5", tmp_path / "q.csv"
+    pl.read_csv(trips[1] / "trips.csv")[:12].write_csv(cells)
+    listed = json.loads(run(model, cells, "--json", "--output", tmp_path / "p.csv").stdout)
+    assert listed["prediction"] == pl.read_csv(tmp_path / "p.csv")["prediction"].to_list()
+    assert len(listed["id"]) == 12 and run(model, cells).stdout == (tmp_path / "p.csv").read_text()
+    cells.write_text("id,pickup,distance\n")
+    assert run(model, cells).stdout == '"id","pickup","distance","prediction"\n'
+
+
 def test_the_command_writes_safe_csv_and_spares_its_inputs(trips, tmp_path):
     model, folder = trips
     (tmp_path / "q.csv").write_text("zone,hour,day,miles\n=Bronx,1,2023-01-01,0\n")

@@ -72,6 +72,12 @@ class TableReader:
             isinstance(each, Header) and each.dialect.separator == ";" for each in layouts.values()
         )
         self.tasks = [self._task(path, each) for path, each in layouts.items() if isinstance(each, Header | JsonKeys)]
+        self._layouts = layouts
+        self._read_typed(paths)
+
+    def _read_typed(self, paths: Sequence[Path]) -> None:
+        """Reads this process's share of all that is not text."""
+        key, source, selection, comm, layouts = self._key, self._source, self._selection, self._comm, self._layouts
         parquets = [path for path in paths if layouts[path] == "parquet"]
         lengths = survey(parquets, formats.parquet_length, comm)
         with comm.agreement():

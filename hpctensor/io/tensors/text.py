@@ -47,7 +47,7 @@ def _checked_header(file: TextFile) -> TensorHeader | None:
     """Refuses a first line that is no entry, before its number of words is taken for the order."""
     header = read_header(file)
     if header and header.first_entry:
-        _parse_entries(header.first_entry, header.order)
+        parse_entries(header.first_entry, header.order)
     return header
 
 
@@ -70,7 +70,7 @@ class CoordinateReader:
         self._largest = [(-1, "")] * header.order  # each mode's index, and where it stands
 
     def take(self, block: TextBlock) -> None:
-        lines, entries = _parse_entries(block, self._header.order, self._header.has_values)
+        lines, entries = parse_entries(block, self._header.order, self._header.has_values)
         if not entries:
             return
         least = self._stated_base or 0
@@ -189,11 +189,16 @@ def _triangle_entries(values: np.ndarray, start: int, rows: int, sign: int) -> E
     return Entries((positions - starts[columns] + columns + (sign < 0), columns), values)
 
 
-def _parse_entries(block: TextBlock, order: int, has_values: bool = True) -> tuple[Any, Entries]:
+def parse_entries(block: TextBlock, order: int, has_values: bool = True) -> tuple[Any, Entries]:
     """The line number of each entry, and the entries with their indices as written. With no values, each is 1."""
     lines, columns = _parse_regular(block, order, has_values) or _parse_any(block, order, has_values)
     values = _finite(columns[order], lines, block) if has_values else np.ones(len(lines))
     return lines, Entries(tuple(columns[:order]), values)
+
+
+def count_fields(block: TextBlock) -> int:
+    """Those of the first line that is not blank or a comment, or 0."""
+    return next(iter(_words(block)[1].list.len()), 0)
 
 
 def _parse_values(block: TextBlock) -> np.ndarray:
