@@ -21,8 +21,8 @@ from hpctensor.objective.sums import OverEntries
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory
 from hpctensor.parallel.exchange import RowExchange
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 HELD_SHARE = 0.1
@@ -97,7 +97,7 @@ def _is_held(coords: Sequence[np.ndarray], key: int) -> np.ndarray:
 
 
 def zeros_of(
-    rows: Sequence[np.ndarray | Directory], draws: int | None, key: int, comm: Communicator
+    rows: Sequence[np.ndarray | SpreadArray], draws: int | None, key: int, comm: Communicator
 ) -> Iterator[Entries]:
     """This process's share of all the cells that the rows make, or of so many drawn at random. Collective."""
     lengths = list(map(len, rows))
@@ -110,7 +110,7 @@ def zeros_of(
             if draws
             else np.unravel_index(numbers, lengths)
         )
-        coords = tuple(own.take(place) for own, place in zip(rows, places, strict=True))
+        coords = tuple(own[place] for own, place in zip(rows, places, strict=True))
         yield Entries(coords, np.zeros(len(numbers), np.float32))
 
 

@@ -12,10 +12,10 @@ from hpctensor.fitting.problem import placement_of, structure_of
 from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row
 from hpctensor.parallel.blocks import Placement, fit_grid, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory, distinct, even_edges, rounds
 from hpctensor.parallel.exchange import ROWS_WORTH_A_CALL
 from hpctensor.parallel.grid import Grid, RowLoads, block_loads
 from hpctensor.parallel.ownership import Route, bids, cheaper_route, owned_counts
+from hpctensor.parallel.spread_array import SpreadArray, distinct, even_starts, rounds
 from hpctensor.tensor import Dataset
 
 _PAIRS_AT_ONCE = 2**22
@@ -49,7 +49,7 @@ class _FactorTraffic:
 class _Needs:
     """Which processes of the planned job need which rows of a factor, as `row * processes + process`."""
 
-    kept: Directory
+    kept: SpreadArray
     processes: int
     pairs: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, np.int64)])
     blocks: list[tuple[Grid, int, range]] = field(default_factory=list)
@@ -64,14 +64,14 @@ class _Needs:
         """Leaves each process with the pairs of the rows that it keeps. Collective."""
         own, comm = distinct(self.pairs), self.kept.comm
         self.pairs = [np.zeros(0, np.int64)]
-        for parts in rounds(own, self.kept.edges * self.processes, comm):
+        for parts in rounds(own, self.kept.starts * self.processes, comm):
             self.add(np.concatenate(comm.alltoall([own[part] for part in parts])))
         self.pairs = [distinct(self.pairs)]
 
     def batches(self) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
         """Some rows that are kept here; and in order, each need of one that counts, as the row and the process."""
         first, processes, [listed] = self.kept.first, self.processes, self.pairs
-        own = range(first, first + len(self.kept.values))
+        own = range(first, first + len(self.kept.own))
         step = max(_PAIRS_AT_ONCE // max(sum(processes // grid.shape[n] for grid, n, _ in self.blocks), 4), 1)
         for start in own[::step]:
             rows = range(start, min(start + step, own.stop))
@@ -132,7 +132,7 @@ def _partition(
     placement: Placement, processes: int, comm: Communicator
 ) -> tuple[list[np.ndarray], dict[str, _FactorTraffic]]:
     """Each tensor's block loads, in the shape of its grid, and each factor's rows. Collective."""
-    kept = {mode: Directory.zeros(length, bool, comm) for mode, length in placement.lengths.items()}
+    kept = {mode: SpreadArray.zeros(length, bool, comm) for mode, length in placement.lengths.items()}
     needs = {mode: _Needs(marks, processes) for mode, marks in kept.items()}
     loads = []
     for tensor in placement.tensors:
@@ -158,7 +158,7 @@ def _partition(
 def _factor(needs: _Needs, route: Route | None, sole_owner: int | None) -> _FactorTraffic:
     """Does for every process what `assign_rows` does for one. Collective."""
     comm, processes = needs.kept.comm, needs.processes
-    keepers, links = even_edges(len(needs.kept), processes), np.zeros(0, np.int64)
+    keepers, links = even_starts(len(needs.kept), processes), np.zeros(0, np.int64)
     counts = owned, local, sent = np.zeros((3, processes), np.int64)
     needs.send_to_keepers()
     for rows, row, needer in needs.batches():
@@ -186,6 +186,6 @@ def _factor(needs: _Needs, route: Route | None, sole_owner: int | None) -> _Fact
 def _links_of_each(links: list[np.ndarray], processes: int, comm: Communicator) -> np.ndarray:
     """For each process, how many it lends rows to and how many it borrows from. Collective."""
     own, received = distinct(links), np.zeros(0, np.int64)
-    for parts in rounds(own, even_edges(processes**2, comm.size), comm):
+    for parts in rounds(own, even_starts(processes**2, comm.size), comm):
         received = distinct([received, *comm.alltoall([own[part] for part in parts])])
     return comm.sum(np.bincount(np.concatenate(np.divmod(received, processes)), minlength=processes))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory, distinct
 from hpctensor.parallel.grid import Grid, RowLoads, even_out, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
+from hpctensor.parallel.spread_array import SpreadArray, distinct
 from hpctensor.tensor import Array, Entries, SparseTensor, index_type, module_of, on_host
 
 _MOST_ARRIVALS = 2**24
@@ -61,23 +61,23 @@ class Placement:
     def visits_zeros_of(self, tensor: SparseTensor) -> bool:
         return self.visit_zeros and tensor.absent == "zero"
 
-    def mark_kept(self, kept: Mapping[str, Directory], tensor: SparseTensor, loads: Sequence[RowLoads]) -> None:
+    def mark_kept(self, kept: Mapping[str, SpreadArray], tensor: SparseTensor, loads: Sequence[RowLoads]) -> None:
         for mode, span, load in zip(tensor.modes, tensor.spans, loads, strict=True):
             is_filled = mode in self.filled_modes and len(span) <= max(2 * load.total, _ROWS_ALWAYS_FILLED)
             if is_filled or tensor.name in self.keep_empty_rows or mode in self.whole_modes:
                 kept[mode].part(span).fill(True)
-            kept[mode].values[load.counts.values > 0] = True
+            kept[mode].own[load.counts.own > 0] = True
 
-    def keep_groups_whole(self, kept: Mapping[str, Directory]) -> None:
+    def keep_groups_whole(self, kept: Mapping[str, SpreadArray]) -> None:
         """A row counts if one that is made of it does, and the other way round. Collective."""
         own = [
-            (kept[mode], kept[fine], groups[kept[fine].first :][: len(kept[fine].values)])
+            (kept[mode], kept[fine], groups[kept[fine].first :][: len(kept[fine].own)])
             for mode, fine, groups in self.groups
         ]
         for coarse, fine, groups in reversed(own):
-            fine.values[groups >= 0] |= coarse.take(groups[groups >= 0])
+            fine.own[groups >= 0] |= coarse[groups[groups >= 0]]
         for coarse, fine, groups in own:
-            rows = distinct([groups[fine.values & (groups >= 0)]])
+            rows = distinct([groups[fine.own & (groups >= 0)]])
             coarse.combine(np.maximum, rows, np.ones(len(rows), bool))
 
 
@@ -94,7 +94,7 @@ def fit_grid(tensor: SparseTensor, loads: Sequence[RowLoads], processes: int, co
 
 def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], dict[str, Ownership]]:
     """Takes the tensors' chunks from them."""
-    kept = {mode: Directory.zeros(rows, bool, comm) for mode, rows in placement.lengths.items()}
+    kept = {mode: SpreadArray.zeros(rows, bool, comm) for mode, rows in placement.lengths.items()}
     placed = [_place(tensor, placement, kept, comm) for tensor in placement.tensors]
     placement.keep_groups_whole(kept)
     needed = {mode: [np.zeros(0, np.int64)] for mode in kept}
@@ -102,7 +102,7 @@ def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], d
         for n, (mode, span, slab) in enumerate(zip(tensor.modes, tensor.spans, grid.slabs_of(comm.index), strict=True)):
             if placement.visits_zeros_of(tensor):
                 rows = grid.slab_of_row[n].rows_with(slab, span)
-                needed[mode].append(rows[kept[mode].take(rows)])
+                needed[mode].append(rows[kept[mode][rows]])
             else:
                 needed[mode].append(touched[n].rows)
     factors = {
@@ -126,7 +126,7 @@ def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], d
 
 
 def _place(
-    tensor: SparseTensor, placement: Placement, kept: Mapping[str, Directory], comm: Communicator
+    tensor: SparseTensor, placement: Placement, kept: Mapping[str, SpreadArray], comm: Communicator
 ) -> tuple[Grid, list[Entries], list[Touched], float]:
     """The tensor's grid, this process's entries and their rows, and the busy cells. It marks the rows that count."""
     shape, chunks = placement.shape(tensor), tensor.chunks
@@ -156,9 +156,9 @@ def touched_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[Touche
     return touched
 
 
-def total_counts(touched: Sequence[Touched], shape: Sequence[int], comm: Communicator) -> list[Directory]:
+def total_counts(touched: Sequence[Touched], shape: Sequence[int], comm: Communicator) -> list[SpreadArray]:
     """For each mode, the entries in each row over all processes. Collective."""
-    totals = [Directory.zeros(length, np.int64, comm) for length in shape]
+    totals = [SpreadArray.zeros(length, np.int64, comm) for length in shape]
     for total, own in zip(totals, touched, strict=True):
         total.combine(np.add, *own)
     return totals

@@ -15,7 +15,7 @@ import numpy as np
 
 from hpctensor.backends.tiling import effective_length
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory, distinct
+from hpctensor.parallel.spread_array import SpreadArray, distinct
 from hpctensor.tensor import Entries
 
 _ROWS_DEALT_PER_SLAB = 64
@@ -76,16 +76,16 @@ class RowMap:
 class RowLoads:
     """How many entries each row of a tensor's mode has, over all processes."""
 
-    counts: Directory
+    counts: SpreadArray
     sizes: np.ndarray
     """The distinct counts, ascending."""
     rows: np.ndarray
     """How many rows have each size."""
 
     @staticmethod
-    def of(counts: Directory) -> "RowLoads":
+    def of(counts: SpreadArray) -> "RowLoads":
         """Collective."""
-        sizes, rows = np.unique(counts.values, return_counts=True)
+        sizes, rows = np.unique(counts.own, return_counts=True)
         all_sizes = distinct(counts.comm.allgather(sizes))
         all_rows = np.zeros(len(all_sizes), np.int64)
         all_rows[np.searchsorted(all_sizes, sizes)] = rows
@@ -101,7 +101,7 @@ class RowLoads:
 
     def heaviest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """So many rows and their counts, from the fullest down and then by id. Collective."""
-        counts, comm = self.counts.values, self.counts.comm
+        counts, comm = self.counts.own, self.counts.comm
         count = min(count, len(self.counts))
         least = self.sizes[::-1][np.searchsorted(np.cumsum(self.rows[::-1]), count)]
         tied = np.flatnonzero(counts == least)
@@ -186,9 +186,9 @@ def _slabs(load: RowLoads, slabs: int) -> RowMap:
     return RowMap(length, np.append(0, cuts), np.arange(slabs)).changed(heavy, np.array(dealt))
 
 
-def _rows_up_to(weights: np.ndarray, counts: Directory, without: np.ndarray) -> np.ndarray:
+def _rows_up_to(weights: np.ndarray, counts: SpreadArray, without: np.ndarray) -> np.ndarray:
     """How many rows from the first on make each weight, if some are taken to be empty. Collective."""
-    comm, own = counts.comm, counts.values.copy()
+    comm, own = counts.comm, counts.own.copy()
     own[without[(without >= counts.first) & (without < counts.first + len(own))] - counts.first] = 0
     # Only whole numbers are added up, so that the result does not depend on how the rows are shared out.
     middles = sum(comm.allgather(own.sum())[: comm.index]) + np.cumsum(own) - own / 2

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor.backends.hashing import uniform
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory, distinct, even_edges
+from hpctensor.parallel.spread_array import SpreadArray, distinct, even_starts
 from hpctensor.tensor import Array
 
 Route: TypeAlias = Literal["allreduce", "alltoallv"]
@@ -40,40 +40,40 @@ class Ownership:
         """The same owners, for a process that needs those of the `wanted` rows that have one. Collective."""
         if comm.size == 1:
             return self
-        claims, wanted = Directory.zeros(self.length, np.int32, comm), distinct([wanted])
+        claims, wanted = SpreadArray.zeros(self.length, np.int32, comm), distinct([wanted])
         claims.combine(np.maximum, self.owned, np.full(len(self.owned), comm.index + 1, np.int32))
-        owners = claims.take(wanted) - 1
+        owners = claims[wanted] - 1
         return Ownership(self.length, "alltoallv", self.owned, wanted[owners >= 0], owners[owners >= 0])
 
 
-def assign_rows(kept: Directory, needed: np.ndarray, route: Route | None, owner: int | None = None) -> Ownership:
+def assign_rows(kept: SpreadArray, needed: np.ndarray, route: Route | None, owner: int | None = None) -> Ownership:
     """Shares out the rows that are marked as `kept`, or gives them to one `owner`. Collective.
 
     `needed` are the ascending ids of those of them that this process's kernels index.
     """
     comm = kept.comm
-    rows, copies = comm.sum([np.count_nonzero(kept.values), len(needed)]).tolist()
+    rows, copies = comm.sum([np.count_nonzero(kept.own), len(needed)]).tolist()
     route = route or cheaper_route(rows, copies, comm.size)
     if route == "allreduce" or comm.size == 1:
-        local = kept.nonzero().whole()
+        local = np.asarray(kept.nonzero())
         counts = owned_counts(rows, comm.size, owner)
         owned = local[counts[: comm.index].sum() :][: counts[comm.index]]
         return Ownership(len(kept), route, owned, local, np.repeat(np.arange(comm.size, dtype=np.int32), counts))
     if owner is not None:
-        own = kept.nonzero().values
+        own = kept.nonzero().own
         owned = np.concatenate(comm.alltoall([own if p == owner else own[:0] for p in range(comm.size)]))
         return Ownership(len(kept), route, owned, needed, np.full(len(needed), owner, np.int32))
-    best = Directory.zeros(len(kept), np.int64, comm)
+    best = SpreadArray.zeros(len(kept), np.int64, comm)
     best.combine(np.maximum, needed, bids(needed, comm.index, comm.size))
-    owners = (best.take(needed) % comm.size).astype(np.int32)
+    owners = (best[needed] % comm.size).astype(np.int32)
     # A row that nobody needs stays with the process that keeps its mark.
-    unneeded = kept.first + np.flatnonzero(kept.values & (best.values == 0))
+    unneeded = kept.first + np.flatnonzero(kept.own & (best.own == 0))
     return Ownership(len(kept), route, distinct([needed[owners == comm.index], unneeded]), needed, owners)
 
 
 def owned_counts(rows: int, processes: int, owner: int | None) -> np.ndarray:
     """How many rows each process owns of a factor that all of them have a copy of."""
-    return np.diff(even_edges(rows, processes)) if owner is None else rows * (np.arange(processes) == owner)
+    return np.diff(even_starts(rows, processes)) if owner is None else rows * (np.arange(processes) == owner)
 
 
 def bids(rows: np.ndarray, process: Array, processes: int) -> np.ndarray:

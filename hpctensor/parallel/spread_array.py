@@ -1,6 +1,7 @@
-"""A vector of which each process holds one consecutive part, such as the labels of a long mode."""
+"""A vector of which each process holds one consecutive part, such as a long mode's labels, counts or owners."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from hpctensor.parallel.communicator import Communicator
 
 _ITEMS_IN_A_PIECE = 2**15
+_MOST_ARRIVALS = 2**20
 
 
 class Delivery:
@@ -50,6 +52,11 @@ class SpreadArray:
     def of_parts(cls, own: np.ndarray, comm: Communicator) -> "SpreadArray":
         return cls(own, np.cumsum([0, *comm.allgather(len(own))]), comm)
 
+    @classmethod
+    def zeros(cls, length: int, dtype: type, comm: Communicator) -> "SpreadArray":
+        starts = even_starts(length, comm.size)
+        return cls(np.zeros(starts[comm.index + 1] - starts[comm.index], dtype), starts, comm)
+
     def __len__(self) -> int:
         return int(self.starts[-1])
 
@@ -62,34 +69,86 @@ class SpreadArray:
         return self.own.dtype
 
     @property
+    def first(self) -> int:
+        """The row of `own[0]`."""
+        return int(self.starts[self.comm.index])
+
+    @property
     def own_rows(self) -> np.ndarray:
         return np.arange(*self.starts[self.comm.index : self.comm.index + 2])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.comm.size == 1:
+            return np.array(self.own, dtype, copy=copy)
         return np.concatenate(self.comm.allgather(self.own), dtype=dtype)
 
     def __getitem__(self, rows: Any) -> Any:
         """The items at a row, or at an array of rows. Each process may ask for others."""
-        wanted = np.atleast_1d(rows).astype(np.int64)
-        delivery, asked = self._ask(np.where(wanted < 0, wanted + len(self), wanted))
-        items = delivery.answer(self.own[asked])
+        wanted = np.atleast_1d(rows).astype(np.int64, copy=False)
+        if self.comm.size == 1 or len(self) <= self.comm.max([len(wanted)])[0]:
+            items = np.asarray(self).take(wanted)
+        else:
+            items = self._fetched(np.where(wanted < 0, wanted + len(self), wanted))
         return items if np.ndim(rows) else items[0]
+
+    def part(self, rows: range) -> np.ndarray:
+        """A view of the items that this process holds of some rows. It is not collective."""
+        return self.own[max(rows.start - self.first, 0) : max(rows.stop - self.first, 0)]
+
+    def combine(self, operation: np.ufunc, rows: np.ndarray, values: np.ndarray) -> None:
+        """Applies `operation.at` for every process's ascending `rows`."""
+        for parts in rounds(rows, self.starts, self.comm):
+            for theirs, given in self.comm.alltoall([(rows[part], values[part]) for part in parts]):
+                operation.at(self.own, theirs - self.first, given)
 
     def counts(self, rows: np.ndarray) -> "SpreadArray":
         """How often each row is among the `rows` of all processes."""
-        return SpreadArray(np.bincount(self._ask(rows)[1], minlength=len(self.own)), self.starts, self.comm)
+        counts = SpreadArray(np.zeros(len(self.own), np.int64), self.starts, self.comm)
+        counts.combine(np.add, *np.unique(rows.astype(np.int64), return_counts=True))
+        return counts
+
+    def nonzero(self) -> "SpreadArray":
+        """The ascending list of the rows whose items are not zero."""
+        return SpreadArray.of_parts(self.first + np.flatnonzero(self.own), self.comm)
 
     def pieces(self) -> Iterator[np.ndarray]:
         """Consecutive bounded pieces. Only on the first process do they hold anything."""
-        first = int(self.starts[self.comm.index])
-        for start in range(-first, len(self) - first, _ITEMS_IN_A_PIECE):
+        for start in range(-self.first, len(self) - self.first, _ITEMS_IN_A_PIECE):
             own = self.own[max(start, 0) : max(start + _ITEMS_IN_A_PIECE, 0)]
             yield np.concatenate([own[:0], *self.comm.gather(own)])
 
-    def _ask(self, rows: np.ndarray) -> tuple[Delivery, np.ndarray]:
-        """Sends rows to their holders, and gives the places in `own` of those that came here."""
-        delivery = Delivery(np.searchsorted(self.starts, rows, side="right") - 1, self.comm)
-        return delivery, np.concatenate(delivery.send(rows)) - self.starts[self.comm.index]
+    def _fetched(self, rows: np.ndarray) -> np.ndarray:
+        order, found = np.argsort(rows), np.empty(len(rows), self.dtype)
+        rows = rows[order]
+        for parts in rounds(rows, self.starts, self.comm):
+            questions = self.comm.alltoall([rows[part] for part in parts])
+            answers = self.comm.alltoall([self.own[theirs - self.first] for theirs in questions])
+            for part, answer in zip(parts, answers, strict=True):
+                found[order[part]] = answer
+        return found
+
+
+def even_starts(rows: int, processes: int) -> np.ndarray:
+    """Where each process's range of rows starts, and where the last one ends."""
+    return -(-np.arange(processes + 1) * rows // processes)
+
+
+def rounds(keys: np.ndarray, starts: np.ndarray, comm: Communicator) -> Iterator[list[slice]]:
+    """For each round of an `alltoall`, the part of the ascending `keys` that goes to each process. Collective.
+
+    Every process may have the same popular rows, and their holder could not take them all at once.
+    """
+    bounds = np.searchsorted(keys, starts)
+    count = math.ceil(comm.sum(np.diff(bounds)).max() / _MOST_ARRIVALS)
+    for turn in range(count):
+        yield [slice(start + turn, stop, count) for start, stop in pairwise(bounds.tolist())]
+
+
+def distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """The numbers in any of the parts, ascending. None may be negative."""
+    ordered = np.concatenate(parts, dtype=np.int64)
+    ordered.sort()
+    return ordered[np.diff(ordered, prepend=-1) != 0]
 
 
 def _parts(counts: Any) -> list[slice]:

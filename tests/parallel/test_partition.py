@@ -12,10 +12,10 @@ from hpctensor import Share
 from hpctensor.backends.choice import make_backend
 from hpctensor.parallel.blocks import total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.directory import Directory
 from hpctensor.parallel.exchange import RowExchange
 from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid
 from hpctensor.parallel.ownership import assign_rows
+from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Entries
 
 
@@ -75,14 +75,14 @@ def test_a_grid_does_not_depend_on_who_plans_it(comm):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("length", [2, 1000])
-def test_a_directory_adds_and_answers_in_rounds(comm, length, monkeypatch):
-    monkeypatch.setattr("hpctensor.parallel.directory._MOST_ARRIVALS", 40)
-    rng, directory = np.random.default_rng(comm.index), Directory.zeros(length, np.int64, comm)
+def test_a_spread_array_adds_and_answers_in_rounds(comm, length, monkeypatch):
+    monkeypatch.setattr("hpctensor.parallel.spread_array._MOST_ARRIVALS", 40)
+    rng, spread = np.random.default_rng(comm.index), SpreadArray.zeros(length, np.int64, comm)
     own = rng.integers(0, 3, length) * (comm.index != 1)
-    directory.combine(np.add, np.flatnonzero(own), own[own > 0])
+    spread.combine(np.add, np.flatnonzero(own), own[own > 0])
     whole, asked = comm.sum(own), rng.integers(0, length, 90 * comm.index)
-    np.testing.assert_array_equal(directory.take(asked), whole[asked])
-    np.testing.assert_array_equal(directory.nonzero().whole(), np.flatnonzero(whole))
+    np.testing.assert_array_equal(spread[asked], whole[asked])
+    np.testing.assert_array_equal(np.asarray(spread.nonzero()), np.flatnonzero(whole))
 
 
 @pytest.mark.mpi
@@ -96,9 +96,9 @@ def test_rows_reach_those_who_need_them_and_sums_reach_their_owners(
     needs = [rng.random((comm.size, rows)) < 0.5 for rows in lengths]
     needs[-1] = np.arange(9) % comm.size == np.arange(comm.size)[:, None]
     wholes = [rng.random((rows, 3)) for rows in lengths]
-    kept = [Directory.zeros(rows, bool, comm) for rows in lengths]
+    kept = [SpreadArray.zeros(rows, bool, comm) for rows in lengths]
     for marks in kept:
-        marks.values.fill(True)
+        marks.own.fill(True)
     factors = list(map(assign_rows, kept, (np.flatnonzero(each[comm.index]) for each in needs), routes))
     exchange, calls = RowExchange(factors, backend, comm), comm.calls
 
