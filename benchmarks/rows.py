@@ -1,6 +1,6 @@
 """Each process's peak memory for a tensor with one long mode, beside what `plan` says; and that of `predict`.
 
-python benchmarks/rows.py fit FOLDER [--shape 3000000 200000 50] [--entries 4000000] [--processes 1 4 8]
+python benchmarks/rows.py fit FOLDER [--shape 3000000 200000 50] [--entries 3000000] [--processes 1 4 8]
 python benchmarks/rows.py plan FOLDER --shape 28000000 2000000 1400 --entries 30000000 --processes 128 2048
 python benchmarks/rows.py predict FOLDER [--entries 10000000] [--processes 1 4 8]
 
@@ -101,7 +101,7 @@ def main():
                 print(f"| {suffix} | {processes} | {peak:.0f} | {seconds:.1f} |", flush=True)
         return
 
-    path = written(args.folder, args.shape or [3_000_000, 200_000, 50], args.entries or 4_000_000, ".tns")
+    path = written(args.folder, args.shape or [3_000_000, 200_000, 50], args.entries or 3_000_000, ".tns")
     print(f"| loss | processes | planned, MB | grid | {args.what}'s peak, MB | its seconds |")
     for loss in args.losses:
         keys = [f"--rank={args.rank}", f"--set=loss={loss}"]
