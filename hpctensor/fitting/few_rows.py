@@ -139,7 +139,7 @@ def _chances(whole: Objective, n: int, measure: Integrand, count: int) -> np.nda
 def _packed(whole: Objective, scales: np.ndarray) -> tuple[PackedTensor, list[Ownership]]:
     layout, backend, comm, term = whole.layout, whole.backend, whole.comm, whole.terms[0]
     data, exchange = term.data, layout.exchange
-    local = exchange.split(backend.to_host(exchange.expand(backend.to_device(scales[:, None])[0]))[:, 0])
+    local = [backend.to_host(rows)[:, 0] for rows in exchange.expand(backend.to_device(scales[:, None])[0])]
     ownership = [
         replace(
             each,

@@ -66,7 +66,10 @@ class RowExchange:
 
     def expand(self, owned: Array) -> list[Array]:
         """For each factor, the rows that the local entries need. They may be views of `owned`."""
-        copies = self._zero_copies(owned)
+        copies = self._new_copies(self._backend.empty if self._alone else self._backend.zeros, owned)
+        for n, rows in enumerate(self._copies if self._alone else ()):
+            if n not in self._alone:
+                copies[rows] = 0
         for n, counts in self._alone.items():
             gather = partial(self._comm.allgatherv, counts=counts)
             self._exchange(gather, owned[self._owned[n]], copies[self._copies[n]], n)
@@ -76,7 +79,7 @@ class RowExchange:
 
     def zeros(self, width: int) -> PartialSums:
         owned = self._backend.zeros((self._owned[-1].stop, width))
-        copies = self._zero_copies(owned)
+        copies = self._new_copies(self._backend.zeros, owned)
         return PartialSums(self._parts(owned, copies), owned, copies)
 
     def fold(self, sums: PartialSums) -> Array:
@@ -88,9 +91,9 @@ class RowExchange:
             self._move(leg.fold, sums.copies, leg.copies, sums.owned, leg.owned)
         return sums.owned
 
-    def _zero_copies(self, owned: Array) -> Array:
+    def _new_copies(self, allocate: Callable[[tuple[int, ...]], Array], owned: Array) -> Array:
         rows = self._copies[-1].stop
-        return self._backend.zeros((rows, owned.shape[1])) if rows else owned[:0]
+        return allocate((rows, owned.shape[1])) if rows else owned[:0]
 
     def _parts(self, owned: Array, copies: Array) -> list[Array]:
         return [
@@ -102,7 +105,7 @@ class RowExchange:
         backend = self._backend
         if len(end.staying):
             backend.add_rows(target, end.staying, source, start.staying)
-        received = backend.xp.empty((len(end.moving), source.shape[1]), backend.dtype)
+        received = backend.empty((len(end.moving), source.shape[1]))
         self._exchange(collective, source.take(start.moving, axis=0), received, collective)
         for positions, picks in end.batches:
             backend.add_rows(target, positions, received, picks)
