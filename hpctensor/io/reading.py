@@ -56,7 +56,7 @@ def mode_names(given: object, order: int, subject: object, key: str) -> list[str
 
 def check_length(rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator) -> None:
     """Refuses a mode before its labels are made. Local: nodes may differ in memory."""
-    # Every process holds every label, and most of the memory has to be left for the factors.
+    # Every process may come to hold every label, and most of the memory has to be left for the factors.
     most = min(MAX_ROWS, free_host_bytes(comm.size_on_node) // (4 * label_bytes))
     if rows > most:
         limit = "a mode can have" if most == MAX_ROWS else "there is memory for"
