@@ -1,6 +1,6 @@
 """Each process's peak memory for a tensor with one long mode, beside what `plan` says; and that of `predict`.
 
-python benchmarks/rows.py fit FOLDER [--shape 3000000 200000 50] [--entries 3000000] [--processes 1 4 8]
+python benchmarks/rows.py fit FOLDER [--shape 3000000 100000 50] [--entries 1200000] [--processes 1 4 8]
 python benchmarks/rows.py plan FOLDER --shape 28000000 2000000 1400 --entries 30000000 --processes 128 2048
 python benchmarks/rows.py predict FOLDER [--entries 10000000] [--processes 1 4 8]
 
@@ -67,7 +67,7 @@ def work(notes, *arguments):
 
 def fitted(path, processes, keys, model):
     # So many iterations fill the solver's memory, and a checkpoint is written on the way.
-    more = "--set=solver.max_iterations=12", "--set=checkpoint.every=20s", f"--output={model}", "--overwrite"
+    more = "--set=solver.max_iterations=7", "--set=checkpoint.every=20s", f"--output={model}", "--overwrite"
     return measured(processes, "fit", path, *keys, *more, "--restart", "--json")[1:]
 
 
@@ -101,7 +101,7 @@ def main():
                 print(f"| {suffix} | {processes} | {peak:.0f} | {seconds:.1f} |", flush=True)
         return
 
-    path = written(args.folder, args.shape or [3_000_000, 200_000, 50], args.entries or 3_000_000, ".tns")
+    path = written(args.folder, args.shape or [3_000_000, 100_000, 50], args.entries or 1_200_000, ".tns")
     print(f"| loss | processes | planned, MB | grid | {args.what}'s peak, MB | its seconds |")
     for loss in args.losses:
         keys = [f"--rank={args.rank}", f"--set=loss={loss}"]

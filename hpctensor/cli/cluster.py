@@ -111,7 +111,8 @@ def plan(
 
 
 def _plan_text(facts: dict[str, Any]) -> str:
-    seconds, network = facts["seconds_per_iteration"], facts["network"]
+    seconds, network, rows = facts["seconds_per_iteration"], facts["network"], facts["rows"]
+    gigabytes = {use: f"{count / 1e9:.2f}" for use, count in facts["memory"].items()}
     lines = [
         f"{name}: grid {' x '.join(map(str, tensor['grid']))}, largest block {tensor['imbalance']:.2f} of the mean"
         for name, tensor in facts["tensors"].items()
@@ -119,6 +120,13 @@ def _plan_text(facts: dict[str, Any]) -> str:
     lines += [
         "Exchange: " + ", ".join(f"{mode} by {route}" for mode, route in facts["exchange"].items()) + ".",
         f"Memory: about {facts['memory_per_process'] / 1e9:.2f} GB on the fullest of {facts['processes']:,} processes.",
+        f"  Of {rows['all']:,} rows it owns {rows['owned']:,} ({gigabytes['own_rows']} GB) and needs {rows['local']:,} "
+        f"({gigabytes['local_rows']} GB).",
+        f"  Entries take {gigabytes['entries']} GB, and the program with its buffers {gigabytes['program']} GB.",
+        *(
+            f"  One process owns all {count:,} rows of {mode}, since a constraint takes its columns whole."
+            for mode, count in facts["undivided"].items()
+        ),
         f"An iteration sends {facts['rows_per_gradient']:,} rows ({facts['bytes_per_gradient']:,} bytes) in all, "
         f"in about {facts['messages_per_iteration']:,} messages.",
         f"It should take about {1e3 * seconds['computing']:.3g} ms to compute, on one core a process, and "

@@ -1,7 +1,7 @@
 """The memory, traffic and time of a job that has not been run, worked out with the real partitioner."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,18 +9,25 @@ import numpy as np
 
 from hpctensor.config import Config
 from hpctensor.fitting.problem import placement_of, structure_of
-from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row
+from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row, widest_row_bytes
+from hpctensor.fitting.validation import needs_of
 from hpctensor.parallel.blocks import Placement, fit_grid, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import ROWS_WORTH_A_CALL
 from hpctensor.parallel.grid import Grid, RowLoads, block_loads
 from hpctensor.parallel.ownership import Route, bids, cheaper_route, owned_counts
 from hpctensor.parallel.spread_array import SpreadArray, distinct, even_starts, rounds
-from hpctensor.tensor import Dataset
+from hpctensor.tensor import CHUNK_ENTRIES, Dataset
 
 _PAIRS_AT_ONCE = 2**22
 _SMALL_REDUCTIONS = 4
-_PROGRAM_BYTES = 260e6
+_PROGRAM_BYTES = 250e6
+# What reading, sending and sorting take for a chunk of entries.
+_WORKING_BYTES_PER_ENTRY = 60
+# A label; an owned row's id, mass and coverage; and a local row's id, owner, count and place in its block.
+_BYTES_PER_LABEL, _BYTES_PER_OWNED_ROW, _BYTES_PER_LOCAL_ROW = 8, 24, 28
+# Beside the entries that are kept for the fit proper, the copy for training and the held-out cells.
+_COPIES_FOR_VALIDATION = 1.5
 # Measured on one core of an AMD EPYC (Zen 5), for least squares.
 _SECONDS_PER_ENTRY_AND_COMPONENT, _SECONDS_PER_UNKNOWN = 0.25e-9, 25e-9
 
@@ -40,6 +47,8 @@ class _FactorTraffic:
     route: Route
     owned: np.ndarray
     local: np.ndarray
+    copies: np.ndarray
+    """The local rows, unless they are just the owned ones."""
     rows_sent: np.ndarray
     links: np.ndarray
     """Some of the distinct `owner * processes + borrower` between which rows go point to point."""
@@ -88,19 +97,15 @@ def estimate_job(
     config: Config, dataset: Dataset, processes: int, network: Network, comm: Communicator
 ) -> dict[str, Any]:
     """Plain data that JSON can hold. An iteration is one of L-BFGS, with one gradient. Collective."""
+    if needs := needs_of(config, dataset, comm):
+        config = needs.placing(config).model_copy(update={"solver": config.solver})
     placement = placement_of(config, structure_of(config, dataset.modes), dataset)
     row_bytes = config.rank * np.dtype(config.dtype).itemsize
     loads, factors = _partition(placement, processes, comm)
-    owned, local, sent = (
-        np.sum([getattr(f, part) for f in factors.values()], axis=0) for part in ("owned", "local", "rows_sent")
-    )
+    owned, sent = _total(factors, "owned"), _total(factors, "rows_sent")
     entries = np.sum([load.ravel() for load in loads], axis=0)
-    held = np.sum(
-        [load.ravel() * entry_bytes(placement.shape(t)) for load, t in zip(loads, placement.tensors, strict=True)],
-        axis=0,
-    )
-    memory = held * (1 + placement.visit_zeros) + owned * solver_bytes_per_row(config) + 4 * local * row_bytes
-    memory = memory + PLANNING_BYTES_PER_ROW * sum(placement.lengths.values()) + _PROGRAM_BYTES
+    memory = _memory(config, placement, loads, factors, is_validated=bool(needs and not needs.presumed))
+    fullest = np.sum(list(memory.values()), axis=0).argmax()
 
     # A collective takes log2(processes) messages; point to point, each link carries one each way.
     shared = [int(factor.local[0]) for factor in factors.values() if factor.route == "allreduce"]
@@ -119,12 +124,45 @@ def estimate_job(
             for tensor, load in zip(dataset.tensors, loads, strict=True)
         },
         "exchange": {mode: factors[mode].route for mode in dataset.labels},
-        "memory_per_process": int(memory.max()),
+        "memory_per_process": sum(int(part[fullest]) for part in memory.values()),
+        "memory": {use: int(part[fullest]) for use, part in memory.items()},
+        "rows": {
+            "all": sum(placement.lengths.values()),
+            "owned": int(owned[fullest]),
+            "local": int(_total(factors, "local")[fullest]),
+        },
+        "undivided": {mode: int(factors[mode].owned.sum()) for mode in placement.undivided if processes > 1},
         "rows_per_gradient": int(sent.sum()),
         "bytes_per_gradient": int(sent.sum()) * row_bytes,
         "messages_per_iteration": int(messages.sum()),
         "network": asdict(network),
         "seconds_per_iteration": {phase: float(time) for phase, time in seconds.items()},
+    }
+
+
+def _total(factors: Mapping[str, _FactorTraffic], part: str) -> np.ndarray:
+    return np.sum([getattr(factor, part) for factor in factors.values()], axis=0)
+
+
+def _memory(
+    config: Config,
+    placement: Placement,
+    loads: list[np.ndarray],
+    factors: Mapping[str, _FactorTraffic],
+    is_validated: bool,
+) -> dict[str, np.ndarray]:
+    """Each process's bytes at its peak, by their use."""
+    entries = np.array([load.ravel() for load in loads])
+    held = [float(entry_bytes(placement.shape(tensor))) for tensor in placement.tensors] @ entries
+    owned, local, copies, sent = (_total(factors, part) for part in ("owned", "local", "copies", "rows_sent"))
+    share = sum(placement.lengths.values()) / len(owned)
+    solving = (solver_bytes_per_row(config) + _BYTES_PER_OWNED_ROW) * owned + _BYTES_PER_LABEL * share
+    return {
+        "program": _PROGRAM_BYTES + _WORKING_BYTES_PER_ENTRY * np.minimum(entries.sum(axis=0), CHUNK_ENTRIES),
+        "entries": held * (1 + placement.visit_zeros) * (1 + _COPIES_FOR_VALIDATION * is_validated),
+        "own_rows": np.maximum(solving, PLANNING_BYTES_PER_ROW * share),
+        # The factors and their gradients, and the messages that carry them.
+        "local_rows": _BYTES_PER_LOCAL_ROW * local + widest_row_bytes(config) * (2 * copies + sent),
     }
 
 
@@ -178,9 +216,10 @@ def _factor(needs: _Needs, route: Route | None, sole_owner: int | None) -> _Fact
     total = int(owned.sum())
     route = route or cheaper_route(total, int(local.sum()), processes)
     if route == "alltoallv" and processes > 1:
-        return _FactorTraffic(route, owned, local, sent, links)
+        return _FactorTraffic(route, owned, local, local * ((local != owned) | (sent > 0)), sent, links)
     owned = owned_counts(total, processes, sole_owner)
-    return _FactorTraffic(route, owned, np.full(processes, total), owned * (processes - 2) + total, links[:0])
+    local = np.full(processes, total)
+    return _FactorTraffic(route, owned, local, local * (processes > 1), owned * (processes - 2) + total, links[:0])
 
 
 def _links_of_each(links: list[np.ndarray], processes: int, comm: Communicator) -> np.ndarray:

@@ -14,6 +14,7 @@ from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config import Config
 from hpctensor.errors import InputError
 from hpctensor.fitting.checkpoints import open_checkpoint
+from hpctensor.fitting.problem import structure_of
 from hpctensor.fitting.race import EXTRA_RANK
 from hpctensor.io.checkpoint import read_record
 from hpctensor.io.models import is_model, model_paths
@@ -23,7 +24,8 @@ from hpctensor.solvers.lbfgs import DEFAULT_MEMORY
 from hpctensor.tensor import Dataset, index_type
 
 _WORKING_VECTORS = 10
-PLANNING_BYTES_PER_ROW = 64
+PLANNING_BYTES_PER_ROW = 48
+"""For each row in a process's even share of a mode, whether or not it has entries."""
 _SORTING_BYTES_PER_ENTRY = 48
 
 
@@ -93,15 +95,18 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
         all_rows = tensor.absent == "zero" and not config.tensors[tensor.name].loss.favours_zero
         for mode, length in zip(tensor.modes, lengths, strict=True):
             rows[mode] = length if all_rows else min(rows[mode] + count, length)
-    factor_bytes = sum(rows.values()) * solver_bytes_per_row(config)
+    structure = structure_of(config, dataset.modes)
+    undivided = [rows[f.name] for f in structure.factors if f.is_undivided and f.name in rows and comm.size > 1]
+    factor_bytes = (sum(rows.values()) - sum(undivided)) * solver_bytes_per_row(config)
     gram_bytes = 8 * config.rank**2 * 4 * len(rows)
-    planning_bytes = PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values()))
+    planning_bytes = PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values())) // comm.size
 
     # On the host the entries are in memory already, and packing frees as much as it takes.
     on_gpu = backend.name == "gpu"
     shared = factor_bytes + 2 * held * on_gpu
     in_hand = backend.tile_entries * min(backend.threads, MOST_TILES_IN_HAND)
     each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(in_hand, max(listed) // comm.size)
+    each += max(undivided, default=0) * solver_bytes_per_row(config)
     sharers = comm.allgather(backend.location).count(backend.location)
     free = min(comm.allgather(backend.free_bytes(sharers)))
     host_free = min(comm.allgather(free_host_bytes(comm.size_on_node)))
@@ -125,13 +130,14 @@ def entry_bytes(shape: Sequence[int]) -> int:
     return 4 + sum(index_type(rows).itemsize for rows in shape)
 
 
-def solver_bytes_per_row(config: Config) -> int:
+def widest_row_bytes(config: Config) -> int:
+    """The first start of a race has extra components."""
     widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
-    return (
-        (_WORKING_VECTORS + 2 * (config.solver.model_dump()["memory"] or DEFAULT_MEMORY))
-        * widest
-        * np.dtype(config.dtype).itemsize
-    )
+    return widest * np.dtype(config.dtype).itemsize
+
+
+def solver_bytes_per_row(config: Config) -> int:
+    return (_WORKING_VECTORS + 2 * (config.solver.model_dump()["memory"] or DEFAULT_MEMORY)) * widest_row_bytes(config)
 
 
 def _gigabytes(count: int) -> str:

@@ -29,14 +29,15 @@ def estimate(config, processes):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("loss", ["gaussian", "huber"])
-def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss):
+@pytest.mark.parametrize(("loss", "constraints"), [("gaussian", {}), ("huber", {}), ("gaussian", {"b": {"smooth": 1}})])
+def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss, constraints):
     def config(with_data):
         return {
             "tensors": {
                 "x": {"data": clustered((9, 900, 700), 800, 0) if with_data else None, "modes": ["a", "b", "c"]},
                 "y": {"data": clustered((900, 40), 300, 1) if with_data else None, "modes": ["b", "d"], "loss": loss},
-            }
+            },
+            "constraints": constraints,
         }
 
     plan, real = estimate(config(True), comm.size), ht.fit(config(comm.is_root), 3, starts=1, max_iterations=2).summary
@@ -78,6 +79,18 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
 def test_blocks_of_correlated_short_modes_are_evened_out():
     plan = estimate({"tensors": {"x": {"data": clustered((120, 120, 24, 150), 600_000, 2)}}}, 256)
     assert plan["tensors"]["x"]["imbalance"] < 1.12
+
+
+def test_memory_follows_the_rows_of_a_process_unless_one_has_to_own_a_factor():
+    def planned(processes, **keys):
+        rows = np.arange(0, 200_000, 5)
+        share = ht.Share(np.column_stack([rows, rows % 7]), np.ones(len(rows)), (200_000, 7))
+        return estimate({"tensors": {"x": {"data": share, "modes": ["a", "b"]}}, **keys}, processes)
+
+    few, many, smooth = planned(2), planned(64), planned(64, constraints={"a": {"smooth": 1}})
+    assert many["memory"]["own_rows"] == pytest.approx(few["memory"]["own_rows"] / 32, rel=0.05)
+    assert smooth["undivided"] == {"a": 200_000} and smooth["rows"]["owned"] >= 200_000
+    assert smooth["memory"]["own_rows"] > 2 * few["memory"]["own_rows"]
 
 
 def test_the_command(tmp_path):

@@ -1,6 +1,7 @@
 """Process grids, row ownership and the exchange of rows."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,13 +11,14 @@ from rigs import Rig
 
 from hpctensor import Share
 from hpctensor.backends.choice import make_backend
-from hpctensor.parallel.blocks import total_counts, touched_rows
+from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW
+from hpctensor.parallel.blocks import Placement, distribute, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
 from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid
 from hpctensor.parallel.ownership import assign_rows
 from hpctensor.parallel.spread_array import SpreadArray
-from hpctensor.tensor import Entries
+from hpctensor.tensor import Entries, SparseTensor
 
 
 def skewed(shape, count, rng):
@@ -127,3 +129,15 @@ def test_no_process_holds_a_whole_tensor_or_a_whole_long_factor(comm):
     assert [each.route for each in rig.layout.ownership] == ["allreduce", "alltoallv", "alltoallv"]
     assert sum(len(tile.values) for tile in rig.objective.terms[0].data.listed) < 5100
     assert all(len(each.local) < 5100 for each in rig.layout.ownership)
+
+
+@pytest.mark.mpi
+def test_distributing_takes_memory_only_for_a_share_of_a_long_mode(comm):
+    shape = 3_000_000, 9
+    entries = Entries(tuple(np.random.default_rng(comm.index).integers(0, shape, (900, 2)).T), np.ones(900))
+    tensor = SparseTensor("x", ("a", "b"), [entries], "zero", tuple(map(range, shape)))
+    tracemalloc.start()
+    distribute(Placement([tensor], dict(zip("ab", shape, strict=True)), {}, False, ()), comm)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < PLANNING_BYTES_PER_ROW * shape[0] / comm.size

@@ -5,7 +5,7 @@ Their `load_npz` would put the whole array on one process, so each process reads
 
 import math
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -126,9 +126,9 @@ def _compressed(parts: Parts, shape: Sequence[int], axes: list[int], comm: Commu
     _require(len(axes) + len(others) == len(shape) and bool(axes and others), data)
     rows, columns = ([shape[mode] for mode in modes] for modes in (axes, others))
     _require(parts["indices"].shape == (data.size,) and math.prod(columns) < 2**63, data)
-    starts, position = _row_starts(parts, math.prod(rows), data.size), data.own(comm).start
+    row_of, position = _row_finder(parts, math.prod(rows), data.size, data.own(comm)), data.own(comm).start
     for chunk in column_entries([parts["indices"], data], comm):
-        row = np.searchsorted(starts, np.arange(position, position + len(chunk)), "right") - 1
+        row = row_of(np.arange(position, position + len(chunk)))
         position += len(chunk)
         column = chunk.coords[0].astype(np.int64)
         _require(column.min() >= 0 and column.max() < math.prod(columns), data)
@@ -140,10 +140,10 @@ def _blocks(parts: Parts, shape: Sequence[int], comm: Communicator) -> Iterator[
     data = parts["data"]
     count, height, width = data.shape
     _require(len(shape) == 2 and parts["indices"].shape == (count,) and height > 0, data)
-    starts, columns = _row_starts(parts, shape[0] // height, count), parts["indices"].whole()
+    row_of, columns = _row_finder(parts, shape[0] // height, count, range(count)), parts["indices"].whole()
     for chunk in dense_tensor(data, comm).chunks:
         block, down, across = chunk.coords
-        row = np.searchsorted(starts, block, "right") - 1
+        row = row_of(block)
         yield Entries((row * height + down, columns[block].astype(np.int64) * width + across), chunk.values)
 
 
@@ -157,11 +157,19 @@ def _diagonals(parts: Parts, shape: Sequence[int], comm: Communicator) -> Iterat
         yield Entries((row, column), chunk.values)[is_listed]
 
 
-def _row_starts(parts: Parts, rows: int, count: int) -> np.ndarray:
+def _row_finder(parts: Parts, rows: int, count: int, own: range) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that gives the row at each of some `own` positions. It keeps only the ends of their rows."""
     _require(parts["indptr"].shape == (rows + 1,), parts["data"])
-    starts = parts["indptr"].whole().astype(np.int64)
-    _require(starts[0] == 0 and starts[-1] == count and (np.diff(starts) >= 0).all(), parts["data"])
-    return starts
+    kept, passed, last = [], 0, 0
+    for n, piece in enumerate(parts["indptr"].pieces(range(rows + 1))):
+        ends = piece.astype(np.int64)
+        _require((n or ends[0] == 0) and (np.diff(ends, prepend=last) >= 0).all(), parts["data"])
+        passed += np.count_nonzero(ends <= own.start)
+        kept.append(ends[(ends > own.start) & (ends < own.stop)])
+        last = ends[-1]
+    _require(last == count, parts["data"])
+    starts = np.concatenate(kept)
+    return lambda positions: passed - 1 + np.searchsorted(starts, positions, "right")
 
 
 def _require(holds: object, data: StoredArray) -> None:
