@@ -164,7 +164,7 @@ def _row_finder(parts: Parts, rows: int, count: int, own: range) -> Callable[[np
     for n, piece in enumerate(parts["indptr"].pieces(range(rows + 1))):
         ends = piece.astype(np.int64)
         _require((n or ends[0] == 0) and (np.diff(ends, prepend=last) >= 0).all(), parts["data"])
-        passed += np.count_nonzero(ends <= own.start)
+        passed += int(np.count_nonzero(ends <= own.start))
         kept.append(ends[(ends > own.start) & (ends < own.stop)])
         last = ends[-1]
     _require(last == count, parts["data"])
