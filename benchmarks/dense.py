@@ -55,9 +55,12 @@ def tensorly(x, rank, seed, enough):
 
 
 def genten(x, rank, seed):
+    keys = {"mttkrp_method": "MttkrpPhan"}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder) / "x.truth.npz", dense=x)
-        output = peers.genten(Path(folder) / "x", "cp_als", rank=rank, maxiters=MOST_ITERATIONS, tol=1e-7, seed=seed)
+        output = peers.genten(
+            Path(folder) / "x", "cp_als", rank=rank, maxiters=MOST_ITERATIONS, tol=1e-7, seed=seed, **keys
+        )
     return peers.genten_trace(output) * [1, -1] + [0, 1]
 
 

@@ -25,7 +25,9 @@ def watch(command):
         while job.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(child.memory_info().rss for child in job.children(recursive=True)))
-            time.sleep(0.1)
+            time.sleep(0.05)
+        if job.returncode:
+            raise subprocess.CalledProcessError(job.returncode, command)
         output.seek(0)
         return output.read(), time.perf_counter() - start, peak
 

@@ -7,7 +7,6 @@ The data are planted, and drawn anew for each seed. Look first at the row that i
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from workloads import match_score
+from large import watch
 
 import hpctensor as ht
 
@@ -55,7 +54,7 @@ CALLS = {
     "project": lambda model, events: model.project(events, "day"),
     "forecast": lambda model, events: model.forecast(7),
     "anomalies": lambda model, events: model.anomalies("user"),
-    "events": lambda model, events: model.events(0),
+    "events": lambda model, events: model.events(1),
     "row_fit": lambda model, events: model.row_fit("item"),
     "compare": lambda model, events: ht.compare(model, model),
     "plot": lambda model, events: model.plot(),
@@ -76,7 +75,7 @@ FITS = {
         loss: ((600, 300, 60), 1e6, 10, {"loss": loss})
         for loss in ("poisson", "poisson_log", "bernoulli", "bernoulli_logit", "negative_binomial", "huber")
     },
-    "beta": ((600, 300, 60), 1e6, 10, {"loss": {"name": "beta", "beta": 0.5}}),
+    "beta": ((600, 300, 60), 1e6, 10, {"loss": {"name": "beta", "b": 0.5}}),
 }
 
 
@@ -101,15 +100,8 @@ def write_table(size, rng):
 
 
 def of_command(line):
-    start = time.perf_counter()
-    with tempfile.TemporaryFile() as output:
-        job = subprocess.Popen([sys.executable, "-m", "hpctensor", *line.split()], stdout=output, stderr=output)
-        _, status, usage = os.wait4(job.pid, 0)
-        output.seek(0)
-        job.returncode = status
-        if status:
-            raise SystemExit(f"{line}: {output.read().decode()[-2000:]}")
-    return f"{time.perf_counter() - start:.2f} s, {usage.ru_maxrss / 1e3:.0f} MB"
+    _, seconds, peak = watch(["timeout", 900, sys.executable, "-m", "hpctensor", *line.split()])
+    return f"{seconds:.2f} s, {peak / 1e6:.0f} MB"
 
 
 def of_call(call, *arguments):
@@ -128,8 +120,8 @@ def of_fit(size, rng, shape, events, rank, keys):
     share = ht.Share(coords, np.ones(len(coords)) if "bernoulli" in str(keys) else values, shape)
     start = time.perf_counter()
     model = ht.fit(share, rank, **keys)
-    seconds, match = time.perf_counter() - start, match_score(model.factors.values(), factors)
-    return f"{seconds:.2f} s, {model.summary['passes']:.0f} passes, match {match:.2f}"
+    seconds = time.perf_counter() - start
+    return f"{seconds:.2f} s, {model.summary['passes']:.0f} passes"
 
 
 def main():

@@ -5,7 +5,6 @@ import time
 from functools import reduce
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 import hpctensor as ht
 from hpctensor.backends.choice import make_backend
@@ -73,13 +72,6 @@ def exact_loss(loss, weights, factors, coords, values):
 
 def loss_of(model, loss, share):
     return exact_loss(loss, model.weights["x"], list(model.factors.values()), share.coords, share.values)
-
-
-def match_score(found, planted):
-    """The mean, over paired components, of the product of the cosines between their columns."""
-    units = [[f / np.maximum(np.linalg.norm(f, axis=0), 1e-300) for f in own] for own in (found, planted)]
-    scores = np.prod([abs(a.T @ b) for a, b in zip(*units, strict=True)], axis=0)
-    return scores[linear_sum_assignment(-scores)].mean()
 
 
 def median_seconds(action, repeats):

@@ -12,6 +12,7 @@ import polars as pl
 from hpctensor.config.fields import number_in
 from hpctensor.config.modes import Mode, TimeFormat
 from hpctensor.errors import InputError
+from hpctensor.io.labels.numbering import factorize
 from hpctensor.io.tables.spelling import AmbiguousSpelling
 from hpctensor.io.tables.table import Table
 from hpctensor.times import DAY_ORDERS, SECONDS, TIME_PARTS, DayOrder, partial_format, read_day
@@ -145,19 +146,21 @@ def _strptime(text: pl.Series, form: str) -> pl.Series:
 
 def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.Series]:
     """The times, and which of them had an offset and are now in UTC."""
-    text = table.columns[column].cast(pl.String)
+    text, places = factorize(table.columns[column].cast(pl.String))
     is_number = number_in(_first_cell(table, column)) is not None
     text = text.str.strip_suffix(".0") if is_number else text  # 20230131 in a column of floats
     day, clock, offset = text.str.to_uppercase().str.extract_groups(TIME_PARTS).struct.unnest()
     since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(offset.fill_null("Z"), _offset)
-    readings = {order: _each_distinct(day, partial(_day, order=order)) + since_midnight for order in DAY_ORDERS}
+    readings = {
+        order: (_each_distinct(day, partial(_day, order=order)) + since_midnight).gather(places) for order in DAY_ORDERS
+    }
     advice = f"{key}.unit, such as s for seconds since 1970" if is_number else f"{key}.format"
     orders = table.settle(
         column, readings, DAY_ORDERS, table.known(column).day_orders, "a date in a known form", advice
     )
     if len(orders) < len(DAY_ORDERS):
         table.learn(column, day_orders=orders)
-    return readings[orders[0]], offset.is_not_null()
+    return readings[orders[0]], offset.is_not_null().gather(places)
 
 
 def _each_distinct(text: pl.Series, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
