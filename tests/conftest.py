@@ -17,6 +17,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--guard", action="store_true", help="run every test of a back end on the stand-in for CuPy too")
+    parser.addoption("--every-count", action="store_true", help="run every MPI test on three and four processes too")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,12 +6,26 @@ from pathlib import Path
 import pytest
 from rigs import launch
 
+# More processes than cores are slow. Three share rows and files unevenly, and four cut a tensor in two modes.
+SOME = {
+    3: [
+        "io",
+        "cp",
+        "parallel",
+        "fitting/test_process_counts.py",
+        "fitting/test_few_rows.py",
+        "streaming/test_tracking.py",
+    ],
+    4: ["objective", "parallel", "solvers", "cli/test_plan.py", "fitting/test_pitfalls.py"],
+}
+
 
 @pytest.mark.parametrize("processes", [2, 3, 4])
-def test_the_mpi_tests_pass(processes):
+def test_the_mpi_tests_pass(processes, request):
     arguments = "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider"
     arguments += "-o", "faulthandler_timeout=90", "-o", "faulthandler_exit_on_timeout=true"
-    done = launch(*arguments, processes=processes, folder=Path(__file__).parents[1], seconds=400)
+    paths = [] if request.config.getoption("--every-count") else [f"tests/{path}" for path in SOME.get(processes, [])]
+    done = launch(*arguments, *paths, processes=processes, folder=Path(__file__).parents[1], seconds=900)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     passed = [int(count) for count in re.findall(r"(\d+) passed", done.stdout)]
     assert len(passed) == processes and min(passed) > 200

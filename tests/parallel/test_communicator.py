@@ -40,7 +40,8 @@ PANIC = "polars.exceptions.PanicException('lost')"
         ),
         (
             PANIC,
-            "import hpctensor.cli as c, hpctensor.io.dataset as d; d.read_dataset = lambda _, comm, __: fail() or "
+            "import hpctensor.cli as c, hpctensor.io.dataset as d; d.read_dataset = lambda _, comm, __, **k: "
+            "fail() or "
             "comm.sum([1]); sys.argv[1:] = ['info', 'x.tns']; c.main()",
             1,
             "PanicException: lost",
