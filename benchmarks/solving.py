@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from workloads import read, table_of
+from workloads import REAL_CASES, read, table_of
 
 import hpctensor as ht
 
@@ -184,7 +184,7 @@ def main():
             "milan": (args.workloads / "milan.tns", 10),
             "taxi": (args.workloads / "taxi.tns", 16),
             "trips": (path, 10),
-        }
+        } | {name: (args.workloads / f"{name}.tns", rank) for name, rank in [*REAL_CASES, ("web", 16)]}
         print("| data, rank | tool | starts that reach it | seconds | ours is ahead by |")
         for name in args.only if "gaussian" in args.loss else []:
             found = least_squares(args, *cases[name])

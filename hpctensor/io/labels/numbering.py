@@ -36,8 +36,9 @@ def factorize(cells: pl.Series) -> tuple[pl.Series, np.ndarray]:
     """The distinct cells, and each cell's place among them."""
     frame = cells.to_frame("cell").with_row_index()
     firsts = frame.select(pl.col("index").first().over("cell")).to_series().to_numpy()
-    is_first = firsts == frame["index"].to_numpy()
-    return cells.filter(is_first), (np.cumsum(is_first, dtype=np.uint32) - 1)[firsts]
+    rows, places = np.flatnonzero(firsts == frame["index"].to_numpy()), np.empty(len(cells), np.uint32)
+    places[rows] = np.arange(len(rows))
+    return cells.gather(rows), places[firsts]
 
 
 def _with_keys(labels: pl.Series, comm: Communicator) -> pl.DataFrame:

@@ -1,10 +1,14 @@
 """Turns the rows of a table into the cells of a tensor."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import polars as pl
 
+from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
@@ -113,7 +117,9 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
-    chunks = [combined(events[at : at + CHUNK_ENTRIES], combine) for at in range(0, len(events), CHUNK_ENTRIES)]
+    pieces = [events[at : at + CHUNK_ENTRIES] for at in range(0, len(events), CHUNK_ENTRIES)]
+    with ThreadPoolExecutor(min(pl.thread_pool_size(), MOST_TILES_IN_HAND)) as pool:
+        chunks = list(pool.map(partial(combined, combine=combine), pieces))
     # Counts and sums may stay partial, since the entries of a cell add up.
     if each_once or statistic not in ("count", "sum"):
         chunks = list(filter(None, distinct_cells(chunks, shape, comm, combine)))
