@@ -23,7 +23,7 @@ from workloads import REAL_CASES, read, table_of
 
 import hpctensor as ht
 
-SEEDS = range(1, 6)
+SEEDS = [1, 2, 3, 4, 5]
 MOST_ITERATIONS = 300
 GENTEN_ALS = {"mttkrp_method": "MttkrpPerm"}
 # So many times our own time, after which a peer is stopped.
@@ -49,29 +49,36 @@ def seconds_to(target, traces):
 def our_traces(share, rank, loss, **settings):
     """Of the fit, or of the loss per event with its sign turned."""
     traces = []
-    for seed in (0, *SEEDS):
-        history = ht.fit(share, rank, loss=loss, seed=seed, **settings).history
-        objective = history["objective"]
+    ht.fit(share, rank, loss=loss, max_iterations=1, **settings)  # It compiles the kernels.
+    for seed in SEEDS:
+        model = ht.fit(share, rank, loss=loss, seed=seed, **settings)
+        objective, seconds = (
+            model.history["objective"],
+            model.history["seconds"] + model.summary["seconds"].get("validating", 0),
+        )
         score = 1 - np.sqrt(objective / (share.values @ share.values)) if loss == "gaussian" else -objective
-        traces.append(np.column_stack([history["seconds"], score / (1 if loss == "gaussian" else share.values.sum())]))
-    return traces[1:]  # The first run compiled the kernels.
+        traces.append(np.column_stack([seconds, score / (1 if loss == "gaussian" else share.values.sum())]))
+    return traces
 
 
 def row(name, tool, seconds, ours, traces, target):
     reached = sum(trace[:, 1].max() >= target for trace in traces)
     if seconds == np.inf:
         seconds = statistics.median(trace[-1, 0] for trace in traces)
-        print(f"| {name} | {tool} | 0 of 5 | over {seconds:.3f} s | over {seconds / ours:.1f}x |", flush=True)
+        print(
+            f"| {name} | {tool} | 0 of {len(SEEDS)} | over {seconds:.3f} s | over {seconds / ours:.1f}x |", flush=True
+        )
     else:
-        print(f"| {name} | {tool} | {reached} of 5 | {seconds:.3f} s | {seconds / ours:.1f}x |", flush=True)
+        print(f"| {name} | {tool} | {reached} of {len(SEEDS)} | {seconds:.3f} s | {seconds / ours:.1f}x |", flush=True)
 
 
 def least_squares(args, path, rank):
     share = read(path.parent, path.stem)
     traces = {"hpctensor": our_traces(share, rank, "gaussian", starts=1)}
     traces["hpctensor, racing starts"] = our_traces(share, rank, "gaussian")
-    splatt = partial(peers.splatt, args.splatt, path, rank)
-    options = min(peers.SPLATT_SETTINGS, key=lambda options: peers.splatt_trace(splatt(10, *options))[-1, 0])
+    splatt, options = partial(peers.splatt, args.splatt, path, rank), []
+    if "SPLATT" in args.peers:
+        options = min(peers.SPLATT_SETTINGS, key=lambda options: peers.splatt_trace(splatt(10, *options))[-1, 0])
     runs = {
         "SPLATT": lambda seed: peers.splatt_trace(splatt(MOST_ITERATIONS, "--seed", seed, *options, tolerance=1e-7)),
         "ALTO": lambda seed: peers.alto_trace(
@@ -81,7 +88,7 @@ def least_squares(args, path, rank):
             peers.genten(path, "cp_als", rank=rank, maxiters=MOST_ITERATIONS, tol=1e-7, seed=seed, **GENTEN_ALS)
         ),
     }
-    traces |= {tool: list(map(run, SEEDS)) for tool, run in runs.items()}
+    traces |= {tool: list(map(run, SEEDS)) for tool, run in runs.items() if tool.split()[0] in args.peers}
     target = 0.999 * max(trace[:, 1].max() for own in traces.values() for trace in own)
     ours = seconds_to(target, traces["hpctensor"])
 
@@ -91,8 +98,9 @@ def least_squares(args, path, rank):
         # What this solver calls the fit is one less the squared error.
         return np.column_stack([trace[:, 0], 1 - np.sqrt(1 - trace[:, 1])])
 
-    iterations = int(PATIENCE["cp_opt"] * ours / (cp_opt(1, 10)[-1, 0] / 10)) + 1
-    traces["GenTen CP-OPT"] = [cp_opt(seed, iterations) for seed in SEEDS]
+    if "GenTen" in args.peers:
+        iterations = int(PATIENCE["cp_opt"] * ours / (cp_opt(1, 10)[-1, 0] / 10)) + 1
+        traces["GenTen CP-OPT"] = [cp_opt(seed, iterations) for seed in SEEDS]
     for tool, own in traces.items():
         row(f"{path.stem}, {rank}", tool, seconds_to(target, own), ours, own, target)
     return target, traces, options
@@ -150,7 +158,8 @@ def whole_commands(args, path, rank, target, traces, options):
             }
             times = [timed(partial(command, seed, at[0] + 1)) for seed, at in reached.items() if len(at)]
             print(
-                f"| whole command | {tool} {how} | {len(times)} of 5 | {statistics.median(times):.2f} s |", flush=True
+                f"| whole command | {tool} {how} | {len(times)} of {len(SEEDS)} | {statistics.median(times):.2f} s |",
+                flush=True,
             )
         (tiny := Path(folder) / "tiny.tns").write_text("1 1 1 1\n2 2 2 1\n1 2 1 3\n")
         for arguments in (["--help"], ["fit", tiny, "--rank=2", "--output", Path(folder) / "m.h5", "--overwrite"]):
@@ -175,7 +184,10 @@ def main():
     parser.add_argument("--trips", type=Path, required=True, help="a configuration of one table of counts")
     parser.add_argument("--only", nargs="+", default=["milan", "taxi", "trips"])
     parser.add_argument("--loss", nargs="+", default=["gaussian", "poisson"])
+    parser.add_argument("--peers", nargs="+", default=["SPLATT", "ALTO", "GenTen"])
+    parser.add_argument("--seeds", type=int, default=len(SEEDS))
     args = parser.parse_args()
+    SEEDS[:] = range(1, args.seeds + 1)
     with tempfile.TemporaryDirectory() as folder:
         trips, path = table_of(args.trips), Path(folder) / "trips.tns"
         np.savez(path.with_suffix(".truth.npz"), coords=trips.coords, values=trips.values, shape=trips.shape)
@@ -188,7 +200,7 @@ def main():
         print("| data, rank | tool | starts that reach it | seconds | ours is ahead by |")
         for name in args.only if "gaussian" in args.loss else []:
             found = least_squares(args, *cases[name])
-            if name == "milan":
+            if name == "milan" and {"SPLATT", "ALTO"} <= {*args.peers}:
                 whole_commands(args, *cases[name], *found)
         for name in args.only if "poisson" in args.loss else []:
             poisson(args, *cases[name])
