@@ -63,7 +63,11 @@ class FewRows:
         for n in modes:
             chances = _chances(whole, n, _MASSES if is_counts else _SQUARES, most)
             is_kept = uniform(derive_key(n), layout.ownership[n].owned) < chances
-            scales[layout.rows[n]] = is_kept / np.where(is_kept, chances, 1) ** (1 if is_counts else 0.5)
+            weights = is_kept / np.where(is_kept, chances, 1)
+            if term.data.array is not None:
+                # With so few rows, luck alone would change the draw's loss by half.
+                weights *= len(weights) / max(weights.sum(), 1)
+            scales[layout.rows[n]] = weights if is_counts else np.sqrt(weights)
         data, ownership = _packed(whole, scales)
         few = Layout(layout.structure, dict(zip(layout.structure.names, ownership, strict=True)), layout.backend, comm)
         if not _ENTRIES_PER_ROW * (sum(few.row_counts) - max(few.row_counts)) <= data.stats.listed <= wanted:
@@ -71,6 +75,10 @@ class FewRows:
         path: Summation = "closed form" if data.stats.zeros else "listed cells"
         objective = replace(whole, layout=few, terms=[Term.measured(data, term.loss, term.weight, path)])
         return FewRows(objective, whole, scales, modes)
+
+    def freedom(self, rank: int) -> float:
+        """The draw's unknowns for each of its entries, which is about the share of its noise that a fit takes up."""
+        return rank * sum(self.objective.layout.row_counts) / self.objective.terms[0].data.stats.listed
 
     def cut(self, rows: Array) -> Array:
         """Those that were kept, of rows like the whole objective's unknowns."""

@@ -45,6 +45,8 @@ _LAP, _SHORT_LAP, _LAST_LAP = Limits(20, 1e-4), Limits(10, 1e-4), Limits(60, 1e-
 _KEPT_GAIN = 0.7
 # A winner on few rows needs no mending if some steps on all leave at most so many times as much unexplained.
 _FIRST_STEPS, _AS_WELL = Limits(3, 1e-4), 1.1
+# Of what is explained: where the draw lets so much noise be fitted, its starts have raced for that.
+_MOST_NOISE = 0.05
 # Of the baseline's loss: a model that leaves less has nothing to mend.
 _EXACT = 1e-12
 # Mending goes on while it gains this share of what is explained, or of what is not.
@@ -149,12 +151,12 @@ class _Search:
         self.key = derive_key(config.seed)
 
     def race(self, name: str, limits: Limits, is_for_a_start: bool = False) -> Descent:
-        if self.starts == 1:
-            return self.descend(name, partial(self._begin, 0), limits)
-        winner, is_mended = None, False
-        if self._is_mixed and not self._given and not self._is_sampled:
+        may_draw, found = self._is_mixed and not self._given and not self._is_sampled, None
+        if may_draw and (self.starts > 1 or self._objective.terms[0].data.array is not None):
             found = self._winner_on_few_rows(limits, _FIRST_STEPS if is_for_a_start else _LAST_LAP)
-            winner, is_mended = found or (self._winner_on_few_entries(limits), False)
+        if self.starts == 1 and not found:
+            return self.descend(name, partial(self._begin, 0), limits)
+        winner, is_mended = found or (self._winner_on_few_entries(limits) if may_draw else None, False)
         if winner and is_mended and is_for_a_start:
             return winner
         winner, layout = winner or self._winner(limits), self._objective.layout
@@ -182,7 +184,11 @@ class _Search:
             return lifted(self._objective, few.filled_in(best.take()), self.key)
 
         run = self.descend("winner, on all rows", begin, _within(limits, lap))
-        unexplained, self.starts = self._driver.find_once(prefix, list)
+        unexplained, starts = self._driver.find_once(prefix, list)
+        if few.freedom(self._config.rank) * unexplained > _MOST_NOISE * (self._objective.of_baseline - run.value):
+            run.x = None
+            return None
+        self.starts = starts
         return run, run.value - self._objective.floor <= _AS_WELL * unexplained
 
     def _winner_on_few_entries(self, limits: Limits) -> Descent | None:

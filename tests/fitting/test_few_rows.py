@@ -66,6 +66,11 @@ def test_a_dense_component_that_the_draw_misses_is_found(monkeypatch, seed):
     assert match_score(list(fit(x, 4)[0].factors.values()), factors) > 0.999
 
 
+def test_a_draw_that_is_all_noise_gives_way_to_a_race_on_all_rows():
+    stages = fit(np.random.default_rng(0).normal(size=SHAPE), 2)[1]
+    assert any(stage.startswith(("start 1", "few entries")) for stage in stages)
+
+
 @pytest.mark.mpi
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_any_number_of_processes_gives_the_same(loss):
