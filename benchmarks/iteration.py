@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS, ITERATIONS = 5, 25
+ROUNDS, ITERATIONS = 3, 25
 
 
 def time_iterations(folder, name, rank):

@@ -159,10 +159,8 @@ class _Search:
         winner, is_mended = found or (self._winner_on_few_entries(limits) if may_draw else None, False)
         if winner and is_mended and is_for_a_start:
             return winner
-        winner, layout = winner or self._winner(limits), self._objective.layout
-        is_free = layout.structure.takes_any_rank and not any(factor.is_fixed for factor in layout.factors)
-        if self._is_mixed and is_free and not is_mended and (self._is_of_logarithms or not self._is_sampled):
-            winner = self._mend(winner, limits)
+        winner = winner or self._winner(limits)
+        winner = winner if is_mended else self._mend(winner, limits)
         return self.descend(name, winner.take, limits, winner)
 
     def taken_over(self, run: Descent) -> Array:
@@ -179,7 +177,9 @@ class _Search:
         def begin() -> Array:
             driver = self._driver.on_other_rows(prefix, few.cut, few.padded)
             scout = _Search(self._config, few.objective, self._settings, driver, None, self.starts, prefix)
-            best = scout.race("winner", replace(limits, tolerance=max(limits.tolerance, _LAST_LAP.tolerance)))
+            rough = replace(limits, tolerance=max(limits.tolerance, _LAST_LAP.tolerance))
+            best = scout._mend(scout._winner(rough), rough)
+            best = scout.descend("winner", best.take, rough, best)
             self._driver.find_once(prefix, lambda: [best.value - few.objective.floor, scout.starts])
             return lifted(self._objective, few.filled_in(best.take()), self.key)
 
@@ -277,7 +277,10 @@ class _Search:
 
     def _mend(self, best: Descent, limits: Limits) -> Descent:
         """Gives the winner a component from its residual and takes its most redundant one, while that gains."""
-        objective, rank = self._objective, self._config.rank
+        objective, rank, layout = self._objective, self._config.rank, self._objective.layout
+        is_free = layout.structure.takes_any_rank and not any(factor.is_fixed for factor in layout.factors)
+        if not (self._is_mixed and is_free and (self._is_of_logarithms or not self._is_sampled)):
+            return best
         for attempt in range(1, _MOST_MENDS + 1):
             if self._driver.hurried or best.value - objective.floor <= _EXACT * (
                 objective.of_baseline - objective.floor
