@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from hpctensor.backends.base import Arrangement
+from hpctensor.backends.base import Arrangement, slices
 
 Counted: TypeAlias = Literal["all", "known", "nonzero", "unknown"]
 """The cells of an array that are entries. An unknown one is NaN, and has the value 1 as an entry."""
@@ -40,22 +40,14 @@ class Box:
         return self.cells[~is_unknown & (self.cells != 0) if self.counted == "nonzero" else ~is_unknown]
 
 
-def stored_order(array: np.ndarray) -> tuple[int, ...]:
-    """The modes, from the one that changes most slowly in memory."""
-    return tuple(sorted(range(array.ndim), key=lambda mode: -array.strides[mode]))
-
-
 def boxes_of(array: np.ndarray, counted: Counted) -> list[Box]:
     """Row by row. The array is contiguous in some order of its modes, and is not copied."""
-    modes = stored_order(array)
+    modes = tuple(sorted(range(array.ndim), key=lambda mode: -array.strides[mode]))
     stored = array.transpose(modes)
     split = min(range(1, array.ndim), key=lambda n: math.prod(stored.shape[:n]) + math.prod(stored.shape[n:]))
     matrix = stored.reshape(math.prod(stored.shape[:split]), -1)
     width = math.ceil(matrix.shape[1] / math.ceil(matrix.shape[1] / _WIDEST))
-    rows, columns = (
-        [slice(start, start + step) for start in range(0, length, step)]
-        for length, step in zip(matrix.shape, (_CELLS // width, width), strict=True)
-    )
+    rows, columns = slices(len(matrix), width, _CELLS), slices(matrix.shape[1], 1, width)
     arrangement = Arrangement(modes[:split], modes[split:])
     return [Box(arrangement, down, across, matrix[down, across], counted) for down in rows for across in columns]
 

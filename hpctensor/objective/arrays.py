@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hpctensor.backends.base import Backend, Integrand, Tile
-from hpctensor.backends.boxes import boxes_of, stored_order
+from hpctensor.backends.boxes import boxes_of
 from hpctensor.objective.data import PackedTensor, TensorStats
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
@@ -29,9 +29,8 @@ def as_array(tensor: SparseTensor, loss: Loss, backend: Backend, comm: Communica
     array = StoredEntries.array_of(tensor.chunks)
     if array is None:
         array = _scattered(tensor, shape)
-    flat = array.transpose(stored_order(array)).reshape(-1)
     listed = 0
-    for part in np.array_split(flat, math.ceil(cells / 2**16)):
+    for part in np.array_split(array.ravel("K"), math.ceil(cells / 2**16)):
         is_unknown = np.isnan(part)
         zeros = int(np.count_nonzero(part == 0)) if tensor.absent == "zero" else 0
         listed += len(part) - zeros - int(np.count_nonzero(is_unknown))

@@ -1,7 +1,10 @@
 """Large tensors race on a draw of their entries. Here small ones are made to."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from drawn import fit_on, fit_step_by_step
 from oracles import dense, match_score, planted, reconstruct
 from rigs import Rig
 
@@ -24,11 +27,7 @@ def case(loss, seed=0):
     return factors, rng.poisson(mean + 3).astype(float) if loss == "poisson" else rng.normal(mean, 0.5)
 
 
-def fit(x, rank, **keys):
-    stages = []
-    model = ht.fit(x, rank, progress=lambda now: stages.append(now.stage), **keys)
-    assert any("few entries" in stage for stage in stages)
-    return model, stages
+fit = partial(fit_on, "few entries")
 
 
 @pytest.mark.usefixtures("in_any_job")
@@ -71,11 +70,6 @@ def test_any_number_of_processes_gives_the_same():
 @pytest.mark.usefixtures("guard")
 def test_the_stand_in_for_cupy_goes_on_from_its_checkpoints_to_the_same(tmp_path):
     x, keys = case("gaussian")[1], {"rank": 2, "starts": 2, "max_iterations": 2}
-    expected, model = fit(x, backend="numpy", **keys)[0], None
-    for _ in range(40):
-        try:
-            model = ht.fit(x, backend="gpu", checkpoint={"path": tmp_path / "saved"}, time_limit="0s", **keys)
-            break
-        except ht.Interrupted:
-            continue
+    expected = fit(x, backend="numpy", **keys)[0]
+    model = fit_step_by_step(x, tmp_path / "saved", backend="gpu", **keys)
     np.testing.assert_allclose(reconstruct(model), reconstruct(expected), atol=1e-6)

@@ -124,15 +124,12 @@ class CpuBackend(HostArrays):
         ]
         lead, threads = tiles[0].arrangement.outer[:1], min(self.threads, len(tiles))
 
-        def own_zeros(rows: np.ndarray) -> np.ndarray:
-            """Not `zeros`, which would wait for the threads that are at work here."""
-            own = self.empty(rows.shape)
-            own.fill(0)
-            return own
+        # Not this class's own, which would wait for the threads that are at work here.
+        own_zeros = super().zeros
 
         def work(thread: int) -> tuple[float, list]:
             sums = [
-                rows if rows is None or thread == 0 or mode in lead else own_zeros(rows)
+                rows if rows is None or thread == 0 or mode in lead else own_zeros(rows.shape)
                 for mode, rows in enumerate(shared)
             ]
             mine = tiles[thread::threads]
