@@ -27,7 +27,7 @@ from hpctensor.objective.sums import Summation
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import Block, Placement, distribute
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import Ownership
+from hpctensor.parallel.ownership import Ownership, all_rows
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 
@@ -130,7 +130,7 @@ def _dense(config: Config, placement: Placement, backend: Backend, comm: Communi
         return None
     if (array := as_array(tensor, config.tensors[tensor.name].loss, backend, comm)) is None:
         return None
-    ownership = {mode: Ownership.of_all(rows) for mode, rows in placement.lengths.items()}
+    ownership = {mode: all_rows(rows, comm) for mode, rows in placement.lengths.items()}
     return [pack_array(tensor.name, array, tensor.absent, backend, comm)], ownership
 
 

@@ -31,11 +31,6 @@ class Ownership:
     """The rows that this process's kernels index. Those owned elsewhere are scratch copies."""
     owner_of_local: np.ndarray
 
-    @staticmethod
-    def of_all(length: int) -> "Ownership":
-        """For a process that works alone."""
-        return Ownership(length, "allreduce", np.arange(length), np.arange(length), np.zeros(length, np.int64))
-
     def borrowed(self, wanted: np.ndarray, comm: Communicator) -> "Ownership":
         """The same owners, for a process that needs those of the `wanted` rows that have one. Collective."""
         if comm.size == 1:
@@ -44,6 +39,12 @@ class Ownership:
         claims.combine(np.maximum, self.owned, np.full(len(self.owned), comm.index + 1, np.int32))
         owners = claims[wanted] - 1
         return Ownership(self.length, "alltoallv", self.owned, wanted[owners >= 0], owners[owners >= 0])
+
+
+def all_rows(length: int, comm: Communicator) -> Ownership:
+    """Every process has a copy of every row."""
+    rows = np.arange(length)
+    return Ownership(length, "allreduce", rows[comm.index :: comm.size], rows, rows % comm.size)
 
 
 def assign_rows(kept: SpreadArray, needed: np.ndarray, route: Route | None, owner: int | None = None) -> Ownership:

@@ -28,12 +28,11 @@ from hpctensor.objective.sums import Summation, exact_parts
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import SpreadRows
+from hpctensor.parallel.ownership import SpreadRows, all_rows
 from hpctensor.streaming.rows import (
     ROWS_IN_TURN,
     FocusedLayout,
     LazyRows,
-    all_rows,
     dealt,
     own_ids,
     own_rows,

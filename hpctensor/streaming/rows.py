@@ -37,12 +37,6 @@ def dealt(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
     return own
 
 
-def all_rows(length: int, comm: Communicator) -> Ownership:
-    """Every process has a copy of every row."""
-    rows = np.arange(length)
-    return Ownership(length, "allreduce", rows[comm.index :: comm.size], rows, rows % comm.size)
-
-
 def own_rows(length: int, comm: Communicator) -> Ownership:
     """Each process has its own rows, and no copies."""
     own = own_ids(length, comm)
