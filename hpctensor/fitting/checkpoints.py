@@ -14,6 +14,7 @@ from hpctensor.config import Config
 from hpctensor.cp.factors import Factors
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Descent, Journal
+from hpctensor.fitting.migrations import migrated
 from hpctensor.fitting.starts import random_factors
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
@@ -39,21 +40,12 @@ def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False)
     with comm.agreement():
         record = read_record(path) if comm.is_root and path and path.exists() else None
     if path and (record := comm.broadcast(record)):
-        stored = _migrated_settings(record["settings"])
+        record = migrated(record)
+        stored = record["settings"]
         if not settings_difference(stored, settings_of(plain := config.plain(), streaming)):
             vars(config).update(vars(plain))
         refuse_checkpoint(path, "other settings", settings_difference(stored, settings_of(config, streaming)))
     return record
-
-
-def _migrated_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Before there was a `prior`, every fit was plain, and `auto` meant equal weights and starts from the marginals."""
-    if any(key.partition(".")[0] == "prior" for key in stored):
-        return stored
-    renamed = {key: "equal" for key, value in stored.items() if key.endswith(".weight") and value == "auto"}
-    return (
-        stored | renamed | {"prior": 0.0, "shrink": 0.0} | ({"init": "marginals"} if stored["init"] == "auto" else {})
-    )
 
 
 class Checkpointer:

@@ -16,7 +16,7 @@ from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_checkpoint(
@@ -30,11 +30,13 @@ def write_checkpoint(
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Returns the record as it was stored, with the file's version added under `format_version`."""
     with _intact(path), open_hdf5(path) as file:
         if file.attrs.get("kind") != "checkpoint":
             raise InputError(f"{path} is not a checkpoint. Move it, or set checkpoint.path to another name.")
-        check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
-        return json.loads(file["record"][:].tobytes())
+        version = int(file.attrs["format_version"])
+        check_format_version(path, version, FORMAT_VERSION)
+        return json.loads(file["record"][:].tobytes()) | {"format_version": version}
 
 
 def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) -> list[np.ndarray]:

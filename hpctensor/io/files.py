@@ -73,7 +73,7 @@ def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
 
 
 def check_format_version(path: Path, found: int, supported: int) -> None:
-    if found != supported:
+    if found > supported:
         raise InputError(f"{path} has format version {found}, which this hpctensor predates. Upgrade it.")
 
 
