@@ -11,6 +11,7 @@ Array: TypeAlias = Any
 """A NumPy array, or a CuPy array on the GPU back end."""
 
 Absent: TypeAlias = Literal["zero", "missing"]
+Measure: TypeAlias = Literal["count", "presence"]
 
 MAX_ORDER = 16
 MAX_ROWS = 2**31 - 1
@@ -150,6 +151,8 @@ class SparseTensor:
     """For each mode, the rows that the tensor covers. Cells outside them are missing, not zero."""
     left_out: dict[str, int] = field(default_factory=dict)
     """Table rows that were not used, by cause, over all processes."""
+    measure: Measure | None = None
+    """What the values are known to be: counts of a table's rows or distinct values, or 1 where a cell has any row."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from pydantic import (
 from hpctensor.config.fields import Cell, CellList, Column, Encoding, Point, absolute, listed
 from hpctensor.config.modes import ListedMode, ListedModes, Mode, TableModes, TimeFormat
 from hpctensor.options import Keys, Word
-from hpctensor.tensor import MAX_ORDER, Absent, axes_of, mode_of
+from hpctensor.tensor import MAX_ORDER, Absent, Measure, axes_of, mode_of
 from hpctensor.times import ISO_TIME
 
 MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
@@ -32,6 +32,7 @@ FILE_KEYS = ("encoding", "quotes", "sheet")
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
 _TABLE_KEYS = ("where", "value", "timezone", "decimal", "missing_values", "quotes", "sheet")
 _STATISTICS = ("count", "sum", "mean", "max")
+_MEASURES: dict[str, Measure] = {"count": "count", "any": "presence"}
 _Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
 Value = bool | int | float | str
 _Written = str | float | bool
@@ -188,6 +189,12 @@ class Source(Keys):
         if isinstance(self.value, dict):
             return next(iter(self.value.items()))
         return self.value or ("mean" if self.wide_mode else "count"), None
+
+    @property
+    def measure(self) -> Measure | None:
+        """What the keys alone say that the values are. A tensor file has to be read to know."""
+        modes = self.table_modes.values()
+        return _MEASURES.get(self.statistic[0]) if modes and not any(mode.standardize for mode in modes) else None
 
     @field_validator("path", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod

@@ -217,6 +217,7 @@ def _standardize(
         tensor.chunks[c] = _narrow(Entries(chunk.coords, (chunk.values - means[rows]) / deviations[rows]))
     if not given:
         _check_values(tensor.chunks, f"Tensor {tensor.name}, once standardized,", comm)
+    tensor.measure = None
     dataset.standardizations[tensor.name] = Standardization(mode, labels, means, deviations)
 
 
@@ -256,7 +257,8 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
         chunk = Entries(tuple(coords), chunk.values)
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
-    return SparseTensor(name, tuple(map(mode_of, reading.axes)), chunks, reading.absent, spans, left_out)
+    own_modes = tuple(map(mode_of, reading.axes))
+    return SparseTensor(name, own_modes, chunks, reading.absent, spans, left_out, reading.measure)
 
 
 def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:

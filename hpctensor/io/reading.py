@@ -7,7 +7,7 @@ import numpy as np
 from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, axes_of
+from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, Measure, axes_of
 
 NUMBER_BYTES = 8
 TEXT_BYTES = 160
@@ -37,6 +37,7 @@ class Reading:
     absent: Absent
     left_out: dict[str, int] = field(default_factory=dict)
     left_out_by_file: dict[str, np.ndarray] = field(default_factory=dict)
+    measure: Measure | None = None
 
 
 def check_order(order: int, subject: object) -> None:

@@ -73,7 +73,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
-    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files)
+    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files, source.measure)
 
 
 def sorted_out(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import h5py
 import numpy as np
@@ -16,9 +17,9 @@ from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import SpreadArray
-from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, axes_of, index_type
+from hpctensor.tensor import CHUNK_ENTRIES, Entries, Measure, SparseTensor, axes_of, index_type
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STORED_CHUNK_ENTRIES = 2**14
 _NO_LABELS = "is not a list of distinct labels that holds the mode's span"
 
@@ -44,13 +45,14 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
             _check_entries(chunk, start, dict(zip(axes_of(stored, "_"), spans, strict=True)), path)
             chunks.append(chunk.narrowed())
         absent = source.absent or file.attrs["absent"]
+        measure = file.attrs.get("measure")
     axes = {}
     for name, mode, labels, length, span in zip(names, stored, own_labels, lengths, spans, strict=True):
         labels = held(SpreadArray.of_parts(labels, comm)) if is_spread(length, comm) else labels
         if not are_distinct(labels):
             raise _damaged(path, f"/labels/{mode} {_NO_LABELS}")
         axes[name] = Axis(labels, span=span if len(span) < length else None)
-    return Reading(axes, chunks, absent)
+    return Reading(axes, chunks, absent, measure=measure)
 
 
 def _check_header(file: h5py.File, path: Path) -> None:
@@ -61,6 +63,8 @@ def _check_header(file: h5py.File, path: Path) -> None:
     check_format_version(path, file.attrs["format_version"], FORMAT_VERSION)
     if file.attrs["absent"] not in ("zero", "missing"):
         raise _damaged(path, "`absent` is neither zero nor missing")
+    if file.attrs.get("measure") not in (None, *get_args(Measure)):
+        raise _damaged(path, "`measure` is neither count nor presence")
 
 
 def _read_labels(stored: h5py.Dataset, span: range, path: Path, comm: Communicator) -> np.ndarray:
@@ -116,6 +120,8 @@ def hdf5_writer(
     with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
         file.attrs.update(modes=list(tensor.modes), spans=[(span.start, span.stop) for span in tensor.spans])
+        if tensor.measure:
+            file.attrs["measure"] = tensor.measure
         for mode in dict.fromkeys(tensor.modes):
             dtype = h5py.string_dtype() if labels[mode].dtype == object else None
             file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)

@@ -1,7 +1,9 @@
 import errno
+import gzip
 import os
 import resource
 from collections import Counter
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -62,12 +64,33 @@ def test_converted_tables_couple_as_the_tables_do(save, read, cells, convert, to
         assert cells(after, n) == cells(before, n)
 
 
+@pytest.mark.parametrize(
+    ("keys", "measure"),
+    [
+        ({}, "count"),
+        ({"value": {"count": "n"}}, "count"),
+        ({"value": "any", "modes": {"a": "a", "b": {"column": "b", "factor": "a"}}, "diagonal": "missing"}, "presence"),
+        ({"value": {"sum": "n"}}, None),
+        ({"value": "count", "modes": {"a": "a", "b": {"across": ["n"], "standardize": True}}}, None),
+    ],
+)
+def test_a_converted_table_remembers_what_it_measures(save, read, convert, keys, measure):
+    table = read(save("t.csv", "a,b,n\np,q,1\np,q,2\nq,p,4\n"), **{"modes": {"a": "a", "b": "b"}} | keys)
+    assert table.tensors[0].measure == read(convert(table, "t.h5")).tensors[0].measure == measure
+
+
+def test_a_file_of_format_1_opens_whole(save, read, cells):
+    dataset = read(save("x.h5", gzip.decompress(Path(__file__).with_name("format1.hdf5.gz").read_bytes())))
+    assert cells(dataset) == {("Zoë", 7): 2, ("al", 8): 1}
+    assert (dataset.tensors[0].measure, dataset.tensors[0].absent) == (None, "zero")
+
+
 @pytest.fixture
 def by_hand(save):
     """A tensor file made from the manual's description, with some of its parts replaced."""
 
     def by_hand(**changes):
-        attributes = {"format_version": 1, "kind": "tensor", "absent": "zero"}
+        attributes = {"format_version": 2, "kind": "tensor", "absent": "zero", "measure": "count"}
         attributes |= {"modes": ["i", "j"], "spans": [[0, 2], [0, 2]]}
         datasets = {"labels/i": ["a", "b"], "labels/j": [5, 6], "values": [1.5, 2.0]}
         datasets |= {"indices/i": [0, 1], "indices/j": [1, 1]}
@@ -91,7 +114,8 @@ def test_the_documented_layout_is_read(by_hand, read, cells):
     ("changes", "words"),
     [
         ({"kind": "model"}, "a fitted model"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
+        ({"measure": "weight"}, "neither count nor presence"),
         ({"indices/j": [1, 2]}, "index 2 of j, in entry 1"),
         ({"indices/j": [1]}, "/indices"),
         ({"labels/j": [5, 5]}, "distinct labels"),
