@@ -3,18 +3,17 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import send_entries
 from hpctensor.parallel.grid import Grid, RowLoads, even_out, plan_grid
 from hpctensor.parallel.ownership import Ownership, Route, assign_rows
 from hpctensor.parallel.spread_array import SpreadArray, distinct
 from hpctensor.tensor import Array, Entries, SparseTensor, index_type, module_of, on_host
 
-_MOST_ARRIVALS = 2**24
 _ROWS_ALWAYS_FILLED = 2**16
 _ROWS_ALWAYS_TABULATED = 2**16
 
@@ -75,7 +74,7 @@ class Placement:
             for mode, fine, groups in self.groups
         ]
         for coarse, fine, groups in reversed(own):
-            fine.own[groups >= 0] |= coarse[groups[groups >= 0]]
+            fine.own[groups >= 0] |= coarse.take(groups[groups >= 0])
         for coarse, fine, groups in own:
             rows = distinct([groups[fine.own & (groups >= 0)]])
             coarse.combine(np.maximum, rows, np.ones(len(rows), bool))
@@ -102,7 +101,7 @@ def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], d
         for n, (mode, span, slab) in enumerate(zip(tensor.modes, tensor.spans, grid.slabs_of(comm.index), strict=True)):
             if placement.visits_zeros_of(tensor):
                 rows = grid.slab_of_row[n].rows_with(slab, span)
-                needed[mode].append(rows[kept[mode][rows]])
+                needed[mode].append(rows[kept[mode].take(rows)])
             else:
                 needed[mode].append(touched[n].rows)
     factors = {
@@ -136,7 +135,7 @@ def _place(
     placement.mark_kept(kept, tensor, loads)
     if comm.size > 1:
         touched.clear()
-        chunks = _send_to_blocks(chunks, grid, comm)
+        chunks = send_entries(chunks, grid.process_of, comm)
         touched = touched_rows(chunks, shape)
     return grid, chunks, touched, math.prod(load.effective_length for load in loads)
 
@@ -179,21 +178,6 @@ def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarr
             else:
                 total += on_host(np.bincount(index.astype(np.int32), minlength=len(total)))
     return counts
-
-
-def _send_to_blocks(chunks: list[Entries], grid: Grid, comm: Communicator) -> list[Entries]:
-    """One chunk from each process in each round, which bounds both messages and memory."""
-    nothing = Entries((np.zeros(0, np.uint16),) * len(grid.shape), np.zeros(0, np.float32))
-    received = []
-    for _ in range(comm.max([len(chunks)])[0]):
-        chunk = chunks.pop() if chunks else nothing
-        process = grid.process_of(chunk).astype(np.min_scalar_type(comm.size))
-        chunk, counts = chunk[np.argsort(process, kind="stable")], np.bincount(process, minlength=comm.size)
-        parcels = [chunk[start:stop] for start, stop in pairwise(np.cumsum([0, *counts]))]
-        # From a sorted file, every process's chunk may be bound for the same block.
-        parts = math.ceil(comm.sum(counts).max() / _MOST_ARRIVALS)
-        received += [Entries.join(comm.alltoall([parcel[n::parts] for parcel in parcels])) for n in range(parts)]
-    return [chunk for chunk in received if len(chunk)]
 
 
 def _renumber(chunks: list[Entries], factors: Sequence[Ownership]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpctensor.backends.base import Backend
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import by_destination
 from hpctensor.parallel.ownership import Ownership, Route
 from hpctensor.tensor import Array
 
@@ -190,8 +191,7 @@ class _Leg:
 
 
 def _by_owner(factor: Ownership, copies: int, processes: int) -> list[np.ndarray]:
-    order = np.argsort(factor.owner_of_local[:copies], kind="stable")
-    return np.split(factor.local[order], np.searchsorted(factor.owner_of_local[order], range(1, processes)))
+    return [factor.local[positions] for positions in by_destination(factor.owner_of_local[:copies], processes)]
 
 
 class RowSums:

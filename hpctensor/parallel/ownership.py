@@ -37,7 +37,7 @@ class Ownership:
             return self
         claims, wanted = SpreadArray.zeros(self.length, np.int32, comm), distinct([wanted])
         claims.combine(np.maximum, self.owned, np.full(len(self.owned), comm.index + 1, np.int32))
-        owners = claims[wanted] - 1
+        owners = claims.take(wanted) - 1
         return Ownership(self.length, "alltoallv", self.owned, wanted[owners >= 0], owners[owners >= 0])
 
 
@@ -56,7 +56,7 @@ def assign_rows(kept: SpreadArray, needed: np.ndarray, route: Route | None, owne
     rows, copies = comm.sum([np.count_nonzero(kept.own), len(needed)]).tolist()
     route = route or cheaper_route(rows, copies, comm.size)
     if route == "allreduce" or comm.size == 1:
-        local = np.asarray(kept.nonzero())
+        local = kept.nonzero().gather()
         counts = owned_counts(rows, comm.size, owner)
         owned = local[counts[: comm.index].sum() :][: counts[comm.index]]
         return Ownership(len(kept), route, owned, local, np.repeat(np.arange(comm.size, dtype=np.int32), counts))
@@ -66,7 +66,7 @@ def assign_rows(kept: SpreadArray, needed: np.ndarray, route: Route | None, owne
         return Ownership(len(kept), route, owned, needed, np.full(len(needed), owner, np.int32))
     best = SpreadArray.zeros(len(kept), np.int64, comm)
     best.combine(np.maximum, needed, bids(needed, comm.index, comm.size))
-    owners = (best[needed] % comm.size).astype(np.int32)
+    owners = (best.take(needed) % comm.size).astype(np.int32)
     # A row that nobody needs stays with the process that keeps its mark.
     unneeded = kept.first + np.flatnonzero(kept.own & (best.own == 0))
     return Ownership(len(kept), route, distinct([needed[owners == comm.index], unneeded]), needed, owners)

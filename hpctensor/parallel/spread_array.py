@@ -14,29 +14,6 @@ _ITEMS_IN_A_PIECE = 2**15
 _MOST_ARRIVALS = 2**20
 
 
-class Delivery:
-    """Takes each of this process's items to a process of its choice, and answers back. Its methods are collective."""
-
-    def __init__(self, destinations: np.ndarray, comm: Communicator) -> None:
-        self._comm = comm
-        self._order = np.argsort(destinations.astype(np.min_scalar_type(comm.size)), kind="stable").astype(np.uint32)
-        self._counts = np.bincount(destinations, minlength=comm.size)
-        self._received_counts: list[int] = []
-
-    def send(self, items: Any) -> list[Any]:
-        """What each process sent here. `items` is an array, or a Polars series or frame."""
-        received = self._comm.alltoall([items[self._order[part]] for part in _parts(self._counts)])
-        self._received_counts = list(map(len, received))
-        return received
-
-    def answer(self, answers: np.ndarray) -> np.ndarray:
-        """Takes an answer to each item that came here, and gives one for each that was sent."""
-        returned = np.concatenate(self._comm.alltoall([answers[part] for part in _parts(self._received_counts)]))
-        in_order = np.empty_like(returned)
-        in_order[self._order] = returned
-        return in_order
-
-
 @dataclass(frozen=True, eq=False)
 class SpreadArray:
     """Its length and type are known everywhere. Indexing is collective, as is `np.asarray`, which gathers it."""
@@ -54,8 +31,7 @@ class SpreadArray:
 
     @classmethod
     def zeros(cls, length: int, dtype: type, comm: Communicator) -> "SpreadArray":
-        starts = even_starts(length, comm.size)
-        return cls(np.zeros(starts[comm.index + 1] - starts[comm.index], dtype), starts, comm)
+        return cls(np.zeros(len(own_share(length, comm)), dtype), even_starts(length, comm.size), comm)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -77,6 +53,17 @@ class SpreadArray:
     def own_rows(self) -> np.ndarray:
         return np.arange(*self.starts[self.comm.index : self.comm.index + 2])
 
+    def gather(self) -> np.ndarray:
+        """Returns the whole vector on every process. Collective."""
+        return self.own if self.comm.size == 1 else np.concatenate(self.comm.allgather(self.own))
+
+    def take(self, rows: Any) -> np.ndarray:
+        """Returns the items at an array of rows. Each process may ask for others. Collective."""
+        wanted = np.asarray(rows, np.int64)
+        if self.comm.size == 1 or len(self) <= self.comm.max([len(wanted)])[0]:
+            return self.gather().take(wanted)
+        return self._fetched(np.where(wanted < 0, wanted + len(self), wanted))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self.comm.size == 1:
             return np.array(self.own, dtype, copy=copy)
@@ -84,11 +71,7 @@ class SpreadArray:
 
     def __getitem__(self, rows: Any) -> Any:
         """The items at a row, or at an array of rows. Each process may ask for others."""
-        wanted = np.atleast_1d(rows).astype(np.int64, copy=False)
-        if self.comm.size == 1 or len(self) <= self.comm.max([len(wanted)])[0]:
-            items = np.asarray(self).take(wanted)
-        else:
-            items = self._fetched(np.where(wanted < 0, wanted + len(self), wanted))
+        items = self.take(np.atleast_1d(rows))
         return items if np.ndim(rows) else items[0]
 
     def part(self, rows: range) -> np.ndarray:
@@ -133,6 +116,11 @@ def even_starts(rows: int, processes: int) -> np.ndarray:
     return -(-np.arange(processes + 1) * rows // processes)
 
 
+def own_share(items: int, comm: Communicator) -> range:
+    """Returns this process's even share of so many consecutive items."""
+    return range(*even_starts(items, comm.size)[comm.index : comm.index + 2].tolist())
+
+
 def rounds(keys: np.ndarray, starts: np.ndarray, comm: Communicator) -> Iterator[list[slice]]:
     """For each round of an `alltoall`, the part of the ascending `keys` that goes to each process. Collective.
 
@@ -149,7 +137,3 @@ def distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
     ordered = np.concatenate(parts, dtype=np.int64)
     ordered.sort()
     return ordered[np.diff(ordered, prepend=-1) != 0]
-
-
-def _parts(counts: Any) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *np.cumsum(counts).tolist()])]

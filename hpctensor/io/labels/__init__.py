@@ -4,28 +4,24 @@ A label is its text. A mode keeps its labels as numbers where that loses nothing
 """
 
 import hashlib
-import re
-import unicodedata
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
-from datetime import datetime
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
 from hpctensor.io.labels.order import natural_order
+from hpctensor.labels import WHOLE_WITH_ZEROS as WHOLE_WITH_ZEROS
+from hpctensor.labels import Labels
+from hpctensor.labels import as_text as as_text
+from hpctensor.labels import joined as joined
+from hpctensor.labels import label_series as label_series
+from hpctensor.labels import label_text as label_text
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.parallel.spread_array import SpreadArray, own_share
 from hpctensor.times import ISO_TIME
-
-if TYPE_CHECKING:
-    import polars as pl
 
 MOST_HELD_WHOLE = 2**16
 """In a job of several processes, the labels of a longer mode are spread over them."""
-WHOLE_WITH_ZEROS = r"^(-?[0-9]+)[.,]00?$"
-"""How a column of floats writes a whole number."""
-_CODE = re.compile(r"[+-]?0\d.*|\d+[eE]\d+")
 
 
 def is_spread(length: int, comm: Communicator) -> bool:
@@ -39,7 +35,7 @@ def held(labels: SpreadArray) -> np.ndarray:
 
 def own_rows(length: int, comm: Communicator) -> range:
     """This process's even share of a mode's rows."""
-    return range(length * comm.index // comm.size, length * (comm.index + 1) // comm.size)
+    return own_share(length, comm)
 
 
 def counted_labels(first: int, length: int, comm: Communicator) -> np.ndarray:
@@ -59,23 +55,6 @@ def are_distinct(labels: np.ndarray | SpreadArray) -> bool:
     from hpctensor.io.labels.numbering import number_labels
 
     return len(number_labels(label_series("", labels.own), labels.comm)[0]) == len(labels)
-
-
-def label_text(label: object) -> str:
-    """A number as a person writes it: 7 for 7.0, and no exponent."""
-    return np.format_float_positional(label + 0.0, trim="-") if isinstance(label, float) else str(label)
-
-
-def as_text(labels: np.ndarray) -> np.ndarray:
-    if labels.dtype == object:
-        return labels
-    return np.array(list(map(label_text, labels.tolist())), object)
-
-
-def label_series(name: str, labels: np.ndarray) -> "pl.Series":
-    import polars as pl
-
-    return pl.Series(name, labels.tolist(), pl.String) if labels.dtype == object else pl.Series(name, labels)
 
 
 def compound_label(parts: Iterable[str]) -> str:
@@ -113,56 +92,9 @@ def sort_order(labels: np.ndarray) -> np.ndarray:
     return find_rows(natural_order(labels), labels) if labels.dtype == object else np.argsort(labels)
 
 
-def joined(labels: np.ndarray, more: np.ndarray) -> np.ndarray:
-    is_text = object in (labels.dtype, more.dtype)
-    return np.concatenate([as_text(labels), as_text(more)] if is_text else [labels, more])
-
-
 def find_rows(wanted: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands among `labels`, which are in any order, or -1."""
-    if object in (wanted.dtype, labels.dtype) or not len(labels):
-        rows = {label: row for row, label in enumerate(as_text(labels))}
-        return np.fromiter((rows.get(label, -1) for label in as_text(wanted)), np.int64, len(wanted))
-    order = np.argsort(labels, kind="stable")
-    nearest = order[np.searchsorted(labels, wanted, sorter=order).clip(max=len(labels) - 1)]
-    return np.where(labels[nearest] == wanted, nearest, -1)
+    return Labels(labels).find(wanted, by="text")
 
 
 def match_rows(wanted: np.ndarray, labels: np.ndarray, by_value: bool = True) -> np.ndarray:
-    """Like `find_rows`, but a label that is not there takes the row of its one twin, as "7.0" does that of "7".
-
-    With `by_value`, "1.50" also finds the number 1.5 and the other way round, alone or as part of a compound label.
-    """
-    rows = find_rows(wanted, labels)
-    keys = [_twin_of, *([_value_of if wanted.dtype != labels.dtype else _values_of_parts] if by_value else [])]
-    for key in keys if object in (wanted.dtype, labels.dtype) else []:
-        if len(lost := np.flatnonzero(rows < 0)):
-            twins: dict[Hashable, int] = {}
-            for row, twin in enumerate(map(key, as_text(labels))):
-                twins[twin] = -1 if twin in twins else row
-            rows[lost] = [twins.get(key(text), -1) for text in as_text(wanted[lost])]
-    return rows
-
-
-def _twin_of(text: str) -> Hashable:
-    """What two programs' spellings of one label have in common."""
-    text = unicodedata.normalize("NFC", re.sub("[\u00a0\u202f]", " ", text).replace("\0", "").strip())
-    with suppress(ValueError):
-        if ISO_TIME.match(text) and (instant := datetime.fromisoformat(text)).tzinfo:
-            return instant
-    return tuple(re.sub(WHOLE_WITH_ZEROS, r"\1", part) for part in text.split(", "))
-
-
-def _values_of_parts(text: str) -> Hashable:
-    return tuple(map(_value_of, text.split(", "))) if ", " in text else text
-
-
-def _value_of(text: str) -> Hashable:
-    """The number that a text spells, unless it is a code such as 007 or 12E3."""
-    if not _CODE.fullmatch(text := text.strip()) and "_" not in text:
-        bare = re.sub("[' \u00a0\u202f\u2019]", "", text).replace("\u2212", "-")
-        thousands = "." if bare.count(".") > 1 or (bare.count(",") == 1 and bare.find(",") > bare.find(".")) else ","
-        for read in (int, float):
-            with suppress(ValueError):
-                return read(bare.replace(thousands, "").replace(",", "."))
-    return text
+    return Labels(labels).find(wanted, by="value" if by_value else "spelling")

@@ -6,7 +6,8 @@ import polars as pl
 from hpctensor.io.labels import held
 from hpctensor.io.labels.order import NUMBER, natural_keys
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.spread_array import Delivery, SpreadArray
+from hpctensor.parallel.delivery import Delivery
+from hpctensor.parallel.spread_array import SpreadArray
 
 _KEYS_AT_ONCE = 2**13
 _SAMPLES = 2**13
