@@ -20,7 +20,7 @@ from hpctensor.fitting.resources import choose_backend, claimed_files
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import job_of, threads_per_process
-from hpctensor.streaming.checkpoint import load_state, save_state
+from hpctensor.streaming.checkpoint import restore_stream, save_stream
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.run import Listener, run_stream
 from hpctensor.streaming.sources.memory import slice_from_memory
@@ -144,8 +144,8 @@ class Stream:
             record = claim.enter_context(
                 claimed_files(config, True, restart, self._comm, streaming=True, following=True)
             )
-            if record and config.checkpoint_path:
-                self._tracker.thaw(load_state(config.checkpoint_path, record, self._comm)["tracker"])
+            if record:
+                restore_stream(self._tracker, record)
             else:
                 self._tracker.open_saved()
             weakref.finalize(self, claim.pop_all().close)
@@ -222,7 +222,7 @@ class Stream:
         if not config.checkpoint_path:
             raise InputError('There is nowhere to save. Make the stream with checkpoint={"path": ...}.')
         with self._comm.abort_on_fault():
-            save_state(config.checkpoint_path, config, {"tracker": self._tracker.freeze()}, self._comm)
+            save_stream(self._tracker)
 
 
 def seconds_to_follow(follow: bool, idle: str | float | None) -> float | None:

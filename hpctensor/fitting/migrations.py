@@ -1,8 +1,18 @@
 """Turns the record of an older checkpoint into one of the current version. No other module knows the older layouts."""
 
+import math
 from typing import Any
 
+import numpy as np
+
+from hpctensor.cp.constraints import Nonnegative
+from hpctensor.cp.structure import Structure
+from hpctensor.objective.losses import LOSSES
+
 Record = dict[str, Any]
+
+_LOGGED_BEFORE_TIME_ROW = 3
+"""In version 1, a row of a stream's log began with the local loss, the anomaly score and the seconds."""
 
 
 def migrated(record: Record) -> Record:
@@ -31,4 +41,180 @@ def _fit_from_version_1(record: Record) -> Record:
 
 
 def _stream_from_version_1(record: Record) -> Record:
-    return record
+    """Version 1 stored the attributes of the stream's objects, and gained keys without a change of version."""
+    state = record["stream"]
+    tracker = state["tracker"]
+    stream = {
+        "tracker": {
+            "tensors": tracker["outlines"],
+            "labels": tracker["labels"],
+            "waiting": tracker["waiting"],
+            "filled": tracker["filled"],
+            "model": tracker["start"] and _model_from_version_1(tracker, record["settings"]),
+        }
+    }
+    if "followed" in state or "inbox" in state:
+        stream["followed"] = _followed_from_version_1(state)
+    elif data := state.get("data"):
+        stream["replay"] = {"slices": data["slices"], "first_slice": data["first slice"], "checksums": data["cells"]}
+    return record | {"stream": stream}
+
+
+def _model_from_version_1(tracker: Record, settings: Record) -> Record:
+    _fold_signs_into_factors(tracker, settings)
+    start = tracker["start"]
+    return {
+        "settings": tracker["settings"],
+        "warmup": _picked(start, "slices", "seconds", "history") | {"keys": start["config"]},
+        "tensors": {
+            name: _picked(own, "weight", "typical", "observed") | {"loss_parameters": own.get("parameters", {})}
+            for name, own in tracker["members"].items()
+        },
+        "learner": {
+            "factors": tracker["factors"],
+            "mean_time_row": tracker["usual"],
+            "time_sums": tracker.get("time_sums"),
+            "method": _method_from_version_1(tracker["settings"]["method"], tracker["updater"]),
+        },
+        "log": _log_from_version_1(tracker["ledger"], len(tracker["members"])),
+        "detector": tracker.get("detector"),
+        "change_detector": _change_detector_from_version_1(tracker.get("vigil")),
+        "takeovers": tracker.get("changes", []),
+        "standardizations": tracker.get("standardizations", {}),
+    }
+
+
+def _fold_signs_into_factors(tracker: Record, settings: Record) -> None:
+    """At first each tensor had a sign for each component. Columns of signed factors are negated in their place."""
+    signs = [own.get("signs") for own in tracker["members"].values()]
+    if signs[0] is None or np.min(signs) > 0:
+        return
+    modes = {name: own["modes"] for name, own in tracker["outlines"].items()}
+    nonnegative = settings["nonnegative"]
+    if isinstance(nonnegative, bool):
+        nonnegative = [mode for own in modes.values() for mode in own] * nonnegative
+    positive = []
+    for name, own in modes.items():
+        loss = LOSSES.get(settings.get(f"tensors.{name}.loss.name", settings.get(f"tensors.{name}.loss", "")))
+        has_no_negative = all(tracker["factors"][mode].min() >= 0 for mode in own if mode in tracker["factors"])
+        if loss.nonnegative if loss else has_no_negative:
+            positive.append(name)
+    structure = Structure.of(modes, {mode: [Nonnegative()] for mode in nonnegative}, positive)
+    flips = dict(zip(structure.names, structure.signs(np.array(signs) < 0), strict=True))
+    updater = tracker["updater"]
+    time_rows = [tracker["usual"], tracker["ledger"]["table"][:, _LOGGED_BEFORE_TIME_ROW:]]
+    for mode, factor in tracker["factors"].items():
+        factor *= flips[mode]
+        if tracker["settings"]["method"] == "running_sums":
+            updater[mode]["linear"] *= flips[mode]
+            updater[mode]["quadratic"] *= np.outer(flips[mode], flips[mode])
+        else:
+            updater["adam"][0][mode] *= flips[mode]
+    if tracker["settings"]["method"] != "running_sums" and updater["history"]:
+        time_rows += [row for _, row, _ in updater["history"]["kept"]]
+    for rows in time_rows:
+        rows *= flips[tracker["settings"]["mode"]]
+
+
+def _method_from_version_1(method: str, updater: Record) -> Record:
+    if method == "running_sums":
+        return {mode: {"counts": None} | sums for mode, sums in updater.items()}
+    moments = {mode: [each[mode] for each in updater["adam"]] for mode in updater["adam"][0]}
+    history = updater["history"] or {"kept": [], "memory": 0.0}
+    return {"moments": moments, "reservoir": history["kept"], "effective_slices": history["memory"]}
+
+
+def _log_from_version_1(ledger: Record, tensors: int) -> Record:
+    """The series were the columns of two tables with spare rows. At first there was no second one."""
+    labels = ledger["labels"]
+    table = ledger["table"][: len(labels)]
+    time_rows = table[:, _LOGGED_BEFORE_TIME_ROW:]
+    unknown = np.full((len(labels), 2 + 5 * tensors + time_rows.shape[1]), np.nan)
+    findings = ledger.get("findings", unknown)[: len(labels)]
+    observed, expected, statistics = np.split(findings[:, 2:], [tensors, 2 * tensors], axis=1)
+    series = {
+        "time_rows": time_rows,
+        "local_loss": table[:, 0],
+        "anomaly": table[:, 1],
+        "seconds": table[:, 2],
+        "cause": findings[:, 0],
+        "ratio": findings[:, 1],
+        "observed": observed,
+        "expected": expected,
+        "statistics": statistics,
+    }
+    alarms = [{"number": labels.index(each["slice"]), "cells": each["cells"]} for each in ledger["anomalies"]]
+    return {"labels": labels, "series": series, "totals": ledger["totals"], "alarms": alarms}
+
+
+def _change_detector_from_version_1(vigil: Record | None) -> Record:
+    if vigil is None:
+        return {"fitted_size": math.inf}
+    names = {
+        "usual_size": "fitted_size",
+        "evidence": "cusum",
+        "suspects": "cusum_slices",
+        "alarm": "threshold",
+        "due": "due_at",
+        "largest": "largest_size",
+        "pause": "interval",
+    }
+    return _renamed(vigil, names) | {"run": [_renamed(each, {"trust": "weight"}) for each in vigil["run"]]}
+
+
+def _followed_from_version_1(state: Record) -> Record:
+    if "inbox" in state:
+        followed = _followed_from_inbox(state["inbox"], state["reading"], state["tracker"]["labels"])
+    else:
+        files = state["followed"]
+        tensors = {name: _renamed(own, {"old_labels": "numeric_labels"}) for name, own in files["tensors"].items()}
+        followed = {"files": files | {"tensors": tensors}, "keys": state["keys"]}
+    for buffer in followed["files"]["buffer"]["tensors"].values():
+        buffer["pieces"] = dict(buffer["pieces"])
+    return followed | {"rejected_slices": state.get("rejected_slices", [])}
+
+
+def _followed_from_inbox(inbox: Record, reading: Record, labels: dict[str, np.ndarray]) -> Record:
+    """At first a file was known by its name, its size and its CRC-32, and only some of the keys were kept."""
+    numeric_labels = {mode: own for mode, own in labels.items() if own.dtype != object and len(own)}
+    tensors = {}
+    buffers = {}
+    for name, feed in inbox["feeds"].items():
+        files = {file: facts for file, facts in feed["files"].items() if "checksum" in facts}
+        numbers = {file: number for number, file in enumerate(files)}
+        last = max([feed["frontier"] or -math.inf, *(position for position, _ in feed["pieces"])])
+        taken = []
+        for file, facts in files.items():
+            size, crc = facts["checksum"]
+            counts = _picked(facts, "rows", "late", "stray", "left_out")
+            taken.append({"name": file, "content": [size, f"{crc:x}", ""], "last": last} | counts)
+        # With no stamps, every file is examined again, and gets its digest.
+        log = {"taken": taken, "numbers": numbers, "rejected": feed["rejected"]}
+        tensors[name] = {"log": log, "numeric_labels": numeric_labels}
+        for _, pieces in feed["pieces"]:
+            for piece in pieces:
+                piece["file"] = numbers[piece["file"]]
+        buffers[name] = _picked(feed, "pieces", "first", "claimed", "sizes") | {"watermark": feed["frontier"]}
+    stored: Record = {}
+    for key, value in reading.items():
+        stored |= _leaves(key, value)
+    return {
+        "files": {"tensors": tensors, "buffer": _picked(inbox, "closed", "lengths") | {"tensors": buffers}},
+        "keys": {name: {key: stored[key] for key in stored if key.startswith(f"tensors.{name}.")} for name in tensors},
+        "compared_keys": list(reading),
+    }
+
+
+def _leaves(key: str, value: Any) -> Record:
+    """Returns the values other than None in a tree of mappings, under their dotted keys."""
+    if not isinstance(value, dict):
+        return {} if value is None else {key: value}
+    return {path: leaf for name, own in value.items() for path, leaf in _leaves(f"{key}.{name}", own).items()}
+
+
+def _picked(record: Record, *keys: str) -> Record:
+    return {key: record[key] for key in keys if key in record}
+
+
+def _renamed(record: Record, names: dict[str, str]) -> Record:
+    return {names.get(key, key): value for key, value in record.items()}

@@ -59,8 +59,8 @@ def claimed_files(
 
 
 def is_followed(record: dict[str, Any] | None) -> bool:
-    """Whether a checkpoint is that of a stream that follows files, in today's layout or the first."""
-    return record is not None and any(part in record.get("stream", {}) for part in ("followed", "inbox"))
+    """Whether a checkpoint is that of a stream that follows files."""
+    return record is not None and bool(record.get("stream", {}).get("followed"))
 
 
 def discard_checkpoint(config: Config, comm: Communicator) -> None:

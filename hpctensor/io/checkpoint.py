@@ -1,22 +1,31 @@
 """The checkpoint file. Its layout is in docs/checkpoints.md, and every later version must read this one."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from hpctensor.cp.ktensor import Rows
+from hpctensor.cp.ktensor import LocalRows, Rows
 from hpctensor.errors import InputError
 from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
+from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE, SpreadRows
+from hpctensor.tensor import Entries
 
 FORMAT_VERSION = 2
+
+# The keys that mark a reference to an array. No mode, tensor or field has a slash in its name.
+_ARRAY = "/array"
+_TEXT = "/text"
+_ENTRIES = "/entries"
 
 
 def write_checkpoint(
@@ -29,14 +38,70 @@ def write_checkpoint(
     write_matrices(path, write_record, ((f"rows/{name}", rows) for name, rows in matrices), comm)
 
 
+def write_tree(path: Path, tree: Any, comm: Communicator) -> None:
+    """Writes a tree of dataclasses, named tuples, pydantic models, plain data and arrays as the record. Collective.
+
+    Every process contributes its own part of each `SpreadRows` and `Entries`. All else is the first process's.
+    """
+    arrays: list[np.ndarray | Entries | SpreadRows] = []
+
+    def encode(node: Any) -> Any:
+        if isinstance(node, np.ndarray) and node.dtype == object:
+            return {_TEXT: node.tolist()}
+        if isinstance(node, np.ndarray | Entries | SpreadRows):
+            arrays.append(node)
+            return _reference(str(len(arrays)), node)
+        if isinstance(node, BaseModel):
+            return node.model_dump(mode="json")
+        if is_dataclass(node):
+            return {field.name: encode(getattr(node, field.name)) for field in fields(node)}
+        if hasattr(node, "_asdict"):
+            return encode(node._asdict())
+        if isinstance(node, dict):
+            return {key: encode(value) for key, value in node.items()}
+        return list(map(encode, node)) if isinstance(node, list | tuple) else node
+
+    write_checkpoint(path, encode(tree), _matrices(arrays, comm), comm)
+
+
 def read_record(path: Path) -> dict[str, Any]:
-    """Returns the record as it was stored, with the file's version added under `format_version`."""
+    """Returns the record as plain data and arrays, with the file's version added under `format_version`. Local.
+
+    Distributed matrices and entries stay references, for `read_tree`.
+    """
     with _intact(path), open_hdf5(path) as file:
         if file.attrs.get("kind") != "checkpoint":
             raise InputError(f"{path} is not a checkpoint. Move it, or set checkpoint.path to another name.")
         version = int(file.attrs["format_version"])
         check_format_version(path, version, FORMAT_VERSION)
-        return json.loads(file["record"][:].tobytes()) | {"format_version": version}
+        record = json.loads(file["record"][:].tobytes(), object_hook=partial(_with_array, file))
+    return record | {"format_version": version}
+
+
+def read_tree(
+    path: Path, tree: Any, kind: type, is_own: Callable[[Sequence[np.ndarray]], np.ndarray], comm: Communicator
+) -> Any:
+    """Returns a part of the record as an instance of `kind`, checked against its declared types. Collective.
+
+    Of a distributed matrix, process p of P reads the rows p, p + P, ... Of entries, it keeps those for whose
+    coordinates `is_own` is true.
+    """
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return list(map(decode, node)) if isinstance(node, list | tuple) else node
+        if _ARRAY in node:
+            length = node["shape"][0]
+            rows = _read(file, node[_ARRAY], slice(comm.index, None, comm.size))
+            return SpreadRows(rows, np.arange(comm.index, length, comm.size), length, comm)
+        if _ENTRIES in node:
+            *coords, values = _read(file, node[_ENTRIES]).reshape(-1, node["order"] + 1).T
+            entries = Entries(tuple(index.astype(np.uint32) for index in coords), values)
+            return entries[is_own(entries.coords)]
+        return {key: decode(value) for key, value in node.items()}
+
+    with comm.agreement(), _intact(path), open_hdf5(path) as file:
+        return TypeAdapter(kind).validate_python(decode(tree))
 
 
 def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) -> list[np.ndarray]:
@@ -48,11 +113,41 @@ def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) 
         return [_fetch(path, matrix, ids, comm) for matrix, ids in zip(stored, wanted.values(), strict=True)]
 
 
-@contextmanager
-def read_matrices(path: Path) -> Iterator[Callable[[str, slice], np.ndarray]]:
-    """Yields a function that reads some rows of a matrix. An empty one is not stored. Local."""
-    with _intact(path), open_hdf5(path) as file:
-        yield lambda name, rows: file["rows"][name][rows] if f"rows/{name}" in file else np.zeros(0)
+def _reference(name: str, array: np.ndarray | Entries | SpreadRows) -> dict[str, Any]:
+    if isinstance(array, Entries):
+        return {_ENTRIES: name, "order": len(array.coords)}
+    if isinstance(array, SpreadRows):
+        return {_ARRAY: name, "shape": array.shape, "type": array.rows.dtype.name, "spread": True}
+    return {_ARRAY: name, "shape": array.shape, "type": array.dtype.name}
+
+
+def _matrices(arrays: Sequence[np.ndarray | Entries | SpreadRows], comm: Communicator) -> Iterator[tuple[str, Rows]]:
+    """Yields each array that is not empty as a matrix, under its number from 1. Collective."""
+    for number, array in enumerate(arrays, 1):
+        if isinstance(array, SpreadRows):
+            yield str(number), array
+            continue
+        if isinstance(array, Entries):
+            shares = comm.gather(np.column_stack([*array.coords, array.values.astype(float)]))
+            matrix = np.concatenate(shares) if shares else np.zeros(0)
+        else:
+            matrix = array.reshape(-1, 1)
+        if comm.broadcast(matrix.size):
+            yield str(number), LocalRows(matrix if comm.is_root else np.zeros((1, 1)))
+
+
+def _with_array(file: h5py.File, node: dict[str, Any]) -> Any:
+    """Returns the array that a JSON object refers to, if every process needs all of it, and else the object."""
+    if _TEXT in node:
+        return np.array(node[_TEXT], object)
+    if _ARRAY in node and not node.get("spread"):
+        return _read(file, node[_ARRAY]).astype(node["type"]).reshape(node["shape"])
+    return node
+
+
+def _read(file: h5py.File, name: str, rows: slice = slice(None)) -> np.ndarray:
+    """Returns some rows of a matrix. An empty one is not stored."""
+    return file["rows"][name][rows] if f"rows/{name}" in file else np.zeros(0)
 
 
 def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator) -> np.ndarray:
@@ -71,7 +166,7 @@ def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator
 def _intact(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, RuntimeError, json.JSONDecodeError) as error:
+    except (OSError, KeyError, RuntimeError, json.JSONDecodeError, ValidationError) as error:
         raise InputError(
             f"{path} is damaged or cannot be read ({error}). Put back a whole copy, or pass --restart to discard it."
         ) from error

@@ -15,11 +15,11 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.solvers.als import minimise_rows
-from hpctensor.streaming.adaptation import Suspect
+from hpctensor.streaming.adaptation import BufferedSlice
 from hpctensor.streaming.learner import Learner
-from hpctensor.streaming.model import ODD, Seen, StreamModel
+from hpctensor.streaming.model import OUTLIER_WEIGHT, SolvedSlice, StreamModel
 from hpctensor.streaming.slices import Outline
-from hpctensor.streaming.warmup import dataset_of, dealt_factors
+from hpctensor.streaming.warmup import cyclic_factors, dataset_of
 
 _STARTS = 3
 _FEWEST_SLICES = 3
@@ -54,7 +54,7 @@ class Successor:
 
 
 def challenge(
-    run: Sequence[Suspect],
+    run: Sequence[BufferedSlice],
     incumbent: Learner,
     warmup: Config,
     settings: StreamConfig,
@@ -63,7 +63,7 @@ def challenge(
 ) -> Successor | None:
     """The challenger, if it has won, brought up to the end of the run. Collective."""
     old, comm = incumbent.model, incumbent.model.comm
-    ordinary = [each for each in run if each.trust > ODD]
+    ordinary = [each for each in run if each.weight > OUTLIER_WEIGHT]
     cut = len(ordinary) - max(int(_HELD_OUT * len(ordinary)), _FEWEST_SLICES)
     training, held_out = ordinary[:cut], ordinary[cut:]
     if cut < _FEWEST_SLICES:
@@ -78,19 +78,19 @@ def challenge(
     except InputError:
         # A tensor is missing from the run, or a fit would not find the memory. The stream can do without.
         return None
-    factors, rows = dealt_factors(fitted, old.structure, settings.mode, comm)
+    factors, rows = cyclic_factors(fitted, old.structure, settings.mode, comm)
     order = comm.broadcast(_pairing(_own_rows(old), factors, old))
     factors = {mode: np.ascontiguousarray(own[:, order]) for mode, own in factors.items()}
     model = StreamModel(old.structure, settings.mode, old.tensors, factors, old.backend, comm)
     learner = Learner(model, settings, derive_key(warmup.seed))
-    past = [Seen(each.number, row, each.piece) for each, row in zip(training, rows[:, order], strict=True)]
-    learner.prime(past)
+    past = [SolvedSlice(each.number, row, each.piece) for each, row in zip(training, rows[:, order], strict=True)]
+    learner.initialize(past)
     found, losses = {seen.number: seen.time_row for seen in past}, {}
     for each in run:
         if each.number not in found:
             objective, found[each.number] = learner.solve(each.piece, each.number)
             losses[each.number] = objective.weighted(objective.losses(model.factors))
-            learner.learn(Seen(each.number, found[each.number], each.piece, each.trust), objective)
+            learner.learn(SolvedSlice(each.number, found[each.number], each.piece, each.weight), objective)
     gains = np.array([(each.loss - losses[each.number]) / max(each.deviance, 1e-300) for each in held_out])
     least = max(_LEAST_GAIN, _LEAST_CELLS_GAINED / sum(each.cells for each in held_out))
     if not comm.broadcast(gains.mean() > max(least, 2 * gains.std(ddof=1) / np.sqrt(len(gains)))):
@@ -124,7 +124,7 @@ class _Uninterrupted(StopRequests):
 
 
 def _own_rows(model: StreamModel) -> dict[str, np.ndarray]:
-    return {model.structure.names[n]: model.spread(n).rows for n in model.spatial}
+    return {model.structure.names[n]: model.distributed(n).rows for n in model.spatial}
 
 
 def _overlaps(left: dict[str, np.ndarray], right: dict[str, np.ndarray], model: StreamModel) -> np.ndarray:

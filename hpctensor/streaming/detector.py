@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -25,32 +25,29 @@ _ORDINARY, _MOST_DISTRUST = 4.0, 25.0
 _LONGEST_BETWEEN_SEARCHES = 1024
 
 
-class Findings(NamedTuple):
-    """The columns of the log's `findings`."""
-
-    sign: np.ndarray
-    """As in `Verdicts`, and NaN in the warm-up."""
-    ratio: np.ndarray
-    observed: np.ndarray
-    """Each tensor's total."""
-    expected: np.ndarray
-    series: np.ndarray
-    """The signs."""
-
-
 @dataclass(frozen=True)
 class Assessment:
     report: dict[str, Any]
     """Its part of the slice's report."""
-    findings: np.ndarray
+    observed: np.ndarray
+    expected: np.ndarray
+    statistics: np.ndarray
+    cause: float
+    ratio: float
     loss: float
     """The weighted loss under the factors from before the slice."""
     deviance: float
     """How far that lies above the loss of a perfect fit, or for counts at least what chance alone would give."""
     excess: float
     """The most that a tensor's misfit lies above its settled level, in standard deviations, or NaN."""
-    trust: float
+    weight: float
     """The weight that the slice should have in the update. It is below 1 for one that is far from the ordinary."""
+
+
+@dataclass(frozen=True)
+class DetectorRecord:
+    smoother: Smoother | None
+    expected: np.ndarray
 
 
 class AnomalyDetector:
@@ -66,14 +63,6 @@ class AnomalyDetector:
         self._smoother: Smoother | None = None
         self._expected = np.zeros((0, len(self._signs.kinds)))
         """The signs that were expected of the latest slices."""
-        if not log.findings.shape[1]:
-            log.findings = np.full((len(log.table), 2 + 2 * len(model.tensors) + len(self._signs.kinds)), np.nan)
-
-    @property
-    def findings(self) -> Findings:
-        """Views of the log, with a row for each slice."""
-        table, tensors = self._log.findings[: len(self._log)], len(self._model.tensors)
-        return Findings(table[:, 0], table[:, 1], *np.split(table[:, 2:], [tensors, 2 * tensors], axis=1))
 
     @property
     def seasons(self) -> tuple[int, int]:
@@ -108,30 +97,32 @@ class AnomalyDetector:
             "cause": explain(verdict, partial(self._name_of, labels), model.rank, model.structure.tensors),
             "cells": [] if is_warmup else self._described(t, worst[t], labels),
         }
-        findings = np.concatenate([[sign, ratio], measures.total[0], totals, series[0]])
         of_counts = np.fmin(measures.listed, measures.size)[0] / 2 * [each.zero_sum == "total" for each in signs.losses]
         deviances = np.nan_to_num(np.fmax(measures.deviance[0], of_counts))
         loss, deviance = model.comm.broadcast((objective.weighted(losses), objective.weighted(deviances)))
-        return Assessment(report, findings, loss, deviance, excess, trust)
+        return Assessment(report, measures.total[0], totals, series[0], sign, ratio, loss, deviance, excess, trust)
 
     def restart(self, model: StreamModel) -> None:
         """Starts again from the log's time rows, for a model with other components."""
         self._model = model
-        model.focus(Slice(None, {}, {}))
-        activities = self.findings.series[:, : self._model.rank]
-        is_missing = np.isnan(activities).all(axis=1) & ~self._log.time_rows.any(axis=1)
-        activities[:] = np.where(is_missing[:, None], np.nan, self._log.time_rows * self._sizes())
+        model.select_rows(Slice(None, {}, {}))
+        activities = self._log.series.statistics[:, : self._model.rank]
+        is_missing = np.isnan(activities).all(axis=1) & ~self._log.series.time_rows.any(axis=1)
+        activities[:] = np.where(is_missing[:, None], np.nan, self._log.series.time_rows * self._sizes())
         self._smoother = None
 
-    def freeze(self) -> dict[str, Any]:
-        return {"smoother": self._smoother and vars(self._smoother), "expected": self._expected}
+    def to_record(self) -> DetectorRecord:
+        return DetectorRecord(self._smoother, self._expected)
 
-    def thaw(self, frozen: dict[str, Any]) -> None:
-        self._smoother = frozen["smoother"] and Smoother(**frozen["smoother"])
-        self._expected = frozen["expected"]
+    def restore(self, record: DetectorRecord | None) -> None:
+        if record is None:
+            self.restart(self._model)
+        else:
+            self._smoother = record.smoother
+            self._expected = record.expected
 
     def _judge(self, series: np.ndarray, measures: Measures) -> tuple[np.ndarray, tuple, float, float]:
-        signs, past = self._signs, self.findings.series
+        signs, past = self._signs, self._log.series.statistics.reshape(-1, series.shape[1])
         smoother = self._current_smoother(past if len(past) else series)
         recent = self._expected if len(past) else self._expected[:0]
         noise = Noise.of(past[len(past) - len(recent) :], recent, signs.is_positive)
@@ -160,7 +151,7 @@ class AnomalyDetector:
                 if len(self._log):
                     self._smoother, expected = smoothed(past, self._signs.is_positive, seasons)
                     # The warm-up was fitted to its slices, and will fit no later one so closely.
-                    expected[np.ix_(np.isnan(self.findings.sign[-HISTORY:]), self._signs.kinds >= 2)] = np.nan
+                    expected[np.ix_(np.isnan(self._log.series.cause[-HISTORY:]), self._signs.kinds >= 2)] = np.nan
                     # The errors of a season's first cycle say nothing of later ones.
                     self._expected = expected[min(self._smoother.season_in_use(), count // 2) :][-_RECENT:]
         return self._smoother

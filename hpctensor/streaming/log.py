@@ -1,21 +1,20 @@
-"""What a stream keeps of each slice: its losses, its time row, and what its anomaly score was found from."""
+"""What a stream keeps of every slice: its time row, its loss, and the statistics behind its anomaly score."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
 
-SERIES = "local_loss", "anomaly", "seconds"
-
-_ANOMALIES_KEPT = 10
+_ALARMS_KEPT = 10
+"""As many as the summary lists."""
 
 
 def size_of(term: Term) -> float:
-    """What a slice's loss is divided by: the squared norm for least squares, events for Poisson, else listed cells."""
+    """Returns what a slice's loss is divided by: its squared norm, its events (Poisson), or else its listed cells."""
     stats = term.data.stats
     return {"squares": stats.sum_of_squares, "total": stats.sum, None: stats.listed}[term.loss.zero_sum]
 
@@ -25,52 +24,83 @@ def weighted_size(objective: Objective) -> float:
 
 
 def normalised(objective: Objective, losses: np.ndarray) -> float | None:
-    """A slice's weighted loss over its weighted size, or None if it is empty."""
+    """Returns a slice's weighted loss over its weighted size, or None if it is empty."""
     size = weighted_size(objective)
     return objective.weighted(losses) / size if size else None
 
 
+class Series(NamedTuple):
+    """Arrays whose first axis is the slices. NaN stands for what is not known."""
+
+    time_rows: np.ndarray
+    """Slices x rank: the streamed mode's factor."""
+    local_loss: np.ndarray
+    seconds: np.ndarray
+    anomaly: np.ndarray
+    observed: np.ndarray
+    """Slices x tensors: the totals."""
+    expected: np.ndarray
+    statistics: np.ndarray
+    """Slices x test statistics."""
+    cause: np.ndarray
+    """The number of the statistic with the least p-value; -1 if none could be tested, and NaN in the warm-up."""
+    ratio: np.ndarray
+    """That statistic over its expectation."""
+
+
+@dataclass
+class Totals:
+    """One tensor's sums over all slices."""
+
+    nonzeros: float = 0.0
+    missing: float = 0.0
+    sum: float = 0.0
+    size: float = 0.0
+    loss: float = 0.0
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A slice with one of the highest scores, and the cells that its report named."""
+
+    number: int
+    cells: list[dict[str, Any]]
+
+
 @dataclass
 class SliceLog:
-    table: np.ndarray
-    """For each slice its `SERIES` and then its time row, with room to spare."""
+    """Grows by one slice at a time, in amortised constant time."""
+
     labels: list[Any] = field(default_factory=list)
-    totals: dict[str, dict[str, float]] = field(default_factory=dict)
-    anomalies: list[dict[str, Any]] = field(default_factory=list)
-    findings: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    """For each slice, the row that the anomaly detector has given, with room to spare."""
+    series: Series = field(default_factory=lambda: Series(*np.zeros((len(Series._fields), 0))))
+    totals: dict[str, Totals] = field(default_factory=dict)
+    alarms: list[Alarm] = field(default_factory=list)
+    """In descending order of score."""
+
+    def __post_init__(self) -> None:
+        self._buffers = list(self.series)
+        """The arrays of which `series` are views, with room to spare."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def time_rows(self) -> np.ndarray:
-        return self.table[: len(self), len(SERIES) :]
-
-    @property
-    def series(self) -> dict[str, np.ndarray]:
-        return {name: self.table[: len(self), column].copy() for column, name in enumerate(SERIES)}
-
-    def add(
-        self, report: dict[str, Any], time_row: np.ndarray, found: np.ndarray, terms: Sequence[Term], losses: np.ndarray
-    ) -> None:
-        if len(self) == len(self.table):
-            room = (0, len(self) // 4 + 16), (0, 0)
-            self.table, self.findings = np.pad(self.table, room), np.pad(self.findings, room)
-        self.findings[len(self)] = found
-        self.table[len(self)] = *(np.nan if report[name] is None else report[name] for name in SERIES), *time_row
-        self.labels.append(report["slice"])
+    def add(self, label: Any, row: Series, terms: Sequence[Term], losses: np.ndarray, alarm: Alarm) -> None:
+        """Appends a slice. `row` has its entry of each series."""
+        count = len(self)
+        if count == len(self._buffers[0]):
+            room = count + count // 4 + 16
+            self._buffers = [np.resize(old, (room, *np.shape(new))) for old, new in zip(self.series, row, strict=True)]
+        for buffer, value in zip(self._buffers, row, strict=True):
+            buffer[count] = value
+        self.series = Series(*(buffer[: count + 1] for buffer in self._buffers))
+        self.labels.append(label)
         for term, loss in zip(terms, losses.tolist(), strict=True):
-            stats = term.data.stats
-            own = {
-                "nonzeros": stats.listed,
-                "missing": stats.missing,
-                "sum": stats.sum,
-                "size": size_of(term),
-                "loss": loss,
-            }
-            totals = self.totals.setdefault(term.data.name, dict.fromkeys(own, 0.0))
-            totals |= {name: totals[name] + float(more) for name, more in own.items()}
-        if report["anomaly"] > 0:
-            entry = {key: report[key] for key in ("slice", "anomaly", "cause", "cells")}
-            self.anomalies = sorted([*self.anomalies, entry], key=lambda kept: -kept["anomaly"])[:_ANOMALIES_KEPT]
+            totals = self.totals.setdefault(term.data.name, Totals())
+            totals.nonzeros += term.data.stats.listed
+            totals.missing += term.data.stats.missing
+            totals.sum += float(term.data.stats.sum)
+            totals.size += float(size_of(term))
+            totals.loss += loss
+        if row.anomaly > 0:
+            ranked = sorted([*self.alarms, alarm], key=lambda each: -self.series.anomaly[each.number])
+            self.alarms = ranked[:_ALARMS_KEPT]

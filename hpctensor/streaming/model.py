@@ -4,11 +4,10 @@ It has the structure and the layout of any fit. Its factor for the streamed mode
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from hpctensor.backends.dense import moments
 from hpctensor.backends.hashing import derive_key
 from hpctensor.cp.constraints import L1, Nonnegative, Ridge, value_of
 from hpctensor.cp.factors import Factors
-from hpctensor.cp.ktensor import Rows
 from hpctensor.cp.penalties import Penalty, scaled_constraints, weigh
 from hpctensor.cp.structure import Structure
 from hpctensor.objective.data import Cells, PackedTensor, TensorStats
@@ -33,18 +31,19 @@ from hpctensor.streaming.rows import (
     ROWS_IN_TURN,
     FocusedLayout,
     LazyRows,
-    dealt,
+    Matrix,
     own_ids,
     own_rows,
+    rows_of,
     touched_rows,
 )
-from hpctensor.streaming.slices import Slice, is_home, no_entries
+from hpctensor.streaming.slices import Slice, no_entries, owns_cells
 from hpctensor.tensor import Absent, Array, Entries
 
-PRIOR = 2e-3
+FLOOR = 2e-3
 """A positive factor's entries are kept above this share of their column's mean, so that a row can come alive."""
 
-ODD = 0.5
+OUTLIER_WEIGHT = 0.5
 """A slice that is trusted no more than this is not learned from a second time."""
 
 _ZEROS_PER_LISTED_CELL_OR_ROW, _FEWEST_ZEROS = 8, 5000
@@ -107,7 +106,7 @@ class StreamModel:
         for n in self.spatial:
             factor, rows = self.structure.factors[n], self.stored[n]
             if (wanted := lengths.get(factor.name, 0)) > self.lengths[n]:
-                fill = PRIOR * self.means_of(rows, self.lengths[n]) * factor.positive
+                fill = FLOOR * self.means_of(rows, self.lengths[n]) * factor.positive
                 added = len(range(self.comm.index, wanted, self.comm.size)) - len(rows)
                 rows.extend(len(rows) + added, fill)
                 if n in self._moments:
@@ -116,7 +115,7 @@ class StreamModel:
                 self.lengths[n] = wanted
                 self._is_whole_in_focus = False
 
-    def focus(self, piece: Slice | None = None, turn: int | None = None, with_copies: bool = True) -> None:
+    def select_rows(self, piece: Slice | None = None, turn: int | None = None, with_copies: bool = True) -> None:
         """Takes out the rows that a slice needs, or all. `turn` is the slice's number, if it is to change them."""
         touched = self._touched(piece) if piece else {}
         if self._is_whole_in_focus and with_copies and not touched:
@@ -177,13 +176,14 @@ class StreamModel:
     def means_of(self, rows: LazyRows, length: int) -> np.ndarray:
         return self.comm.sum(self.backend.to_host(rows.sums())) / length
 
-    def spread(self, n: int, rows: Array | None = None) -> SpreadRows:
+    def distributed(self, n: int, rows: Array | None = None) -> SpreadRows:
         """A whole factor on the host, or an array with as many rows. It may share their memory."""
         own = self.backend.to_host(self.stored[n].whole() if rows is None else rows)
         return SpreadRows(own, own_ids(self.lengths[n], self.comm), self.lengths[n], self.comm)
 
-    def owned(self, rows: Rows | np.ndarray) -> Array:
-        return self.backend.to_device(dealt(rows, self.comm))[0]
+    def owned(self, matrix: Matrix) -> Array:
+        """Returns this process's rows of a checkpoint's matrix, on the device."""
+        return self.backend.to_device(rows_of(matrix, self.comm))[0]
 
     def set_time_row(self, row: np.ndarray) -> None:
         self.factors.assign(self.time, row[None])
@@ -266,45 +266,15 @@ class StreamModel:
 
 
 def _is_here(modes: Sequence[int], comm: Communicator, coords: Sequence[Array]) -> Array:
-    return comm.size == 1 or is_home([coords[k] for k in modes], comm)
+    return comm.size == 1 or owns_cells([coords[k] for k in modes], comm)
 
 
-class Seen(NamedTuple):
+class SolvedSlice(NamedTuple):
     """A slice that has got its time row."""
 
     number: int
     time_row: np.ndarray
     piece: Slice | None
     """None for a row of a saved model."""
-    trust: float = 1.0
+    weight: float = 1.0
     """Its weight beside other slices."""
-
-
-class Updater(ABC):
-    """A way to update the model's factors. `options` are the resolved keys under `stream`. Methods are collective."""
-
-    needs_all_rows = True
-    """Whether an update changes every row, and not only those that the slice touches."""
-
-    def __init__(self, model: StreamModel, options: Any, key: int) -> None:
-        self.model, self.options, self.key = model, options, key
-
-    @property
-    def decay(self) -> float:
-        """What is left of a time row in the penalties after one more slice, as it is of that slice's loss."""
-        return self.options.decay
-
-    @abstractmethod
-    def prime(self, past: Sequence[Seen]) -> None:
-        """Takes the factors, which are all in focus, as fitted to these slices."""
-
-    @abstractmethod
-    def update(self, seen: Seen, objective: Objective) -> None:
-        """Changes the factors, which may have grown since the last call, and leaves the slice's time row set."""
-
-    @abstractmethod
-    def freeze(self) -> Any:
-        """Its memory, as a tree of plain data, arrays, spread rows and entries."""
-
-    @abstractmethod
-    def thaw(self, frozen: Any) -> None: ...

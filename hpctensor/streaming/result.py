@@ -1,7 +1,7 @@
 """A stream's model in the standard form of any other."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from hpctensor.io.labels import sort_order
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
+from hpctensor.streaming.log import Alarm
 from hpctensor.streaming.model import StreamModel
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.tracker import Tracker
@@ -27,36 +28,37 @@ def stream_result(
     seconds_reading: float = 0.0,
 ) -> Ktensors:
     """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
-    assert tracker.start is not None
+    assert tracker.warmup is not None
     model, log = tracker.model, tracker.log
     # A stream that has only just been resumed has no rows in focus.
-    model.focus(Slice(None, {}, {}))
+    model.select_rows(Slice(None, {}, {}))
     components, labels = _components(tracker)
-    found = tracker.detector.findings
-    renumbered = np.append(np.argsort(components.order), np.arange(model.rank, found.series.shape[1]))
-    signs = np.where(found.sign >= 0, renumbered[np.nan_to_num(found.sign).astype(int)], -1)
-    series = log.series | {"observed": found.observed[:, 0].copy(), "expected": found.expected[:, 0].copy()}
+    found = log.series
+    renumbered = np.append(np.argsort(components.order), np.arange(model.rank, found.statistics.shape[1]))
+    signs = np.where(found.cause >= 0, renumbered[np.nan_to_num(found.cause).astype(int)], -1)
+    series = {name: getattr(found, name).copy() for name in ("local_loss", "anomaly", "seconds")}
+    series |= {"observed": found.observed[:, 0].copy(), "expected": found.expected[:, 0].copy()}
     series |= {"sign": signs, "ratio": found.ratio.copy()}
     series |= {"global_loss": global_losses[0]} if global_losses else {}
     tensors = []
     for t, tensor in enumerate(model.tensors):
-        totals = dict.fromkeys(("nonzeros", "missing", "sum", "size", "loss"), 0.0) | log.totals.get(tensor.name, {})
+        totals = log.totals[tensor.name]
         modes = tracker.outlines[tensor.name].modes
         spans = tuple(range(len(labels[mode])) for mode in modes)
-        cells, listed = math.prod(map(len, spans)), int(totals["nonzeros"])
-        zeros = cells - listed - int(totals["missing"]) if tensor.absent == "zero" else 0
+        cells, listed = math.prod(map(len, spans)), int(totals.nonzeros)
+        zeros = cells - listed - int(totals.missing) if tensor.absent == "zero" else 0
         tensors.append(
             TensorResult(
                 name=tensor.name,
                 modes=modes,
                 spans=spans,
-                stats=TensorStats(cells, listed, zeros, totals["sum"], sum_of_squares=totals["size"], mass=math.nan),
+                stats=TensorStats(cells, listed, zeros, totals.sum, sum_of_squares=totals.size, mass=math.nan),
                 loss=tensor.loss,
                 weight=tensor.weight,
-                loss_value=float(global_losses[1][t]) if global_losses else totals["loss"],
+                loss_value=float(global_losses[1][t]) if global_losses else totals.loss,
                 is_exact=tensor.path != "fixed sample",
                 standardization=tracker.standardizations.get(tensor.name),
-                totals=found.observed[:, t].copy() if tensor.absent == "zero" and not totals["missing"] else None,
+                totals=found.observed[:, t].copy() if tensor.absent == "zero" and not totals.missing else None,
                 left_out=(left_out or {}).get(tensor.name, {}),
             )
         )
@@ -64,34 +66,34 @@ def stream_result(
         "stream": {
             **tracker.settings.model_dump(exclude_none=True),
             "slices": len(log),
-            "warmup_slices": tracker.start["slices"],
+            "warmup_slices": tracker.warmup.slices,
             "losses": "global" if global_losses else "local",
-            "anomalies": [_reworded(entry, log.labels, series, components, labels, model) for entry in log.anomalies],
-            "adapted": tracker.changes,
+            "anomalies": [_reworded(entry, log.labels, series, components, labels, model) for entry in log.alarms],
+            "adapted": list(map(asdict, tracker.takeovers)),
             **(facts or {}),
         },
         "overlaps": {},
         "seconds": {
             "reading": seconds_reading,
-            "warming up": tracker.start["seconds"],
+            "warming up": tracker.warmup.seconds,
             "streaming": float(series["seconds"].sum()),
         },
     }
     if global_losses:
-        penalty = model.penalty(model.sums_of(log.time_rows)).value
+        penalty = model.penalty(model.sums_of(log.series.time_rows)).value
         summary["objective"] = sum(tensor.weight * tensor.loss_value for tensor in tensors) + penalty
     keys: dict[str, Any] = {"stream": tracker.settings}
-    if search := tracker.start["config"]:
+    if search := tracker.warmup.keys:
         keys |= {"starts": search["starts"], "solver": SolverConfig.model_validate(search["solver"])}
         keys |= {"init": "mixed"} if tracker.config.init == "auto" else {}
-    config, history = tracker.config.model_copy(update=keys), tracker.start["history"]
+    config, history = tracker.config.model_copy(update=keys), tracker.warmup.history
     return replace(
         assemble(config, model.layout, components, labels, tensors, "streamed", history, summary), stream=series
     )
 
 
 def _reworded(
-    entry: dict[str, Any],
+    alarm: Alarm,
     slices: list[Any],
     series: dict[str, np.ndarray],
     components: Components,
@@ -99,7 +101,7 @@ def _reworded(
     model: StreamModel,
 ) -> dict[str, Any]:
     """One of the highest slices, with its cause in the result's numbering of the components."""
-    number = slices.index(entry["slice"])
+    number = alarm.number
     verdict = [series[name][number] for name in ("anomaly", "sign", "ratio")]
     modes = [model.structure.names[n] for n in model.structure.modes[0] if n != model.time]
 
@@ -109,7 +111,8 @@ def _reworded(
         }
         return component_name(r, {mode: labels[mode].item(own.largest(1)[0].item()) for mode, own in columns.items()})
 
-    return entry | {"cause": explain(verdict, name_of, model.rank, model.structure.tensors)}
+    cause = explain(verdict, name_of, model.rank, model.structure.tensors)
+    return {"slice": slices[number], "anomaly": float(verdict[0]), "cause": cause, "cells": alarm.cells}
 
 
 def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
@@ -119,13 +122,15 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
     for n, factor in enumerate(model.structure.factors):
         if n == model.time:
             labels[factor.name] = label_array(tracker.log.labels)
-            rows = tracker.log.time_rows.astype(model.backend.dtype)
+            rows = tracker.log.series.time_rows.astype(model.backend.dtype)
             ids = np.arange(comm.index, len(rows), comm.size)
             own = SpreadRows(rows[ids], ids, len(rows), comm)
         elif factor.is_weights:
-            own = model.spread(n)
+            own = model.distributed(n)
         else:
-            own, labels[factor.name] = _in_order(model.spread(n), tracker.book.labels[factor.name][: model.lengths[n]])
+            own, labels[factor.name] = _in_order(
+                model.distributed(n), tracker.book.labels[factor.name][: model.lengths[n]]
+            )
         factors.append(own)
     return standard_form(model.structure, factors), labels
 

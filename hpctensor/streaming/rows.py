@@ -17,6 +17,9 @@ from hpctensor.tensor import Array
 ROWS_IN_TURN = 2048
 """Each slice also takes so many rows of a long factor, in turn, so that none stays out of date for good."""
 
+Matrix = SpreadRows | np.ndarray
+"""A checkpoint's matrix with a row for each label: distributed cyclically, or whole on every process."""
+
 _SMALLEST_SCALE = 1e-9
 _SPARE = 0.25
 
@@ -26,7 +29,7 @@ def own_ids(length: int, comm: Communicator) -> np.ndarray:
     return np.arange(comm.index, length, comm.size)
 
 
-def dealt(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
+def cyclic_share(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
     """A copy of this process's rows of a matrix that it has whole, or that is spread in any way. Collective."""
     if not isinstance(rows, SpreadRows) or rows.comm.size != comm.size:
         return np.array((rows if isinstance(rows, np.ndarray) else rows.whole())[comm.index :: comm.size])
@@ -35,6 +38,11 @@ def dealt(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
     for ids, part in comm.alltoall([(rows.ids[owners == p], rows.rows[owners == p]) for p in range(comm.size)]):
         own[ids // comm.size] = part
     return own
+
+
+def rows_of(matrix: Matrix, comm: Communicator) -> np.ndarray:
+    """Returns this process's rows of a checkpoint's matrix, with no copy if it has only those."""
+    return matrix.rows if isinstance(matrix, SpreadRows) else cyclic_share(matrix, comm)
 
 
 def own_rows(length: int, comm: Communicator) -> Ownership:

@@ -16,7 +16,7 @@ from hpctensor.fitting.resources import choose_backend, claimed_files, discard_c
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.streaming.checkpoint import FOLLOWED, StreamCheckpointer, load_state
+from hpctensor.streaming.checkpoint import FollowedRecord, StreamCheckpointer, reading_keys
 from hpctensor.streaming.log import normalised
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
@@ -61,13 +61,9 @@ def run_stream(
             if restart:
                 discard_checkpoint(warmup_config(config), comm)
             tracker.open_saved()
-            state = {}
         else:
-            assert config.checkpoint_path is not None
             listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
-            state = load_state(config.checkpoint_path, record, comm)
-            tracker.thaw(state["tracker"])
-        checkpointer = StreamCheckpointer(tracker, state, Supervision(config, stops, comm))
+        checkpointer = StreamCheckpointer(tracker, record, Supervision(config, stops, comm))
         with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
             if is_replay:
                 model = _replay(tracker, checkpointer, listener)
@@ -84,13 +80,14 @@ def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listen
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)
-    checkpointer.resume_replay(replay.fingerprint())
+    fingerprint = replay.fingerprint()
+    checkpointer.check_replay(fingerprint)
     for piece in replay.slices():
         tracker.screen(piece)
     seconds_reading = time.perf_counter() - began
     for piece in replay.slices(len(tracker.log) + len(tracker.waiting)):
         listener.report_all(tracker.update(piece))
-        if checkpointer.check():
+        if checkpointer.check(lambda: fingerprint):
             break
     listener.report_all(tracker.warm_up())
     per_slice = np.full(len(tracker.log), np.nan)
@@ -109,8 +106,9 @@ class Follower:
         self._tracker = tracker
         self._checkpointer = checkpointer
         self._listener = listener
-        self._files = FollowedFiles(tracker, checkpointer.resume_following(), listener.notify)
-        checkpointer.parts[FOLLOWED] = self._files.freeze
+        stored = checkpointer.resume_following()
+        self._files = FollowedFiles(tracker, stored.files if stored else None, listener.notify)
+        self._rejected_slices = stored.rejected_slices if stored else []
         self._published = len(tracker.log)
         self._seconds_reading = 0.0
 
@@ -134,7 +132,7 @@ class Follower:
             began, has_taken = time.monotonic(), False
             for _ in self._files.take_ready():
                 has_taken = True
-                if self._checkpointer.check():
+                if self._checkpointer.check(self._record):
                     # With nowhere to save, the run winds up with the model that it has, which needs a slice.
                     if not (len(self._tracker.log) or self._tracker.waiting):
                         self._close_slices(is_over=True)
@@ -144,7 +142,7 @@ class Follower:
             is_busy = has_taken or self._files.are_coming
             last_busy = time.monotonic() if is_busy else last_busy
             is_idle = self._tracker.comm.broadcast(not is_busy and time.monotonic() - last_busy >= idle)
-            if self._close_slices() or self._checkpointer.check(is_due=has_taken or is_idle):
+            if self._close_slices() or self._checkpointer.check(self._record, is_due=has_taken or is_idle):
                 return
             if is_idle:
                 if not self._close_slices(is_over=True):
@@ -156,19 +154,18 @@ class Follower:
 
     def _close_slices(self, is_over: bool = False) -> bool:
         """Gives the tracker every slice that can close, and returns whether to wind up."""
-        state = self._checkpointer.state
         while piece := self._files.next_slice(is_over):
             try:
                 self._tracker.screen(piece)
             except InputError as error:
                 self._listener.notify(f"{error} The slice counts as missing, and the stream goes on.")
-                state["rejected_slices"] = [*state.get("rejected_slices", []), piece.label]
+                self._rejected_slices.append(piece.label)
                 piece = Slice(piece.label, {}, piece.lengths)
             reports = self._tracker.update(piece)
             self._files.close()
             self._listener.report_all(reports)
             # The last slices stay open in the checkpoint, since a later run may bring the rest of their rows.
-            if self._checkpointer.check(may_save=not is_over):
+            if self._checkpointer.check(None if is_over else self._record):
                 return True
         return False
 
@@ -182,6 +179,9 @@ class Follower:
             except InputError as error:
                 self._listener.notify(f"{error} The stream goes on.")
 
+    def _record(self) -> FollowedRecord:
+        return FollowedRecord(self._files.to_record(), reading_keys(self._tracker.config), self._rejected_slices)
+
     def _result(self) -> Ktensors:
-        facts = self._files.summary() | {"rejected_slices": self._checkpointer.state.get("rejected_slices", [])}
+        facts = self._files.summary() | {"rejected_slices": list(self._rejected_slices)}
         return stream_result(self._tracker, self._files.left_out(), facts, None, self._seconds_reading)

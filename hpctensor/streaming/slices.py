@@ -38,15 +38,15 @@ def no_entries(order: int) -> Entries:
     return Entries((np.zeros(0, np.uint16),) * order, np.zeros(0, np.float32))
 
 
-def homes(coords: Sequence[np.ndarray], comm: Communicator) -> np.ndarray:
+def cell_owners(coords: Sequence[np.ndarray], comm: Communicator) -> np.ndarray:
     return cell_keys(coords) % np.uint64(comm.size)
 
 
-def is_home(coords: Sequence[Array], comm: Communicator) -> Array:
-    return homes(coords, comm) == comm.index
+def owns_cells(coords: Sequence[Array], comm: Communicator) -> Array:
+    return cell_owners(coords, comm) == comm.index
 
 
-def send_home(chunks: list[Entries], order: int, comm: Communicator) -> list[Entries]:
+def send_to_owners(chunks: list[Entries], order: int, comm: Communicator) -> list[Entries]:
     """Sends entries to the processes that their first `order` coordinates pick. Uses up `chunks`. Collective."""
     if comm.size == 1:
         return chunks
@@ -55,7 +55,7 @@ def send_home(chunks: list[Entries], order: int, comm: Communicator) -> list[Ent
         parcels: list[Entries | None] = [None] * comm.size
         if chunks:
             chunk = chunks.pop()
-            home = homes(chunk.coords[:order], comm)
+            home = cell_owners(chunk.coords[:order], comm)
             by_home = np.argsort(home, kind="stable")
             bounds = np.searchsorted(home[by_home], np.arange(comm.size + 1))
             parcels = [chunk[by_home[start:stop]] for start, stop in pairwise(bounds)]
@@ -66,7 +66,7 @@ def send_home(chunks: list[Entries], order: int, comm: Communicator) -> list[Ent
 def cut_into_slices(chunks: list[Entries], shape: Sequence[int], comm: Communicator) -> Iterator[tuple[int, Entries]]:
     """Each row of the last mode of which this process has cells, and those cells, once each. Collective."""
     *spatial, time = range(len(shape))
-    chunks = send_home(chunks, len(spatial), comm)
+    chunks = send_to_owners(chunks, len(spatial), comm)
     arrangement = Arrangement((time,), tuple(spatial))
     # Tiles are cut by the counts of the first mode in the arrangement. Of the others, only the lengths matter.
     counts = [np.broadcast_to(np.int64(0), rows) for rows in shape[:-1]]

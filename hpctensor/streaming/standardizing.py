@@ -1,7 +1,7 @@
 """Standardizes tables whose rows are still coming, by the means and deviations of all that have come."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,16 +17,19 @@ def standardized_mode(source: Source) -> str | None:
     return source.wide_mode if source.wide_mode and source.table_modes[source.wide_mode].standardize else None
 
 
+@dataclass
 class RunningStandardization:
-    """One tensor's. It ends where a fit's would, and a column that was constant in the warm-up can still come alive."""
+    """One tensor's running means and variances, for each row of its standardized mode.
 
-    def __init__(self, tensor: str, mode: str, axis: int, table: np.ndarray | None = None) -> None:
-        """`axis` is the mode's place in a slice."""
-        self.tensor = tensor
-        self.mode = mode
-        self.axis = axis
-        self.table = np.zeros((3, 0)) if table is None else table
-        """For each row of the mode: its cells, their mean, and their sum of squares about that."""
+    They end where a fit's would, and a column that was constant in the warm-up can still begin to vary.
+    """
+
+    tensor: str
+    mode: str
+    axis: int
+    """The mode's place in a slice."""
+    table: np.ndarray = field(default_factory=lambda: np.zeros((3, 0)))
+    """3 x rows: the number of cells, their mean, and their sum of squares about that."""
 
     def start_from(self, saved: Standardization, labels: np.ndarray, cells: int) -> None:
         """Takes the means and deviations with which a saved model was fitted to so many cells."""

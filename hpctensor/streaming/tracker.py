@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,20 +25,20 @@ from hpctensor.fitting.supervision import StopRequests
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.streaming.adaptation import Suspect, Vigil, may_adapt
+from hpctensor.streaming.adaptation import BufferedSlice, ChangeDetector, may_adapt
 from hpctensor.streaming.challenger import challenge
-from hpctensor.streaming.detector import AnomalyDetector, Assessment
-from hpctensor.streaming.learner import Learner
-from hpctensor.streaming.log import SERIES, SliceLog, normalised, weighted_size
+from hpctensor.streaming.detector import AnomalyDetector, Assessment, DetectorRecord
+from hpctensor.streaming.learner import Learner, LearnerRecord
+from hpctensor.streaming.log import Alarm, Series, SliceLog, normalised, weighted_size
 from hpctensor.streaming.methods import resolve, stream_settings
-from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
-from hpctensor.streaming.rows import dealt
+from hpctensor.streaming.model import SolvedSlice, StreamedTensor, StreamModel
+from hpctensor.streaming.rows import rows_of
 from hpctensor.streaming.slices import LabelBook, Outline, Slice
 from hpctensor.streaming.standardizing import RunningStandardization, standardized, standardized_mode
 from hpctensor.streaming.warmup import (
     check_saved,
+    cyclic_factors,
     dataset_of,
-    dealt_factors,
     matrices_for_warmup,
     typical_value,
     warmup_config,
@@ -48,7 +49,64 @@ from hpctensor.tensor import Standardization
 Report = dict[str, Any]
 """What a slice brought, as plain data that JSON can hold."""
 
-_TENSOR_FACTS = "weight", "typical", "observed"
+
+@dataclass(frozen=True)
+class Warmup:
+    """What the result tells of the fit that the stream started from."""
+
+    slices: int
+    seconds: float
+    history: dict[str, np.ndarray]
+    keys: dict[str, Any]
+    """`starts` and `solver` as the fit resolved them. It is empty after a start from a saved model."""
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    """What the warm-up has settled for a tensor. See `StreamedTensor`."""
+
+    weight: float
+    typical: float
+    observed: float
+    loss_parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """The labels of the first and the last slice of a run whose challenger won."""
+
+    since: Any
+    at: Any
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """The state of a stream that is past its warm-up."""
+
+    settings: StreamConfig
+    """The keys under `stream`, resolved."""
+    warmup: Warmup
+    tensors: dict[str, TensorRecord]
+    learner: LearnerRecord
+    log: SliceLog
+    detector: DetectorRecord | None
+    """None makes the detector start from the log."""
+    change_detector: ChangeDetector
+    takeovers: list[Takeover]
+    standardizations: dict[str, RunningStandardization]
+
+
+@dataclass(frozen=True)
+class TrackerRecord:
+    """The state of a stream, apart from its source."""
+
+    tensors: dict[str, Outline]
+    labels: dict[str, np.ndarray]
+    waiting: list[Slice]
+    """The slices that wait for the warm-up."""
+    filled: list[list[str]]
+    """For each of those that is not empty, the tensors that have cells in it."""
+    model: ModelRecord | None
 
 
 class Tracker:
@@ -57,21 +115,25 @@ class Tracker:
     def __init__(
         self, config: Config, backend: Backend, stops: StopRequests, comm: Communicator, observer: Observer
     ) -> None:
-        self.config, self.settings, self.backend, self.comm = config, stream_settings(config), backend, comm
-        self._stops, self._observer, self._key = stops, observer, derive_key(config.seed)
+        self.config = config
+        self.settings = stream_settings(config)
+        self.backend = backend
+        self.comm = comm
+        self._stops = stops
+        self._observer = observer
+        self._key = derive_key(config.seed)
         self.outlines: dict[str, Outline] = {}
         self.standardized_ahead: dict[str, Standardization] = {}
         """Set by a source that has all the data, and gives its slices standardized."""
         self._running: dict[str, RunningStandardization] = {}
         self.book = LabelBook()
-        self.log = SliceLog(np.zeros((0, len(SERIES) + config.rank)))
+        self.log = SliceLog()
         self.waiting: list[Slice] = []
         self._filled: list[list[str]] = []
         """For each waiting slice, the tensors that have cells in it."""
-        self.start: dict[str, Any] | None = None
-        """The record of the warm-up, once there is a model."""
-        self.changes: list[dict[str, Any]] = []
-        """For each time that a challenger took over, the first and the last slice of its run."""
+        self.warmup: Warmup | None = None
+        """None until there is a model."""
+        self.takeovers: list[Takeover] = []
 
     @property
     def model(self) -> StreamModel:
@@ -93,7 +155,7 @@ class Tracker:
     def update(self, piece: Slice) -> list[Report]:
         """Gives no report until the warm-up is over, and then one for each of its slices."""
         listed = self.screen(piece)
-        if self.start is None and not self.settings.warmup:
+        if self.warmup is None and not self.settings.warmup:
             self._check_all_seen()
             saved = with_names(self._saved, self.config, self.outlines, self.book.labels)
             check_saved(self.config, saved, self.outlines)
@@ -103,7 +165,7 @@ class Tracker:
                     each.start_from(record.standardization, self.book.labels[each.mode], record.nonzeros)
             self._begin(saved, [])
             self._check_fixed_modes(piece)
-        if self.start is not None:
+        if self.warmup is not None:
             return [self._advance(*standardized([piece], self._running, self.comm))]
         self.waiting.append(piece)
         self._filled += [listed] if listed else []
@@ -112,7 +174,7 @@ class Tracker:
 
     def screen(self, piece: Slice) -> list[str]:
         """Refuses a slice that a loss cannot take. Returns the tensors that have cells in it."""
-        if self.start is not None:
+        if self.warmup is not None:
             self._check_fixed_modes(piece)
         counts = self.comm.sum([len(entries) for entries in piece.entries.values()]).tolist()
         with self.comm.agreement():
@@ -126,7 +188,7 @@ class Tracker:
 
     def warm_up(self) -> list[Report]:
         """Fits the slices that wait, however few."""
-        if self.start is not None:
+        if self.warmup is not None:
             return []
         if not self._filled:
             raise InputError("The stream has had no slice with any cell in it, so there is no model. Check the input.")
@@ -148,57 +210,49 @@ class Tracker:
 
     def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
         """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
-        objective = self._learner.objective_at(piece, self.log.time_rows[number], number, 1)
+        objective = self._learner.objective_at(piece, self.log.series.time_rows[number], number, 1)
         return objective, objective.losses(self.model.factors)
 
-    def freeze(self) -> dict[str, Any]:
-        frozen = {
-            "outlines": {name: vars(outline) for name, outline in self.outlines.items()},
-            "labels": self.book.labels,
-            "waiting": [vars(piece) for piece in self.waiting],
-            "filled": self._filled,
-            "start": self.start,
-        }
-        if self.start is None:
-            return frozen
-        return frozen | {
-            "settings": self.settings.model_dump(),
-            "members": {
-                each.name: {fact: getattr(each, fact) for fact in _TENSOR_FACTS} | {"parameters": each.loss.parameters}
+    def to_record(self) -> TrackerRecord:
+        record = TrackerRecord(self.outlines, self.book.labels, self.waiting, self._filled, None)
+        if self.warmup is None:
+            return record
+        model = ModelRecord(
+            settings=self.settings,
+            warmup=self.warmup,
+            tensors={
+                each.name: TensorRecord(each.weight, each.typical, each.observed, each.loss.parameters)
                 for each in self.model.tensors
             },
-            **self._learner.freeze(),
-            "vigil": self._vigil.freeze(),
-            "changes": self.changes,
-            "standardizations": {name: vars(each) for name, each in self._running.items()},
-            "detector": self.detector.freeze(),
-            "ledger": vars(self.log),
-        }
+            learner=self._learner.to_record(),
+            log=self.log,
+            detector=self.detector.to_record(),
+            change_detector=self._change_detector,
+            takeovers=self.takeovers,
+            standardizations=self._running,
+        )
+        return replace(record, model=model)
 
-    def thaw(self, frozen: dict[str, Any]) -> None:
-        self.outlines = {name: Outline(tuple(o["modes"]), o["absent"]) for name, o in frozen["outlines"].items()}
-        self.book.labels, self.start, self._filled = frozen["labels"], frozen["start"], frozen["filled"]
-        self.waiting = [Slice(**piece) for piece in frozen["waiting"]]
-        if self.start is None:
+    def restore(self, record: TrackerRecord) -> None:
+        """Goes on from a checkpoint, whose arrays it takes over."""
+        self.outlines = record.tensors
+        self.book.labels = record.labels
+        self.waiting = record.waiting
+        self._filled = record.filled
+        if (stored := record.model) is None:
             self.open_saved()
             return
-        self.settings = StreamConfig.model_validate(frozen["settings"])
-        structure = self._structure()
-        _fold_signs_into_factors(frozen, structure, self.settings.mode)
-        factors = {mode: dealt(rows, self.comm) for mode, rows in frozen.pop("factors").items()}
-        self._learner = Learner(self._model(structure, frozen["members"], factors), self.settings, self._key)
-        self.log = SliceLog(**frozen["ledger"])
-        self._learner.thaw(frozen, self.log.time_rows)
+        self.settings = stored.settings
+        self.warmup = stored.warmup
+        self.log = stored.log
+        self.takeovers = stored.takeovers
+        self._change_detector = stored.change_detector
+        self._running = stored.standardizations
+        factors = {mode: rows_of(matrix, self.comm) for mode, matrix in stored.learner.factors.items()}
+        self._learner = Learner(self._model(self._structure(), stored.tensors, factors), self.settings, self._key)
+        self._learner.restore(stored.learner, self.log.series.time_rows)
         self.detector = self._detector()
-        if "detector" in frozen:
-            self.detector.thaw(frozen["detector"])
-        else:
-            self.detector.restart(self.model)
-        self._vigil = Vigil.thaw(frozen["vigil"]) if "vigil" in frozen else Vigil(math.inf)
-        self.changes = frozen.get("changes", [])
-        self._running = {
-            name: RunningStandardization(**own) for name, own in frozen.get("standardizations", {}).items()
-        }
+        self.detector.restore(stored.detector)
 
     def _check_fixed_modes(self, piece: Slice) -> None:
         """Refuses a new label in a fixed mode, whose row could only stay at zero."""
@@ -227,15 +281,14 @@ class Tracker:
     def _structure(self) -> Structure:
         return structure_of(self.config, {name: outline.modes for name, outline in self.outlines.items()})
 
-    def _model(self, structure: Structure, facts: dict[str, Any], factors: dict[str, np.ndarray]) -> StreamModel:
+    def _model(
+        self, structure: Structure, records: dict[str, TensorRecord], factors: dict[str, np.ndarray]
+    ) -> StreamModel:
         tensors = []
         for name, outline in self.outlines.items():
-            loss = (
-                self.config.tensors[name]
-                .loss.settled(**facts[name].pop("parameters", {}))
-                .for_models_of_size(facts[name]["typical"])
-            )
-            tensors.append(StreamedTensor(name, outline.absent, loss, **facts[name]))
+            own = records[name]
+            loss = self.config.tensors[name].loss.settled(**own.loss_parameters).for_models_of_size(own.typical)
+            tensors.append(StreamedTensor(name, outline.absent, loss, own.weight, own.typical, own.observed))
         return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
 
     def _detector(self) -> AnomalyDetector:
@@ -247,17 +300,14 @@ class Tracker:
     ) -> list[Report]:
         """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
         structure = self._structure()
-        factors, rows = dealt_factors(fitted, structure, self.settings.mode, self.comm)
+        factors, rows = cyclic_factors(fitted, structure, self.settings.mode, self.comm)
         facts = {}
         for name in self.outlines:
             record, weight = fitted.fitted_to(name), self.config.tensors[name].weight
             own = [factors[mode] for mode in structure.modes_of(name) if mode in factors]
-            facts[name] = {
-                "weight": record.weight if isinstance(weight, str) else weight,
-                "typical": typical_value(own, rows, self.comm),
-                "observed": record.observed,
-                "parameters": record.loss_parameters,
-            }
+            weight = record.weight if isinstance(weight, str) else weight
+            typical = typical_value(own, rows, self.comm)
+            facts[name] = TensorRecord(weight, typical, record.observed, record.loss_parameters)
         model = self._model(structure, self.comm.broadcast(facts), factors)
         entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
         self.settings = resolve(self.settings, model, entries / len(rows))
@@ -267,14 +317,13 @@ class Tracker:
             # A slice that no tensor has was left out of the fit, and gets no weights.
             of_observed, rows = rows, np.zeros((len(slices), rows.shape[1]))
             rows[[bool(piece.entries) for piece in slices]] = of_observed
-        past = [Seen(n, row, slices[n]) if slices else Seen(n - len(rows), row, None) for n, row in enumerate(rows)]
-        self._learner.prime(past)
-        self.start = {
-            "slices": len(slices),
-            "seconds": seconds,
-            "history": fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()},
-            "config": search or {},
-        }
+        past = [
+            SolvedSlice(n, row, slices[n]) if slices else SolvedSlice(n - len(rows), row, None)
+            for n, row in enumerate(rows)
+        ]
+        self._learner.initialize(past)
+        history = fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()}
+        self.warmup = Warmup(len(slices), seconds, history, search or {})
         self.detector = self._detector()
         reports, largest = [], 0.0
         for number, piece in enumerate(slices):
@@ -282,7 +331,7 @@ class Tracker:
             largest = max(largest, weighted_size(objective))
             found = self.detector.assess(objective, rows[number], self.book.labels, is_warmup=True)
             reports.append(self._record(piece, objective, rows[number], found, None))
-        self._vigil = Vigil(self.comm.broadcast(largest) or math.inf)
+        self._change_detector = ChangeDetector(self.comm.broadcast(largest) or math.inf)
         return reports
 
     def _advance(self, piece: Slice) -> Report:
@@ -290,19 +339,19 @@ class Tracker:
         number = len(self.log)
         objective, row = self._learner.solve(piece, number)
         found = self.detector.assess(objective, row, self.book.labels)
-        self._learner.learn(Seen(number, row, piece, found.trust), objective)
+        self._learner.learn(SolvedSlice(number, row, piece, found.weight), objective)
         report = self._record(piece, objective, row, found, began)
         if report["nonzeros"] and may_adapt(self.settings, self.model):
-            suspect = Suspect(number, piece, found.trust, report["nonzeros"], found.loss, found.deviance)
+            buffered = BufferedSlice(number, piece, found.weight, report["nonzeros"], found.loss, found.deviance)
             size, seasons = self.comm.broadcast((weighted_size(objective), self.detector.seasons))
-            if self._vigil.watch(suspect, found.excess, size, seasons, self.model):
-                report["adapted"] = self._challenge(self._vigil.run)
-                self._vigil.conclude(report["adapted"])
+            if self._change_detector.add(buffered, found.excess, size, seasons, self.model):
+                report["adapted"] = self._challenge(self._change_detector.run)
+                self._change_detector.conclude(report["adapted"])
                 report["seconds"] = self._seconds_since(began)
-                self.log.table[number, SERIES.index("seconds")] = report["seconds"]
+                self.log.series.seconds[number] = report["seconds"]
         return report
 
-    def _challenge(self, run: list[Suspect]) -> bool:
+    def _challenge(self, run: list[BufferedSlice]) -> bool:
         """Fits a challenger to the run, lets it take over if it wins, and returns whether it did."""
         found = challenge(
             run, self._learner, warmup_config(self.config), self.settings, self.outlines, self.book.labels
@@ -310,9 +359,9 @@ class Tracker:
         if found is None:
             return False
         self._learner = found.learner
-        self.log.time_rows[:] = found.carry_over(self.log.time_rows)
+        self.log.series.time_rows[:] = found.carry_over(self.log.series.time_rows)
         self.detector.restart(self.model)
-        self.changes.append({"since": run[0].piece.label, "at": run[-1].piece.label})
+        self.takeovers.append(Takeover(run[0].piece.label, run[-1].piece.label))
         return True
 
     def _seconds_since(self, began: float) -> float:
@@ -331,23 +380,16 @@ class Tracker:
             "adapted": False,
             "seconds": 0.0 if began is None else self._seconds_since(began),
         }
-        self.log.add(report, row, found.findings, objective.terms, losses)
+        entry = Series(
+            time_rows=row,
+            local_loss=np.array(report["local_loss"], float),
+            seconds=report["seconds"],
+            anomaly=report["anomaly"],
+            observed=found.observed,
+            expected=found.expected,
+            statistics=found.statistics,
+            cause=np.array(found.cause),
+            ratio=np.array(found.ratio),
+        )
+        self.log.add(piece.label, entry, objective.terms, losses, Alarm(len(self.log), report["cells"]))
         return report
-
-
-def _fold_signs_into_factors(frozen: dict[str, Any], structure: Structure, streamed: str) -> None:
-    """Migrates the state of a release in which each tensor had a sign for each component, beside its factors."""
-    signs = [frozen["members"][name].pop("signs", None) for name in structure.tensors]
-    if signs[0] is None:
-        return
-    turns = dict(zip(structure.names, structure.signs(np.array(signs) < 0), strict=True))
-    updater = frozen["updater"]
-    is_adam = frozen["settings"]["method"] != "running_sums"
-    for mode, factor in frozen["factors"].items():
-        factor *= turns[mode]
-        (updater["adam"][0][mode] if is_adam else updater[mode]["linear"])[:] *= turns[mode]
-        if not is_adam:
-            updater[mode]["quadratic"] *= np.outer(turns[mode], turns[mode])
-    kept = [row for _, row, _ in updater["history"]["kept"]] if is_adam and updater["history"] else []
-    for rows in (frozen["usual"], frozen["ledger"]["table"][:, len(SERIES) :], *kept):
-        rows *= turns[streamed]

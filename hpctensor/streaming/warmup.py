@@ -15,7 +15,7 @@ from hpctensor.errors import InputError
 from hpctensor.fitting.starts import name_of
 from hpctensor.io.labels import sort_order
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.streaming.rows import dealt
+from hpctensor.streaming.rows import cyclic_share
 from hpctensor.streaming.slices import Outline, Slice
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
@@ -103,14 +103,14 @@ def check_saved(config: Config, model: Ktensors, outlines: Mapping[str, Outline]
             )
 
 
-def dealt_factors(
+def cyclic_factors(
     model: Ktensors, structure: Structure, streamed: str, comm: Communicator
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """This process's rows of the factors as they were fitted, and the streamed mode's whole. Collective."""
     factors = {}
     for factor, scale in zip(structure.factors, model.scales_for(structure), strict=True):
         units = np.ones((1, model.rank)) if factor.is_weights else model.factors[factor.name]
-        own = dealt(units, Communicator() if factor.name == streamed else comm) @ scale
+        own = cyclic_share(units, Communicator() if factor.name == streamed else comm) @ scale
         factors[factor.name] = np.abs(own, out=own) if factor.nonnegative else own
     return factors, comm.broadcast(factors.pop(streamed))
 

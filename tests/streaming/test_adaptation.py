@@ -38,7 +38,7 @@ def test_a_challenger_takes_over_where_updates_alone_stay_wrong(change, keys):
 
 
 def test_an_audit_finds_what_raises_no_alarm(monkeypatch):
-    monkeypatch.setattr(adaptation, "_SLACK", 1e3)
+    monkeypatch.setattr(adaptation, "_ALLOWANCE", 1e3)
     truth, rng = rates("regime", slices=180)
     model = ht.stream(rng.poisson(truth), **QUICK)
     assert model.summary["stream"]["adapted"] == [{"since": 110, "at": 173}] and error(model, truth) < 0.1

@@ -10,9 +10,9 @@ from hpctensor.config import StreamConfig
 from hpctensor.config.request import load_config
 from hpctensor.fitting.problem import structure_of
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP
-from hpctensor.streaming.model import Seen, StreamedTensor, StreamModel
-from hpctensor.streaming.rows import dealt
-from hpctensor.streaming.slices import Slice, is_home
+from hpctensor.streaming.model import SolvedSlice, StreamedTensor, StreamModel
+from hpctensor.streaming.rows import cyclic_share
+from hpctensor.streaming.slices import Slice, owns_cells
 from hpctensor.streaming.time_row import solve_time_row
 from hpctensor.tensor import Entries
 
@@ -24,16 +24,16 @@ def model_and_objective(x, name, comm, rng, absent="zero", key=0, **keys):
     tensor = StreamedTensor("x", absent, config.tensors["x"].loss, 1.0, 1.0, 1.0)
     factors = {mode: rng.uniform(0.2, 1, (rows, 3)) for mode, rows in zip("ab", x.shape, strict=True)}
     structure = structure_of(config, {"x": ("a", "t", "b")})
-    own = {mode: dealt(rows, comm) for mode, rows in factors.items()}
+    own = {mode: cyclic_share(rows, comm) for mode, rows in factors.items()}
     model = StreamModel(structure, "t", [tensor], own, make_backend("numpy", "float64"), comm)
-    model.focus()
+    model.select_rows()
     cells = np.nonzero((x != 0) | (absent == "missing"))
-    piece = Slice(0, {"x": Entries(cells, x[cells])[is_home(cells, comm)]}, dict(zip("ab", x.shape, strict=True)))
+    piece = Slice(0, {"x": Entries(cells, x[cells])[owns_cells(cells, comm)]}, dict(zip("ab", x.shape, strict=True)))
     return model, model.objective_of(piece, key)
 
 
 def wholes(model):
-    return [model.spread(n, model.factors[n]).whole() for n in model.spatial]
+    return [model.distributed(n, model.factors[n]).whole() for n in model.spatial]
 
 
 def brute_force(name, x, factors, row):
@@ -51,7 +51,7 @@ def test_the_loss_gradient_and_time_row_are_those_of_the_dense_sum(name, absent,
     a, b = wholes(model)
     assert objective.losses(model.factors)[0] == pytest.approx(brute_force(name, x, [a, b], row), rel=1e-10)
 
-    gradient = model.spread(0, objective.loss_gradient(model.factors, [0])[model.layout.rows[0]]).whole()
+    gradient = model.distributed(0, objective.loss_gradient(model.factors, [0])[model.layout.rows[0]]).whole()
     step = rng.normal(size=(7, 3))
     above, below = (brute_force(name, x, [a + move * step, b], row) for move in (1e-6, -1e-6))
     assert np.sum(gradient * step) == pytest.approx((above - below) / 2e-6, rel=1e-5)
@@ -93,8 +93,8 @@ def test_the_history_term_is_the_published_one(comm):
     model, _ = model_and_objective(np.ones((4, 3)), "gaussian", comm, rng)
     method = OnlineGCP(model, StreamConfig(mode="t", window=5, decay=0.5, history_weight=2.0), key=0)
     rows = rng.normal(size=(3, 3))
-    method.prime([Seen(number, row, None) for number, row in enumerate(rows)])
-    old, now = wholes(model), Seen(3, rows[0], None)
+    method.initialize([SolvedSlice(number, row, None) for number, row in enumerate(rows)])
+    old, now = wholes(model), SolvedSlice(3, rows[0], None)
     method._begin(now)
     a, b = (factor + rng.normal(size=factor.shape) for factor in old)
     model.factors.buffer[:] = model.layout.scatter([a, rows[:1], b])
@@ -103,4 +103,4 @@ def test_the_history_term_is_the_published_one(comm):
     expected = sum(
         2 * 2.0 * 0.5 ** (3 - h) * (dense([a, b], row) - dense(old, row)) @ (b * row) for h, row in enumerate(rows)
     )
-    np.testing.assert_allclose(model.spread(0, gradient[model.layout.rows[0]]).whole(), expected)
+    np.testing.assert_allclose(model.distributed(0, gradient[model.layout.rows[0]]).whole(), expected)

@@ -1,5 +1,8 @@
 """Streams of planted tensors: what they find, and what they flag."""
 
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from oracles import LOSS_TABLE, dense, match_score, planted, reconstruct
@@ -195,16 +198,15 @@ def test_tables_and_vectors_from_python():
 
 
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
-def test_nothing_but_the_ledger_grows(method):
-    import pickle
-
+def test_nothing_but_the_log_grows(method):
     x, _ = counts(shape=(6, 5, 220))
     keys = {"window": 5, "steps": 2} if method == "rehearsal" else {}
     stream, sizes = ht.Stream(**QUICK, loss="poisson", method=method, **keys), []
     for t in range(220):
         stream.update(x[..., t] + 1)
         if t in (119, 219):
-            sizes.append(len(pickle.dumps(stream._tracker.freeze() | {"ledger": None, "vigil": None})))
+            record = replace(stream._tracker.to_record().model, log=None, change_detector=None)
+            sizes.append(len(pickle.dumps(record)))
     assert sizes[1] < 1.02 * sizes[0]
 
 

@@ -3,9 +3,10 @@
 from hpctensor.config import Config, StreamConfig
 from hpctensor.config.stream import STREAM_METHODS
 from hpctensor.errors import InputError
+from hpctensor.streaming.methods.base import Updater
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP, OnlineSGD, Rehearsal
 from hpctensor.streaming.methods.running_sums import RunningSums, can_be_summed
-from hpctensor.streaming.model import StreamModel, Updater
+from hpctensor.streaming.model import StreamModel
 from hpctensor.tensor import mode_of
 
 UPDATERS: dict[str, type[Updater]] = {

@@ -2,20 +2,41 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.backends.hashing import derive_key
 from hpctensor.objective.objective import Objective
 from hpctensor.solvers.stochastic import adam_step
-from hpctensor.streaming.model import ODD, PRIOR, Seen, StreamModel, Updater
-from hpctensor.streaming.slices import Slice
+from hpctensor.streaming.methods.base import Updater
+from hpctensor.streaming.model import FLOOR, OUTLIER_WEIGHT, SolvedSlice, StreamModel
+from hpctensor.streaming.rows import Matrix
 from hpctensor.tensor import Array
 
 # Of its column's mean size: an entry at zero has to move too.
 _SMALLEST_REACH = 0.1
+
+
+class AdamMoments(NamedTuple):
+    """Adam's state for one factor."""
+
+    mean: Matrix
+    """The gradient's moving average: rows x rank."""
+    mean_square: Matrix
+    steps: Matrix
+    """How many steps each row has taken: rows x 1."""
+
+
+@dataclass(frozen=True)
+class AdamRecord:
+    """The state of a method that takes gradient steps."""
+
+    moments: dict[str, AdamMoments]
+    reservoir: list[SolvedSlice] = field(default_factory=list)
+    effective_slices: float = 0.0
+    """The sum of the decayed weights of all slices that were offered to the reservoir."""
 
 
 class OnlineSGD(Updater):
@@ -33,14 +54,14 @@ class OnlineSGD(Updater):
     def decay(self) -> float:
         return 0.0
 
-    def prime(self, past: Sequence[Seen]) -> None:
+    def initialize(self, past: Sequence[SolvedSlice]) -> None:
         for seen in past:
             self._remember(seen)
         for n in self.model.free:
             self._keep_positive(n)
         self.model.moved()
 
-    def update(self, seen: Seen, objective: Objective) -> None:
+    def update(self, seen: SolvedSlice, objective: Objective) -> None:
         model = self.model
         share, caution = self._begin(seen)
         self._grow()
@@ -64,24 +85,27 @@ class OnlineSGD(Updater):
         model.set_time_row(seen.time_row)
         self._remember(seen)
 
-    def freeze(self) -> Any:
+    def to_record(self) -> AdamRecord:
         model = self.model
         self._grow()
-        adam = [{model.structure.names[n]: model.spread(n, own[k]) for n, own in self._adam.items()} for k in range(3)]
-        return {"adam": adam, "history": None}
+        moments = {
+            model.structure.names[n]: AdamMoments(*(model.distributed(n, rows) for rows in own))
+            for n, own in self._adam.items()
+        }
+        return AdamRecord(moments)
 
-    def thaw(self, frozen: Any) -> None:
+    def restore(self, record: AdamRecord) -> None:
         model = self.model
-        self._adam = {n: [model.owned(own[model.structure.names[n]]) for own in frozen["adam"]] for n in model.free}
+        self._adam = {n: list(map(model.owned, record.moments[model.structure.names[n]])) for n in model.free}
 
-    def _begin(self, seen: Seen) -> tuple[float, float]:
+    def _begin(self, seen: SolvedSlice) -> tuple[float, float]:
         """The share of the penalties that falls to this slice, and of the rate that its steps should take."""
         return 1.0, 1.0
 
-    def _gradient(self, seen: Seen, objective: Objective, step: int) -> Array:
+    def _gradient(self, seen: SolvedSlice, objective: Objective, step: int) -> Array:
         return objective.loss_gradient(self.model.factors, self.model.free)
 
-    def _remember(self, seen: Seen) -> None:
+    def _remember(self, seen: SolvedSlice) -> None:
         pass
 
     def _grow(self) -> None:
@@ -96,7 +120,7 @@ class OnlineSGD(Updater):
     def _keep_positive(self, n: int) -> None:
         if self.model.structure.factors[n].positive:
             factor = self.model.factors[n]
-            np.maximum(factor, PRIOR * self.model.column_means(factor), out=factor)
+            np.maximum(factor, FLOOR * self.model.column_means(factor), out=factor)
 
 
 class _Windowed(OnlineSGD):
@@ -104,20 +128,19 @@ class _Windowed(OnlineSGD):
 
     def __init__(self, model: StreamModel, options: Any, key: int) -> None:
         super().__init__(model, options, key)
-        self._kept: list[Seen] = []
+        self._kept: list[SolvedSlice] = []
         self._memory = 0.0
         """The decayed number of slices seen."""
 
-    def freeze(self) -> Any:
-        kept = [[seen.number, seen.time_row, seen.piece and vars(seen.piece)] for seen in self._kept]
-        return super().freeze() | {"history": {"kept": kept, "memory": self._memory}}
+    def to_record(self) -> AdamRecord:
+        return replace(super().to_record(), reservoir=self._kept, effective_slices=self._memory)
 
-    def thaw(self, frozen: Any) -> None:
-        super().thaw(frozen)
-        self._kept = [Seen(number, row, piece and Slice(**piece)) for number, row, piece in frozen["history"]["kept"]]
-        self._memory = frozen["history"]["memory"]
+    def restore(self, record: AdamRecord) -> None:
+        super().restore(record)
+        self._kept = record.reservoir
+        self._memory = record.effective_slices
 
-    def _remember(self, seen: Seen) -> None:
+    def _remember(self, seen: SolvedSlice) -> None:
         size = self.options.window
         self._memory = self.options.decay * self._memory + 1
         if len(self._kept) < size:
@@ -132,7 +155,7 @@ class _Windowed(OnlineSGD):
 class OnlineGCP(_Windowed):
     """It keeps the model near what it was, at the window's time rows (Phipps, Johnson and Kolda, 2023)."""
 
-    def _begin(self, seen: Seen) -> tuple[float, float]:
+    def _begin(self, seen: SolvedSlice) -> tuple[float, float]:
         self._old = {n: self.model.factors[n].copy() for n in self.model.spatial}
         times = np.zeros((self.model.rank, self.model.rank))
         for past in self._kept:
@@ -140,7 +163,7 @@ class OnlineGCP(_Windowed):
         self._times = 2 * self.options.history_weight * times
         return 1.0, 1.0
 
-    def _gradient(self, seen: Seen, objective: Objective, step: int) -> Array:
+    def _gradient(self, seen: SolvedSlice, objective: Objective, step: int) -> Array:
         model, layout = self.model, self.model.layout
         gradient = super()._gradient(seen, objective, step)
         own = [(side[n].T @ model.factors[n]).ravel() for n in model.spatial for side in (model.factors, self._old)]
@@ -155,7 +178,7 @@ class OnlineGCP(_Windowed):
             gradient[layout.rows[n]] += model.factors[n] @ mixes[n, 0] - self._old[n] @ mixes[n, 1]
         return gradient
 
-    def _remember(self, seen: Seen) -> None:
+    def _remember(self, seen: SolvedSlice) -> None:
         super()._remember(seen._replace(piece=None))
 
 
@@ -170,10 +193,10 @@ class Rehearsal(_Windowed):
     def decay(self) -> float:
         return self.options.decay
 
-    def _begin(self, seen: Seen) -> tuple[float, float]:
-        return 1 / (self._memory + 1), seen.trust * (self._memory + 1) ** -0.5
+    def _begin(self, seen: SolvedSlice) -> tuple[float, float]:
+        return 1 / (self._memory + 1), seen.weight * (self._memory + 1) ** -0.5
 
-    def _gradient(self, seen: Seen, objective: Objective, step: int) -> Array:
+    def _gradient(self, seen: SolvedSlice, objective: Objective, step: int) -> Array:
         slices = [past for past in self._kept if past.piece]
         if step % 2 and slices:
             seen = slices[int(self._uniform(seen.number, step) * len(slices))]
@@ -183,9 +206,9 @@ class Rehearsal(_Windowed):
         self.model.set_time_row(seen.time_row)
         return super()._gradient(seen, objective, step)
 
-    def _remember(self, seen: Seen) -> None:
+    def _remember(self, seen: SolvedSlice) -> None:
         # An odd slice would be rehearsed as if it were usual.
-        if seen.trust > ODD:
+        if seen.weight > OUTLIER_WEIGHT:
             super()._remember(seen)
         kept = {past.number for past in self._kept}
         self._objectives = {number: objective for number, objective in self._objectives.items() if number in kept}

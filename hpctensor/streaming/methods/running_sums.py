@@ -10,7 +10,7 @@ column until their turn comes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,24 @@ from hpctensor.objective.sums import OverEntries, Part
 from hpctensor.objective.term import Term
 from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 from hpctensor.solvers.als import COORDINATE_SWEEPS, minimise_rows, with_smooth_penalties
-from hpctensor.streaming.model import PRIOR, Seen, StreamedTensor, StreamModel, Updater
-from hpctensor.streaming.rows import LazyRows
+from hpctensor.streaming.methods.base import Updater
+from hpctensor.streaming.model import FLOOR, SolvedSlice, StreamedTensor, StreamModel
+from hpctensor.streaming.rows import LazyRows, Matrix
 from hpctensor.tensor import Array
 
 _LEAST_LEFT = 1e-3
+
+
+@dataclass(frozen=True)
+class SumsRecord:
+    """The decayed sums of one factor."""
+
+    quadratic: np.ndarray
+    """Q: rank x rank."""
+    linear: Matrix
+    """L: rows x rank."""
+    counts: Matrix | None
+    """N: rows x rank, for a positive factor."""
 
 
 def can_be_summed(tensor: StreamedTensor) -> bool:
@@ -42,7 +55,7 @@ class RunningSums(Updater):
         """For each free factor, its own rows of `L` as "linear", and of `N` as "counts"."""
         self._lengths = {n: model.lengths[n] for n in model.free}
 
-    def prime(self, past: Sequence[Seen]) -> None:
+    def initialize(self, past: Sequence[SolvedSlice]) -> None:
         """Starts with the sums that the model itself implies, so that they leave it where it is."""
         model, to_device = self.model, self.model.backend.to_device
         rows = np.array([seen.time_row for seen in past])
@@ -73,10 +86,10 @@ class RunningSums(Updater):
                 self._solve(n, own)
             self._sums[n] = {name: LazyRows(rows, model.backend) for name, rows in own.items()}
 
-    def update(self, seen: Seen, objective: Objective) -> None:
+    def update(self, seen: SolvedSlice, objective: Objective) -> None:
         model = self.model
-        if seen.trust < 1:
-            objective = replace(objective, terms=[replace(t, weight=t.weight * seen.trust) for t in objective.terms])
+        if seen.weight < 1:
+            objective = replace(objective, terms=[replace(t, weight=t.weight * seen.weight) for t in objective.terms])
         slopes, pulls = zip(*map(_split, objective.terms), strict=True)
         for n, lazy in self._sums.items():
             self._grow(n)
@@ -100,21 +113,25 @@ class RunningSums(Updater):
             for name, rows in sums.items():
                 lazy[name].close(rows)
 
-    def freeze(self) -> Any:
-        model, frozen = self.model, {}
+    def to_record(self) -> dict[str, SumsRecord]:
+        model = self.model
+        records = {}
         for n, sums in self._sums.items():
             self._grow(n)
-            spread = {name: model.spread(n, rows.whole()) for name, rows in sums.items()}
-            frozen[model.structure.names[n]] = {"quadratic": self._quadratics[n], **spread}
-        return frozen
+            own = {name: model.distributed(n, rows.whole()) for name, rows in sums.items()}
+            records[model.structure.names[n]] = SumsRecord(self._quadratics[n], own["linear"], own.get("counts"))
+        return records
 
-    def thaw(self, frozen: Any) -> None:
+    def restore(self, record: dict[str, SumsRecord]) -> None:
         model = self.model
         for n in model.free:
-            sums = frozen[model.structure.names[n]]
-            self._quadratics[n] = sums.pop("quadratic")
-            self._lengths[n] = sums["linear"].shape[0]
-            self._sums[n] = {name: LazyRows(model.owned(sums.pop(name)), model.backend) for name in list(sums)}
+            own = record[model.structure.names[n]]
+            self._quadratics[n] = own.quadratic
+            self._sums[n] = {
+                name: LazyRows(model.owned(matrix), model.backend)
+                for name, matrix in (("counts", own.counts), ("linear", own.linear))
+                if matrix is not None
+            }
 
     def _grow(self, n: int) -> None:
         """A new row has been zero in the past, unless it has been missing."""
@@ -139,8 +156,8 @@ class RunningSums(Updater):
         model, quadratic = self.model, self._quadratics[n]
         factor, constraints = model.factors[n], model.penalty().constraints[n]
         if "counts" in sums:
-            more_counts = PRIOR * model.column_means(sums["counts"], other_counts)
-            more_linear = PRIOR * model.column_means(abs(sums["linear"]))
+            more_counts = FLOOR * model.column_means(sums["counts"], other_counts)
+            more_linear = FLOOR * model.column_means(abs(sums["linear"]))
         for part in slices(len(factor), model.rank, NUMBERS_IN_A_PIECE):
             rows, linear = factor[part], sums["linear"][part]
             if "counts" not in sums:

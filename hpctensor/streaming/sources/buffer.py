@@ -1,7 +1,6 @@
 """Holds the rows of followed files until later ones close their slices."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +15,25 @@ from hpctensor.tensor import Entries
 _RECENT_FILES = 5
 
 
+@dataclass(frozen=True)
+class FilePiece:
+    """What one file brought to one open slice."""
+
+    file: int
+    """The file's number among those taken."""
+    rows: int
+    label: Any
+    lengths: dict[str, int]
+    """The rows that each mode had once the file was read."""
+    entries: list[Entries]
+    """This process's values, or for a mean its sums and its counts."""
+
+
 @dataclass
 class TensorBuffer:
     """One tensor's open slices. All but the entries is the same on every process."""
 
-    pieces: dict[float, list[dict[str, Any]]] = field(default_factory=dict)
+    pieces: dict[float, list[FilePiece]] = field(default_factory=dict)
     """For each open slice's position, what each file brought to it."""
     first: float | None = None
     watermark: float | None = None
@@ -34,8 +47,8 @@ class TensorBuffer:
         """Takes back what a file brought to the open slices, and returns how many rows that was."""
         rows = 0
         for position, pieces in list(self.pieces.items()):
-            rows += sum(piece["rows"] for piece in pieces if piece["file"] == file)
-            self.pieces[position] = [piece for piece in pieces if piece["file"] != file]
+            rows += sum(piece.rows for piece in pieces if piece.file == file)
+            self.pieces[position] = [piece for piece in pieces if piece.file != file]
         return rows
 
     def advance(self, positions: np.ndarray, rows: np.ndarray, timeline: Timeline) -> None:
@@ -54,21 +67,30 @@ class TensorBuffer:
         self.claimed = kept[-1]
 
 
+@dataclass(frozen=True)
+class BufferRecord:
+    """The open slices of all the tensors."""
+
+    tensors: dict[str, TensorBuffer]
+    closed: float
+    """The position of the latest slice that has closed."""
+    lengths: dict[str, int]
+    """The rows that each mode had in it."""
+
+
 class SliceBuffer:
     """The open slices of all the tensors, which close in order."""
 
-    def __init__(self, tracker: Tracker, timelines: dict[str, Timeline], frozen: Mapping[str, Any]) -> None:
+    def __init__(self, tracker: Tracker, timelines: dict[str, Timeline], record: BufferRecord | None) -> None:
         self._tracker = tracker
         self._timelines = timelines
-        self._closed = frozen.get("closed", -np.inf)
-        self._lengths = frozen.get("lengths", tracker.book.lengths)
-        self.tensors = {name: TensorBuffer() for name in timelines}
-        for name, own in frozen.get("tensors", {}).items():
-            self.tensors[name] = TensorBuffer(**own | {"pieces": dict(own["pieces"])})
+        record = record or BufferRecord({name: TensorBuffer() for name in timelines}, -np.inf, tracker.book.lengths)
+        self.tensors = record.tensors
+        self._closed = record.closed
+        self._lengths = record.lengths
 
-    def freeze(self) -> dict[str, Any]:
-        tensors = {name: vars(own) | {"pieces": list(own.pieces.items())} for name, own in self.tensors.items()}
-        return {"tensors": tensors, "closed": self._closed, "lengths": self._lengths}
+    def to_record(self) -> BufferRecord:
+        return BufferRecord(self.tensors, self._closed, self._lengths)
 
     def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray) -> int:
         """Adds a file's values, or for a mean its sums and counts. Returns how many rows are for closed slices."""
@@ -79,7 +101,7 @@ class SliceBuffer:
         for row, position, count in zip(filled.tolist(), positions.tolist(), rows.tolist(), strict=True):
             if position > self._closed:
                 entries = [part.cells.get(row) or no_entries(len(modes) - 1) for part in parts]
-                piece = {"file": file, "rows": count, "label": labels.item(row), "lengths": lengths, "entries": entries}
+                piece = FilePiece(file, count, labels.item(row), lengths, entries)
                 buffer.pieces.setdefault(position, []).append(piece)
         ascending = np.argsort(positions)
         buffer.advance(positions[ascending], rows[ascending], self._timelines[name])
@@ -105,8 +127,8 @@ class SliceBuffer:
         self._next = position
         label = timeline.label(position) if timeline.has_bins else None
         for piece in (piece for own in self.tensors.values() for piece in own.pieces.get(position, [])):
-            label = label if timeline.has_bins else piece["label"]
-            self._lengths |= {mode: max(rows, self._lengths.get(mode, 0)) for mode, rows in piece["lengths"].items()}
+            label = label if timeline.has_bins else piece.label
+            self._lengths |= {mode: max(rows, self._lengths.get(mode, 0)) for mode, rows in piece.lengths.items()}
         entries = {name: self._merged(name, position) for name in self._covering(position)}
         return Slice(label, entries, self._tracker.book.lengths | self._lengths)
 
@@ -123,7 +145,7 @@ class SliceBuffer:
         for name, own in self.tensors.items():
             for position in [at for at in own.pieces if at <= last]:
                 for piece in own.pieces.pop(position):
-                    strays[name, piece["file"]] += piece["rows"]
+                    strays[name, piece.file] += piece.rows
         return strays
 
     def _starts(self) -> dict[str, Any]:
@@ -139,7 +161,7 @@ class SliceBuffer:
         """A tensor's cells in a slice, each once."""
         nothing = no_entries(len(self._tracker.outlines[name].modes) - 1)
         pieces = self.tensors[name].pieces.get(position, [])
-        parts = [Entries.join([nothing, *own]) for own in zip(*(piece["entries"] for piece in pieces), strict=True)]
+        parts = [Entries.join([nothing, *own]) for own in zip(*(piece.entries for piece in pieces), strict=True)]
         if not parts or not len(parts[0]):
             return nothing
         is_largest = self._tracker.config.tensors[name].statistic[0] in ("any", "max")

@@ -1,8 +1,9 @@
 """Takes files as they arrive, each once, and gives their slices as those close."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 from hpctensor.objective.domain import check_values
 from hpctensor.streaming.slices import Slice
-from hpctensor.streaming.sources.buffer import SliceBuffer
+from hpctensor.streaming.sources.buffer import BufferRecord, SliceBuffer
 from hpctensor.streaming.sources.read_ahead import ReadAhead
 from hpctensor.streaming.sources.slicing import Timeline, bins_of, outline_of, slice_tensor, without_empty_bins
 from hpctensor.streaming.sources.watch import FileLog, Match, Stamp, Watcher
@@ -32,22 +33,41 @@ _FILES_CONSULTED = 3
 _INDICES = Mode.model_validate({"column": "index", "every": 1})
 
 
+@dataclass(frozen=True)
+class FollowedTensorRecord:
+    """What one tensor knows of its files."""
+
+    log: FileLog = field(default_factory=FileLog)
+    spelling: Spelling = field(default_factory=Spelling)
+    numeric_labels: dict[str, np.ndarray] = field(default_factory=dict)
+    """For some modes, labels that are known only by their value, so that any spelling of it is the same label."""
+    has_backlog: bool = False
+
+
+@dataclass(frozen=True)
+class FilesRecord:
+    """The files that were taken, and their rows in the slices that are open."""
+
+    tensors: dict[str, FollowedTensorRecord]
+    buffer: BufferRecord
+
+
 class FollowedFiles:
     """The files of all the tensors, and the slices that they fill. Every process makes each call."""
 
-    def __init__(self, tracker: Tracker, frozen: Mapping[str, Any], notify: Callable[[str], None]) -> None:
+    def __init__(self, tracker: Tracker, record: FilesRecord | None, notify: Callable[[str], None]) -> None:
         self._tracker = tracker
         self._notify = notify
         self._tensors = {
-            name: _FollowedTensor(name, tracker, frozen.get("tensors", {}).get(name, {}), notify)
+            name: _FollowedTensor(name, tracker, record.tensors[name] if record else FollowedTensorRecord(), notify)
             for name in tracker.config.tensors
         }
         timelines = {name: tensor.timeline for name, tensor in self._tensors.items()}
-        self._buffer = SliceBuffer(tracker, timelines, frozen.get("buffer", {}))
+        self._buffer = SliceBuffer(tracker, timelines, record.buffer if record else None)
 
-    def freeze(self) -> dict[str, Any]:
-        tensors = {name: tensor.freeze() for name, tensor in self._tensors.items()}
-        return {"tensors": tensors, "buffer": self._buffer.freeze()}
+    def to_record(self) -> FilesRecord:
+        tensors = {name: tensor.to_record() for name, tensor in self._tensors.items()}
+        return FilesRecord(tensors, self._buffer.to_record())
 
     def take_ready(self) -> Iterator[None]:
         """Takes the files that are ready, and pauses after each, in a state that a checkpoint can hold."""
@@ -104,7 +124,9 @@ class FollowedFiles:
 class _FollowedTensor:
     """Reads one tensor's files into the buffer. Every process makes each call."""
 
-    def __init__(self, name: str, tracker: Tracker, frozen: Mapping[str, Any], notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, name: str, tracker: Tracker, record: FollowedTensorRecord, notify: Callable[[str], None]
+    ) -> None:
         config, streamed = tracker.config, tracker.settings.mode
         self._name = name
         self._tracker = tracker
@@ -116,23 +138,17 @@ class _FollowedTensor:
         self.timeline = Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
         own_files = [path.absolute() for path in (config.output, config.checkpoint_path) if path]
         self._watcher = Watcher(source.path or [], own_files, notify)
-        self.log = FileLog(frozen.get("log", {}))
-        self._spelling = Spelling.model_validate(frozen.get("spelling", {}))
-        self._old_labels: dict[str, np.ndarray] = frozen.get("old_labels", {})
-        """The labels that a checkpoint of the first layout held as numbers, whatever their spelling had been."""
+        self.log = record.log
+        self._spelling = record.spelling
+        self._numeric_labels = record.numeric_labels
         self._queue: deque[tuple[str, Stamp]] = deque()
         self._read_ahead = ReadAhead(source, streamed, lambda paths: self._read(*paths, by_file=True), self._comm)
         self.are_coming = False
-        self.has_backlog = frozen.get("has_backlog", False)
+        self.has_backlog = record.has_backlog
         """Whether files that were ready are still to be read. They may have rows for any open slice."""
 
-    def freeze(self) -> dict[str, Any]:
-        return {
-            "log": self.log.freeze(),
-            "spelling": self._spelling.model_dump(mode="json"),
-            "old_labels": self._old_labels,
-            "has_backlog": self.has_backlog,
-        }
+    def to_record(self) -> FollowedTensorRecord:
+        return FollowedTensorRecord(self.log, self._spelling, self._numeric_labels, self.has_backlog)
 
     def poll(self) -> None:
         ready = self._watcher.ready(self.log.stamps) if self._comm.is_root else []
@@ -292,8 +308,8 @@ class _FollowedTensor:
             for each in sources
         ]
         for dataset in datasets:
-            for mode in dataset.labels.keys() & self._old_labels.keys():
-                dataset.labels[mode] = _respelled_as(dataset.labels[mode], self._old_labels[mode])
+            for mode in dataset.labels.keys() & self._numeric_labels.keys():
+                dataset.labels[mode] = _respelled_as(dataset.labels[mode], self._numeric_labels[mode])
         [tensor], labels = datasets[0].tensors, datasets[0].labels
         tensor.absent = source.absent or tensor.absent
         if not by_file:

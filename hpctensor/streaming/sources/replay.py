@@ -8,6 +8,7 @@ import numpy as np
 from hpctensor.backends.hashing import cell_keys, derive_key, scramble
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.reading import TEXT_BYTES, check_length
+from hpctensor.streaming.checkpoint import ReplayRecord
 from hpctensor.streaming.slices import Slice, no_entries
 from hpctensor.streaming.sources.slicing import (
     SlicedTensor,
@@ -61,10 +62,10 @@ class Replay:
             }
             yield Slice(label, entries, lengths)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> ReplayRecord:
         """Changes with any cell's value or place, and not with the number of processes."""
         sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._sliced.items()}
-        return {"slices": len(self), "first slice": self._slices[0][0], "cells": sums}
+        return ReplayRecord(len(self), self._slices[0][0], sums)
 
     def _lay_out(self, timelines: dict[str, Timeline], labels: np.ndarray) -> None:
         """Leaves stray times out, and puts the empty bins back."""

@@ -114,7 +114,7 @@ class Content(NamedTuple):
     size: int
     digest: str
     head: str
-    """The digest of its first lines. It is empty if `digest` is a CRC-32, from a checkpoint of the first layout."""
+    """The digest of its first lines. It is empty if `digest` is the CRC-32 of the file as it was stored."""
 
 
 @dataclass
@@ -148,29 +148,27 @@ class Match(NamedTuple):
     """Whether finding a taken file under another name could change the answer."""
 
 
+@dataclass
 class FileLog:
     """The files that one tensor has taken, known by their content, and the names under which they were seen."""
 
-    def __init__(self, frozen: Mapping[str, Any]) -> None:
-        self.taken = [TakenFile(**own | {"content": Content(*own["content"])}) for own in frozen.get("taken", [])]
-        self.numbers: dict[str, int] = frozen.get("numbers", {})
-        """For each name, the taken file that it last held."""
-        self.rejected: dict[str, str] = frozen.get("rejected", {})
-        self.duplicates: dict[str, str] = frozen.get("duplicates", {})
-        self.waiting: dict[str, str] = frozen.get("waiting", {})
-        """A file that can be read in two ways, and then the files that came after it, each with the reason."""
-        self.stamps = {name: stamp and Stamp(*stamp) for name, stamp in frozen.get("stamps", {}).items()}
-        """For each name, the file as it was last examined, or None if it is to be examined again."""
+    taken: list[TakenFile] = field(default_factory=list)
+    numbers: dict[str, int] = field(default_factory=dict)
+    """For each name, the taken file that it last held."""
+    rejected: dict[str, str] = field(default_factory=dict)
+    duplicates: dict[str, str] = field(default_factory=dict)
+    waiting: dict[str, str] = field(default_factory=dict)
+    """A file that can be read in two ways, and then the files that came after it, each with the reason."""
+    stamps: dict[str, Stamp | None] = field(default_factory=dict)
+    """For each name, the file as it was last examined, or None if it is to be examined again."""
+
+    def __post_init__(self) -> None:
         # A key such as `format` may have been put right since.
         self.stamps |= dict.fromkeys([*self.rejected, *list(self.waiting)[:1]])
         self._by_digest: dict[str, int] = {}
         self._by_head: dict[str, set[int]] = defaultdict(set)
         for number in range(len(self.taken)):
             self._index(number)
-
-    def freeze(self) -> dict[str, Any]:
-        names = {key: getattr(self, key) for key in ("numbers", "rejected", "duplicates", "waiting", "stamps")}
-        return names | {"taken": list(map(vars, self.taken))}
 
     def recognize(self, name: str, place: str, present: Mapping[str, Stamp]) -> Match:
         """Reads a file through, and compares it with those taken. `place` is what its path adds to its meaning."""
@@ -268,7 +266,7 @@ class FileLog:
         self._by_digest |= dict.fromkeys([taken.content.digest, *taken.parts], number)
 
     def _recognize_by_crc(self, name: str) -> tuple[str, int] | None:
-        """Looks among the files of a checkpoint of the first layout, which has the CRC-32 of each as it was stored."""
+        """Looks among the taken files that are known only by the CRC-32 of their stored bytes."""
         path, unseen = Path(name), self._by_head[""]
         for numbers in (unseen & {self.numbers.get(name)}, unseen) if unseen else ():
             known = {self.taken[number].content[:2]: number for number in numbers}
