@@ -95,7 +95,8 @@ def _fold_signs_into_factors(tracker: Record, settings: Record) -> None:
         nonnegative = [mode for own in modes.values() for mode in own] * nonnegative
     positive = []
     for name, own in modes.items():
-        loss = LOSSES.get(settings.get(f"tensors.{name}.loss.name", settings.get(f"tensors.{name}.loss", "")))
+        key = f"tensors.{name}.loss"
+        loss = LOSSES.get(str(settings.get(f"{key}.name") or settings.get(key)))
         has_no_negative = all(tracker["factors"][mode].min() >= 0 for mode in own if mode in tracker["factors"])
         if loss.nonnegative if loss else has_no_negative:
             positive.append(name)

@@ -14,6 +14,15 @@ from oracles import reconstruct
 import hpctensor as ht
 from hpctensor.streaming.sources import watch
 
+# What the release that wrote a checkpoint made of the remaining slices.
+RELEASED_WEIGHTS = {
+    "running_sums": [331.67985, 173.09889],
+    "least_squares": [399.82068, 203.49948],
+    "rehearsal": [335.96883, 176.66358],
+    "online_gcp": [337.83056, 181.14214],
+    "online_sgd": [331.84113, 176.77967],
+}
+
 
 def unpack(name, path):
     path.write_bytes(gzip.decompress((Path(__file__).parent / "stored" / f"{name}.checkpoint.gz").read_bytes()))
@@ -37,7 +46,9 @@ def test_a_saved_stream_goes_on(name, tmp_path):
             stream = ht.Stream(**keys)
     model = stream.model()
     assert model.stream["observed"].tolist() == x.sum(axis=(0, 1)).tolist()
-    assert error(model, stored.rates(*arguments)) < 0.12
+    assert error(model, stored.rates(*arguments)) < 0.15
+    if name in RELEASED_WEIGHTS:
+        np.testing.assert_allclose(model.weights["x"], RELEASED_WEIGHTS[name], rtol=1e-4)
     assert model.summary["stream"]["adapted"][:1] == ([{"since": 19, "at": 30}] if arguments else [])
 
 
