@@ -1,10 +1,13 @@
 """Lengths of time and dates as people write them, in the columns of tables and the keys of a configuration alike."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date, datetime
 from fractions import Fraction
 from typing import Literal, TypeAlias
+
+import numpy as np
 
 DAY = 86_400
 SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": DAY, "w": 7 * DAY}
@@ -50,6 +53,23 @@ def counted_in(units: dict[str, int], text: str) -> Fraction | None:
 def in_largest_unit(units: dict[str, int], count: int) -> str:
     unit = next(unit for unit in reversed(units) if count % units[unit] == 0)
     return f"{count // units[unit]}{unit}"
+
+
+def clock_times(labels: Iterable[str]) -> np.ndarray:
+    """Labels in ISO form as NumPy times, as their own clocks show them. It raises ValueError for any other text."""
+    return np.array([datetime.fromisoformat(label).replace(tzinfo=None) for label in labels], "M8[us]")
+
+
+def usual_step(starts: np.ndarray) -> np.timedelta64 | float:
+    """The lower median of the steps between two or more ascending numbers or times, which gaps do not change.
+
+    It is a number of months for times that all lie equally far from their month's start, or from its end.
+    """
+    if starts.dtype.kind == "M":
+        months = starts.astype("M8[M]")
+        if any(len(np.unique(starts - edge)) == 1 for edge in (months, months + 1)):
+            starts = months
+    return np.sort(np.diff(starts))[(len(starts) - 2) // 2]
 
 
 def read_day(text: str, order: DayOrder | None) -> date | None:

@@ -13,7 +13,7 @@ from hpctensor.config.modes import Bins
 from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.ktensor import FORECAST, FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError
-from hpctensor.expectation.backtest import Outlook, look_ahead
+from hpctensor.expectation.backtest import SeriesForecast, forecast_series
 from hpctensor.expectation.seasons import calendar_seasons
 from hpctensor.expectation.smoothing import HISTORY
 from hpctensor.io.labels import kind_of_labels
@@ -42,8 +42,8 @@ def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, com
     basis, inverse = comm.broadcast(_basis(model, mode, tensors))
     series, is_positive = _series(model, mode, tensors, basis, places)
     calendar = calendar_seasons(time.every)
-    found: Any = look_ahead(series, is_positive, calendar, steps) if comm.is_root else None
-    outlook: Outlook = comm.broadcast(found)
+    found: Any = forecast_series(series, is_positive, calendar, steps) if comm.is_root else None
+    outlook: SeriesForecast = comm.broadcast(found)
 
     rows = np.nan_to_num(outlook.expected[:, : model.rank]) @ inverse
     norms = np.linalg.norm(rows, axis=0)
@@ -180,12 +180,12 @@ def _series(
     return series, np.array(~(series < 0).any(axis=0))
 
 
-def _judged(outlook: Outlook, column: int, metric: np.ndarray, coverage: float) -> dict[str, Any]:
+def _judged(outlook: SeriesForecast, column: int, metric: np.ndarray, coverage: float) -> dict[str, Any]:
     """A tensor's totals with their intervals, and how the same forecasts would have done in the past."""
     low, high = outlook.intervals(column, coverage)
     totals = {"total": outlook.expected[:, column], "low": low, "high": high}
     backtest = {
-        "forecasts": outlook.trials,
+        "forecasts": len(outlook.origins),
         "cells": outlook.relative_errors(slice(len(metric)), metric),
         "totals": outlook.relative_errors(slice(column, column + 1), np.ones((1, 1))),
         "covered": outlook.covered(column, coverage),

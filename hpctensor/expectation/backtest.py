@@ -1,22 +1,25 @@
-"""Forecasts of several steps, with the same forecasts from earlier steps, from which their errors are known."""
+"""Forecasts of several steps, with the same forecasts from earlier origins, whose errors give the intervals."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit
 
+from hpctensor.expectation.calibration import FEWEST_RESIDUALS, quantile
 from hpctensor.expectation.seasons import proposed_seasons
 from hpctensor.expectation.smoothing import Smoother
 
-_MOST_ORIGINS = 365
-_MOST_NUMBERS = 2**22
+_MOST_ORIGINS = 200
+_LONGEST_TRIAL = 400
+"""The most steps that are forecast from an earlier origin. With the origins, it bounds the backtest's cost."""
 _CYCLES_IN_THE_MEAN = 4
-_FEWEST_ERRORS, _ERRORS_WANTED = 5, 200
 
 
 @dataclass(frozen=True)
-class Outlook:
+class SeriesForecast:
+    """The forecast of some series, and its rolling-origin backtest."""
+
     expected: np.ndarray
     """Steps x series."""
     season: int
@@ -29,10 +32,6 @@ class Outlook:
     predicted: np.ndarray
     seasonal_mean: np.ndarray
 
-    @property
-    def trials(self) -> int:
-        return len(self.origins)
-
     def relative_errors(self, columns: slice, metric: np.ndarray) -> dict[str, float] | None:
         """The norm of the past errors over that of the values, in a metric: of the forecasts and the seasonal mean."""
         table = np.array([self.actual, self.predicted - self.actual, self.seasonal_mean - self.actual])[..., columns]
@@ -41,75 +40,89 @@ class Outlook:
         return {"forecast": errors[0] / size, "seasonal_mean": errors[1] / size} if size else None
 
     def intervals(self, column: int, coverage: float) -> tuple[np.ndarray, np.ndarray]:
-        """Bounds for each step of a series, from the quantiles of its past errors. With too few they are NaN."""
-        errors, expected = self._errors(column), self._even(self.expected[:, column], column)
-        tried = np.array([_quantiles(errors, step, coverage) for step in range(min(len(expected), errors.shape[1]))])
-        bounds = np.full((len(expected), 2), np.nan)
-        if known := int((~np.isnan(tried)).all(axis=1).sum()):
-            # Beyond what could be tried, errors are taken to grow as a random walk's do.
-            steps = np.arange(len(expected))
-            bounds = tried[np.minimum(steps, known - 1)] * np.sqrt(np.maximum((steps + 1) / known, 1))[:, None]
-        low, high = expected + np.minimum(bounds[:, 0], 0), expected + np.maximum(bounds[:, 1], 0)
-        return (np.maximum(low, 0) ** 2, high**2) if self.is_positive[column] else (low, high)
+        """The lower and upper bound of a series at each step. With too few past errors they are NaN."""
+        expected = self.expected[:, column]
+        errors, units = self._scaled_errors(column)
+        half_widths = units * _half_widths(errors, coverage, len(expected))
+        low = expected - half_widths
+        return np.maximum(low, 0) if self.is_positive[column] else low, expected + half_widths
 
     def covered(self, column: int, coverage: float) -> float | None:
-        """The share of past values that lay within intervals from the errors that were known at the time."""
-        errors, hits = self._errors(column), []
+        """The share of past values that lay within the intervals of the time, made from the errors known by then."""
+        errors, _ = self._scaled_errors(column)
         arrivals = self.origins[:, None] + np.arange(errors.shape[1])
-        for trial in np.unique(np.linspace(0, self.trials - 1, min(self.trials, 60)).astype(int)):
-            earlier = np.where(arrivals < self.origins[trial], errors, np.nan)
-            for step in np.unique(np.linspace(0, errors.shape[1] - 1, 7).astype(int)):
-                low, high = _quantiles(earlier, step, coverage)
-                hits += (
-                    [] if np.isnan(low + errors[trial, step]) else [min(low, 0) <= errors[trial, step] <= max(high, 0)]
-                )
-        return float(np.mean(hits)) if hits else None
+        margins = [
+            _half_widths(np.where(arrivals < origin, errors, np.nan), coverage, len(own)) - own
+            for origin, own in zip(self.origins, errors, strict=True)
+        ]
+        known = np.compress(~np.isnan(margins).ravel(), margins)
+        return float(np.mean(known >= 0)) if len(known) else None
 
-    def _errors(self, column: int) -> np.ndarray:
-        return self._even(self.actual[..., column], column) - self._even(self.predicted[..., column], column)
+    def _scaled_errors(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """The sizes of the past errors, origins x steps, in units that grow with the forecast; and the new steps' units.
 
-    def _even(self, values: np.ndarray, column: int) -> np.ndarray:
-        """The values on a scale where busy steps and quiet ones err about alike."""
-        return np.sqrt(abs(values)) if self.is_positive[column] else values
+        For a positive series the unit is the forecast to the power 0, 1/2 or 1, whichever makes the one-step errors
+        likeliest under a Laplace law. Half the smallest value is added, so that a forecast of zero has a unit too.
+        """
+        actual, predicted = self.actual[..., column], self.predicted[..., column]
+        errors = abs(actual - predicted)
+        is_known = ~np.isnan(errors[:, 0])
+        if not self.is_positive[column] or not (actual[is_known, 0] > 0).any():
+            return errors, np.ones(len(self.expected))
+        shift = actual[:, 0][actual[:, 0] > 0].min() / 2
+        first, sizes = errors[is_known, 0], predicted[is_known, 0] + shift
+        power = min((0, 0.5, 1), key=lambda p: np.mean(first / sizes**p) * np.exp(p * np.log(sizes).mean()))
+        return errors / (predicted + shift) ** power, (self.expected[:, column] + shift) ** power
 
 
-def look_ahead(series: np.ndarray, is_positive: np.ndarray, calendar: Sequence[int], steps: int) -> Outlook:
-    """Forecasts each column of steps x series."""
-    count, seasons = len(series), proposed_seasons(series, calendar)
-    horizon = min(steps, max(count // 2, 1))
-    most = max(min(_MOST_ORIGINS, _MOST_NUMBERS // (horizon * series.shape[1])), 2)
-    # An odd stride does not keep meeting the same hour or day.
-    stride = 1 if count <= 2 * most else min(count // most, max(horizon // 7, 1)) // 6 * 6 + 1
-    origins = np.arange(count - 1, 1, -stride)[:most][::-1]
-    smoother, predicted = Smoother.starting(series, is_positive, seasons), []
-    levels: deque[np.ndarray] = deque(maxlen=max(min((horizon + 1) // 2, count // 8), 1))
+def _half_widths(errors: np.ndarray, coverage: float, steps: int) -> np.ndarray:
+    """For each step ahead, the conformal quantile of the sizes of past errors, which are origins x steps.
+
+    Where they are too few to reach it, Student's t does. It never falls from one step to the next, and beyond the
+    steps that were tried it grows as a random walk's does.
+    """
+    counts = np.count_nonzero(~np.isnan(errors), axis=0)
+    tried = int(np.count_nonzero(np.minimum.accumulate(counts) >= FEWEST_RESIDUALS))
+    if not tried:
+        return np.full(steps, np.nan)
+    errors, counts = errors[:, :tried], counts[:tried]
+    student = stdtrit(counts, (1 + coverage) / 2) * np.sqrt(np.nanmean(errors**2, axis=0))
+    widths = np.maximum(quantile(errors, coverage), student * (coverage * (counts + 1) > counts))
+    ahead = np.arange(steps)
+    return np.maximum.accumulate(widths)[np.minimum(ahead, tried - 1)] * np.sqrt(np.maximum((ahead + 1) / tried, 1))
+
+
+def forecast_series(series: np.ndarray, is_positive: np.ndarray, calendar: Sequence[int], steps: int) -> SeriesForecast:
+    """Forecast each column of steps x series. What is said of a step does not depend on how many are asked for."""
+    count = len(series)
+    smoother = Smoother.starting(series, is_positive, proposed_seasons(series, calendar))
+    # No forecast is tried from the steps that the smoother was started from.
+    first = int(min(smoother.settings[1].max(), count // 2))
+    # A stride of 6k + 1 does not keep meeting the same hour of the day.
+    stride = (count - first) // _MOST_ORIGINS // 6 * 6 + 1
+    origins = np.arange(count - 1, first - 1, -stride)[:_MOST_ORIGINS][::-1]
+    horizon = min(steps, max((count - origins[0]) // 2, 1), _LONGEST_TRIAL)
+    predicted = []
     wanted = set(origins.tolist())
     for step, values in enumerate(series):
-        predicted += [smoother.expected(horizon)] if step in wanted else []
-        levels.append(smoother.levels())
-        smoother.update(values, levels[0])
+        if step in wanted:
+            predicted.append(smoother.expected(horizon))
+        smoother.update(values)
     season = smoother.season_in_use()
-    is_fair = origins >= min(2 * season, count // 2)
-    times = origins[is_fair, None] + np.arange(horizon)
+    times = origins[:, None] + np.arange(horizon)
     padded = np.vstack([series, np.full((horizon, series.shape[1]), np.nan)])
-    latest = times - season * (1 + np.arange(horizon) // season)
-    sums = np.zeros((2, *times.shape, series.shape[1]))
+    mean = _seasonal_mean(padded, times, season)
+    return SeriesForecast(
+        smoother.expected(steps), season, is_positive, origins, padded[times], np.array(predicted), mean
+    )
+
+
+def _seasonal_mean(padded: np.ndarray, times: np.ndarray, season: int) -> np.ndarray:
+    """For origins x steps of times, the mean of the last cycles before the origin. `padded` ends in a row of NaN."""
+    latest = times - season * (1 + np.arange(times.shape[1]) // season)
+    sums = np.zeros((2, *times.shape, padded.shape[1]))
     for cycle in range(_CYCLES_IN_THE_MEAN):
         like = padded[np.maximum(latest - cycle * season, -1)]
         sums += [np.nan_to_num(like), ~np.isnan(like)]
     with np.errstate(invalid="ignore"):
-        mean = sums[0] / sums[1]
-    past = np.reshape(predicted, (-1, horizon, series.shape[1]))[is_fair]
-    return Outlook(smoother.expected(steps), season, is_positive, origins[is_fair], padded[times], past, mean)
-
-
-def _quantiles(errors: np.ndarray, step: int, coverage: float) -> np.ndarray:
-    """Of the errors so many steps ahead, joined by those of the nearest steps where they are few."""
-    counts = (~np.isnan(errors)).sum(axis=0)
-    if counts[step] < _FEWEST_ERRORS:
-        return np.full(2, np.nan)
-    reach = _ERRORS_WANTED // counts[step] // 2
-    near = errors[:, max(step - reach, 0) : step + reach + 1]
-    # Forecasts of one step from several origins err together, so there are only as many errors as origins.
-    tail = max((1 - coverage) / 2 - coverage / 2 / counts[step], 0)
-    return np.nanquantile(near, [tail, 1 - tail])
+        return sums[0] / sums[1]

@@ -1,7 +1,9 @@
-"""Exponential smoothing with a level and a season (Holt and Winters), for many series and many settings at once.
+"""Robust exponential smoothing with a level, a damped trend and a season, for many series and settings at once.
 
-Nothing is fitted. Smoothers of several speeds and seasons run side by side, and each counts by its recent errors.
-A step takes a fixed time, skips NaN, and is not bent by an outlier.
+It is Holt and Winters' method in error-correction form (Hyndman and others, 2008). A series that cannot be negative is
+expected at level * exp(trend) * season, and any other at level + trend + season. No parameter is optimised: a grid of
+settings runs side by side, and each counts by the likelihood of its recent one-step errors. So a step takes a fixed
+time. Large errors are clipped before they update anything (Gelper, Fried and Croux, 2010), and NaN is skipped.
 """
 
 from collections.abc import Sequence
@@ -10,17 +12,30 @@ from itertools import product
 
 import numpy as np
 
+from hpctensor.expectation.calibration import FEWEST_RESIDUALS, RESOLUTION, quantile
 from hpctensor.expectation.seasons import LONGEST_SEASON
 
 HISTORY = 4 * LONGEST_SEASON
 """The most steps that a smoother is started from."""
 
-_LEVEL_RATES, _SEASON_RATES = (0.01, 0.05, 0.15, 0.4, 0.8), (0.1, 0.35)
-_ERRORS_REMEMBERED = 60
-_SHARPNESS = 12
-_CLIP, _MOST_BEHIND = 4.0, 3.0
-_SMALLEST_SEASON, _MOST_GROWTH = 0.01, 1.1
+OUTLIER = 3.5
+"""The standard deviations beyond which a value is not learned from (Iglewicz and Hoaglin, 1993)."""
+
+_LEVEL_RATES = 0.02, 0.1, 0.3, 0.6, 0.95
+_TRENDS = (0.0, 0.0), (0.01, 1.0), (0.15, 0.9)
+"""The share of a change of level that goes into the trend, and the damping: no trend, a steady one, a passing one."""
+_SEASON_RATES = 0.08, 0.3
+_MEMORY = 60
+"""A setting's weight is the normal likelihood of so many errors. Their mean square is taken over as many steps, or
+over two of the longest season. From 30 to 200, the errors of benchmarks/forecast_totals.py hardly change."""
+_CYCLES = 3
+"""The most cycles that the first states come from: the fewest whose median withstands an outlier."""
 _TINY = 1e-150
+
+
+def stabilized(values: np.ndarray, is_positive: np.ndarray | bool) -> np.ndarray:
+    """The values on a scale where busy steps and quiet ones err about alike: the square root, for positive series."""
+    return np.where(is_positive, np.sqrt(abs(values)), values)
 
 
 @dataclass
@@ -28,32 +43,43 @@ class Smoother:
     """Its arrays have a row for each setting, or for each phase of each setting, and a column for each series."""
 
     is_positive: np.ndarray
-    """For each series, whether its season multiplies the level. Otherwise it is added."""
+    """For each series, whether trend and season multiply the level. Otherwise they are added."""
     settings: np.ndarray
-    """Three rows: the lengths of the seasons, and the rates of the levels and of the seasons."""
+    """Six rows: the season's length, the steps that it was started from, the rates of level, trend and season, and
+    the damping."""
     level: np.ndarray
-    """The smoothed values, above the smoothed seasons that they had."""
+    trend: np.ndarray
     season: np.ndarray
-    """For each phase, the smoothed values, the smoothed levels that they had, and the latest error."""
+    """For each phase, the smoothed values, the smoothed levels that they had, and the latest clipped error."""
     errors: np.ndarray
-    """The errors' mean square, their mean size with outliers cut back, the two latest, and the values' recent peak."""
+    """Of the stabilized errors: the latest, their mean square, their autocovariance at lag 1, and the mean square of
+    what that leaves."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
 
     @classmethod
     def starting(cls, series: np.ndarray, is_positive: np.ndarray, seasons: Sequence[int]) -> "Smoother":
-        """A smoother that is about to be given these steps x series. Each season starts as its first cycle."""
-        settings = [(1, rate, 0.0) for rate in _LEVEL_RATES] + list(product(seasons, _LEVEL_RATES, _SEASON_RATES))
-        levels, phases = [], []
-        for length, _, _ in settings:
-            cycle = series[:length]
-            mean = np.nansum(cycle, axis=0) / np.maximum((~np.isnan(cycle)).sum(axis=0), 1)
-            levels.append([mean, is_positive])
-            phases.append(np.broadcast_arrays(np.where(np.isnan(cycle), mean, cycle), mean, 0.0))
-        level, season = np.stack(levels, axis=1), np.concatenate(phases, axis=1)
-        errors = np.zeros((5, *level.shape[1:]))
-        return cls(is_positive, np.array(settings).T, level, season, errors, np.zeros(len(is_positive)))
+        """A smoother that is about to be given these steps x series, with its first states from the first of them."""
+        settings, levels, trends, phases = [], [], [], []
+        for length in (1, *seasons):
+            period = max(length, FEWEST_RESIDUALS) if length == 1 else length
+            cycles = int(np.clip(len(series) // (2 * period), 1, _CYCLES))
+            start = _first_states(series[: cycles * period], is_positive, period, length > 1)
+            for rate, (share, damping), season_rate in product(
+                _LEVEL_RATES, _TRENDS, _SEASON_RATES[: 1 + (length > 1)]
+            ):
+                level, trend, season = start[bool(share)]
+                settings.append(
+                    (length, min(cycles * period, len(series)), rate, share, season_rate * (length > 1), damping)
+                )
+                levels.append(level)
+                trends.append(trend)
+                phases.append(season)
+        errors = np.zeros((4, len(settings), len(is_positive)))
+        season = np.concatenate(phases, axis=1)
+        seen = np.zeros(len(is_positive))
+        return cls(is_positive, np.array(settings).T, np.array(levels), np.array(trends), season, errors, seen)
 
     @property
     def seasons(self) -> list[int]:
@@ -64,98 +90,130 @@ class Smoother:
         return int(np.bincount(self.settings[0].astype(int), self._weights()[:, series].sum(axis=1)).argmax())
 
     def expected(self, ahead: int = 1) -> np.ndarray:
-        """The value of each series at each of the next steps. It is NaN for one that has had none."""
-        seasons = self._seasons(self.season[:, self._phases(np.arange(ahead)[:, None])])
-        mixed = (self._weights() * self._joined(self.levels(), seasons)).sum(axis=1)
+        """The value of each series at each of the next steps, as steps x series. It is NaN for one that has had none."""
+        steps = np.arange(ahead)[:, None]
+        growth = np.cumsum(self.settings[5] ** (steps + 1), axis=0)[..., None] * self.trend
+        seasons = self._indices(self.season[:, self._phases(steps)])
+        each = self._joined(self._grown(growth), seasons)
+        lingering = self.errors[0] * self._autocorrelation() ** (steps[..., None] + 1)
+        mixed = (self._weights() * self._moved(each, lingering)).sum(axis=1)
         return np.where(self.seen > 0, mixed, np.nan)
 
     def settled(self) -> np.ndarray:
-        """What the slowest smoothers expect of the next step. A lasting change stands out from it for longer."""
-        is_slowest = (self.settings[1] == _LEVEL_RATES[0]) & (self.settings[2] <= _SEASON_RATES[0])
-        each = self._joined(self.levels(), self._seasons(self.season[:, self._phases(0)]))
+        """What the slowest settings with no trend expect of the next step. A lasting change stands out for longer."""
+        is_slowest = (self.settings[2] == _LEVEL_RATES[0]) & (self.settings[3] == 0)
+        each = self._joined(self.level, self._indices(self.season[:, self._phases(0)]))
         return np.where(self.seen > 0, (self._weights(is_slowest) * each).sum(axis=0), np.nan)
 
-    def update(self, values: np.ndarray, earlier_levels: np.ndarray | None = None) -> np.ndarray:
-        """Takes the next step, and returns what was expected of it.
-
-        Given the `levels` of some steps ago, it weighs the settings by how well they forecast so far ahead.
-        """
-        lengths, level_rates, season_rates = self.settings[:, :, None]
+    def update(self, values: np.ndarray) -> np.ndarray:
+        """Take the next step's values, and return what was expected of them."""
+        lengths, started_from, level_rates, trend_rates, season_rates, damping = self.settings[:, :, None]
         phases = self._phases(0)
         of_phase = self.season[:, phases]
-        levels, seasons = self.levels(), self._seasons(of_phase)
-        each = self._joined(levels, seasons)
+        indices = self._indices(of_phase)
+        self.trend *= np.where(np.isnan(values), 1, damping)
+        level = self._grown(self.trend)
+        each = self._joined(level, indices)
         weights = self._weights()
-        expected = (weights * each).sum(axis=0)
-        is_known, has_begun = ~np.isnan(values), self.steps >= lengths
-        is_judged = is_known & (self.seen > 0)
-        judged = each if earlier_levels is None else self._joined(earlier_levels, seasons)
-        # A season that is in its first cycle has seen the answer, so it is charged with the error of the others.
-        judged = np.where(has_begun, judged, (weights * judged).sum(axis=0))
-        error = np.where(is_judged, values - np.where(has_begun, each, expected), 0)
-        unit = np.where(self.is_positive, np.sqrt(abs(expected) + 0.1 * abs(levels).mean(axis=0) + _TINY), 1)
-        # What comes where nothing at all was expected would be infinitely far off.
-        unit = np.where(self.is_positive, np.fmax(unit, 0.1 * np.sqrt(abs(values))), 1)
-        cut = self._cut_back(error, unit, of_phase[2] * (lengths > 1))
-        cleaned = np.where(is_known, values - error + cut, 0)
-        moves = is_known & has_begun
+        lingering = self.errors[0] * self._autocorrelation()
+        expected = (weights * self._moved(each, lingering)).sum(axis=0)
 
-        rates = np.maximum(level_rates, 1 / (self.seen + 1)) * moves
-        self.level += rates * (np.stack([cleaned, seasons]) - self.level)
-        rates = np.maximum(season_rates, 1 / (self.seen // lengths + 1)) * (moves & (lengths > 1))
-        of_phase[:2] += rates * (np.stack([cleaned, self.levels()]) - of_phase[:2])
-        of_phase[2] = error * moves
+        is_known = ~np.isnan(values)
+        observed = stabilized(values, self.is_positive)
+        error = np.where(is_known, observed - stabilized(each, self.is_positive), 0)
+        limit = self._limit(observed)
+        # An error that repeats the last step's, or the last cycle's, is less likely an outlier: its limit doubles.
+        sign = np.sign(error)
+        repeated = 2 * np.maximum(sign * self.errors[0], sign * of_phase[2])
+        clipped = sign * np.minimum(abs(error), np.maximum(limit, repeated))
+        cleaned = self._moved(each, clipped)
+
+        change = level_rates * (cleaned - each) / np.where(self.is_positive, np.maximum(indices, 1), 1)
+        self.level = level + change
+        self.trend += trend_rates * change / np.where(self.is_positive, level + change / 2 + _TINY, 1)
+        cycles = np.maximum(self.seen, started_from) // lengths
+        rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & (self.steps >= started_from))
+        of_phase[:2] += rates * (np.stack([cleaned, self.level]) - of_phase[:2])
+        of_phase[2] = clipped * (lengths > 1)
         self.season[:, phases] = of_phase
-        self._charge(np.where(is_judged, abs(values - judged), 0) / unit, abs(cut) / unit, is_judged)
-        self.errors[2:4] = error, self.errors[2].copy()
-        self.errors[4] = np.fmax(self.errors[4] * (1 - is_known / (20 * self.settings[0].max() + 100)), values)
+
+        # A setting that was started from this step has seen the answer, so it is charged with the others' error.
+        is_fair = self.steps >= started_from
+        shared = np.nan_to_num(observed - stabilized(expected, self.is_positive))
+        charged = np.clip(np.where(is_fair, [error, error - lingering], shared), -limit, limit)
+        latest = np.clip(self.errors[0], -limit, limit)
+        moments = np.stack([charged[0] ** 2, charged[0] * latest * is_fair, charged[1] ** 2])
+        memory = max(_MEMORY, 2 * lengths.max())
+        self.errors[1:] += is_known / np.clip(self.seen, 1, memory) * (moments - self.errors[1:])
+        self.errors[0] = clipped
         expected[self.seen == 0] = np.nan
         self.seen += is_known
         self.steps += 1
         return expected
 
-    def _charge(self, sizes: np.ndarray, cut_sizes: np.ndarray, is_judged: np.ndarray) -> None:
-        """Enters each setting's error. What surprised them all says nothing of which is best, and is cut back."""
-        usual = self.errors[1].min(axis=0)
-        least, limit = sizes.min(axis=0), np.where((self.seen > 3) & (usual > 0), _CLIP * usual, np.inf)
-        charged = np.minimum(least, limit) + np.minimum(sizes - least, _MOST_BEHIND * limit)
-        # A long season shows its worth only in the steps at which a shorter one fails.
-        memory = max(_ERRORS_REMEMBERED, 2 * self.settings[0].max())
-        self.errors[0] += is_judged / np.clip(self.seen, 1, memory) * (charged**2 - self.errors[0])
-        self.errors[1] += is_judged / np.clip(self.seen / 2, 1, _ERRORS_REMEMBERED / 2) * (cut_sizes - self.errors[1])
-
-    def _cut_back(self, error: np.ndarray, unit: np.ndarray, last_cycle: np.ndarray) -> np.ndarray:
-        """A large error counts in full only if it is the third in a row, or came at this phase the last time too."""
-        sign = np.sign(error)
-        repeated = np.maximum((sign * self.errors[2:4]).min(axis=0), sign * last_cycle)
-        limit = np.where(self.seen > 3, np.maximum(_CLIP * self.errors[1] * unit, repeated), np.inf)
-        return sign * np.minimum(abs(error), limit)
+    def _limit(self, observed: np.ndarray) -> np.ndarray:
+        """The largest stabilized error that counts in full. There is none until a series has shown its noise."""
+        deviation = np.sqrt(self.errors[1])
+        is_judged = (self.seen >= FEWEST_RESIDUALS) & (deviation > RESOLUTION**2 * abs(observed))
+        return np.where(is_judged, OUTLIER * np.fmax(deviation, RESOLUTION * abs(observed)), np.inf)
 
     def _phases(self, ahead: np.ndarray | int) -> np.ndarray:
         lengths = self.settings[0].astype(int)
         return np.cumsum(lengths) - lengths + (self.steps + ahead) % lengths
 
-    def levels(self) -> np.ndarray:
-        values, seasons = self.level
-        return np.where(self.is_positive, values / np.maximum(seasons, _TINY), values - seasons)
-
-    def _seasons(self, of_phases: np.ndarray) -> np.ndarray:
+    def _indices(self, of_phases: np.ndarray) -> np.ndarray:
+        """The seasonal indices. As ratios of sums, they learn little from steps at which the level was low."""
         values, levels, _ = of_phases
-        ratios = np.maximum((abs(values) + _TINY) / (abs(levels) + _TINY), _SMALLEST_SEASON)
-        return np.where(self.is_positive, ratios, values - levels)
+        return np.where(self.is_positive, (abs(values) + _TINY) / (abs(levels) + _TINY), values - levels)
 
-    def _joined(self, levels: np.ndarray, seasons: np.ndarray) -> np.ndarray:
-        # When a series wakes up, its level and its season both leap, and their product would count that twice.
-        return np.where(self.is_positive, np.minimum(levels * seasons, _MOST_GROWTH * self.errors[4]), levels + seasons)
+    def _grown(self, growth: np.ndarray) -> np.ndarray:
+        """The level after so much growth, which compounds only up to a doubling and is linear beyond."""
+        compounded = np.minimum(growth, np.log(2))
+        factor = np.exp(compounded) * (1 + growth - compounded)
+        return np.where(self.is_positive, self.level * factor, self.level + growth)
+
+    def _joined(self, levels: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return np.where(self.is_positive, levels * indices, levels + indices)
+
+    def _moved(self, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """The values plus errors that are on the stabilized scale."""
+        moved = stabilized(values, self.is_positive) + errors
+        return np.where(self.is_positive, np.square(np.maximum(moved, 0)), moved)
+
+    def _autocorrelation(self) -> np.ndarray:
+        """The share of an error that lasts into the next step (Taylor, 2003), so that the level need not chase it."""
+        return np.clip(self.errors[2] / (self.errors[1] + _TINY), 0, max(_LEVEL_RATES))
 
     def _weights(self, among: np.ndarray | bool = True) -> np.ndarray:
         is_ready = among & (self.settings[0] <= max(self.steps, 1))
-        sizes = np.where(is_ready[:, None], self.errors[0] + _TINY, np.inf)
-        weights = (sizes.min(axis=0) / sizes) ** _SHARPNESS
+        squares = np.where(is_ready[:, None], self.errors[3] + _TINY, np.inf)
+        weights = (squares.min(axis=0) / squares) ** (_MEMORY / 2)
         return weights / weights.sum(axis=0)
 
 
+def _first_states(
+    head: np.ndarray, is_positive: np.ndarray, period: int, is_seasonal: bool
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The level, trend and season before the first step, by classical decomposition: without a trend, and with one.
+
+    `head` holds whole cycles of this period, or part of one. The trend is the median change over a cycle.
+    """
+    cycles = np.pad(head, ((0, -len(head) % period), (0, 0)), constant_values=np.nan).reshape(-1, period, head.shape[1])
+    with np.errstate(all="ignore"):
+        logs = np.where(is_positive, np.log(np.where(cycles > 0, cycles, np.nan)), cycles)
+    slope = np.nan_to_num(quantile(np.diff(logs, axis=0).reshape(-1, head.shape[1]), 0.5)) / period
+    growth = slope * (1 + np.arange(len(cycles) * period)).reshape(-1, period, 1)
+    detrended = np.where(is_positive, cycles * np.exp(-growth * is_positive), cycles - growth)
+    states = []
+    for trend, values in ((0 * slope, cycles), (slope, detrended)):
+        profile = quantile(values, 0.5)
+        level = np.nansum(profile, axis=0) / np.maximum(np.count_nonzero(~np.isnan(profile), axis=0), 1)
+        profile = np.where(np.isnan(profile), level, profile) if is_seasonal else level[None]
+        states.append((level, trend, np.array(np.broadcast_arrays(profile, level, 0.0))))
+    return states
+
+
 def smoothed(series: np.ndarray, is_positive: np.ndarray, seasons: Sequence[int]) -> tuple[Smoother, np.ndarray]:
-    """The smoother after these steps, and what it expected of each."""
+    """The smoother after these steps x series, and what it expected of each step from those before."""
     smoother = Smoother.starting(series, is_positive, seasons)
     return smoother, np.array([smoother.update(values) for values in series])

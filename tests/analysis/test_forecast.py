@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import hpctensor as ht
 from hpctensor.cli import app
-from hpctensor.expectation.backtest import look_ahead
+from hpctensor.expectation.backtest import forecast_series
 from hpctensor.expectation.seasons import calendar_seasons, seasons_in
 
 QUICK = {"rank": 2, "backend": "numpy", "starts": 1}
@@ -60,7 +60,7 @@ def test_intervals_cover_as_they_say_and_the_backtest_is_that_of_the_last_four_c
     rng, covered = np.random.default_rng(3), []
     for _ in range(12):
         series = rng.gamma(20, 5 + 10 * (np.arange(134) % 7 < 5))[:, None]
-        outlook = look_ahead(series[:120], np.array([True]), [7], 14)
+        outlook = forecast_series(series[:120], np.array([True]), [7], 14)
         low, high = outlook.intervals(0, 0.9)
         covered += list((low <= series[120:, 0]) & (series[120:, 0] <= high))
     assert 0.84 < np.mean(covered) < 0.96
@@ -101,5 +101,5 @@ def test_bad_questions_are_refused(arguments, complaint):
 
 def test_a_series_that_wakes_up_is_not_forecast_far_above_its_peak():
     series = np.r_[np.zeros(59), 35, 50, 205, 275, 256, 231, 178, 142, 50, 204, 300][:, None]
-    expected = look_ahead(series, np.array([True]), [7], 7).expected
+    expected = forecast_series(series, np.array([True]), [7], 7).expected
     assert 50 < expected.mean() < expected.max() < 350

@@ -1,0 +1,152 @@
+"""What the other steps of a series, before and after, lead one to expect of each step.
+
+It is a seasonal-trend decomposition in the manner of STL (Cleveland and others, 1990), with each step left out of its
+own estimate, and with gaps. Running medians first find the outliers, which no estimate then uses. Seasonal indices are
+means over nearby cycles, and the level is a local line. The season and the line's span are chosen by the absolute
+errors, which are already cross-validated.
+"""
+
+from collections.abc import Sequence
+from math import isqrt
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import correlate1d
+from scipy.special import ndtri
+
+from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
+from hpctensor.expectation.smoothing import OUTLIER, stabilized
+
+_REACH = 4
+"""The cycles on each side that give a seasonal index, and the fewest steps on each side that give a level. A median
+over them withstands a burst of four."""
+_SPANS = _REACH, _REACH**2, _REACH**3
+
+
+class Expectation(NamedTuple):
+    mean: np.ndarray
+    inflation: np.ndarray
+    """The variance of a step's error over that of the step's own noise. It is highest at the ends."""
+
+
+def leave_one_out(
+    values: np.ndarray, positions: np.ndarray, seasons: Sequence[int], is_positive: bool, event: float
+) -> Expectation:
+    """The expectation of one series, at ascending positions in time. It is NaN where the series is.
+
+    Season and level multiply if the series `is_positive`, and else are added. `event` is the size of one event in a
+    positive series, whose noise is then at least Poisson's, and which is never expected to be quite zero.
+    """
+    result = Expectation(np.full(len(values), np.nan), np.ones(len(values)))
+    is_known = ~np.isnan(values)
+    if is_known.sum() < FEWEST_RESIDUALS:
+        return result
+    series = _Series(values[is_known], positions[is_known], is_positive, event * is_positive)
+    best = series.decomposed(1, None)
+    for season in sorted(seasons):
+        if 2 * season <= series.positions[-1] - series.positions[0] + 1:
+            best = min(best, series.decomposed(season, best.mean), key=series.error)
+    # A line blurs a lasting step, where a median keeps its edge.
+    is_edge = series.are_outliers(best.mean) & best.is_ordinary
+    mean = np.where(is_edge, best.median, best.mean)
+    result.mean[is_known] = np.maximum(mean, event * (best.inflation - 1)) if is_positive else mean
+    result.inflation[is_known] = best.inflation
+    return result
+
+
+class _Decomposition(NamedTuple):
+    mean: np.ndarray
+    inflation: np.ndarray
+    median: np.ndarray
+    is_ordinary: np.ndarray
+
+
+class _Series(NamedTuple):
+    values: np.ndarray
+    positions: np.ndarray
+    is_positive: bool
+    event: float
+
+    def error(self, fit: _Decomposition) -> float:
+        return float(self._distances(fit.mean).mean())
+
+    def are_outliers(self, expected: np.ndarray) -> np.ndarray:
+        """The square root of a Poisson count has the deviation 1/2, which is the least that is assumed."""
+        distances = self._distances(expected)
+        deviation = np.quantile(distances, BULK) / ndtri((1 + BULK) / 2)
+        least = max(np.sqrt(self.event) / 2, RESOLUTION * abs(stabilized(expected, self.is_positive)).mean())
+        return distances > OUTLIER * max(deviation, least)
+
+    def _distances(self, expected: np.ndarray) -> np.ndarray:
+        return abs(stabilized(self.values, self.is_positive) - stabilized(expected, self.is_positive))
+
+    def decomposed(self, season: int, simpler: np.ndarray | None) -> _Decomposition:
+        """With a season of this length. Where too few cycles decide, the `simpler` expectation does."""
+        count = len(self.values)
+        windows = _same_phase(self.positions % season, _REACH if season > 1 else max(_REACH, isqrt(min(count, 1024))))
+        votes = np.append(self.values, np.inf)[windows]
+        sizes = (windows >= 0).sum(axis=1)
+        if simpler is not None:
+            votes = np.column_stack([votes, np.where(sizes % 2, np.inf, simpler)])
+        median = np.sort(votes, axis=1)[np.arange(count), sizes // 2]
+        is_ordinary = ~self.are_outliers(median)
+        indices, cycles = np.full(count, float(self.is_positive)), np.full(count, np.inf)
+        if simpler is not None:
+            is_used = (windows >= 0) & is_ordinary[windows] & (windows != np.arange(count)[:, None])
+            indices, cycles = self._indices(
+                season, np.where(is_ordinary, self.values, median), windows, is_used, simpler
+            )
+        fits = []
+        for span in _SPANS:
+            mean, leverage = self._with_level(indices, is_ordinary, span, median)
+            fits.append(_Decomposition(mean, 1 + leverage + 1 / cycles, median, is_ordinary))
+        return min(fits, key=self.error)
+
+    def _indices(
+        self, season: int, cleaned: np.ndarray, windows: np.ndarray, is_used: np.ndarray, simpler: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's seasonal index, and the number of other cycles that it comes from."""
+        # The trend is the mean over one cycle's length about each step.
+        begin = np.clip(self.positions - season // 2, self.positions[0], self.positions[-1] + 1 - season)
+        first, last = np.searchsorted(self.positions, [begin, begin + season])
+        running = np.concatenate([[0], np.cumsum(cleaned)])
+        trend = (running[last] - running[first]) / (last - first)
+        cycles = is_used.sum(axis=1)
+        sums = np.where(cycles, (cleaned[windows] * is_used).sum(axis=1), simpler)
+        trends = np.where(cycles, (trend[windows] * is_used).sum(axis=1), trend)
+        cycles = np.maximum(cycles, 1)
+        if self.is_positive:
+            return np.divide(sums, trends, out=np.ones(len(sums)), where=trends > 0), cycles
+        return (sums - trends) / cycles, cycles
+
+    def _with_level(
+        self, indices: np.ndarray, is_ordinary: np.ndarray, span: int, fallback: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The expectation under a line through the `span` steps on each side, and that line's relative variance.
+
+        It is weighted least squares. In a positive series a step weighs as much as its seasonal index, as for counts.
+        """
+        weights = is_ordinary * (indices if self.is_positive else 1.0)
+        weighted = is_ordinary * (self.values if self.is_positive else self.values - indices)
+        offsets = np.arange(-span, span + 1)
+        kernel = (1 - abs(offsets) / (span + 1)) * (offsets != 0)
+        w0, w1, w2 = (correlate1d(weights, kernel * offsets**power, mode="constant") for power in range(3))
+        y0, y1 = (correlate1d(weighted, kernel * offsets**power, mode="constant") for power in range(2))
+        # A ridge on the slope keeps a few neighbours on one side from being extrapolated far.
+        w2 += span**2 / _REACH
+        determinant = w0 * w2 - w1**2
+        is_determined = w0 > RESOLUTION
+        with np.errstate(all="ignore"):
+            level = (y0 * w2 - y1 * w1) / determinant
+            leverage = (indices if self.is_positive else 1) * w2 / determinant
+            mean = np.maximum(level, y0 / w0 / 2) * indices if self.is_positive else level + indices
+        return np.where(is_determined, mean, fallback), np.where(is_determined, np.minimum(leverage, 1), 1)
+
+
+def _same_phase(phases: np.ndarray, reach: int) -> np.ndarray:
+    """For each step, the 2 reach + 1 nearest steps of its phase, itself among them, and -1 for those that it lacks."""
+    order = np.argsort(phases, kind="stable")
+    first, last = (np.searchsorted(phases[order], phases, side) for side in ("left", "right"))
+    start = np.maximum(np.minimum(np.argsort(order) - reach, last - 2 * reach - 1), first)
+    places = start[:, None] + np.arange(2 * reach + 1)
+    return np.where(places < last[:, None], order[np.minimum(places, len(order) - 1)], -1)
