@@ -59,7 +59,7 @@ class SeriesForecast:
         return float(np.mean(known >= 0)) if len(known) else None
 
     def _scaled_errors(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sizes of the past errors, origins x steps, in units that grow with the forecast; and the new steps' units.
+        """The past errors' sizes, origins x steps, in units that grow with the forecast; and the new steps' units.
 
         For a positive series the unit is the forecast to the power 0, 1/2 or 1, whichever makes the one-step errors
         likeliest under a Laplace law. Half the smallest value is added, so that a forecast of zero has a unit too.
@@ -97,7 +97,7 @@ def forecast_series(series: np.ndarray, is_positive: np.ndarray, calendar: Seque
     count = len(series)
     smoother = Smoother.starting(series, is_positive, proposed_seasons(series, calendar))
     # No forecast is tried from the steps that the smoother was started from.
-    first = int(min(smoother.settings[1].max(), count // 2))
+    first = int(min(max(smoother.settings[1].max(), FEWEST_RESIDUALS), count // 2))
     # A stride of 6k + 1 does not keep meeting the same hour of the day.
     stride = (count - first) // _MOST_ORIGINS // 6 * 6 + 1
     origins = np.arange(count - 1, first - 1, -stride)[:_MOST_ORIGINS][::-1]

@@ -15,11 +15,10 @@ from scipy.ndimage import correlate1d
 from scipy.special import ndtri
 
 from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
-from hpctensor.expectation.smoothing import OUTLIER, stabilized
+from hpctensor.expectation.smoothing import LONGEST_BURST, OUTLIER, stabilized
 
-_REACH = 4
-"""The cycles on each side that give a seasonal index, and the fewest steps on each side that give a level. A median
-over them withstands a burst of four."""
+_REACH = LONGEST_BURST
+"""The cycles on each side that give a seasonal index, and the fewest steps on each side that give a level."""
 _SPANS = _REACH, _REACH**2, _REACH**3
 
 

@@ -21,13 +21,16 @@ HISTORY = 4 * LONGEST_SEASON
 OUTLIER = 3.5
 """The standard deviations beyond which a value is not learned from (Iglewicz and Hoaglin, 1993)."""
 
+LONGEST_BURST = 4
+"""So many outliers in a row leave the expectation as it was. More are taken for a change."""
+
 _LEVEL_RATES = 0.02, 0.1, 0.3, 0.6, 0.95
 _TRENDS = (0.0, 0.0), (0.01, 1.0), (0.15, 0.9)
 """The share of a change of level that goes into the trend, and the damping: no trend, a steady one, a passing one."""
 _SEASON_RATES = 0.08, 0.3
 _MEMORY = 60
 """A setting's weight is the normal likelihood of so many errors. Their mean square is taken over as many steps, or
-over two of the longest season. From 30 to 200, the errors of benchmarks/forecast_totals.py hardly change."""
+over two of the longest season. It was chosen among 30, 60 and 120 on the series of benchmarks/forecast_totals.py."""
 _CYCLES = 3
 """The most cycles that the first states come from: the fewest whose median withstands an outlier."""
 _TINY = 1e-150
@@ -50,10 +53,12 @@ class Smoother:
     level: np.ndarray
     trend: np.ndarray
     season: np.ndarray
-    """For each phase, the smoothed values, the smoothed levels that they had, and the latest clipped error."""
+    """For each phase, the smoothed values, the smoothed levels that they had, and its own `run`."""
     errors: np.ndarray
     """Of the stabilized errors: the latest, their mean square, their autocovariance at lag 1, and the mean square of
     what that leaves."""
+    run: np.ndarray
+    """How many outliers have come in a row, with their sign."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
@@ -63,23 +68,30 @@ class Smoother:
         """A smoother that is about to be given these steps x series, with its first states from the first of them."""
         settings, levels, trends, phases = [], [], [], []
         for length in (1, *seasons):
-            period = max(length, FEWEST_RESIDUALS) if length == 1 else length
-            cycles = int(np.clip(len(series) // (2 * period), 1, _CYCLES))
-            start = _first_states(series[: cycles * period], is_positive, period, length > 1)
-            for rate, (share, damping), season_rate in product(
-                _LEVEL_RATES, _TRENDS, _SEASON_RATES[: 1 + (length > 1)]
-            ):
+            is_seasonal = length > 1
+            period = length if is_seasonal else FEWEST_RESIDUALS
+            head = series[: period * np.clip(len(series) // (2 * period), 1, _CYCLES)]
+            start = _first_states(head, is_positive, period, is_seasonal)
+            season_rates = _SEASON_RATES if is_seasonal else [0.0]
+            for rate, (share, damping), season_rate in product(_LEVEL_RATES, _TRENDS, season_rates):
                 level, trend, season = start[bool(share)]
-                settings.append(
-                    (length, min(cycles * period, len(series)), rate, share, season_rate * (length > 1), damping)
-                )
+                settings.append((length, len(head) * is_seasonal, rate, share, season_rate, damping))
                 levels.append(level)
                 trends.append(trend)
                 phases.append(season)
         errors = np.zeros((4, len(settings), len(is_positive)))
         season = np.concatenate(phases, axis=1)
         seen = np.zeros(len(is_positive))
-        return cls(is_positive, np.array(settings).T, np.array(levels), np.array(trends), season, errors, seen)
+        return cls(
+            is_positive,
+            np.array(settings).T,
+            np.array(levels),
+            np.array(trends),
+            season,
+            errors,
+            errors[0].copy(),
+            seen,
+        )
 
     @property
     def seasons(self) -> list[int]:
@@ -90,7 +102,7 @@ class Smoother:
         return int(np.bincount(self.settings[0].astype(int), self._weights()[:, series].sum(axis=1)).argmax())
 
     def expected(self, ahead: int = 1) -> np.ndarray:
-        """The value of each series at each of the next steps, as steps x series. It is NaN for one that has had none."""
+        """The value of each series at each of the next steps, as steps x series, or NaN for one that has had none."""
         steps = np.arange(ahead)[:, None]
         growth = np.cumsum(self.settings[5] ** (steps + 1), axis=0)[..., None] * self.trend
         seasons = self._indices(self.season[:, self._phases(steps)])
@@ -119,32 +131,34 @@ class Smoother:
         expected = (weights * self._moved(each, lingering)).sum(axis=0)
 
         is_known = ~np.isnan(values)
+        is_fair = self.steps >= started_from
         observed = stabilized(values, self.is_positive)
         error = np.where(is_known, observed - stabilized(each, self.is_positive), 0)
         limit = self._limit(observed)
-        # An error that repeats the last step's, or the last cycle's, is less likely an outlier: its limit doubles.
-        sign = np.sign(error)
-        repeated = 2 * np.maximum(sign * self.errors[0], sign * of_phase[2])
-        clipped = sign * np.minimum(abs(error), np.maximum(limit, repeated))
+        # Outliers that outlast a burst, or come back in every cycle, are a change: each one doubles the limit.
+        side = np.sign(error) * (abs(error) > limit)
+        repeats = np.maximum(side * self.run - LONGEST_BURST + 1, side * of_phase[2]).clip(0, _MEMORY)
+        clipped = np.clip(error, -limit * 2**repeats, limit * 2**repeats)
+        self.run = side * (np.maximum(side * self.run, 0) + 1)
         cleaned = self._moved(each, clipped)
 
         change = level_rates * (cleaned - each) / np.where(self.is_positive, np.maximum(indices, 1), 1)
         self.level = level + change
         self.trend += trend_rates * change / np.where(self.is_positive, level + change / 2 + _TINY, 1)
         cycles = np.maximum(self.seen, started_from) // lengths
-        rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & (self.steps >= started_from))
+        rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & is_fair)
         of_phase[:2] += rates * (np.stack([cleaned, self.level]) - of_phase[:2])
-        of_phase[2] = clipped * (lengths > 1)
+        of_phase[2] = side * (np.maximum(side * of_phase[2], 0) + 1) * (lengths > 1)
         self.season[:, phases] = of_phase
 
-        # A setting that was started from this step has seen the answer, so it is charged with the others' error.
-        is_fair = self.steps >= started_from
-        shared = np.nan_to_num(observed - stabilized(expected, self.is_positive))
-        charged = np.clip(np.where(is_fair, [error, error - lingering], shared), -limit, limit)
+        # Against a mean of c cycles, the errors of those cycles have the variance 1 - 1/c, and later ones 1 + 1/c.
+        cycles = started_from / lengths
+        optimism = np.where(is_fair, 1, np.sqrt((cycles + 1) / np.maximum(cycles - 1, 1)))
+        charged = np.clip(optimism * np.stack([error, error - lingering]), -limit, limit)
         latest = np.clip(self.errors[0], -limit, limit)
-        moments = np.stack([charged[0] ** 2, charged[0] * latest * is_fair, charged[1] ** 2])
+        moments = np.stack([charged[0] ** 2, charged[0] * latest, charged[1] ** 2])
         memory = max(_MEMORY, 2 * lengths.max())
-        self.errors[1:] += is_known / np.clip(self.seen, 1, memory) * (moments - self.errors[1:])
+        self.errors[1:] += is_known / np.clip(self._trials() + 1, 1, memory) * (moments - self.errors[1:])
         self.errors[0] = clipped
         expected[self.seen == 0] = np.nan
         self.seen += is_known
@@ -154,8 +168,13 @@ class Smoother:
     def _limit(self, observed: np.ndarray) -> np.ndarray:
         """The largest stabilized error that counts in full. There is none until a series has shown its noise."""
         deviation = np.sqrt(self.errors[1])
-        is_judged = (self.seen >= FEWEST_RESIDUALS) & (deviation > RESOLUTION**2 * abs(observed))
+        is_judged = (self._trials() >= FEWEST_RESIDUALS) & (deviation > RESOLUTION**2 * abs(observed))
         return np.where(is_judged, OUTLIER * np.fmax(deviation, RESOLUTION * abs(observed)), np.inf)
+
+    def _trials(self) -> np.ndarray:
+        """How many errors each setting has been judged by. A season that starts from one cycle has none in it."""
+        lengths, started_from = self.settings[:2, :, None]
+        return np.minimum(self.seen, self.steps - lengths * (started_from <= lengths))
 
     def _phases(self, ahead: np.ndarray | int) -> np.ndarray:
         lengths = self.settings[0].astype(int)
@@ -185,8 +204,9 @@ class Smoother:
         return np.clip(self.errors[2] / (self.errors[1] + _TINY), 0, max(_LEVEL_RATES))
 
     def _weights(self, among: np.ndarray | bool = True) -> np.ndarray:
-        is_ready = among & (self.settings[0] <= max(self.steps, 1))
-        squares = np.where(is_ready[:, None], self.errors[3] + _TINY, np.inf)
+        lengths, started_from = self.settings[:2, :, None]
+        is_ready = (self._trials() > 0) | (lengths < started_from) | (lengths == 1)
+        squares = np.where(is_ready & np.reshape(among, (-1, 1)), self.errors[3] + _TINY, np.inf)
         weights = (squares.min(axis=0) / squares) ** (_MEMORY / 2)
         return weights / weights.sum(axis=0)
 

@@ -107,7 +107,7 @@ def _clock_changes(first: datetime, last: datetime, zone: ZoneInfo) -> list[tupl
     for day in range(begin - DAY, end + DAY, DAY):
         before, after = offset(day), offset(day + DAY)
         if before != after:
-            second = bisect_left(range(day, day + DAY), True, key=lambda at: offset(at) != before)  # noqa: B023
+            second = bisect_left(range(day, day + DAY), True, key=lambda at: offset(at) != before)
             instant = datetime.fromtimestamp(day + second, UTC).replace(tzinfo=None)
             changes.append((instant + min(before, after), instant + max(before, after), 2 * (after < before)))
     return changes

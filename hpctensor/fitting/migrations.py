@@ -77,7 +77,7 @@ def _model_from_version_1(tracker: Record, settings: Record) -> Record:
             "method": _method_from_version_1(tracker["settings"]["method"], tracker["updater"]),
         },
         "log": _log_from_version_1(tracker["ledger"], len(tracker["members"])),
-        "detector": tracker.get("detector"),
+        "detector": tracker["detector"] | {"smoother": None} if "detector" in tracker else None,
         "change_detector": _change_detector_from_version_1(tracker.get("vigil")),
         "takeovers": tracker.get("changes", []),
         "standardizations": tracker.get("standardizations", {}),
