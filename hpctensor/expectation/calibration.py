@@ -120,6 +120,11 @@ class EmpiricalNull:
             square = 2 * distance**2 / (linear + np.hypot(linear, np.sqrt(self.excess) * distance))
         return np.where(self.count >= FEWEST_RESIDUALS, np.sign(distance) * np.sqrt(square), np.nan)
 
+    def limit(self, score: float, variance: np.ndarray) -> np.ndarray:
+        """The residual that has this positive normal score, given its sampling variance. It inverts `scores`."""
+        square = variance * score**2 + self.excess * (8 / np.pi * score**2 + score**4 / 4)
+        return np.where(self.count >= FEWEST_RESIDUALS, self.center + np.sqrt(square), np.nan)
+
     def p_values(self, residuals: Residuals) -> np.ndarray:
         """The chance of a residual as high as each. Student's t allows for the null's being an estimate."""
         return stdtr(self.count - 1, -self.scores(residuals))

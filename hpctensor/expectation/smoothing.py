@@ -111,6 +111,12 @@ class Smoother:
         mixed = (self._weights() * self._moved(each, lingering)).sum(axis=1)
         return np.where(self.seen > 0, mixed, np.nan)
 
+    def skip(self, steps: int) -> None:
+        """Pass over steps that have no values, in a time that does not grow with their number."""
+        self.level = self._grown(steps * self.trend)
+        self.errors[0] = 0
+        self.steps += steps
+
     def settled(self) -> np.ndarray:
         """What the slowest settings with no trend expect of the next step. A lasting change stands out for longer."""
         is_slowest = (self.settings[2] == _LEVEL_RATES[0]) & (self.settings[3] == 0)
