@@ -11,13 +11,13 @@ import numpy as np
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.config.request import UNSET, given_keys, load_config, messages_for_python
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
 from hpctensor.fitting.resources import claimed_files, discard_checkpoint
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.io.models import read_model, write_model
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.model import Model
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator, job_of
@@ -152,7 +152,7 @@ def fit(
 
 def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
-) -> Ktensors:
+) -> FittedModel:
     with claimed_files(config, overwrite, restart, comm) as record:
         model = run_fit(config, record, stops, comm, observer)
         if config.output:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+
+_is_command_line = ContextVar("is_command_line", default=False)
 
 
 class InputError(ValueError):
@@ -33,6 +36,29 @@ class Interrupted(Exception):
         >>> model.status
         'converged'
     """
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Has the messages that are raised in the block speak of flags. Anywhere else they speak of Python's keywords."""
+    token = _is_command_line.set(True)
+    try:
+        yield
+    finally:
+        _is_command_line.reset(token)
+
+
+def by_front_end(command_line: str, python: str) -> str:
+    """Returns the wording that suits the way in which the package was called."""
+    return command_line if _is_command_line.get() else python
+
+
+def argument(name: str, value: object = None) -> str:
+    """Returns an argument as the caller would write it: `--tensor x` or `tensor="x"`, `--restart` or `restart=True`."""
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is True:
+        return by_front_end(flag, f"{name}={value or ''}")
+    return by_front_end(f"{flag} {value}", f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}")
 
 
 @contextmanager

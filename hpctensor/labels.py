@@ -84,7 +84,7 @@ class Labels:
         """
         known = self.gathered()
         if not isinstance(wanted, np.ndarray):
-            if (exact := known._indexed().find_all(wanted)) is not None:
+            if (exact := known.find_all(wanted)) is not None:
                 return exact
             wanted = wanted.to_numpy()
         rows = known._indexed().find(wanted)
@@ -95,6 +95,10 @@ class Labels:
             if by == "value":
                 _match_keys(rows, wanted, known.own, _value_of if wanted.dtype != known.dtype else _values_of_parts)
         return rows
+
+    def find_all(self, texts: "pl.Series") -> np.ndarray | None:
+        """Returns the rows if every text is a label exactly as it is written, or else None. It is quick either way."""
+        return self.gathered()._indexed().find_all(texts)
 
     def extended(self, more: np.ndarray) -> "Labels":
         """Returns these labels followed by `more`, in amortized time that does not grow with those that there are."""

@@ -1,5 +1,6 @@
 """A fitted model, as Python users meet it."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,32 +10,43 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpctensor.config.given_data import as_fitted
+from hpctensor.analysis.arguments import checked_mode, one_tensor
+from hpctensor.config.given_data import LabelledArray, as_fitted
 from hpctensor.config.request import messages_for_python
-from hpctensor.cp.ktensor import Ktensors, LocalRows, Rows
-from hpctensor.errors import InputError
-from hpctensor.io.models import in_memory, write_model
+from hpctensor.cp.ktensor import LocalRows, Rows
+from hpctensor.io.models import in_memory, model_paths, write_model
+from hpctensor.io.models.fitted import FittedModel
+from hpctensor.io.outputs import claimed_outputs
 from hpctensor.parallel.communicator import Communicator, world
+from hpctensor.tensor import Share
 
 if TYPE_CHECKING:
     import polars as pl
     from matplotlib.figure import Figure
 
-    from hpctensor.analysis.prediction import Units, Unknown
+    from hpctensor.analysis.prediction import Unknown
     from hpctensor.analysis.projection import Projection
+    from hpctensor.fitting.driver import Observer
 
 # Larger data are not kept alive by their model.
 _MOST_NONZEROS_KEPT = 10**7
+# Up to 32 MB of factors are given to every process when a fit ends, so that any one of them may read them alone.
+_MOST_NUMBERS_GATHERED = 2**22
 
 
 class Model:
     """A tensor's value at a cell is the sum, over components, of its weight times its modes' factor entries.
 
-    `fit`, `stream` and `load` make models. Under MPI, every process must call a fitted model's methods.
+    `fit`, `stream` and `load` make models. Under MPI, every process must call the methods that read data, predict or
+    write a file. Any one process may read, convert, plot and total a model that was loaded, or whose factors have
+    up to four million entries.
+
+    A method's `data` are a file, an array or a table like those that were fitted; a dict of those by tensor; or a
+    configuration. By default they are the fitted data themselves, which are refused if they have changed since.
 
     Attributes:
-        factors: for each mode, rows x rank, with columns of unit norm. Under MPI a factor is gathered when
-            it is first asked for, so every process must ask.
+        factors: for each mode, rows x rank, with columns of unit norm. Under MPI a larger model's factor is
+            gathered when it is first asked for, so every process must ask.
         labels: for each mode, a label for each row.
         weights: for each tensor, a weight for each component. Components are sorted largest first.
         scales: for each mode, what its columns were multiplied by in the fit. Constraints hold at that scale.
@@ -55,20 +67,30 @@ class Model:
     """
 
     def __init__(
-        self, content: Ktensors, comm: Communicator | None = None, sources: Mapping[str, Any] | None = None
+        self, content: FittedModel, comm: Communicator | None = None, sources: Mapping[str, Any] | None = None
     ) -> None:
-        self._content, self._comm = content, comm
-        self._data = {
-            name: as_fitted(source)
-            for name, source in (sources or {}).items()
-            if not source.path and content.fitted_to(name).nonzeros <= _MOST_NONZEROS_KEPT
-        }
-        """The arrays and frames that it was fitted to, which a result file does not hold."""
+        """It is collective if a fit's `comm` is given. `sources` are those of the fit, with any data in memory."""
+        if comm and sum(math.prod(factor.shape) for factor in content.factors.values()) <= _MOST_NUMBERS_GATHERED:
+            content = content.gathered()
+        if comm and sources:
+            given = comm.broadcast([name for name, source in sources.items() if source.data is not None])
+            kept = [name for name in given if content.fitted_to(name).nonzeros <= _MOST_NONZEROS_KEPT]
+            content = replace(content, data={name: as_fitted(sources[name]) for name in kept})
+        self._comm = comm
+        self._keep(content)
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
-        self.labels, self.weights, self.modes = content.labels, content.weights, content.modes
-        self.history, self.stream, self.status = content.history, content.stream, content.status
+        self.labels = content.labels
+        self.weights = content.weights
         self.scales = content.scales
-        self.config, self.summary = content.config, content.summary
+        self.modes = content.modes
+        self.history = content.history
+        self.stream = content.stream
+        self.status = content.status
+        self.config = content.config
+
+    def _keep(self, content: FittedModel) -> None:
+        self._content = content
+        self.summary = content.summary
 
     @property
     def rank(self) -> int:
@@ -81,7 +103,7 @@ class Model:
         Args:
             path: a name that ends in .csv gets a labelled table; in .ktensor, .tns or .txt, the text that pyttb and
                 GenTen read; and any other, a result file in HDF5.
-            overwrite: whether a file may be replaced.
+            overwrite: whether a file may be replaced. One that the model was fitted to never is.
 
         Examples:
             >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
@@ -90,14 +112,16 @@ class Model:
             <Model of x(shop x item), rank 1, converged>
         """
         with self._job() as comm:
-            write_model(Path(path), self._content, comm, overwrite)
+            paths = model_paths(Path(path), self.modes)
+            with claimed_outputs(paths, self._content.inputs, overwrite, comm):
+                write_model(Path(path), self._content, comm, overwrite=True)
 
     def predict(
         self,
         cells: Any,
         tensor: str | None = None,
         *,
-        units: "Units" = "model",
+        units: str = "model",
         unknown: "Unknown" = "refuse",
         **settings: Any,
     ) -> Any:
@@ -130,7 +154,7 @@ class Model:
         """Measures how well the model predicts data, such as some that were held out of the fit.
 
         Args:
-            data: a file, an array or a table like the one that was fitted. By default, that one.
+            data: by default, what was fitted.
             tensor: the one that is meant, in a coupled model.
             settings: keys that change how the data are read. With `absent="missing"` only listed cells count.
 
@@ -147,10 +171,10 @@ class Model:
         from hpctensor.analysis.scoring import score
 
         with self._job() as comm:
-            return score(self._content, data, tensor, settings, comm, self._data)
+            return score(self._content, data, tensor, settings, comm)
 
     def totals(
-        self, modes: str | Sequence[str] = (), tensor: str | None = None, *, units: "Units" = "data", **settings: Any
+        self, modes: str | Sequence[str] = (), tensor: str | None = None, *, units: str = "data", **settings: Any
     ) -> "pl.DataFrame":
         """Adds the model's values up over all modes but some. Cells that were missing count too.
 
@@ -168,9 +192,10 @@ class Model:
             >>> model.totals(["shop"])["total"].round(2).to_list()
             [15.0, 20.0]
         """
-        from hpctensor.analysis.totals import totals
+        from hpctensor.analysis.totals import is_quick_to_total, totals
 
-        with self._job() as comm:
+        is_local = self._is_whole and is_quick_to_total(self._content, modes, tensor, units)
+        with self._job(Communicator() if is_local else None) as comm:
             return totals(self._content, modes, tensor, units, settings, comm)
 
     def top(
@@ -181,7 +206,7 @@ class Model:
         *,
         exclude: Any = None,
         tensor: str | None = None,
-        units: "Units" = "model",
+        units: str = "model",
         **settings: Any,
     ) -> "pl.DataFrame":
         """Finds the rows of a mode in which the model is largest, such as the items to offer to each of some users.
@@ -209,7 +234,7 @@ class Model:
         from hpctensor.analysis.totals import top
 
         with self._job() as comm:
-            return top(self._content, mode, given, count, exclude, tensor, units, settings, comm, self._data)
+            return top(self._content, mode, given, count, exclude, tensor, units, settings, comm)
 
     def worst_cells(
         self, data: Any = None, count: int = 20, tensor: str | None = None, **settings: Any
@@ -217,7 +242,7 @@ class Model:
         """Finds the observed cells that the model explains worst.
 
         Args:
-            data: a file, an array or a table like the one that was fitted. By default, the files that were fitted.
+            data: by default, what was fitted.
             count: how many cells to give.
             tensor: the one that is meant, in a coupled model.
             settings: keys that change how the data are read.
@@ -231,21 +256,27 @@ class Model:
             >>> worst.select("shop", "item", "observed").rows()
             [(1, 1, 1.0)]
         """
-        from hpctensor.analysis.misfits import worst_cells
+        from hpctensor.analysis.scoring import worst_cells
 
         with self._job() as comm:
             return worst_cells(self._content, data, count, tensor, settings, comm)
 
     def project(
-        self, data: Any = None, mode: str | None = None, tensor: str | None = None, **settings: Any
+        self,
+        data: Any = None,
+        mode: str | None = None,
+        tensor: str | None = None,
+        *,
+        progress: "Observer | None" = None,
+        **settings: Any,
     ) -> "Projection":
         """Fits one mode's rows to new data, with the other modes held fixed.
 
         Args:
-            data: a file, an array or a table like the one that was fitted, a dict of those by tensor, or a
-                configuration's path. By default, the files that were fitted.
+            data: by default, what was fitted.
             mode: the mode that has new rows. After a stream it is the streamed one by default.
             tensor: the one that the data belong to, if several use the mode.
+            progress: as for `fit`.
             settings: keys that replace those of the fit.
 
         Returns:
@@ -260,7 +291,7 @@ class Model:
         from hpctensor.analysis.projection import project
 
         with self._job() as comm:
-            return project(self._content, data, mode, tensor, settings, comm, lambda _: None)
+            return project(self._content, data, mode, tensor, settings, comm, progress or _ignore)
 
     def with_rows(self, projection: "Projection") -> "Model":
         """Makes a model of projected rows, to ask it `predict`, `top`, `totals` or `score`.
@@ -279,7 +310,7 @@ class Model:
         """
         from hpctensor.analysis.projection import with_rows
 
-        return Model(with_rows(self._content, projection), self._comm)
+        return self._derived(with_rows(self._content, projection))
 
     def forecast(self, steps: int, mode: str | None = None, coverage: float = 0.9) -> "Model":
         """Forecasts the next bins of time, from the level and the seasons of each component.
@@ -301,17 +332,24 @@ class Model:
         from hpctensor.analysis.forecast import forecast
 
         with self._job() as comm:
-            return Model(forecast(self._content, steps, mode, coverage, comm), comm)
+            return self._derived(forecast(self._content, steps, mode, coverage, comm))
 
     def anomalies(
-        self, mode: str | None = None, data: Any = None, fdr: float | None = None, **settings: Any
+        self,
+        mode: str | None = None,
+        data: Any = None,
+        fdr: float | None = None,
+        *,
+        tensor: str | None = None,
+        **settings: Any,
     ) -> "pl.DataFrame":
         """Scores each row of a mode against what was to be expected of it.
 
         Args:
             mode: the mode whose rows are scored. By default, time.
-            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            data: by default, what was fitted.
             fdr: give only the rows that are discoveries at this false discovery rate.
+            tensor: the one that the data belong to, in a coupled model.
             settings: keys that change how the data are read.
 
         Returns:
@@ -327,7 +365,7 @@ class Model:
         from hpctensor.analysis.anomalies import anomalies
 
         with self._job() as comm:
-            return anomalies(self._content, mode, data, fdr, settings, comm, self._data)
+            return anomalies(self._content, mode, self._by_tensor(data, tensor, comm), fdr, settings, comm)
 
     def events(
         self,
@@ -350,7 +388,7 @@ class Model:
                 the cells are those that differ most from what was to be expected there.
             rows: give up to so many of the table's own rows for each cell, in place of one line for the cell.
             columns: more columns of the table to show with its rows, beside those that the fit read.
-            data: a file, an array or a table. By default, what was fitted.
+            data: by default, what was fitted.
             tensor: the one that is meant, in a coupled model. By default, the first that has the modes of `at`.
             settings: keys that change how the data are read.
 
@@ -369,14 +407,24 @@ class Model:
 
         with self._job() as comm:
             question = Question(component, count, at or {}, rows, columns, tensor)
-            return explain(self._content, question, self._or_fitted(data, comm), settings, comm)
+            return explain(self._content, question, data, settings, comm)
 
-    def stability(self, data: Any = None, refits: int = 6, **settings: Any) -> "pl.DataFrame":
+    def stability(
+        self,
+        data: Any = None,
+        refits: int = 6,
+        *,
+        tensor: str | None = None,
+        progress: "Observer | None" = None,
+        **settings: Any,
+    ) -> "pl.DataFrame":
         """Measures how well each component comes back in fresh fits to random halves of the data.
 
         Args:
-            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            data: by default, what was fitted.
             refits: how many halves to fit.
+            tensor: the one that the data belong to, in a coupled model.
+            progress: as for `fit`.
             settings: keys that replace those of the refits, such as `seed` and `starts`.
 
         Returns:
@@ -389,17 +437,24 @@ class Model:
             >>> (ht.fit(x, 3).stability()["stability"] > 0.9).to_list()
             [True, True, False]
         """
+        import polars as pl
+
         from hpctensor.analysis.stability import stability
 
         with self._job() as comm:
-            return stability(self._content, self._or_fitted(data, comm), refits, settings, comm, lambda _: None)
+            found = stability(
+                self._content, self._by_tensor(data, tensor, comm), refits, settings, comm, progress or _ignore
+            )
+        self._keep(replace(self._content, stability=found))
+        return pl.DataFrame({"component": np.arange(self.rank) + 1, "share": self._content.shares, "stability": found})
 
-    def row_fit(self, mode: str, data: Any = None, **settings: Any) -> "pl.DataFrame":
+    def row_fit(self, mode: str, data: Any = None, tensor: str | None = None, **settings: Any) -> "pl.DataFrame":
         """Says how well the model explains each row of a mode, and how much each row weighs in it.
 
         Args:
             mode: the mode's name.
-            data: a file, an array or a table, or a dict of those by tensor. By default, what was fitted.
+            data: by default, what was fitted.
+            tensor: the one that is meant. By default, all that have the mode.
             settings: keys that change how the data are read.
 
         Returns:
@@ -414,13 +469,13 @@ class Model:
         from hpctensor.analysis.adequacy import row_fit
 
         with self._job() as comm:
-            return row_fit(self._content, mode, self._or_fitted(data, comm), settings, comm)
+            return row_fit(self._content, mode, data, tensor, settings, comm)
 
     def core_consistency(self, data: Any = None, **settings: Any) -> float | None:
         """Says how little the components of a least-squares model of one complete tensor interact.
 
         Args:
-            data: a file, an array or a table. By default, what was fitted.
+            data: by default, what was fitted.
             settings: keys that change how the data are read.
 
         Returns:
@@ -434,10 +489,7 @@ class Model:
         from hpctensor.analysis.adequacy import core_consistency
 
         with self._job() as comm:
-            return core_consistency(self._content, self._or_fitted(data, comm), settings, comm)
-
-    def _or_fitted(self, data: Any, comm: Communicator) -> Any:
-        return self._data if comm.broadcast(data is None) else data
+            return core_consistency(self._content, data, settings, comm)
 
     def plot(
         self,
@@ -462,7 +514,7 @@ class Model:
         from hpctensor.report.formats import plot
         from hpctensor.report.subject import subject_of
 
-        with self._job() as comm:
+        with self._job(Communicator() if self._is_whole else None) as comm:
             content = self._content.gathered()
             with comm.agreement():
                 return plot(subject_of(content, components, modes, attributes))
@@ -500,10 +552,18 @@ class Model:
 
         with self._job() as comm:
             content = self._content.gathered()
+            if comm.size > 1:
+                # One process draws, and it has only its own part of a Share.
+                data = {
+                    name: own
+                    for name, own in content.data.items()
+                    if not isinstance(own.data if isinstance(own, LabelledArray) else own, Share)
+                }
+                content = replace(content, data=data)
             with comm.agreement():
                 if comm.is_root:
                     subject = subject_of(content, components, modes, attributes)
-                    write_report(Path(path), subject, Path(path).stem, forecast, read_data, self._data, [], overwrite)
+                    write_report(Path(path), subject, Path(path).stem, forecast, read_data, [], overwrite)
 
     @property
     def component_names(self) -> dict[int, str]:
@@ -522,10 +582,9 @@ class Model:
             >>> model.component_names
             {1: 'Staples'}
         """
-        from hpctensor.io.models.names import show_names, with_names
+        from hpctensor.io.models.names import with_names
 
-        self._content = replace(self._content, component_names=with_names(self.component_names, names, self.rank))
-        show_names(self.summary, self.component_names)
+        self._keep(replace(self._content, component_names=with_names(self.component_names, names, self.rank)))
 
     def to_polars(self, mode: str) -> "pl.DataFrame":
         """Gives one mode's factor as a table.
@@ -543,8 +602,7 @@ class Model:
         """
         from hpctensor.io.models.labelled_csv import labelled_frame
 
-        if mode not in self.factors:
-            raise InputError(f'The model has no mode "{mode}". Choose from {", ".join(self.factors)}.')
+        checked_mode(self._content, mode)
         return labelled_frame(mode, self.labels[mode], self.factors[mode])
 
     def to_pandas(self, mode: str) -> Any:
@@ -580,11 +638,9 @@ class Model:
             >>> (parts.weights * parts.shop_factor * parts.item_factor).sum("component").round(2).values.tolist()
             [[3.0, 6.0, 6.0], [4.0, 8.0, 8.0]]
         """
-        from hpctensor.analysis.recorded import check_mode
-
         if mode is None:
             return in_memory.xarray_dataset(self._content, self.factors)
-        check_mode(self._content, mode)
+        checked_mode(self._content, mode)
         return in_memory.xarray_factor(self._content, mode, self.factors[mode])
 
     def to_pyttb(self, tensor: str | None = None) -> Any:
@@ -626,19 +682,33 @@ class Model:
         return tl.cp_tensor.CPTensor((tl.tensor(weights), [tl.tensor(factor) for factor in factors]))
 
     def _parts_of(self, tensor: str | None) -> tuple[np.ndarray, list[np.ndarray]]:
-        from hpctensor.analysis.recorded import one_tensor
-
         name = one_tensor(self._content, tensor)
         return self.weights[name].astype(float), [self.factors[mode].astype(float) for mode in self.modes[name]]
 
+    @property
+    def _is_whole(self) -> bool:
+        """Whether this process has all the factors, so that it needs no other to read them."""
+        return all(isinstance(factor, LocalRows) for factor in self._content.factors.values())
+
+    def _derived(self, content: FittedModel) -> "Model":
+        model = Model(content)
+        model._comm = self._comm
+        return model
+
+    def _by_tensor(self, data: Any, tensor: str | None, comm: Communicator) -> Any:
+        from hpctensor.analysis.sources import data_by_tensor
+
+        among = None if tensor is None else [one_tensor(self._content, tensor)]
+        return (data_by_tensor(self._content, data, among, comm) or None) if among else data
+
     @contextmanager
-    def _job(self) -> Iterator[Communicator]:
-        comm = self._comm or world()
+    def _job(self, comm: Communicator | None = None) -> Iterator[Communicator]:
+        comm = comm or self._comm or world()
         with comm.abort_on_fault(), messages_for_python(None, (), "data"):
             yield comm
 
     def __getstate__(self) -> bytes:
-        """Like a result file, a pickle leaves the fitted data out. Under MPI it gathers the factors."""
+        """Like a result file, a pickle leaves the fitted data out. Under MPI it gathers a large model's factors."""
         whole = {mode: LocalRows(factor) for mode, factor in self.factors.items()}
         return in_memory.result_bytes(replace(self._content, factors=whole))
 
@@ -653,6 +723,10 @@ class Model:
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}({' x '.join(modes)})" for name, modes in self.modes.items())
         return f"<Model of {tensors}, rank {self.rank}, {self.status}>"
+
+
+def _ignore(_: object) -> None:
+    pass
 
 
 class _GatheredOnDemand(Mapping[str, np.ndarray]):

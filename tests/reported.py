@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpctensor.config import read_yaml
 from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.labels.order import WEEKDAYS
+from hpctensor.io.models.fitted import FittedModel, Run, typed
+from hpctensor.io.models.settings import settings_from
 from hpctensor.report import formats
 from hpctensor.report.subject import subject_of
 
@@ -40,7 +43,7 @@ LABELS = {
 }
 
 
-def planted(modes, rank=2, labels=LABELS, **changes):
+def planted(modes, rank=2, labels=LABELS, config=CONFIG, summary=None, **changes):
     """`modes` maps tensors to their modes."""
     rng = np.random.default_rng(0)
     names = dict.fromkeys(mode for own in modes.values() for mode in own)
@@ -53,10 +56,16 @@ def planted(modes, rank=2, labels=LABELS, **changes):
         losses=dict.fromkeys(modes, "gaussian"),
         history={"objective": 1e6 + 0.5 ** np.arange(30)},
         status="converged",
-        config=CONFIG,
-        summary={"seconds": {"reading": 1234.5, "computing": 0.25}},
     )
-    return replace(content, **changes)
+    given = read_yaml(config, "") or {"tensors": {}}
+    keys = {
+        name: {"loss": loss, **given["tensors"].get(name, {})}
+        for name, loss in changes.get("losses", content.losses).items()
+    }
+    facts = {"seconds": {"reading": 1234.5, "computing": 0.25}} if summary is None else summary
+    settings = settings_from({"rank": rank, "tensors": keys}, modes)
+    model = FittedModel(**vars(content), settings=settings, config=config, facts=facts, run=typed(Run, facts))
+    return replace(model, **changes)
 
 
 def streamed():
@@ -73,7 +82,7 @@ def plot(content, components=None, modes=None, **attributes):
 
 
 def page_of(path, content, modes=None, title="m", **attributes):
-    formats.write_report(path, subject_of(content, None, modes, attributes), title, None, None, {}, [], True)
+    formats.write_report(path, subject_of(content, None, modes, attributes), title, None, None, [], True)
     return path.read_text()
 
 

@@ -9,12 +9,13 @@ from scipy.special import ndtr
 from scipy.stats import false_discovery_control
 
 from hpctensor.analysis.row_measures import fitted_measures, observed_measures, recorded_losses, sizes_of
-from hpctensor.cp.ktensor import FORECAST, Ktensors
-from hpctensor.errors import InputError
+from hpctensor.cp.ktensor import FORECAST
+from hpctensor.errors import InputError, argument
 from hpctensor.expectation.seasons import calendar_seasons, has_memory, proposed_seasons
 from hpctensor.expectation.smoothing import smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, Verdicts, component_name, explain
 from hpctensor.io.labels import kind_of_labels, label_series
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
 
@@ -25,18 +26,14 @@ _MOST_VARIATION = 1.0
 
 
 def anomalies(
-    model: Ktensors,
+    model: FittedModel,
     mode: str | None,
     data: Any,
     fdr: float | None,
     settings: Mapping[str, Any],
     comm: Communicator,
-    fitted_data: Mapping[str, Any] | None = None,
 ) -> pl.DataFrame:
-    """`label`, `score`, `p_value`, `observed`, `expected`, `q_value` and `cause`, highest first. Collective.
-
-    `fitted_data` are the arrays and frames that the model was fitted to, by tensor, which stand in for `data`.
-    """
+    """`label`, `score`, `p_value`, `observed`, `expected`, `q_value` and `cause`, highest first. Collective."""
     mode = _checked_mode(model, mode)
     if fdr is not None and not 0 < fdr <= 1:
         raise InputError(f"The false discovery rate is a share above 0, such as 0.05, not {fdr}.")
@@ -47,7 +44,6 @@ def anomalies(
         observed, expected = model.stream["observed"], model.stream["expected"]
     else:
         losses = recorded_losses(model, tensors, settings, comm)
-        data = fitted_data or None if comm.broadcast(data is None) else data
         measures = observed_measures(model, mode, tensors, data, settings, comm) or fitted_measures(model, mode, losses)
         found: Any = _judged(model, mode, losses, measures) if comm.is_root else None
         verdicts, expected = comm.broadcast(found and found[:2])
@@ -58,19 +54,21 @@ def anomalies(
     return frame if fdr is None else frame.filter(pl.col("q_value") <= fdr)
 
 
-def _checked_mode(model: Ktensors, mode: str | None) -> str:
+def _checked_mode(model: FittedModel, mode: str | None) -> str:
     if model.status == FORECAST:
         raise InputError("A forecast has no data to be surprised by. Ask the model that it was made from.")
     mode = mode or (model.time.mode if model.time else None)
     if mode is None or mode not in model.factors:
-        cause = "Say whose rows to score, with --mode" if mode is None else f'The model has no mode "{mode}"'
+        cause = (
+            f"Say whose rows to score, with {argument('mode')}" if mode is None else f'The model has no mode "{mode}"'
+        )
         raise InputError(f"{cause}. Choose from {', '.join(model.factors)}.")
     if (rows := len(model.labels[mode])) < _FEWEST_ROWS:
         raise InputError(f"Mode {mode} has {rows} rows, and it takes {_FEWEST_ROWS} to tell what is usual.")
     return mode
 
 
-def expected_rows(model: Ktensors, mode: str, settings: Mapping[str, Any], comm: Communicator) -> np.ndarray:
+def expected_rows(model: FittedModel, mode: str, settings: Mapping[str, Any], comm: Communicator) -> np.ndarray:
     """A gathered model's factor as the other rows lead one to expect it, and as it is where they do not. Collective."""
     if len(model.labels[mode]) < _FEWEST_ROWS:
         return model.factors[mode].whole()
@@ -80,7 +78,7 @@ def expected_rows(model: Ktensors, mode: str, settings: Mapping[str, Any], comm:
 
 
 def _judged(
-    model: Ktensors, mode: str, losses: Mapping[str, Loss], measures: Measures
+    model: FittedModel, mode: str, losses: Mapping[str, Loss], measures: Measures
 ) -> tuple[Verdicts, np.ndarray, np.ndarray]:
     """The verdicts, the first tensor's expected totals, and the expected factor."""
     first, factor = next(iter(losses)), model.factors[mode].whole()
@@ -169,7 +167,7 @@ def _resistant_curve(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _frame(
-    model: Ktensors, mode: str, tensors: list[str], verdicts: Verdicts, observed: np.ndarray, expected: np.ndarray
+    model: FittedModel, mode: str, tensors: list[str], verdicts: Verdicts, observed: np.ndarray, expected: np.ndarray
 ) -> pl.DataFrame:
     others = [other for other in model.modes[tensors[0]] if other != mode]
     leading = {other: model.labels[other][abs(model.factors[other].whole()).argmax(axis=0)] for other in others}

@@ -9,11 +9,11 @@ from scipy.optimize import linear_sum_assignment
 
 from hpctensor.cp.ktensor import IMPORTED, Ktensors
 from hpctensor.errors import InputError
-from hpctensor.io.labels import are_indices, match_rows
+from hpctensor.labels import Labels
 
 
 @dataclass(frozen=True)
-class Likeness:
+class Congruence:
     """Each array has a row for each component of one model, and a column for each of another."""
 
     cosines: dict[str, np.ndarray]
@@ -22,7 +22,7 @@ class Likeness:
     """For each tensor, its part of the cosine between two components, which goes by their `presence` in it."""
 
     @staticmethod
-    def of(model: Ktensors, other: Ktensors) -> "Likeness":
+    def of(model: Ktensors, other: Ktensors) -> "Congruence":
         """Both models have to be gathered."""
         tensors = _paired_tensors(model, other)
         modes = {mode: twin for name in tensors for mode, twin in _paired_modes(model, other, name, tensors[name])}
@@ -33,20 +33,20 @@ class Likeness:
             raise InputError("The models have no mode with a label in common. Compare models of like data.")
         ours, theirs = _loadings(model, tensors), _loadings(other, tensors.values())
         products = [np.prod([cosines[m] for m in model.modes[name] if m in cosines], axis=0) for name in tensors]
-        return Likeness(cosines, np.einsum("tr,ts,trs->trs", ours, theirs, products))
+        return Congruence(cosines, np.einsum("tr,ts,trs->trs", ours, theirs, products))
 
 
 def comparison(model: Ktensors, other: Ktensors) -> pl.DataFrame:
     """A line for each component of the first gathered model, and then for each of the other that has no partner."""
-    likeness = Likeness.of(model, other)
-    similarity = abs(likeness.terms).sum(axis=0).clip(max=1)
+    congruence = Congruence.of(model, other)
+    similarity = abs(congruence.terms).sum(axis=0).clip(max=1)
     ours, theirs = linear_sum_assignment(similarity, maximize=True)
     pairs = pl.DataFrame({"component": ours + 1, "other": theirs + 1, "similarity": similarity[ours, theirs]})
     for mode in model.factors:
-        cosines = abs(likeness.cosines[mode][ours, theirs]) if mode in likeness.cosines else [None] * len(ours)
+        cosines = abs(congruence.cosines[mode][ours, theirs]) if mode in congruence.cosines else [None] * len(ours)
         pairs = pairs.with_columns(pl.Series(f"cosine_{mode}", cosines, pl.Float64))
     for key, share, each in (("other", "other_share", other), ("component", "share", model)):
-        shares = pl.DataFrame({key: np.arange(each.rank) + 1, share: mean_shares(each)})
+        shares = pl.DataFrame({key: np.arange(each.rank) + 1, share: each.shares})
         pairs = pairs.join(shares, on=key, how="full", coalesce=True)
     first = ["component", "other", "similarity", "share", "other_share"]
     return pairs.select(*first, pl.exclude(first)).sort("component", "other", nulls_last=True)
@@ -55,10 +55,6 @@ def comparison(model: Ktensors, other: Ktensors) -> pl.DataFrame:
 def presence(model: Ktensors, tensor: str) -> np.ndarray:
     """How much a tensor counts in each component. A small table counts less, or its noise would hide a firm pattern."""
     return model.shares_of(tensor) * max(model.fitted_to(tensor).nonzeros, 1) ** 0.5
-
-
-def mean_shares(model: Ktensors) -> np.ndarray:
-    return np.mean([model.shares_of(name) for name in model.modes], axis=0)
 
 
 def _paired_tensors(model: Ktensors, other: Ktensors) -> dict[str, str]:
@@ -83,10 +79,12 @@ def _paired_modes(model: Ktensors, other: Ktensors, name: str, twin: str) -> lis
 def _cosines(model: Ktensors, other: Ktensors, mode: str, twin: str) -> np.ndarray | None:
     ours, theirs = model.labels[mode], other.labels[twin]
     # An array counts its rows from 0 and a file from 1, and an imported model's labels are only stand-ins.
-    are_counted = IMPORTED in (model.status, other.status) or (are_indices(ours) and are_indices(theirs))
+    are_counted = IMPORTED in (model.status, other.status) or (
+        Labels(ours).are_indices() and Labels(theirs).are_indices()
+    )
     if IMPORTED in (model.status, other.status) and len(ours) != len(theirs):
         raise InputError(f"An imported model has no labels, so {mode} needs as many rows in both models.")
-    rows = np.arange(len(ours)) if are_counted and len(ours) == len(theirs) else match_rows(ours, theirs)
+    rows = np.arange(len(ours)) if are_counted and len(ours) == len(theirs) else Labels(theirs).find(ours)
     if (rows < 0).all():
         return None
     first, second = model.factors[mode].whole()[rows >= 0], other.factors[twin].whole()[rows[rows >= 0]]

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.analysis.recorded import recorded_sources
+from hpctensor.analysis.derived import with_new_rows
 from hpctensor.analysis.row_measures import totals_along
-from hpctensor.config import read_yaml
 from hpctensor.config.modes import Bins
-from hpctensor.config.yaml_text import as_yaml
-from hpctensor.cp.ktensor import FORECAST, FittedTensor, Ktensors, LocalRows, TimeAxis
-from hpctensor.errors import InputError
+from hpctensor.cp.ktensor import FORECAST, TimeAxis
+from hpctensor.errors import InputError, argument
 from hpctensor.expectation.backtest import SeriesForecast, forecast_series
 from hpctensor.expectation.seasons import calendar_seasons
 from hpctensor.expectation.smoothing import HISTORY
 from hpctensor.io.labels import kind_of_labels
+from hpctensor.io.models.fitted import FittedModel, Forecast, typed
 from hpctensor.io.tables.bins import bin_grid
 from hpctensor.objective.losses import LOSSES
 from hpctensor.parallel.communicator import Communicator
@@ -25,7 +24,7 @@ MOST_STEPS = 100_000
 _FEWEST_ROWS = 3
 
 
-def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, comm: Communicator) -> Ktensors:
+def forecast(model: FittedModel, steps: int, mode: str | None, coverage: float, comm: Communicator) -> FittedModel:
     """It holds the tensors that have the mode. Collective."""
     time = _checked_time(model, mode)
     if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or not 1 <= steps <= MOST_STEPS:
@@ -34,7 +33,7 @@ def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, com
         raise InputError(f"An interval's coverage is a share below 1, such as 0.9, not {coverage}.")
     model, mode = model.gathered(), time.mode
     tensors = [name for name, modes in model.modes.items() if mode in modes]
-    bins = [own for source in recorded_sources(model, {}, comm).values() if (own := source.table_modes.get(mode))]
+    bins = [own for source in model.settings.tensors.values() if (own := source.table_modes.get(mode))]
     if any(own.part for own in bins):
         raise InputError(f"Mode {mode} is a part of the calendar, which comes round again. Forecast bins of `every`.")
     width = bins[0].every if bins else None
@@ -46,9 +45,6 @@ def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, com
     outlook: SeriesForecast = comm.broadcast(found)
 
     rows = np.nan_to_num(outlook.expected[:, : model.rank]) @ inverse
-    norms = np.linalg.norm(rows, axis=0)
-    modes = dict.fromkeys(each for name in tensors for each in model.modes[name])
-    new_labels = {each: labels[:-1] if each == mode else model.labels[each] for each in modes}
     facts = {
         "mode": mode,
         "labels": labels[:-1].tolist(),
@@ -59,36 +55,19 @@ def forecast(model: Ktensors, steps: int, mode: str | None, coverage: float, com
             for t, name in enumerate(tensors)
         },
     }
-    shapes = {name: [len(new_labels[each]) for each in model.modes[name]] for name in tensors}
-    return Ktensors(
-        factors={each: model.factors[each] for each in modes} | {mode: LocalRows(rows / np.where(norms > 0, norms, 1))},
-        labels=new_labels,
-        weights={name: model.weights[name] * norms for name in tensors},
-        modes={name: model.modes[name] for name in tensors},
-        losses={name: model.losses[name] for name in tensors},
-        history={name: own[:0] for name, own in model.history.items()},
-        status=FORECAST,
-        component_names=dict(model.component_names),
-        config=_moved_config(model.config, mode, tensors, labels),
-        summary={
-            "status": FORECAST,
-            "rank": model.rank,
-            "tensors": {name: {"modes": list(model.modes[name]), "shape": shapes[name]} for name in tensors},
-            "forecast": facts,
-        },
-        tensors={name: _moved_record(model, name, mode, steps) for name in tensors},
-        time=time,
-        labels_as_written=model.labels_as_written,
-    )
+    future = with_new_rows(model, mode, labels[:-1], rows, FORECAST, until=labels.item(-1))
+    return replace(future, forecast=typed(Forecast, facts), time=time)
 
 
-def _checked_time(model: Ktensors, mode: str | None) -> TimeAxis:
+def _checked_time(model: FittedModel, mode: str | None) -> TimeAxis:
     if model.status == FORECAST:
         raise InputError("This is a forecast already. Ask the model that it was made from for more steps.")
     times = [each for each, labels in model.labels.items() if kind_of_labels(labels) == "times"]
     mode = mode or (model.time.mode if model.time else times[0] if len(times) == 1 else None)
     if mode is None or mode not in model.factors:
-        cause = "Say which mode is time, with --mode" if mode is None else f'The model has no mode "{mode}"'
+        cause = (
+            f"Say which mode is time, with {argument('mode')}" if mode is None else f'The model has no mode "{mode}"'
+        )
         raise InputError(f"{cause}. Choose from {', '.join(model.factors)}.")
     if len(model.labels[mode]) < _FEWEST_ROWS:
         raise InputError(f"Mode {mode} has {len(model.labels[mode])} rows, and a forecast needs {_FEWEST_ROWS}.")
@@ -123,7 +102,7 @@ def _width_of(starts: np.ndarray) -> str | float:
     return float(f"{step:.10g}") if months is None else f"{max(step // np.timedelta64(1, 's'), 1)}s"
 
 
-def _gram(model: Ktensors, tensor: str, mode: str) -> np.ndarray:
+def _gram(model: FittedModel, tensor: str, mode: str) -> np.ndarray:
     """The inner products of the components' slices, for weights of 1 in the mode."""
     gram = np.outer(model.weights[tensor], model.weights[tensor]).astype(float)
     for other in model.modes[tensor]:
@@ -133,7 +112,7 @@ def _gram(model: Ktensors, tensor: str, mode: str) -> np.ndarray:
     return gram
 
 
-def _basis(model: Ktensors, mode: str, tensors: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _basis(model: FittedModel, mode: str, tensors: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """What turns the mode's rows into the series that are forecast, and its inverse.
 
     Signed components can cancel, which their separate errors would not. So they give way to orthogonal ones.
@@ -157,7 +136,7 @@ def _basis(model: Ktensors, mode: str, tensors: list[str]) -> tuple[np.ndarray, 
 
 
 def _series(
-    model: Ktensors, mode: str, tensors: list[str], basis: np.ndarray, places: np.ndarray
+    model: FittedModel, mode: str, tensors: list[str], basis: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each of the latest bins, the components' weights and each tensor's total; and which of those are positive."""
     rows = model.factors[mode].whole() @ basis
@@ -193,21 +172,3 @@ def _judged(outlook: SeriesForecast, column: int, metric: np.ndarray, coverage: 
     return {name: [None if np.isnan(x) else x for x in own.tolist()] for name, own in totals.items()} | {
         "backtest": backtest
     }
-
-
-def _moved_record(model: Ktensors, tensor: str, mode: str, steps: int) -> FittedTensor:
-    fitted = model.fitted_to(tensor)
-    spans = (
-        range(steps) if each == mode else span for each, span in zip(model.modes[tensor], fitted.spans, strict=True)
-    )
-    return replace(fitted, spans=tuple(spans), totals=None)
-
-
-def _moved_config(config: str, mode: str, tensors: list[str], labels: np.ndarray) -> str:
-    """The keys that read a table of the new bins, from the first label until the last."""
-    keys = read_yaml(config, "The model's configuration") or {}
-    for name, own in keys.get("tensors", {}).items():
-        bins = own.get("modes")
-        if name in tensors and isinstance(bins, dict) and isinstance(bins.get(mode), dict) and "every" in bins[mode]:
-            bins[mode] |= {"from": labels.item(0), "until": labels.item(-1)}
-    return as_yaml(keys) if keys else ""

@@ -9,21 +9,24 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 import numpy as np
 import polars as pl
 
+from hpctensor.analysis.aligned import standardization_of
+from hpctensor.analysis.arguments import one_tensor
 from hpctensor.analysis.batches import IndexFile, answers
 from hpctensor.analysis.queries import CellFinder, Located
-from hpctensor.analysis.recorded import config_for, one_tensor, recorded_sources, recorded_standardization
+from hpctensor.analysis.sources import loss_of, sources_with
 from hpctensor.config.given_data import axis_order, is_data_array
-from hpctensor.cp.ktensor import Ktensors, values_at
+from hpctensor.cp.ktensor import values_at
 from hpctensor.errors import InputError
 from hpctensor.io.files import format_of
-from hpctensor.io.labels import match_rows
+from hpctensor.io.models.fitted import FittedModel
+from hpctensor.labels import Labels
+from hpctensor.observations import slope_of_mean
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, axes_of
 
 T = TypeVar("T")
 Units: TypeAlias = Literal["model", "data"]
 Unknown: TypeAlias = Literal["refuse", "nan"]
-_PROBES = np.array([0.1, 2.0, 7.0])
 
 
 @dataclass(frozen=True)
@@ -35,27 +38,25 @@ class Predictor:
     link: Callable[[np.ndarray], np.ndarray] | None = None
 
     @staticmethod
-    def of(model: Ktensors, tensor: str, units: str, settings: Mapping[str, Any], comm: Communicator) -> "Predictor":
+    def of(model: FittedModel, tensor: str, units: str, settings: Mapping[str, Any], comm: Communicator) -> "Predictor":
         """In the data's units, a value is the expected datum, before any standardization. Collective."""
         _check_choice("units", units, Units)
         factors = [model.factors[mode].whole() for mode in model.modes[tensor]]
         weights = model.weights[tensor].astype(float)
         if units == "model":
             return Predictor(factors, weights)
-        given = {key: value for key, value in settings.items() if key.rpartition(".")[2] == "loss"}
-        mean = config_for(model, {tensor: np.zeros(0)}, None, given, comm).tensors[tensor].loss.settled().mean
-        standardization = recorded_standardization(tensor, recorded_sources(model, {}, comm)[tensor], model, comm)
-        slope = mean(np.ones(1))[0]
-        if not np.allclose(mean(_PROBES), slope * _PROBES):
+        loss = loss_of(model, tensor, settings, comm)
+        standardization = standardization_of(model, tensor, comm)
+        if (slope := slope_of_mean(loss)) is None:
             if standardization:
                 raise InputError(
                     f"Tensor {tensor} is standardized, and its loss has a link. Ask for the model's units."
                 )
-            return Predictor(factors, weights, mean)
+            return Predictor(factors, weights, loss.mean)
         plain = Predictor(factors, slope * weights)
         if not standardization:
             return plain
-        rows = match_rows(model.labels[standardization.mode], standardization.labels)
+        rows = Labels(standardization.labels).find(model.labels[standardization.mode])
         means = np.where(rows < 0, np.nan, standardization.means[rows])
         deviations = np.nan_to_num(standardization.deviations[rows], posinf=0)
         return plain._unstandardized(model.modes[tensor].index(standardization.mode), means, deviations)
@@ -77,18 +78,21 @@ class Predictor:
 
 
 def _check_choice(argument: str, given: Any, choices: Any) -> None:
-    if given not in get_args(choices):
+    if not isinstance(given, str) or given not in get_args(choices):
         raise InputError(f"{argument}: give {' or '.join(get_args(choices))}, not {given!r}.")
 
 
-def cell_finder(model: Ktensors, tensor: str, settings: Mapping[str, Any], comm: Communicator) -> CellFinder:
-    """Collective."""
+def cell_finder(model: FittedModel, tensor: str, settings: Mapping[str, Any], comm: Communicator) -> CellFinder:
+    """Returns what finds the tensor's cells in a table of questions. Collective."""
     # A table of questions is UTF-8 like any other, whatever the fitted one was.
-    return CellFinder(model, tensor, recorded_sources(model, {"encoding": None, **settings}, comm))
+    sources = dict(sources_with(model, settings, comm))
+    if not any(key.rpartition(".")[2] == "encoding" for key in settings):
+        sources[tensor] = sources[tensor].model_copy(update={"encoding": None})
+    return CellFinder(model, tensor, sources)
 
 
 def predictions(
-    model: Ktensors,
+    model: FittedModel,
     cells: Any,
     tensor: str | None,
     settings: Mapping[str, Any],
@@ -115,7 +119,7 @@ def predictions(
 
 
 def predicted(
-    model: Ktensors,
+    model: FittedModel,
     cells: Any,
     tensor: str | None,
     settings: Mapping[str, Any],
@@ -135,7 +139,7 @@ def predicted(
 
 
 def _prepared(
-    model: Ktensors, tensor: str | None, settings: Mapping[str, Any], comm: Communicator, units: str, unknown: str
+    model: FittedModel, tensor: str | None, settings: Mapping[str, Any], comm: Communicator, units: str, unknown: str
 ) -> tuple[CellFinder, Predictor]:
     _check_choice("unknown", unknown, Unknown)
     name = one_tensor(model, tensor)

@@ -11,14 +11,13 @@ import numpy as np
 import polars as pl
 
 from hpctensor.analysis.aligned import rows_of_labels
-from hpctensor.config.given_data import is_series
+from hpctensor.analysis.sources import as_frame
 from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import label_series
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
 from hpctensor.io.tables.columns import ColumnParser
@@ -26,6 +25,7 @@ from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.text import read_shared
+from hpctensor.labels import Labels, label_series
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import axes_of, mode_of
 
@@ -56,14 +56,15 @@ class Located(NamedTuple):
 class CellFinder:
     """Finds cells of one tensor of a model. `sources` are the model's recorded ones."""
 
-    model: Ktensors
+    model: FittedModel
     tensor: str
     sources: Mapping[str, Source]
     argument: str = "cells"
     """What messages call a table in memory."""
     is_strict: bool = True
     """Whether an unknown or empty label is refused."""
-    _enums: dict[str, pl.Enum] = field(default_factory=dict)
+    _labels: dict[str, Labels] = field(default_factory=dict)
+    """They keep their indexes from one batch of cells to the next."""
 
     def in_table(self, cells: Any, needed: Collection[int], optional: Collection[int] = ()) -> Located:
         """The rows in the axes that are `needed`, and in those `optional` ones that have columns."""
@@ -138,7 +139,8 @@ class CellFinder:
         if not is_filled.any():
             return rows
         if list(map(plain, used)) == [plain(heading)]:
-            if (exact := self._exact_rows(name, table.columns[used[0]].drop_nulls())) is not None:
+            known = self._labels.setdefault(name, Labels(self.model.labels[name]))
+            if (exact := known.find_all(cell_texts(table.columns[used[0]].drop_nulls()))) is not None:
                 rows[is_filled] = exact
                 return rows
             # As they are written, since these rows may be too few to show that 250.0 is a code.
@@ -155,25 +157,9 @@ class CellFinder:
                 found = np.append(rows_of_labels(labels, self.model, name, parser.source, are_written), -1)[placed]
                 rows = np.where(found < 0, rows, found)
         if self.is_strict:
-            known = f'whose labels run from "{self.model.labels[name][0]}" to "{self.model.labels[name][-1]}"'
-            table.refuse(used[0], rows < 0, f"is not in the model's {name}, {known}. Correct it, or remove the row.")
+            ends = f'whose labels run from "{self.model.labels[name][0]}" to "{self.model.labels[name][-1]}"'
+            table.refuse(used[0], rows < 0, f"is not in the model's {name}, {ends}. Correct it, or remove the row.")
         return rows
-
-    def _exact_rows(self, mode: str, cells: pl.Series) -> np.ndarray | None:
-        """The quick way, if every cell is a label just as the model writes it."""
-        known, texts = self.model.labels[mode], cell_texts(cells)
-        if known.dtype == object:
-            if mode not in self._enums:
-                self._enums[mode] = pl.Enum(label_series(mode, known))
-            found = texts.cast(self._enums[mode], strict=False)
-            return None if found.has_nulls() else found.to_physical().to_numpy()
-        integers = texts.cast(pl.Int64, strict=False)
-        if known.dtype != np.int64 or not integers.cast(pl.String).eq_missing(texts).all():
-            return None
-        wanted = integers.to_numpy()
-        is_counted = int(known[-1]) - int(known[0]) == len(known) - 1
-        rows = (wanted - known[0] if is_counted else np.searchsorted(known, wanted)).clip(0, len(known) - 1)
-        return rows if (known[rows] == wanted).all() else None
 
     def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels that the fit would have made of the columns, and each cell's place among them, or -1."""
@@ -200,22 +186,8 @@ class CellFinder:
         return np.asarray(axis.labels), places
 
 
-def labels_at(model: Ktensors, tensor: str, rows: Any) -> list[pl.Series]:
+def labels_at(model: FittedModel, tensor: str, rows: Any) -> list[pl.Series]:
     modes = model.modes[tensor]
     return [
         label_series(name, model.labels[m][own]) for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
     ]
-
-
-def as_frame(cells: Any, argument: str) -> Any:
-    cells = cells.index if is_series(cells) else cells
-    if hasattr(cells, "get_level_values"):  # an index of pandas
-        return cells.to_frame(index=False)
-    if hasattr(cells, "columns") or hasattr(cells, "column_names"):
-        return cells
-    with suppress(pl.exceptions.PolarsError, TypeError, ValueError):
-        if isinstance(cells, Mapping):
-            # An array of objects, such as a model's own labels, would become a column of no known type.
-            lists = {name: list(own) if getattr(own, "dtype", 0) == "O" else own for name, own in cells.items()}
-            return pl.DataFrame(lists, strict=False)
-    raise InputError(f"{argument}: give a table, or a dict with a list of labels for each mode, all of one length.")

@@ -5,26 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.recorded import by_tensor, check_signs, config_for, recorded_sources
-from hpctensor.cp.ktensor import Ktensors, values_at
-from hpctensor.errors import InputError
+from hpctensor.analysis.data import observe_all
+from hpctensor.analysis.sources import loss_of
 from hpctensor.expectation.surprise import Measures, exposure_of
-from hpctensor.io.cells import distinct_cells
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.objective.losses import Loss
+from hpctensor.observations import Observations
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import SparseTensor
 
 
 def recorded_losses(
-    model: Ktensors, tensors: Sequence[str], settings: Mapping[str, Any], comm: Communicator
+    model: FittedModel, tensors: Sequence[str], settings: Mapping[str, Any], comm: Communicator
 ) -> dict[str, Loss]:
     """Collective."""
-    sources = config_for(model, dict.fromkeys(tensors, np.zeros(0)), None, settings, comm).tensors
-    return {name: sources[name].loss for name in tensors}
+    return {name: loss_of(model, name, settings, comm) for name in tensors}
 
 
-def sizes_of(model: Ktensors, tensor: str, mode: str, as_totals: bool = True) -> np.ndarray:
+def sizes_of(model: FittedModel, tensor: str, mode: str, as_totals: bool = True) -> np.ndarray:
     """What each component adds to a row's total, or else to its norm, for an entry of 1 in the mode's factor."""
     sizes = model.weights[tensor].astype(float)
     for other, span in zip(model.modes[tensor], model.fitted_to(tensor).spans, strict=True):
@@ -34,7 +31,7 @@ def sizes_of(model: Ktensors, tensor: str, mode: str, as_totals: bool = True) ->
     return sizes
 
 
-def totals_along(model: Ktensors, tensor: str, mode: str, models_mean: bool) -> np.ndarray:
+def totals_along(model: FittedModel, tensor: str, mode: str, models_mean: bool) -> np.ndarray:
     """Each row's observed total where that is stored, or else the model's if that stands for it. NaN is unknown."""
     fitted = model.fitted_to(tensor)
     if fitted.totals is not None and model.time and model.time.mode == mode:
@@ -46,7 +43,7 @@ def totals_along(model: Ktensors, tensor: str, mode: str, models_mean: bool) -> 
     return totals
 
 
-def fitted_measures(model: Ktensors, mode: str, losses: Mapping[str, Loss]) -> Measures:
+def fitted_measures(model: FittedModel, mode: str, losses: Mapping[str, Loss]) -> Measures:
     """As much as can be said without the data."""
     totals = np.array([totals_along(model, name, mode, loss.models_mean) for name, loss in losses.items()]).T
     unknown = np.full_like(totals, np.nan)
@@ -54,61 +51,28 @@ def fitted_measures(model: Ktensors, mode: str, losses: Mapping[str, Loss]) -> M
 
 
 def observed_measures(
-    model: Ktensors, mode: str, tensors: Sequence[str], data: Any, settings: Mapping[str, Any], comm: Communicator
+    model: FittedModel, mode: str, tensors: Sequence[str], data: Any, settings: Mapping[str, Any], comm: Communicator
 ) -> Measures | None:
     """From `data`, or else from the files that were fitted. None if there are neither. Collective."""
-    given = by_tensor(model, data, tensors, comm)
-    recorded = recorded_sources(model, {}, comm)
-    wanted = {name: given.get(name) for name in tensors if name in given or recorded[name].path}
-    if not wanted:
+    if not (found := observe_all(model, tensors, data, settings, comm)):
         return None
-    sources = config_for(model, wanted, None, settings, comm).tensors
     table = np.full((len(Measures._fields), len(model.labels[mode]), len(tensors)), np.nan)
-    for tensor in read_aligned(model, sources, None, comm).dataset.tensors:
-        table[..., tensors.index(tensor.name)] = _measured(model, mode, tensor, sources[tensor.name].loss, comm)
+    for name, observations in found.items():
+        table[..., tensors.index(name)] = _measured(observations, model.modes[name].index(mode))
     return Measures(*table)
 
 
-def _measured(model: Ktensors, mode: str, tensor: SparseTensor, loss: Loss, comm: Communicator) -> np.ndarray:
-    """The `Measures` of each row. Its zeros count in its deviance where their sum has a closed form."""
-    name, axis = tensor.name, tensor.modes.index(mode)
-    factors = [model.factors[each].whole() for each in tensor.modes]
-    check_signs(model, name, loss, factors)
-    rows = len(factors[axis])
-    has_zeros = tensor.absent == "zero"
-    sums, worst, is_admitted = np.zeros((7, rows)), np.zeros(rows), True
-    for cells in filter(None, distinct_cells(tensor.chunks, list(map(len, factors)), comm)):
-        is_missing = np.isnan(cells.values)
-        x, m = np.nan_to_num(cells.values), values_at(factors, model.weights[name], cells.coords)
-        is_listed = ~is_missing & ((x != 0) | (not has_zeros))
-        is_admitted &= bool(loss.admits(x[is_listed]).all())
-        deviance = np.where(is_listed, loss.deviance(x, m), 0)
-        as_zero = loss.value(0.0, m) * (is_listed | is_missing) if has_zeros and loss.zero_sum else 0
-        addends = (
-            x,
-            is_missing,
-            is_listed,
-            deviance - as_zero,
-            abs(x),
-            x * x,
-            m * (is_missing if has_zeros else is_listed),
-        )
-        sums += [np.bincount(cells.coords[axis], each, rows) for each in addends]
-        np.maximum.at(worst, cells.coords[axis], deviance)
-    if not all(comm.allgather(is_admitted)):
-        raise InputError(f"Tensor {name}: under the {loss.name} loss a value must be {loss.domain}. Check the data.")
-    total, missing, listed, deviance, mass, squares, modelled = comm.sum(sums)
-    others = [own[span.start : span.stop].astype(float) for own, span in zip(factors, tensor.spans, strict=True)]
+def _measured(observations: Observations, axis: int) -> np.ndarray:
+    """The `Measures` of each row."""
+    rows, loss = observations.grouped([axis]), observations.loss
+    others = [own[covered] for own, covered in zip(observations.factors, observations.rows, strict=True)]
     del others[axis]
-    weights = factors[axis] * model.weights[name].astype(float)
-    whole = weights @ np.prod([own.sum(axis=0) for own in others], axis=0)
-    if has_zeros and loss.zero_sum == "total":
-        deviance += whole
-    elif has_zeros and loss.zero_sum == "squares":
-        deviance += (weights @ np.prod([own.T @ own for own in others], axis=0) * weights).sum(axis=1)
-    cells_in_a_row = np.prod([float(len(own)) for own in others])
-    share = 1 - missing / cells_in_a_row if has_zeros else listed / cells_in_a_row
-    exposure = exposure_of(share, whole - modelled if has_zeros else modelled, whole, total, mass, loss)
-    size = mass if loss.nonnegative else squares
-    is_observed = (share > 0) & np.isin(np.arange(rows), tensor.spans[axis])
-    return np.where(is_observed, [total, exposure, listed, deviance, comm.max(worst), size], np.nan)
+    sums = np.prod([own.sum(axis=0, dtype=float) for own in others], axis=0)
+    whole = observations.factors[axis] @ (observations.weights * sums)
+    modelled = rows.sum(lambda x, m: m) + rows.sum_over_zeros(lambda m: m, "total")
+    share = rows.cells() / np.prod([float(len(own)) for own in others])
+    total, mass = rows.totals(), rows.sum(lambda x, m: abs(x))
+    exposure = exposure_of(share, modelled, whole, total, mass, loss)
+    size = mass if loss.nonnegative else rows.sum(lambda x, m: x * x)
+    deviance = rows.deviance() if loss.zero_sum else rows.sum(loss.deviance)
+    return np.where(share > 0, [total, exposure, rows.listed(), deviance, rows.worst(), size], np.nan)

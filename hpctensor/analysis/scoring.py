@@ -1,4 +1,4 @@
-"""How well a model predicts other data, by the objective that a fit of them would have."""
+"""How well a model predicts data: over all their observed cells, and at the worst ones."""
 
 import math
 from collections.abc import Mapping
@@ -6,114 +6,92 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+import polars as pl
 
-from hpctensor.analysis.aligned import Aligned, read_aligned
-from hpctensor.analysis.queries import as_frame
-from hpctensor.analysis.recorded import by_tensor, check_signs, config_for, one_tensor
-from hpctensor.config.sources import Source
-from hpctensor.cp.constraints import Fixed
-from hpctensor.cp.factors import Factors
-from hpctensor.cp.ktensor import Ktensors
-from hpctensor.cp.structure import Factor, Structure
-from hpctensor.fitting.problem import build_objective
-from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.io.diagonal import leave_out_diagonal
-from hpctensor.objective.losses import Gaussian, Loss
-from hpctensor.objective.sums import exact_parts
-from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.tensor import Array, Dataset, Entries, axes_of
+from hpctensor.analysis.arguments import check_count
+from hpctensor.analysis.data import observe
+from hpctensor.analysis.prediction import with_values
+from hpctensor.analysis.queries import labels_at
+from hpctensor.analysis.sources import tensor_and_data
+from hpctensor.io.models.fitted import FittedModel
+from hpctensor.objective.losses import Loss, ZeroSum
+from hpctensor.observations import Observations, slope_of_mean
+from hpctensor.parallel.communicator import Communicator
 
-
-class _SquaredError(Gaussian):
-    """The square of a datum's distance from what a loss expects it to be."""
-
-    def __init__(self, loss: Loss) -> None:
-        self._loss = loss
-
-    def value(self, x: Array, m: Array) -> Array:
-        return np.square(x - self._loss.mean(m))
+# A fit has the same bound: below it, the constant that a loss adds under a logarithm would distort the baseline.
+_SMALLEST_TYPICAL_VALUE = 1e-6
 
 
 def score(
-    model: Ktensors,
-    data: Any,
-    tensor: str | None,
-    settings: Mapping[str, Any],
-    comm: Communicator,
-    fitted_data: Mapping[str, Any] | None = None,
+    model: FittedModel, data: Any, tensor: str | None, changes: Mapping[str, Any], comm: Communicator
 ) -> dict[str, Any]:
-    """Facts that JSON can hold. With no `data`, the fitted files or else `fitted_data` are read. Collective."""
-    if comm.broadcast(isinstance(data, Mapping) and bool(data) and set(data) <= set(model.modes)):
-        given = by_tensor(model, data, model.modes, comm)
-        tensor = one_tensor(model, tensor, given)
-        data = given[tensor]
-    name, is_own = one_tensor(model, tensor), comm.broadcast(data is None)
-    with comm.agreement():
-        data = as_frame(data, "data") if isinstance(data, dict) else data
-    config = config_for(model, {name: (fitted_data or {}).get(name) if is_own else data}, None, settings, comm)
-    source = config.tensors[name].model_copy(update={"weight": 1.0})
-    config = config.model_copy(update={"tensors": {name: source}})
-    backend = choose_backend(config, threads_per_process(comm), comm)
-    aligned = read_aligned(model, {name: source.model_copy(update={"diagonal": None})}, None, comm, is_lenient=True)
-    spans = aligned.dataset.tensors[0].spans
-    rows = (
-        [np.arange(span.start, span.stop) for span in spans] if is_own else _rows_judged(model, aligned, source, comm)
-    )
-    factors = [model.factors[mode].whole()[own] for mode, own in zip(model.modes[name], rows, strict=True)]
-    check_signs(model, name, source.loss, factors)
-    factors[0] = factors[0] * model.weights[name]
-    dataset = _restricted(aligned.dataset, rows, source, comm)
-    structure = Structure(dataset.modes, {axis: Factor(axis, (Fixed(),)) for axis in dataset.labels})
-    with threadpool_limits(1, "blas"):
-        check_memory(config, dataset, backend, comm)
-        objective = build_objective(config, structure, dataset, backend, comm)
-        [term], fixed = objective.terms, Factors(objective.layout, objective.layout.scatter(factors))
-        [loss_value] = objective.losses(fixed).tolist()
-        error = Gaussian() if term.zero_sum else _SquaredError(term.loss)
-        parts = [] if term.path == "fixed sample" else exact_parts(term.data, error, term.path)
-        squared = replace(objective, terms=[replace(term, loss=error, parts=parts)]).resampled(None, config.seed, 0)
-        [squares] = squared.losses(fixed).tolist()
-    deviance, cells = max(loss_value - term.scales.floor, 0.0), term.data.stats.observed
+    """Returns the sums of the loss, the deviance and the squared error over one tensor's observed cells. Collective."""
+    model = model.gathered()
+    name, data = tensor_and_data(model, data, tensor, comm)
+    observations = _with_scaled_loss(observe(model, name, data, changes, comm, is_lenient=True))
+    loss, whole = observations.loss, observations.grouped()
+    listed, zeros = observations.counts()
+    floor, of_baseline = _losses_without_model(observations)
+    [loss_value] = whole.loss().tolist()
+    deviance = max(loss_value - floor, 0.0)
+    closed_form: ZeroSum = None if slope_of_mean(loss) is None else "squares"
+    [squares] = whole.sum(lambda x, m: np.square(x - loss.mean(m)))
+    [squares] = squares + whole.sum_over_zeros(lambda m: np.square(loss.mean(m)), closed_form)
     facts = {
         "tensor": name,
-        "loss": term.loss.name,
-        "cells": cells,
-        "zeros": term.data.stats.zeros,
-        "exact": term.path != "fixed sample",
+        "loss": loss.name,
+        "cells": listed + zeros,
+        "zeros": zeros,
+        "exact": bool(loss.zero_sum) or observations.has_few_zeros(),
         "loss_value": loss_value,
         "deviance": deviance,
-        "unexplained": deviance / term.scales.spread,
-        "rmse": math.sqrt(max(squares, 0.0) / cells),
-        "left_out": dataset.tensors[0].left_out,
+        "unexplained": deviance / (of_baseline - floor if of_baseline > floor else max(listed, 1)),
+        "rmse": math.sqrt(max(squares, 0.0) / max(listed + zeros, 1)),
+        "left_out": observations.tensor.left_out,
     }
     return comm.broadcast(facts)
 
 
-def _rows_judged(model: Ktensors, aligned: Aligned, source: Source, comm: Communicator) -> list[np.ndarray]:
-    """A zone that a table never names had no trips. But data say nothing of other times, nor an array of other rows."""
-    [tensor], rows = aligned.dataset.tensors, []
-    for n, (mode, span) in enumerate(zip(tensor.modes, tensor.spans, strict=True)):
-        is_time, covered = model.time and model.time.mode == mode, np.unique(aligned.covered[tensor.name][n])
-        if is_time and source.table_modes:
-            # Its bins run from the fit's `from` to its `until`, wherever these data lie.
-            own = [np.unique(chunk.coords[n]) for chunk in tensor.chunks]
-            used = np.concatenate([part for parts in comm.allgather(own) for part in parts])
-            covered = covered[(covered >= used.min()) & (covered <= used.max())]
-        has_own_rows = is_time or (mode in source.labelled_modes and not source.path)
-        rows.append(covered if has_own_rows else np.arange(span.start, span.stop))
-    return rows
+def worst_cells(
+    model: FittedModel, data: Any, count: int, tensor: str | None, changes: Mapping[str, Any], comm: Communicator
+) -> pl.DataFrame:
+    """Returns the cells with the highest deviance: their labels, `observed`, `prediction` and `loss`. Collective."""
+    check_count(count)
+    model = model.gathered()
+    name, data = tensor_and_data(model, data, tensor, comm)
+    observations = observe(model, name, data, changes, comm)
+    worst = observations.worst(count)
+    modelled = observations.values_at(worst.coords)
+    deviance = observations.loss.deviance(worst.values, modelled)
+    return with_values(labels_at(model, name, worst.coords), observed=worst.values, prediction=modelled, loss=deviance)
 
 
-def _restricted(dataset: Dataset, rows: list[np.ndarray], source: Source, comm: Communicator) -> Dataset:
-    """The one tensor with those rows alone, and with a mode of its own for each axis."""
-    [tensor] = dataset.tensors
-    axes = axes_of(tensor.modes, "_")
-    for c, chunk in enumerate(tensor.chunks):
-        tensor.chunks[c] = Entries(tuple(map(np.searchsorted, rows, chunk.coords)), chunk.values).narrowed()
-    tensor.spans = tuple(range(len(own)) for own in rows)
-    if source.diagonal == "missing":
-        # Only now, since it has to cover the rows that the data do not name.
-        leave_out_diagonal(tensor, comm)
-    labels = {axis: dataset.labels[mode][own] for axis, mode, own in zip(axes, tensor.modes, rows, strict=True)}
-    return Dataset([replace(tensor, modes=axes)], labels)
+def _with_scaled_loss(observations: Observations) -> Observations:
+    """Lowers the constant under a loss's logarithm where the model is that small itself, as a fit does."""
+    if not observations.loss.nonnegative:
+        return observations
+    [total] = observations.grouped().sum(lambda x, m: m)
+    loss = observations.loss.for_models_of_size(total / observations.counts()[0]) if total > 0 else observations.loss
+    return observations if loss is observations.loss else replace(observations, loss=loss)
+
+
+def _losses_without_model(observations: Observations) -> tuple[float, float]:
+    """Returns the loss of the saturated model, which fits every cell, and that of the best constant one."""
+    loss, whole = observations.loss, observations.grouped()
+    listed, zeros = observations.counts()
+    # Shrunk by one cell, so that data that are all ones have finite odds.
+    baseline = _baseline(loss, whole.totals()[0] / (listed + zeros + 1))
+    sums = []
+    for best in (loss.best_fit, lambda x: np.full_like(x, baseline)):
+        with np.errstate(all="ignore"):
+            [of_listed] = whole.sum(lambda x, m, best=best: loss.value(x, best(x)))  # type: ignore[misc]
+            [of_a_zero] = loss.value(np.zeros(1), best(np.zeros(1)))
+        sums.append(float(of_listed + (zeros * of_a_zero if zeros else 0)))
+    return sums[0], sums[1]
+
+
+def _baseline(loss: Loss, mean: float) -> float:
+    if not loss.nonnegative:
+        return loss.baseline(mean)
+    typical = max(mean, _SMALLEST_TYPICAL_VALUE)
+    return loss.baseline(typical) * mean / typical

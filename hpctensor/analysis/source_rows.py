@@ -8,13 +8,12 @@ import numpy as np
 import polars as pl
 
 from hpctensor.analysis.aligned import model_rows, spelling_of
-from hpctensor.analysis.recorded import recorded_sources
 from hpctensor.backends.hashing import cell_keys
 from hpctensor.config.sources import Source
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.io.dataset import shown
 from hpctensor.io.files import find_files
 from hpctensor.io.labels import find_rows
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.events import columns_of, sorted_out, wide_cells
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.reader import TableReader
@@ -37,7 +36,7 @@ class SourceRows:
 
 
 def source_rows(
-    model: Ktensors, name: str, source: Source, cells: Entries, most: int, columns: Sequence[str], comm: Communicator
+    model: FittedModel, name: str, source: Source, cells: Entries, most: int, columns: Sequence[str], comm: Communicator
 ) -> SourceRows:
     """Reads the table again, with the `columns` besides, and keeps the `most` first rows of each cell. Collective."""
     key, selection = f"tensors.{name}", columns_of({name: source})
@@ -60,7 +59,7 @@ def source_rows(
 
 
 def _hits(
-    model: Ktensors, name: str, source: Source, reader: TableReader, cells: Entries, comm: Communicator
+    model: FittedModel, name: str, source: Source, reader: TableReader, cells: Entries, comm: Communicator
 ) -> tuple[np.ndarray, np.ndarray]:
     """This process's rows that lie in the cells, and the number of the cell of each."""
     parser, indexers, causes = sorted_out(f"tensors.{name}", source, reader)
@@ -70,12 +69,12 @@ def _hits(
         headings, index, places, _ = wide_cells(reader.melted, parser, wide, kept)
         rows = rows[places]
         axes = {axis: (own, along[places]) for axis, (own, along) in axes.items()} | {wide: (headings, index)}
-    recorded, coords = recorded_sources(model, {}, comm), []
+    coords = []
     is_near = np.ones(len(rows), bool)
     for (axis, keys), wanted in zip(source.table_modes.items(), cells.coords, strict=True):
         labels = np.asarray(axes[axis][0].labels)
-        labels = shown(mode_of(axis), labels, {name: source} if keys.names else recorded, comm)
-        move = model_rows(labels, model, mode_of(axis), source, recorded[name])
+        labels = shown(mode_of(axis), labels, {name: source} if keys.names else model.settings.tensors, comm)
+        move = model_rows(labels, model, name, mode_of(axis), source)
         is_near &= np.isin(move, wanted)[axes[axis][1]]
         coords.append((move, axes[axis][1]))
     if not len(cells):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,37 +10,41 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.prediction import Predictor, Units, cell_finder, located, with_values
+from hpctensor.analysis.arguments import is_whole, one_tensor
+from hpctensor.analysis.data import read_data
+from hpctensor.analysis.prediction import Predictor, cell_finder, located, with_values
 from hpctensor.analysis.queries import CellFinder, Located
-from hpctensor.analysis.recorded import config_for, one_tensor
 from hpctensor.backends.base import slices
 from hpctensor.config.request import is_configuration
-from hpctensor.cp.ktensor import Ktensors, khatri_rao_rows
+from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.errors import InputError
 from hpctensor.io.files import TABLE_FORMATS, format_of
 from hpctensor.io.labels import label_series
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.header import plain
+from hpctensor.observations import slope_of_mean
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import own_share
 from hpctensor.tensor import axes_of
 
 MOST_ROWS = 5 * 10**7
 MOST_CELLS_VISITED = 10**10
 """By each process, where a link keeps a sum from being taken mode by mode."""
 _NUMBERS_AT_ONCE = 2**22
+_CELLS_IN_A_SECOND = 10**8
 
 
 def totals(
-    model: Ktensors,
+    model: FittedModel,
     modes: str | Sequence[str],
     tensor: str | None,
-    units: Units,
+    units: str,
     settings: Mapping[str, Any],
     comm: Communicator,
 ) -> pl.DataFrame:
     """A column of labels for each of `modes`, and `total`, with a row for each of their combinations. Collective."""
-    wanted = [modes] if isinstance(modes, str) else list(modes)
-    name, kept = _axes_named(model, tensor, wanted, comm)
+    wanted = _as_list(modes)
+    name, kept = _axes_named(model, tensor, wanted)
     spans = model.fitted_to(name).spans
     # The grand total is that of any mode's totals.
     *outer, along = kept or [0]
@@ -58,32 +62,43 @@ def totals(
     return with_values(labels, total=values if kept else values.sum(keepdims=True))
 
 
+def is_quick_to_total(model: FittedModel, modes: Any, tensor: str | None, units: str) -> bool:
+    """Returns whether one process gives these totals in about a second: there is no link, or there are few cells."""
+    name, _ = _axes_named(model, tensor, _as_list(modes))
+    loss = model.settings.tensors[name].loss
+    cells = math.prod(map(len, model.fitted_to(name).spans))
+    return units == "model" or slope_of_mean(loss) is not None or cells <= _CELLS_IN_A_SECOND
+
+
+def _as_list(modes: Any) -> list[Any]:
+    return list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
+
+
 def top(
-    model: Ktensors,
+    model: FittedModel,
     mode: str,
     given: Any,
     count: int,
     exclude: Any,
     tensor: str | None,
-    units: Units,
+    units: str,
     settings: Mapping[str, Any],
     comm: Communicator,
-    fitted_data: Mapping[str, Any],
 ) -> pl.DataFrame:
     """For each row of process 0's `given`: its columns, the labels of `mode` and `prediction`, largest first.
 
-    `fitted_data` are the arrays and frames that the model was fitted to, by tensor. Collective.
+    Collective.
     """
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+    if not is_whole(count, 1, math.inf):
         raise InputError(f"count: give a whole number above 0, not {count!r}.")
-    name, [along] = _axes_named(model, tensor, [mode], comm)
+    name, [along] = _axes_named(model, tensor, [mode])
     modes, finder = model.modes[name], cell_finder(model, name, settings, comm)
     with comm.agreement():
         asked = _questions(given, replace(finder, argument="given"), along) if comm.is_root else Located({}, [])
     rows, columns = comm.broadcast(asked)
     questions, length = len(columns[0]) if columns else 1, len(model.labels[modes[along]])
     _check_length(questions * min(count, length), "Lower `count`, or ask in several parts.")
-    barred = _known_cells(exclude, finder, rows, along, settings, comm, fitted_data)
+    barred = _known_cells(exclude, finder, rows, along, settings, comm)
     if finder.sources[name].diagonal == "missing":
         selves = [np.arange(questions) * length + rows[n] for n in rows if modes[n] == modes[along]]
         barred = np.sort(np.concatenate([barred, *selves]))
@@ -101,11 +116,13 @@ def top(
     return with_values([*(each.gather(question) for each in columns if each.name != mode), labels], prediction=values)
 
 
-def _axes_named(model: Ktensors, tensor: str | None, names: list[str], comm: Communicator) -> tuple[str, list[int]]:
+def _axes_named(model: FittedModel, tensor: str | None, names: list[str]) -> tuple[str, list[int]]:
     """The tensor that is meant, and its axes by the names of their modes or by their keys under `modes`."""
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"Name a mode, not {names[0]!r}. Choose from {', '.join(model.factors)}.")
     axes = {}
     for name, modes in model.modes.items():
-        written = cell_finder(model, name, {}, comm).sources[name].written_names
+        written = model.settings.tensors[name].written_names
         axes[name] = {heading: n for n, heading in enumerate(axes_of(modes, "_"))}
         axes[name] |= {written[axis]: n for n, axis in enumerate(axes_of(modes)) if axis in written}
     able = [name for name in axes if set(names) <= axes[name].keys()]
@@ -146,7 +163,7 @@ def _sums(
     A question fixes a row in each axis of `given`. The axes that are left are added up over.
     """
     factors, link = predictor.factors, predictor.link
-    inner = [own[span.start : span.stop] for own, span in zip(factors, spans, strict=True)]
+    inner = [factor[span.start : span.stop] for factor, span in zip(factors, spans, strict=True)]
     summed = [n for n in range(len(factors)) if n != along and n not in given]
     last, cells = inner[along].astype(float, copy=False).T, math.prod(len(spans[n]) for n in summed)
     if link and summed and (visits := questions * cells * len(spans[along])) > MOST_CELLS_VISITED * comm.size:
@@ -155,10 +172,10 @@ def _sums(
             f"{MOST_CELLS_VISITED:.0e} for each process. Use more processes, or the model's units."
         )
     column_sums = math.prod(inner[n].sum(axis=0, dtype=float) for n in summed)
-    first, stop = (questions * process // comm.size for process in (comm.index, comm.index + 1))
+    own = own_share(questions, comm)
     step = max(_NUMBERS_AT_ONCE // max(last.shape), 1)
-    for start in range(first, stop, step):
-        fixed = [index[start : min(start + step, stop)] for index in given.values()]
+    for start in own[::step]:
+        fixed = [index[start : min(start + step, own.stop)] for index in given.values()]
         left = (khatri_rao_rows([factors[n] for n in given], fixed) if given else np.ones((1, 1))) * predictor.weights
         if not (link and summed):
             yield start, link(left @ last) if link else (left * column_sums) @ last
@@ -201,7 +218,6 @@ def _known_cells(
     along: int,
     settings: Mapping[str, Any],
     comm: Communicator,
-    fitted_data: Mapping[str, Any],
 ) -> np.ndarray:
     """The places, in order, among questions x rows of `along`, at which `exclude` has a cell. Collective."""
     model, name, axes = finder.model, finder.tensor, [*given, along]
@@ -214,9 +230,8 @@ def _known_cells(
         with comm.agreement():
             parts = [located(exclude, lenient, set(range(len(shape))) - set(axes)).rows] if comm.is_root else []
     else:
-        data = fitted_data.get(name) if comm.broadcast(exclude is True) else exclude
-        sources = config_for(model, {name: data}, None, settings, comm).tensors
-        [known] = read_aligned(model, sources, None, comm, is_lenient=True).dataset.tensors
+        data = None if comm.broadcast(exclude is True) else exclude
+        [known] = read_data(model, {name: data}, settings, comm, is_lenient=True)[1].dataset.tensors
         parts = [chunk[~np.isnan(chunk.values)].coords for chunk in known.chunks]
     keys = list(map(str, given))
     asked = pl.DataFrame(dict(zip(keys, given.values(), strict=True))).with_row_index("question")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpctensor.cli.analysis import anomalies, forecast, predict, project, score, select_rank
+from hpctensor.cli.analysis import anomalies, forecast, predict, project, score, select_rank, top, totals
 from hpctensor.cli.cluster import check_gpu, doctor, generate, plan
 from hpctensor.cli.console import standard_streams
 from hpctensor.cli.evidence import compare, explain, row_fit, stability
@@ -30,6 +30,8 @@ for command in (
     name,
     select_rank,
     predict,
+    totals,
+    top,
     score,
     project,
     forecast,

@@ -1,4 +1,4 @@
-"""The commands that ask questions of data or a model: select-rank, predict, project, forecast and anomalies."""
+"""The commands that ask questions of data or a model: ranks, values, scores, new rows, forecasts and anomalies."""
 
 import json
 import os
@@ -24,6 +24,7 @@ from hpctensor.cli.job import (
     parse_ranges,
     refuse_options,
     show,
+    sources_of,
 )
 from hpctensor.cli.text import forecast_text, printable
 from hpctensor.errors import InputError
@@ -31,13 +32,34 @@ from hpctensor.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
 
-    from hpctensor.cp.ktensor import Ktensors
+    from hpctensor.model import Model
     from hpctensor.parallel.communicator import Communicator
 
 _WORST_BY_DEFAULT = 20
+# Those of the methods of `Model`, which a key of the same name would be taken for.
+_ARGUMENTS = {
+    "self",
+    "data",
+    "tensor",
+    "mode",
+    "count",
+    "given",
+    "exclude",
+    "units",
+    "fdr",
+    "refits",
+    "progress",
+    "component",
+    "at",
+    "rows",
+    "columns",
+}
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A result file, or ktensor text.")]
 Tensor = Annotated[str | None, typer.Option(help="The tensor that is meant, in a coupled model.")]
+Units = Annotated[
+    str, typer.Option(help="model, or data for probabilities and means, with any standardization undone.")
+]
 CsvOutput = Annotated[Path | None, typer.Option(help="A CSV file to write, in place of standard output.")]
 
 
@@ -114,9 +136,7 @@ def predict(
         int | None, typer.Option(help="List so many observed cells that the model explains worst. With no CELLS, 20.")
     ] = None,
     tensor: Tensor = None,
-    units: Annotated[
-        str, typer.Option(help="model, or data for probabilities and means, with any standardization undone.")
-    ] = "model",
+    units: Units = "model",
     unknown: Annotated[str, typer.Option(help="refuse a label that the model lacks, or give nan for it.")] = "refuse",
     output: CsvOutput = None,
     assignments: Assignments = None,
@@ -124,22 +144,70 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Give a model's values at some cells, or the observed cells that it explains worst."""
-    with job() as comm, opened_model(source, cells, output, overwrite, comm) as model:
-        settings = parse_assignments(assignments)
+    with job() as comm, opened_model(source, [cells], output, overwrite, comm) as model:
+        settings = settings_of(assignments)
         if cells is None or worst is not None:
-            from hpctensor.analysis.misfits import worst_cells
-
             refuse_options(context, ("units", "unknown"), "on the worst cells")
-            table = worst_cells(model, cells, _WORST_BY_DEFAULT if worst is None else worst, tensor, settings, comm)
+            table = model.worst_cells(cells, _WORST_BY_DEFAULT if worst is None else worst, tensor, **settings)
             give(table, output, as_json, comm)
         else:
             from hpctensor.analysis.prediction import predictions
 
+            # `Model.predict` joins these same batches, which would take memory for all the cells.
             write = partial(_written, output=output, as_json=as_json)
             batches = predictions(
-                model, cells, tensor, settings, comm, units, unknown, lambda t: write(t.fill_nan(None))
+                model._content, cells, tensor, settings, comm, units, unknown, lambda t: write(t.fill_nan(None))
             )
             _give_batches(batches, output, as_json, comm)
+
+
+def totals(
+    source: ModelFile,
+    modes: Annotated[
+        list[str] | None, typer.Option("--mode", help="A mode to keep. It may be repeated. With none, the grand total.")
+    ] = None,
+    tensor: Tensor = None,
+    units: Units = "data",
+    output: CsvOutput = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add a model's values up over all modes but some."""
+    with job() as comm, opened_model(source, [], output, overwrite, comm) as model:
+        give(model.totals(modes or (), tensor, units=units).fill_nan(None), output, as_json, comm)
+
+
+def top(
+    source: ModelFile,
+    mode: Annotated[str, typer.Option(help="The mode whose rows are ranked.")],
+    given: Annotated[
+        Path | None, typer.Argument(help="A table with labels of other modes. Each of its rows gets an answer.")
+    ] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="MODE=LABEL", help="A label of another mode, in place of a table.")
+    ] = None,
+    count: Annotated[int, typer.Option(help="How many rows to give for each question.")] = 10,
+    exclude: Annotated[Path | None, typer.Option(help="A file of cells to pass over.")] = None,
+    exclude_fitted: Annotated[bool, typer.Option("--exclude-fitted", help="Pass over the fitted cells.")] = False,
+    tensor: Tensor = None,
+    units: Units = "model",
+    output: CsvOutput = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the rows of a mode in which a model is largest, such as the items to offer to some users."""
+    with job() as comm, opened_model(source, [given, exclude], output, overwrite, comm) as model:
+        if given and at:
+            raise InputError("Give a table of questions or --at, not both.")
+        if exclude and exclude_fitted:
+            raise InputError("Give --exclude or --exclude-fitted, not both.")
+        questions = given or {name: [label] for name, label in labels_of(at).items()}
+        barred = exclude or exclude_fitted
+        found = model.top(
+            mode, questions, count, exclude=barred, tensor=tensor, units=units, **settings_of(assignments)
+        )
+        give(found, output, as_json, comm)
 
 
 def score(
@@ -153,10 +221,8 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Measure how well a model predicts data, such as some that were held out of the fit."""
-    with job() as comm, opened_model(source, data, None, False, comm) as model:
-        from hpctensor.analysis import scoring
-
-        show(scoring.score(model, data, tensor, parse_assignments(assignments), comm), _score_text, as_json, comm)
+    with job() as comm, opened_model(source, [data], None, False, comm) as model:
+        show(model.score(data, tensor, **settings_of(assignments)), _score_text, as_json, comm)
 
 
 def _score_text(facts: dict[str, Any]) -> str:
@@ -184,13 +250,11 @@ def project(
     as_json: AsJson = False,
 ) -> None:
     """Find factor rows for new data, with a model's other modes held fixed."""
-    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
-        from hpctensor.analysis import projection
+    with job() as comm, opened_model(source, [data], output, overwrite, comm) as model:
         from hpctensor.io.models.labelled_csv import labelled_frame
 
-        settings = parse_assignments(assignments)
         with progress_display(comm.is_root) as observer:
-            found = projection.project(model, data, mode, tensor, settings, comm, observer)
+            found = model.project(data, mode, tensor, progress=observer, **settings_of(assignments))
         notes = [
             f"{name}: left out " + ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
             for name, causes in found.left_out.items()
@@ -211,17 +275,14 @@ def forecast(
     as_json: AsJson = False,
 ) -> None:
     """Forecast the next bins of time, with intervals for their totals and a backtest."""
-    with job() as comm, opened_model(source, None, None, overwrite, comm) as model:
-        from hpctensor.analysis import forecast as forecasting
-        from hpctensor.analysis.recorded import recorded_sources
-        from hpctensor.io.models import model_paths, write_model
+    with job() as comm, opened_model(source, [], None, overwrite, comm) as model:
+        from hpctensor.io.models import model_paths
         from hpctensor.io.outputs import claimed_outputs
 
-        future = forecasting.forecast(model, steps, mode, coverage, comm)
+        future = model.forecast(steps, mode, coverage)
         if output:
-            inputs = [source, *(file for own in recorded_sources(model, {}, comm).values() for file in own.inputs)]
-            with claimed_outputs(model_paths(output, future.modes), inputs, overwrite, comm):
-                write_model(output, future, comm, overwrite=True)
+            with claimed_outputs(model_paths(output, future.modes), [source], True, comm):
+                future.save(output, overwrite)
         show(future.summary | ({"output": str(output)} if output else {}), forecast_text, as_json, comm)
 
 
@@ -232,45 +293,68 @@ def anomalies(
     ] = None,
     mode: Annotated[str | None, typer.Option(help="The mode whose rows are scored. By default, time.")] = None,
     fdr: Annotated[float | None, typer.Option(help="List only the discoveries at this false discovery rate.")] = None,
+    tensor: Tensor = None,
     output: CsvOutput = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Score the rows of a mode, such as days or stations, against what was to be expected of them."""
-    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
-        from hpctensor.analysis import anomalies as scoring
+    with job() as comm, opened_model(source, [data], output, overwrite, comm) as model:
+        give(model.anomalies(mode, data, fdr, tensor=tensor, **settings_of(assignments)), output, as_json, comm)
 
-        give(scoring.anomalies(model, mode, data, fdr, parse_assignments(assignments), comm), output, as_json, comm)
+
+def settings_of(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """Returns the keys that `--set` and the flags give, as keywords for a method of `Model`."""
+    settings = parse_assignments(assignments, **flags)
+    for key in settings.keys() & _ARGUMENTS:
+        raise InputError(f"--set {key}: that is no key of a configuration. See --help for the command's own options.")
+    return settings
+
+
+def labels_of(at: list[str] | None) -> dict[str, str]:
+    """Returns the label that `--at` gives each mode."""
+    labels = {}
+    for each in at or []:
+        mode, equals, label = each.partition("=")
+        if not equals or mode.strip() in labels:
+            raise InputError(f"--at {each}: give one label for a mode, as in --at day=2023-02-23.")
+        labels[mode.strip()] = label
+    return labels
 
 
 @contextmanager
 def opened_model(
-    path: Path, data: Path | None, output: Path | None, overwrite: bool, comm: "Communicator", is_table: bool = True
-) -> Iterator["Ktensors"]:
-    """Yields the model, with the output claimed for the block. Entering is collective."""
-    from hpctensor.analysis.recorded import recorded_sources
-    from hpctensor.cli.job import sources_of
-    from hpctensor.config.request import is_configuration
-    from hpctensor.io.files import check_compression, format_of
-    from hpctensor.io.models import read_model
-    from hpctensor.io.outputs import claimed_outputs
+    path: Path,
+    data: list[Path | None],
+    output: Path | None,
+    overwrite: bool,
+    comm: "Communicator",
+    is_table: bool = True,
+) -> Iterator["Model"]:
+    """Yields the model, with the output claimed for the block. `data` are the other inputs. Entering is collective."""
     from hpctensor.parallel.communicator import threads_per_process
 
     # Polars looks at this once, when it is imported.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads_per_process(comm)))
+    from hpctensor.config.request import is_configuration
+    from hpctensor.io.files import check_compression, format_of
+    from hpctensor.io.models import read_model
+    from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.model import Model
+
     with comm.agreement():
-        model = read_model(path)
-    inputs = [path, data] if data else [path]
+        content = read_model(path)
+    inputs = [path, *filter(None, data)]
     if output:
-        others = sources_of(data, None, comm) if data and is_configuration(data) else {}
-        sources = [*recorded_sources(model, {}, comm).values(), *others.values()]
-        inputs += [file for source in sources for file in source.inputs]
+        for configuration in list(filter(is_configuration, inputs[1:])):
+            inputs += [file for source in sources_of(configuration, None, comm).values() for file in source.inputs]
+        inputs += content.inputs
         check_compression(output)
         if is_table and (format_of(output) != "csv" or ".tsv" in output.name.lower()):
             raise InputError(f"{output}: end the name in .csv, or .csv.gz to compress it.")
     with claimed_outputs([output] if output else [], inputs, overwrite, comm):
-        yield model
+        yield Model(content, comm)
 
 
 def give(table: "pl.DataFrame", output: Path | None, as_json: bool, comm: "Communicator") -> None:

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from hpctensor.cli.analysis import CsvOutput, ModelFile, give, opened_model
+from hpctensor.cli.analysis import CsvOutput, ModelFile, Tensor, give, labels_of, opened_model, settings_of
 from hpctensor.cli.console import progress_display
-from hpctensor.cli.job import AsJson, Assignments, Backend, Overwrite, Seed, job, parse_assignments, show
+from hpctensor.cli.job import AsJson, Assignments, Backend, Overwrite, Seed, job, show
 from hpctensor.cli.text import printable
 from hpctensor.errors import InputError, reading
 from hpctensor.words import counted
@@ -24,6 +24,7 @@ def stability(
     source: ModelFile,
     data: Data = None,
     refits: Annotated[int, typer.Option(help="How many halves of the data to fit.")] = 6,
+    tensor: Tensor = None,
     seed: Seed = None,
     backend: Backend = None,
     output: Annotated[Path | None, typer.Option(help="A result file to write, which leaves MODEL as it is.")] = None,
@@ -33,8 +34,7 @@ def stability(
 ) -> None:
     """Measure how well each component comes back in fits to random halves of the data, and store that in the model."""
     with job() as comm:
-        from hpctensor.io.models import write_model
-        from hpctensor.io.models.result import replace_summary
+        from hpctensor.io.models.result import store_stability
         from hpctensor.io.outputs import claimed_outputs
 
         with comm.agreement():
@@ -43,27 +43,23 @@ def stability(
         in_place = [] if output else [source.resolve()]
         with (
             claimed_outputs(in_place, [], True, comm),
-            opened_model(source, data, output, overwrite, comm, is_table=False) as model,
+            opened_model(source, [data], output, overwrite, comm, is_table=False) as model,
         ):
-            from hpctensor.analysis import adequacy
-            from hpctensor.analysis import stability as measuring
-
-            settings = parse_assignments(assignments, seed=seed, backend=backend)
+            settings = settings_of(assignments, seed=seed, backend=backend)
             with progress_display(comm.is_root) as observer:
-                found = measuring.stability(model, data, refits, settings, comm, observer)
+                found = model.stability(data, refits, tensor=tensor, progress=observer, **settings)
+            described = zip(model.summary["components"], found.to_dicts(), strict=True)
             facts = {
-                "components": [
-                    own | row for own, row in zip(model.summary["components"], found.to_dicts(), strict=True)
-                ],
+                "components": [own | row for own, row in described],
                 "refits": refits,
-                "core_consistency": adequacy.core_consistency(model, data, settings, comm),
+                "core_consistency": model.core_consistency(data, **settings),
                 "output": str(output or source),
             }
             if output:
-                write_model(output, model, comm, overwrite=True)
+                model.save(output)
             with comm.agreement():
                 for path in in_place if comm.is_root else []:
-                    replace_summary(path, model.summary)
+                    store_stability(path, model._content)
         show(facts, _stability_text, as_json, comm)
 
 
@@ -104,28 +100,27 @@ def compare(
     """Pair the components of two models, whose rows are matched by label, and say how alike each pair is."""
     with (
         job() as comm,
-        opened_model(source, None, output, overwrite, comm) as first,
-        opened_model(other, None, output, overwrite, comm) as second,
+        opened_model(source, [], output, overwrite, comm) as first,
+        opened_model(other, [], output, overwrite, comm) as second,
     ):
-        from hpctensor.analysis.comparison import comparison
+        from hpctensor.api import compare
 
-        give(comparison(first, second), output, as_json, comm)
+        give(compare(first, second), output, as_json, comm)
 
 
 def row_fit(
     source: ModelFile,
     mode: Annotated[str, typer.Option(help="The mode whose rows are listed.")],
     data: Data = None,
+    tensor: Tensor = None,
     output: CsvOutput = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Say how well a model explains each row of a mode, and how much each row weighs in it."""
-    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
-        from hpctensor.analysis import adequacy
-
-        give(adequacy.row_fit(model, mode, data, parse_assignments(assignments), comm), output, as_json, comm)
+    with job() as comm, opened_model(source, [data], output, overwrite, comm) as model:
+        give(model.row_fit(mode, data, tensor, **settings_of(assignments)), output, as_json, comm)
 
 
 def explain(
@@ -150,14 +145,9 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """List the cells, and the source rows, that a component accounts for most or that lie behind an anomaly."""
-    with job() as comm, opened_model(source, data, output, overwrite, comm) as model:
-        from hpctensor.analysis import explanation
-
-        labels = {}
-        for each in at or []:
-            mode, equals, label = each.partition("=")
-            if not equals or mode.strip() in labels:
-                raise InputError(f"--at {each}: give one label for a mode, as in --at day=2023-02-23.")
-            labels[mode.strip()] = label
-        question = explanation.Question(component, count, labels, rows, columns or (), tensor)
-        give(explanation.explain(model, question, data, parse_assignments(assignments), comm), output, as_json, comm)
+    with job() as comm, opened_model(source, [data], output, overwrite, comm) as model:
+        settings = settings_of(assignments)
+        found = model.events(
+            component, count, at=labels_of(at), rows=rows, columns=columns or (), data=data, tensor=tensor, **settings
+        )
+        give(found, output, as_json, comm)

@@ -84,7 +84,7 @@ def _convert_model(source: Path, output: Path, overwrite: bool, comm: "Communica
     with comm.agreement():
         if comm.is_root:
             model = read_model(source)
-            with claimed_outputs(model_paths(output, model.modes), [source], overwrite, Communicator()):
+            with claimed_outputs(model_paths(output, model.modes), [source, *model.inputs], overwrite, Communicator()):
                 for path in write_model(output, model, Communicator(), overwrite):
                     print(f"Saved {path}", flush=True)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hpctensor.errors import InputError, Interrupted
+from hpctensor.errors import InputError, Interrupted, on_command_line
 from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def job() -> Iterator["Communicator"]:
     comm = None
     try:
         comm = world()
-        with comm.abort_on_fault():
+        with comm.abort_on_fault(), on_command_line():
             yield comm
     except (InputError, Interrupted) as error:
         if comm is None or comm.is_root:

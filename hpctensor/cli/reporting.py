@@ -56,7 +56,7 @@ def report(
             names = None if modes is None else [mode.strip() for mode in modes.split(",")]
             tables = _tables(attributes, key=key, group=group, map=places, show=shown, encoding=encoding)
             subject = subject_of(read_model(source), numbers, names, tables)
-            write_report(output, subject, title, forecast, read_data, {}, [source], overwrite)
+            write_report(output, subject, title, forecast, read_data, [source], overwrite)
             show({"output": str(output)}, "Saved {output}".format_map, as_json, comm)
 
 

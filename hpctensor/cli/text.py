@@ -177,7 +177,7 @@ def _overlap_lines(overlaps: dict[str, dict[str, int]]) -> list[str]:
 def _component_lines(components: list[dict[str, Any]], tensors: list[str]) -> list[str]:
     lines = []
     for number, component in enumerate(components[:_MOST_COMPONENTS_SHOWN], 1):
-        width = max(map(len, component["top"]))
+        width = max(map(len, component["top"]), default=0)
         own = component.get("tensors", tensors)
         where = f", only in {', '.join(own)}" if 0 < len(own) < len(tensors) else ""
         name = f": {component['name']}" if "name" in component else ""

@@ -16,7 +16,7 @@ from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import KINDS_OF_START, Matrices
 from hpctensor.config.yaml_text import read_yaml
 from hpctensor.cp.ktensor import Ktensors, imported
-from hpctensor.errors import InputError, reading
+from hpctensor.errors import InputError, argument, reading
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.solvers import SolverConfig
 
@@ -69,9 +69,8 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
             for path in _paths(key, content):
                 content = _with(content, path, _from_working_folder(key, value), key)
         if "rank" not in content and not (isinstance(source, str | os.PathLike) and is_configuration(source)):
-            raise InputError(
-                f"{origin}: the rank is not given. Say how many components to find, as in --rank 10 or rank=10."
-            )
+            advice = f"Say how many components to find, as in {argument('rank', 10)}"
+            raise InputError(f"{origin}: the rank is not given. {advice}.")
     if isinstance(tensors := content.get("tensors"), Mapping):
         content["tensors"] = with_own_modes(tensors, comm)
     if "init" in content:
@@ -81,19 +80,18 @@ def load_config(source: Any, settings: Mapping[str, Any], comm: Communicator) ->
 
 
 @contextmanager
-def messages_for_python(source: Any, keys: Collection[str], argument: str = "source") -> Iterator[None]:
-    """Has a message name the call's own arguments, where it would name keys and flags that the user never wrote."""
+def messages_for_python(source: Any, keys: Collection[str], subject: str = "source") -> Iterator[None]:
+    """Shortens the path of a key in a message to the keyword that gave it: `modes` for `tensors.x.modes`."""
     try:
         yield
     except InputError as error:
-        text = re.sub(r"\bpass --(overwrite|restart)\b", r"pass \1=True", str(error))
-        text = text.replace(", with --mode.", ", with mode=.")
+        text = str(error)
         if keys:
             places = r"(?:[^:\n]+: )?(?:tensors\.[^.:]+\.|solver\.|stream\.)?"
             text = re.sub(rf"^{places}((?:{'|'.join(map(re.escape, keys))})(?:\.[^:\s]+)?: )", r"\1", text)
         is_path = isinstance(source, str | os.PathLike)
         if not (is_configuration(source) if is_path else isinstance(source, Mapping) and not is_dataset(source)):
-            text = re.sub(r"\btensors\.[^.\s]+\.data\b", argument, text.removeprefix("Configuration: "))
+            text = re.sub(r"\btensors\.[^.\s]+\.data\b", subject, text.removeprefix("Configuration: "))
             text = text if source is None else re.sub(r"\btensors\.x\.(?=[a-z])", "", text)
         error.args = (text,)
         raise

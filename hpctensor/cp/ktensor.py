@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -19,6 +19,10 @@ IMPORTED = "imported"
 
 FORECAST = "forecast"
 """The status of a model of bins that are yet to come."""
+
+
+# A fiftieth of a sum of squares is a seventh of the values, which is about where a summary stops listing labels.
+_NEGLIGIBLE = 0.02
 
 
 class Rows(Protocol):
@@ -76,7 +80,7 @@ class TimeAxis:
 
 @dataclass(frozen=True)
 class Ktensors:
-    """Kruskal tensors that share factors, with the record of their fit. It is what a result file holds."""
+    """Kruskal tensors that share factors. `io.models.fitted.FittedModel` adds how they were read and fitted."""
 
     factors: Mapping[str, Rows]
     labels: dict[str, np.ndarray]
@@ -85,13 +89,6 @@ class Ktensors:
     losses: dict[str, str]
     history: dict[str, np.ndarray]
     status: str
-    config: str
-    summary: dict[str, Any]
-    """For people and their scripts. The package reads nothing back from it."""
-    component_names: dict[int, str] = field(default_factory=dict, kw_only=True)
-    """The names that people gave, by the components' numbers, which count from 1."""
-    stream: dict[str, np.ndarray] = field(default_factory=dict)
-    """After a stream, series with an entry for each row of the streamed mode."""
     scales: dict[str, np.ndarray] = field(default_factory=dict)
     """For each factor of the structure, what its unit columns were multiplied by in the fit, if that is known.
 
@@ -99,10 +96,6 @@ class Ktensors:
     """
     tensors: dict[str, FittedTensor] = field(default_factory=dict)
     time: TimeAxis | None = None
-    labels_as_written: bool = True
-    """False for a model from when a table's labels became numbers wherever they could, as 3.10 did 3.1."""
-    warnings: tuple[dict[str, str], ...] = ()
-    """Why the fit should not be trusted: a `kind`, a `tensor` and a `message` for each doubt."""
 
     @property
     def rank(self) -> int:
@@ -117,7 +110,16 @@ class Ktensors:
         stored, squares = self.fitted_to(tensor).shares, np.square(self.weights[tensor], dtype=float)
         return squares / max(squares.sum(), 1e-300) if stored is None else stored
 
-    def gathered(self) -> "Ktensors":
+    @property
+    def shares(self) -> np.ndarray:
+        """Each component's part of what was observed, as a mean over the tensors."""
+        return np.mean([self.shares_of(tensor) for tensor in self.modes], axis=0)
+
+    def tensors_of(self, component: int) -> list[str]:
+        """Returns the tensors in which a component, counted from 0, is not negligible."""
+        return tensors_of({tensor: self.shares_of(tensor) for tensor in self.modes}, component)
+
+    def gathered(self) -> Self:
         """The model with whole factors on every process. Collective."""
         return replace(self, factors={mode: LocalRows(factor.whole()) for mode, factor in self.factors.items()})
 
@@ -166,6 +168,16 @@ class Components:
     @property
     def shares(self) -> np.ndarray:
         return np.mean(list(self.tensor_shares.values()), axis=0)
+
+
+def tensors_of(shares: Mapping[str, np.ndarray], component: int) -> list[str]:
+    """Returns the tensors in which a component is not negligible, from each tensor's `shares` of the components.
+
+    It is negligible where its share is far below both an even share and its own largest one. The data of such a
+    tensor have hardly shaped its columns, so their leading labels mean nothing.
+    """
+    largest = max(own[component] for own in shares.values())
+    return [name for name, own in shares.items() if own[component] > _NEGLIGIBLE * min(largest, 1 / len(own))]
 
 
 def standard_form(structure: Structure, factors: Sequence[SpreadRows], sizes: np.ndarray | None = None) -> Components:
@@ -231,8 +243,6 @@ def imported(weights: np.ndarray, factors: Sequence[np.ndarray]) -> Ktensors:
         losses={"x": "gaussian"},
         history={name: np.zeros(0) for name in ("objective", "seconds", "passes")},
         status=IMPORTED,
-        config="",
-        summary={"status": IMPORTED, "rank": len(weights), "tensors": {"x": {"modes": list(modes), "shape": shape}}},
     )
 
 

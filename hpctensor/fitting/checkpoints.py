@@ -12,7 +12,7 @@ from hpctensor.backends.base import INNER_PRODUCT
 from hpctensor.backends.formulas import spell
 from hpctensor.config import Config
 from hpctensor.cp.factors import Factors
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, argument
 from hpctensor.fitting.driver import Descent, Journal
 from hpctensor.fitting.migrations import migrated
 from hpctensor.fitting.starts import random_factors
@@ -111,7 +111,7 @@ def refuse_checkpoint(path: Path, kind: str, difference: str | None) -> None:
     if difference:
         raise InputError(
             f"{path} is the checkpoint of a run with {kind}: {difference}. "
-            "Undo the change to resume it, or pass --restart to discard it."
+            f"Undo the change to resume it, or pass {argument('restart', True)} to discard it."
         )
 
 

@@ -10,19 +10,29 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
-from hpctensor.cp.ktensor import Components, Ktensors, TimeAxis
+from hpctensor.cp.ktensor import Components, TimeAxis
 from hpctensor.fitting.checkpoints import Checkpointer
 from hpctensor.fitting.diagnostics import warnings_of
 from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
 from hpctensor.fitting.problem import build_objective, reconfigured, structure_of, with_weights
 from hpctensor.fitting.race import solve, with_exact_zeros
 from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.fitting.result import TensorResult, assemble, components_of, has_svd_form, row_totals, time_axis
+from hpctensor.fitting.result import (
+    TensorResult,
+    assemble,
+    components_of,
+    has_svd_form,
+    row_totals,
+    time_axis,
+    with_fingerprints,
+)
 from hpctensor.fitting.sharing import with_private_components
 from hpctensor.fitting.starts import GivenStart, given_start
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
 from hpctensor.io.dataset import read_dataset
+from hpctensor.io.fingerprint import fingerprints_of
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import Dataset
@@ -32,7 +42,7 @@ _VALIDATED = "validated"
 
 def run_fit(
     config: Config, record: dict | None, stops: StopRequests, comm: Communicator, observer: Observer
-) -> Ktensors:
+) -> FittedModel:
     """`record` is that of the checkpoint to resume. The labels of a long mode stay spread. Collective."""
     began = time.perf_counter()
     threads = threads_per_process(comm)
@@ -41,7 +51,9 @@ def run_fit(
     # Entries that have to go to other processes pass through the host.
     on_device = backend.name == "gpu" and comm.size == 1
     dataset = read_dataset(config.tensors, comm, threads, keep_on_device=on_device, keep_spread=True)
-    return fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)[0]
+    fingerprints = fingerprints_of(dataset, comm)
+    model, _ = fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)
+    return with_fingerprints(model, fingerprints)
 
 
 def fit_dataset(
@@ -53,7 +65,7 @@ def fit_dataset(
     comm: Communicator,
     observer: Observer,
     seconds_reading: float = 0.0,
-) -> tuple[Ktensors, Config]:
+) -> tuple[FittedModel, Config]:
     """The model, and the keys of the search that found it. It uses up the dataset's chunks. Collective."""
     check_memory(config, dataset, backend, comm)
     given = given_start(config.init, config.rank, structure_of(config, dataset.modes), dataset, comm)

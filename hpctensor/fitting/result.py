@@ -10,7 +10,10 @@ from hpctensor.backends.base import Integrand
 from hpctensor.config import Config
 from hpctensor.cp.constraints import column_sums
 from hpctensor.cp.factors import Factors, Layout
-from hpctensor.cp.ktensor import Components, FittedTensor, Ktensors, TimeAxis, standard_form
+from hpctensor.cp.ktensor import Components, FittedTensor, TimeAxis, standard_form, tensors_of
+from hpctensor.io.fingerprint import Fingerprint
+from hpctensor.io.models.fitted import FittedModel, Run, typed
+from hpctensor.io.models.settings import plain_keys, settings_from
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
@@ -85,14 +88,15 @@ def assemble(
     status: str,
     history: dict[str, np.ndarray],
     facts: dict[str, Any],
-) -> Ktensors:
+) -> FittedModel:
     """The model. `facts` go into its summary. Collective."""
     backend, comm = layout.backend, layout.comm
+    modes = {tensor.name: tensor.modes for tensor in tensors}
     summary = {
         "status": status,
         "rank": config.rank,
         "tensors": {tensor.name: tensor.described(labels) for tensor in tensors},
-        "components": _described(components, labels),
+        "components": _described(components, modes, labels),
         "backend": backend.name,
         "hardware": backend.description,
         "processes": comm.size,
@@ -104,21 +108,30 @@ def assemble(
         )
         for t in tensors
     }
-    return Ktensors(
+    resolved = config.plain(starts=False).model_copy(update={"backend": backend.name, "tensors": weighted})
+    summary = comm.broadcast(summary | facts)
+    return FittedModel(
         factors=components.factors,
         labels=labels,
         weights=components.weights,
-        modes={tensor.name: tensor.modes for tensor in tensors},
+        modes=modes,
         losses={tensor.name: tensor.loss.name for tensor in tensors},
         history=history,
         status=status,
-        config=config.plain(starts=False).model_copy(update={"backend": backend.name, "tensors": weighted}).to_yaml(),
-        summary=comm.broadcast(summary | facts),
         scales=components.scales,
         tensors={tensor.name: tensor.record(components.tensor_shares[tensor.name]) for tensor in tensors},
         time=time_axis(config, is_streamed=status == "streamed"),
+        settings=settings_from(plain_keys(resolved), modes),
+        config=resolved.to_yaml(),
+        facts=summary,
+        run=typed(Run, summary),
         warnings=tuple(facts.get("warnings", ())),
     )
+
+
+def with_fingerprints(model: FittedModel, fingerprints: dict[str, Fingerprint]) -> FittedModel:
+    """Returns the model with the fingerprints that its data had when they were read."""
+    return replace(model, fingerprints=fingerprints)
 
 
 def components_of(objective: Objective, x: Array) -> Components:
@@ -213,17 +226,21 @@ def _turns_to_svd(objective: Objective, grams: Sequence[np.ndarray]) -> list[np.
     return [turns[n] for n in range(len(grams))]
 
 
-def _described(components: Components, labels: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+def _described(
+    components: Components, modes: dict[str, tuple[str, ...]], labels: dict[str, np.ndarray]
+) -> list[dict[str, Any]]:
+    """Returns each component's share, the tensors that it is in, and its leading labels in their modes. Collective."""
     largest = {mode: factor.largest(_TOP_LABELS) for mode, factor in components.factors.items()}
     described = []
     for r, share in enumerate(components.shares.tolist()):
+        tensors = tensors_of(components.tensor_shares, r)
         top, signs = {}, {}
         for mode, (ids, values) in largest.items():
-            # Labels far below a component's leading one would only mislead.
-            is_shown = abs(values[:, r]) > 0.1 * abs(values[0, r])
-            top[mode] = labels[mode][ids[is_shown, r]].tolist()
-            signs[mode] = np.sign(values[is_shown, r]).astype(int).tolist()
-        tensors = [name for name, weights in components.weights.items() if weights[r]]
+            if any(mode in modes[name] for name in tensors):
+                # Labels far below a component's leading one would only mislead.
+                is_shown = abs(values[:, r]) > 0.1 * abs(values[0, r])
+                top[mode] = labels[mode][ids[is_shown, r]].tolist()
+                signs[mode] = np.sign(values[is_shown, r]).astype(int).tolist()
         described.append({"share": share, "tensors": tensors, "top": top, "signs": signs})
     return described
 

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from hpctensor.cp.ktensor import LocalRows, Rows
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, argument
 from hpctensor.io.files import check_format_version
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
 from hpctensor.parallel.communicator import Communicator
@@ -168,5 +168,6 @@ def _intact(path: Path) -> Iterator[None]:
         yield
     except (OSError, KeyError, RuntimeError, json.JSONDecodeError, ValidationError) as error:
         raise InputError(
-            f"{path} is damaged or cannot be read ({error}). Put back a whole copy, or pass --restart to discard it."
+            f"{path} is damaged or cannot be read ({error}). "
+            f"Put back a whole copy, or pass {argument('restart', True)} to discard it."
         ) from error

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 from weakref import WeakKeyDictionary
 
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, argument
 from hpctensor.io.files import find_files
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.words import escaped
@@ -65,7 +65,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bo
             if path.resolve() in protected:
                 raise InputError(f"{path} is an input. Choose another name to write to.")
             if path.exists() and not overwrite:
-                raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
+                raise InputError(f"{path} already exists. Choose another name, or pass {argument('overwrite', True)}.")
 
 
 def with_matches(patterns: Iterable[Path]) -> list[Path]:

@@ -1,55 +1,48 @@
 """Plots what was observed against what a model gives: cell by cell, and in totals over time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from hpctensor.analysis.aligned import read_aligned
-from hpctensor.analysis.recorded import config_for
+from hpctensor.analysis.data import observe
 from hpctensor.analysis.row_measures import sizes_of
-from hpctensor.cp.ktensor import Ktensors, values_at
+from hpctensor.cp.ktensor import values_at
 from hpctensor.errors import InputError
-from hpctensor.io.cells import distinct_cells
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.plots.charts import against, lines, scale_of
 from hpctensor.plots.panels import Panel
-from hpctensor.tensor import mode_of
 from hpctensor.words import printable
 
 _CELLS_SHOWN, _CELLS_DRAWN, _BANDS = 3000, 40_000, 16
 
 
-def cells_panel(model: Ktensors, name: str, data: Any) -> Panel | None:
-    """`data` is what was fitted, or None for its files. Data that have changed since are refused. Local."""
+def cells_panel(model: FittedModel, name: str) -> Panel | None:
+    """Returns the plot of the data that were fitted against the model. Data that have changed are refused. Local."""
     fitted, rng = model.fitted_to(name), np.random.default_rng(0)
-    factors = [model.factors[mode_of(axis)].whole() for axis in model.modes[name]]
-    modelled, observed, has_zeros = _listed_cells(model, name, data, factors)
-    is_listed = ~np.isnan(observed) & ((observed != 0) | (not has_zeros))
-    recorded = model.summary.get("tensors", {}).get(name, {}).get("sum", np.nansum(observed))
-    # A stream may have left out rows that came late.
-    is_same = is_listed.sum() == fitted.nonzeros and abs(np.nansum(observed) - recorded) <= 1e-5 * np.nansum(
-        abs(observed)
-    )
-    if not (is_same or model.stream):
+    observations = observe(model, name, None, {}, Communicator())
+    listed, zeros = observations.counts()
+    # A model from before fingerprints knows how many values it had, unless a stream left some out for coming late.
+    if name not in model.fingerprints and not model.stream and listed != fitted.nonzeros:
         raise InputError(f"The data of {name} have changed since the fit.")
-    if not is_listed.any() or not model.weights[name].any():
+    if not listed or not model.weights[name].any():
         return None
-    if has_zeros and fitted.nonzeros < 0.9 * fitted.observed * math.prod(map(len, fitted.spans)):
-        spanned = [factor[span.start : span.stop] for factor, span in zip(factors, fitted.spans, strict=True)]
+    # The listed cells come first, and then any that are missing.
+    observed, modelled = np.hstack([np.array([cells.values, values]) for cells, values in observations.cells()])
+    if zeros > 0.1 * (listed + zeros):
+        spanned = [factor[rows] for factor, rows in zip(observations.factors, observations.rows, strict=True)]
         across, up = _bands(spanned, model.weights[name], modelled, observed, rng)
         note = "mean observed, by fitted value; with the zeros"
     else:
-        rows = rng.permutation(np.flatnonzero(is_listed))[:_CELLS_SHOWN]
-        across, up = modelled[rows], observed[rows]
-        note = f"observed, by fitted value; {len(rows):,} of {is_listed.sum():,} cells"
+        shown = rng.permutation(listed)[:_CELLS_SHOWN]
+        across, up = modelled[shown], observed[shown]
+        note = f"observed, by fitted value; {len(shown):,} of {listed:,} cells"
     return Panel(name, note, partial(against, fitted_values=across, observed=up), 260, note) if len(up) else None
 
 
-def totals_panel(model: Ktensors, name: str) -> Panel | None:
+def totals_panel(model: FittedModel, name: str) -> Panel | None:
     observed = model.fitted_to(name).totals
     if observed is None or not model.time:
         return None
@@ -63,18 +56,6 @@ def totals_panel(model: Ktensors, name: str) -> Panel | None:
         axes.lines[0].set(linewidth=3, alpha=0.3)
 
     return Panel(name, f"total by {printable(mode)}; {scale.note}".removesuffix("; "), draw, 500)
-
-
-def _listed_cells(
-    model: Ktensors, name: str, data: Any, factors: Sequence[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The model and the data at each listed cell, with NaN for a missing one; and whether other cells are zeros."""
-    comm = Communicator()
-    [tensor] = read_aligned(model, config_for(model, {name: data}, None, {}, comm).tensors, None, comm).dataset.tensors
-    parts = filter(None, distinct_cells(tensor.chunks, list(map(len, factors)), comm))
-    pairs = [np.array([values_at(factors, model.weights[name], cells.coords), cells.values]) for cells in parts]
-    modelled, observed = np.hstack([np.zeros((2, 0)), *pairs])
-    return modelled, observed, tensor.absent == "zero"
 
 
 def _bands(

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
-from hpctensor.cp.ktensor import Ktensors
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.plots.charts import MOST_NAMED, Scale, lines, mark_powers, named_bars, scale_of
 from hpctensor.plots.panels import Panel, in_rows
 from hpctensor.report.modes import column_of, views_of
@@ -67,14 +67,13 @@ def component_cards(subject: Subject, most: int) -> dict[int, Card]:
 
 
 def _modes_of(subject: Subject, number: int) -> list[str]:
-    """The modes that are shown, less those of the tensors that the component has no part in."""
+    """The modes that are shown, less those of the tensors in which the component is negligible."""
     model = subject.model
-    tensors = [name for name in line_of(model, number, {}).tensors or model.modes if model.weights[name][number - 1]]
-    own = {mode_of(axis) for name in tensors for axis in model.modes[name]}
+    own = {mode_of(axis) for name in model.tensors_of(number - 1) for axis in model.modes[name]}
     return [mode for mode in subject.attributes if mode in own]
 
 
-def _share_panel(model: Ktensors, number: int) -> Panel:
+def _share_panel(model: FittedModel, number: int) -> Panel:
     """A share is drawn as negative where the weight is, since the component then counts against the tensor."""
     names = list(model.modes)
     everyone = np.array([model.shares_of(name) for name in names])
@@ -87,18 +86,18 @@ def _share_panel(model: Ktensors, number: int) -> Panel:
     return Panel("share by tensor", note, draw, 110, words, has_ticks=False)
 
 
-def run_card(model: Ktensors) -> Card | None:
-    summary, panels = model.summary, _run_panels(model)
+def run_card(model: FittedModel) -> Card | None:
+    run, panels = model.run, _run_panels(model)
     facts = [model.status.replace("max_iterations", "stopped at the limit of iterations")]
-    if "solver" in summary and not model.stream:
-        facts += [f"{summary['iterations']} iterations of {summary['solver']['method']}"]
-        facts += [f"the best of {summary['starts']} starts"] * (summary["starts"] > 1)
-    if "processes" in summary:
-        facts += [counted(summary["processes"], "process", "es")]
+    if run.solver and not model.stream:
+        facts += [f"{run.iterations} iterations of {run.solver['method']}"]
+        facts += [f"the best of {run.starts} starts"] * (run.starts > 1)
+    if run.processes:
+        facts += [counted(run.processes, "process", "es")]
     return Card("The run", ", ".join(facts), in_rows(panels)) if panels else None
 
 
-def _run_panels(model: Ktensors) -> list[Panel]:
+def _run_panels(model: FittedModel) -> list[Panel]:
     panels = []
     if len(objective := model.history.get("objective", np.zeros(0))):
         scale = scale_of(np.arange(1, len(objective) + 1))
@@ -109,7 +108,7 @@ def _run_panels(model: Ktensors) -> list[Panel]:
         if (change > 0).any():
             draw = partial(_powers_of_ten, scale=scale, values=change)
             panels.append(Panel("relative change", "by iteration", draw, 250))
-    if seconds := dict(list(model.summary.get("seconds", {}).items())[:MOST_NAMED]):
+    if seconds := dict(list(model.run.seconds.items())[:MOST_NAMED]):
         draw = partial(named_bars, labels=list(seconds), values=np.array(list(seconds.values())))
         words = "\n".join(f"{phase}: {spent:.3g} s" for phase, spent in seconds.items())
         panels.append(Panel("seconds", "by phase", draw, 200, words, has_ticks=False))

@@ -1,13 +1,13 @@
 """Gathers what a report says of a model beside its components, and decides whether to read its data for that."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hpctensor.analysis.sources import has_own_data
 from hpctensor.cp.ktensor import FORECAST, IMPORTED
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, argument
 from hpctensor.io.files import find_files
-from hpctensor.objective.losses import LOSSES
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.plots.panels import in_rows
 from hpctensor.report.agreement import cells_panel, totals_panel
 from hpctensor.report.cards import Card
@@ -29,21 +29,19 @@ class Evidence:
     forecast: Card | None = None
 
 
-def evidence_of(subject: Subject, steps: int | None, read_data: bool | None, data: Mapping[str, Any]) -> Evidence:
-    """`steps` are the bins to forecast, and `data` the arrays and frames that were fitted, by tensor. Local."""
+def evidence_of(subject: Subject, steps: int | None, read_data: bool | None) -> Evidence:
+    """`steps` are the bins to forecast. With `read_data` left at None, the data are read if they are few. Local."""
     model = subject.model
     if model.status in (IMPORTED, FORECAST):
         return Evidence(forecast=forecast_card(model, steps))
     forecast = forecast_card(model, steps)
     cells, remarks = {}, []
-    tensors = [name for name, loss in model.losses.items() if loss in LOSSES and LOSSES[loss].models_mean][
-        :_MOST_TENSORS
-    ]
+    tensors = [name for name, keys in model.settings.tensors.items() if keys.loss.models_mean][:_MOST_TENSORS]
     has_data = read_data is not False
     for name in model.modes if has_data else ():
         try:
-            _check_readable(subject, name, name in data, bool(read_data))
-            cells[name] = cells_panel(model, name, data.get(name)) if name in tensors else None
+            _check_readable(subject, name, bool(read_data))
+            cells[name] = cells_panel(model, name) if name in tensors else None
         except InputError as error:
             if read_data:
                 raise
@@ -53,15 +51,20 @@ def evidence_of(subject: Subject, steps: int | None, read_data: bool | None, dat
     agreement = Card("Observed against fitted", "", in_rows(panels), remarks) if panels or remarks else None
     if model.stream:
         return Evidence(agreement, stream_card(model), forecast=forecast)
-    # Without its configuration a model names no files, and is judged by the totals that it holds.
-    anomalies, unusual = anomalies_card(model if has_data else replace(model, config=""), data if has_data else {})
+    anomalies, unusual = anomalies_card(model if has_data else _without_data(model))
     return Evidence(agreement, None, anomalies, unusual, forecast)
 
 
-def _check_readable(subject: Subject, tensor: str, is_in_memory: bool, at_any_size: bool) -> None:
-    patterns = subject.sources[tensor].path
-    if not patterns and not is_in_memory:
+def _without_data(model: FittedModel) -> FittedModel:
+    """Returns the model with no way to its data, so that it is judged by the totals that it holds."""
+    tensors = {name: keys.model_copy(update={"path": None}) for name, keys in model.settings.tensors.items()}
+    return replace(model, settings=model.settings.model_copy(update={"tensors": tensors}), data={})
+
+
+def _check_readable(subject: Subject, tensor: str, at_any_size: bool) -> None:
+    patterns = subject.model.settings.tensors[tensor].path
+    if not has_own_data(subject.model, tensor):
         raise InputError(f"The model records no file for tensor {tensor}.")
     size = sum(path.stat().st_size for path in find_files(patterns)) if patterns else 0
     if not at_any_size and (size > _MOST_BYTES or subject.model.fitted_to(tensor).nonzeros > _MOST_NONZEROS):
-        raise InputError("They are many: --read-data reads them all the same.")
+        raise InputError(f"They are many: {argument('read_data', True)} reads them all the same.")

@@ -1,9 +1,8 @@
 """Writes a report in the format that its name asks for, and lays out those that are pictures."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -46,18 +45,18 @@ def write_report(
     title: str,
     steps: int | None,
     read_data: bool | None,
-    data: Mapping[str, Any],
     inputs: Sequence[Path],
     overwrite: bool,
 ) -> None:
-    """`steps`, `read_data` and `data` are as `evidence_of` takes them. `inputs` may not be written over. Local."""
+    """`steps` and `read_data` are as `evidence_of` takes them. `inputs` may not be written over. Local."""
     ending = output.suffix.lower()
     if ending not in (".html", ".htm", ".png", ".pdf"):
         raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
     tables = [own.path for own in subject.attributes.values() if own.path]
-    with claimed_outputs([output], [*inputs, *tables], overwrite, Communicator()), whole_file(output) as temporary:
+    inputs = [*inputs, *tables, *subject.model.inputs]
+    with claimed_outputs([output], inputs, overwrite, Communicator()), whole_file(output) as temporary:
         is_cards_alone = ending in (".png", ".pdf") and subject.chosen is not None
-        evidence = Evidence() if is_cards_alone else evidence_of(subject, steps, read_data, data)
+        evidence = Evidence() if is_cards_alone else evidence_of(subject, steps, read_data)
         if ending == ".png":
             temporary.write_bytes(as_png(plot(subject, evidence)))
         elif ending == ".pdf":
@@ -92,7 +91,7 @@ def _cards(subject: Subject, evidence: Evidence | None) -> list[Card]:
     cards = list(component_cards(subject, _MOST_CARDS).values())
     if subject.chosen is not None:
         return cards
-    evidence = evidence or evidence_of(subject, 0, False, {})
+    evidence = evidence or evidence_of(subject, 0, False)
     doubts = Card("Warnings", "", [], messages) if (messages := warnings_of(subject.model)) else None
     around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast
     return list(filter(None, (*around, *cards, run_card(subject.model))))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader
 
-from hpctensor.cp.ktensor import FORECAST, Ktensors
+from hpctensor.cp.ktensor import FORECAST
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.words import printable, rounded, shortened
 
 MOST_LABELS = 3
@@ -40,28 +41,23 @@ def templates() -> Environment:
     return environment
 
 
-def shares_of(model: Ktensors) -> np.ndarray:
-    return np.mean([model.shares_of(tensor) for tensor in model.modes], axis=0)
-
-
-def largest_first(model: Ktensors) -> list[int]:
+def largest_first(model: FittedModel) -> list[int]:
     """The components' numbers, which count from 1."""
-    return (np.argsort(-shares_of(model).round(12), kind="stable") + 1).tolist()
+    return (np.argsort(-model.shares.round(12), kind="stable") + 1).tolist()
 
 
-def warnings_of(model: Ktensors) -> list[str]:
+def warnings_of(model: FittedModel) -> list[str]:
     unfinished = [_UNFINISHED[model.status]] if model.status in _UNFINISHED else []
     return [warning["message"] for warning in model.warnings] + unfinished
 
 
-def line_of(model: Ktensors, number: int, leading: Mapping[str, Sequence[str]]) -> Line:
-    facts = _facts_of(model, number)
-    tensors = list(facts.get("tensors", model.modes))
+def line_of(model: FittedModel, number: int, leading: Mapping[str, Sequence[str]]) -> Line:
+    tensors = model.tensors_of(number - 1)
     return Line(
         number,
         model.component_names.get(number, ""),
-        float(shares_of(model)[number - 1]),
-        facts.get("stability"),
+        float(model.shares[number - 1]),
+        model.stability[number - 1] if model.stability else None,
         tensors if len(tensors) < len(model.modes) else [],
         {mode: list(labels) for mode, labels in leading.items() if labels},
     )
@@ -85,7 +81,7 @@ def leading_labels(labels: Iterable[Any], values: np.ndarray) -> list[str]:
     ]
 
 
-def overview_of(model: Ktensors, lines: list[Line]) -> dict[str, Any]:
+def overview_of(model: FittedModel, lines: list[Line]) -> dict[str, Any]:
     """What the macros of overview.html take."""
     columns = dict.fromkeys(
         column for line in sorted(lines, key=lambda line: -len(line.leading)) for column in line.leading
@@ -96,20 +92,16 @@ def overview_of(model: Ktensors, lines: list[Line]) -> dict[str, Any]:
     return facts | {"lines": lines, "widths": widths}
 
 
-def notebook_html(model: Ktensors) -> str:
-    """The overview alone. It is not collective: a fit's leading labels come from its summary."""
+def notebook_html(model: FittedModel) -> str:
+    """The overview alone. It is not collective: a fit's leading labels were noted when it ended."""
     lines = []
     for number in largest_first(model)[:_LINES_IN_A_NOTEBOOK]:
-        if "top" in (facts := _facts_of(model, number)):
-            signs = facts.get("signs", {})
-            found = {mode: (top, np.array(signs.get(mode, [1] * len(top)))) for mode, top in facts["top"].items()}
+        if model.run.components and (noted := model.run.components[number - 1]).top:
+            found = {mode: (top, np.array(noted.signs.get(mode, [1] * len(top)))) for mode, top in noted.top.items()}
         else:
-            columns = {mode: factor.whole()[:, number - 1] for mode, factor in model.factors.items()}
+            modes = [mode for name in model.tensors_of(number - 1) for mode in model.modes[name]]
+            columns = {mode: model.factors[mode].whole()[:, number - 1] for mode in modes}
             rows = {mode: leading_rows(column, MOST_LABELS) for mode, column in columns.items()}
             found = {mode: (model.labels[mode][own], columns[mode][own]) for mode, own in rows.items()}
         lines.append(line_of(model, number, {mode: leading_labels(*pair) for mode, pair in found.items()}))
     return templates().get_template("notebook.html").render(overview_of(model, lines))
-
-
-def _facts_of(model: Ktensors, number: int) -> dict[str, Any]:
-    return model.summary["components"][number - 1] if "components" in model.summary else {}

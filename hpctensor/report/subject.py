@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.analysis.recorded import recorded_sources
 from hpctensor.backends.base import slices
 from hpctensor.config.modes import ListedMode, Mode
 from hpctensor.config.sources import Source
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.models.names import check_component
-from hpctensor.parallel.communicator import Communicator
 from hpctensor.report.attributes import Attributes, read_attributes
 from hpctensor.report.overview import largest_first, leading_rows
 from hpctensor.report.units import Units
@@ -25,23 +23,22 @@ _ROWS_AT_ONCE = 2**14
 
 @dataclass(frozen=True)
 class Subject:
-    model: Ktensors
+    model: FittedModel
     """With whole factors."""
     chosen: list[int] | None
     """The numbers of the components that were asked for, from 1."""
     attributes: dict[str, Attributes]
     """For each mode that is shown, in order."""
-    sources: Mapping[str, Source]
 
     def numbers(self, most: int) -> list[int]:
         return largest_first(self.model)[:most] if self.chosen is None else self.chosen
 
     def keys_of(self, mode: str) -> Mode | ListedMode | None:
-        return _keys_of(mode, self.sources)
+        return _keys_of(mode, self.model.settings.tensors)
 
     @cached_property
     def units(self) -> Units:
-        return Units(self.model, self.sources)
+        return Units(self.model, self.model.settings.tensors)
 
     @cached_property
     def leading(self) -> dict[str, list[np.ndarray]]:
@@ -50,7 +47,7 @@ class Subject:
 
 
 def subject_of(
-    model: Ktensors,
+    model: FittedModel,
     components: Iterable[int] | None = None,
     modes: Sequence[str] | None = None,
     tables: Mapping[str, Any] | None = None,
@@ -65,12 +62,12 @@ def subject_of(
         raise InputError(f'The model has no mode "{unknown[0]}". Its modes are {", ".join(model.factors)}.')
     if hidden := [mode for mode in tables if modes and mode not in modes]:
         raise InputError(f"Mode {hidden[0]} has attributes, but is not among the modes to show. Add it to them.")
-    sources = recorded_sources(model, {}, Communicator())
+    sources = model.settings.tensors
     attributes = {mode: Attributes(model.labels[mode]) for mode in modes or model.factors}
     for mode, given in tables.items():
         keys = _keys_of(mode, sources)
         attributes[mode] = read_attributes(mode, model.labels[mode], given, keys if isinstance(keys, Mode) else None)
-    return Subject(model, None if components is None else list(chosen), attributes, sources)
+    return Subject(model, None if components is None else list(chosen), attributes)
 
 
 def _keys_of(mode: str, sources: Mapping[str, Source]) -> Mode | ListedMode | None:

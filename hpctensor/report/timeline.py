@@ -1,6 +1,5 @@
 """The cards of a model's course in time: its stream, its anomalies and its forecast."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,11 @@ from matplotlib.axes import Axes
 from hpctensor.analysis.anomalies import anomalies
 from hpctensor.analysis.forecast import forecast
 from hpctensor.analysis.row_measures import totals_along
-from hpctensor.cp.ktensor import FORECAST, Ktensors
+from hpctensor.cp.ktensor import FORECAST
 from hpctensor.errors import InputError
 from hpctensor.expectation.seasons import calendar_seasons
 from hpctensor.io.labels import as_text, find_rows, joined, label_text
+from hpctensor.io.models.fitted import FittedModel, Forecast
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.plots.charts import Scale, extremes, lines, scale_of
 from hpctensor.plots.panels import ORANGE, Panel, in_rows
@@ -26,28 +26,29 @@ _FEWEST_BINS, _MOST_BINS_SCORED = 12, 20_000
 _PAST_SHOWN = 5
 
 
-def stream_card(model: Ktensors) -> Card:
-    facts, series = model.summary["stream"], model.stream
-    labels = model.labels[facts["mode"]]
+def stream_card(model: FittedModel) -> Card:
+    facts, series = model.run.stream, model.stream
+    assert facts is not None
+    labels = model.labels[facts.mode]
     scale = scale_of(labels)
-    note = _by(facts["mode"], scale)
+    note = _by(facts.mode, scale)
     names = {"local_loss": "local: just after it", "global_loss": "global: with the final factors"}
     losses = {name: series[key] for key, name in names.items() if key in series}
     panels = [
-        _scores_panel(facts["mode"], labels, series["anomaly"], [entry["slice"] for entry in facts["anomalies"]]),
+        _scores_panel(facts.mode, labels, series["anomaly"], [entry["slice"] for entry in facts.anomalies]),
         Panel("loss of each slice", note, partial(lines, scale=scale, series=losses), 450),
         Panel("seconds", note, partial(lines, scale=scale, series={"": series["seconds"]}, beside=0), 300),
     ]
-    heading = "{slices:,} slices, {warmup_slices:,} of them in the warm-up; {method}".format(**facts)
+    heading = f"{facts.slices:,} slices, {facts.warmup_slices:,} of them in the warm-up; {facts.method}"
     return Card("The stream", heading, in_rows(panels))
 
 
-def anomalies_card(model: Ktensors, data: Mapping[str, Any]) -> tuple[Card | None, list[dict[str, Any]]]:
+def anomalies_card(model: FittedModel) -> tuple[Card | None, list[dict[str, Any]]]:
     """The card, and the leading discoveries."""
     if not model.time or not _FEWEST_BINS <= len(labels := model.labels[model.time.mode]) <= _MOST_BINS_SCORED:
         return None, []
     try:
-        frame = anomalies(model, None, None, None, {}, Communicator(), data)
+        frame = anomalies(model, None, None, None, {}, Communicator())
     except InputError as error:
         return Card("Anomalies", "", [], [f"None are scored. {error}"]), []
     rows = find_rows(frame["label"].to_numpy(), labels)
@@ -60,35 +61,35 @@ def anomalies_card(model: Ktensors, data: Mapping[str, Any]) -> tuple[Card | Non
     return Card("Anomalies", note, in_rows([panel])), unusual
 
 
-def forecast_card(model: Ktensors, steps: int | None) -> Card | None:
+def forecast_card(model: FittedModel, steps: int | None) -> Card | None:
     """A model that is itself a forecast shows its own. One that was asked for and cannot be made is refused."""
     if model.status == FORECAST and not steps:
-        facts = model.summary["forecast"] if steps is None else None
+        facts = model.forecast if steps is None else None
     elif steps is None:
         facts = _usual_forecast(model)
     else:
-        facts = forecast(model, steps, None, 0.9, Communicator()).summary["forecast"] if steps else None
+        facts = forecast(model, steps, None, 0.9, Communicator()).forecast if steps else None
     if not facts:
         return None
     panels, remarks = [], []
-    for name, own in facts["tensors"].items():
-        if all(total is None for total in own["total"]):
+    for name, own in facts.tensors.items():
+        if all(total is None for total in own.total):
             continue
         panels.append(_forecast_panel(model, name, facts))
-        if errors := own["backtest"]["totals"]:
-            trials = counted(own["backtest"]["forecasts"], "earlier forecast")
+        if errors := own.backtest["totals"]:
+            trials = counted(own.backtest["forecasts"], "earlier forecast")
             words = "missed the totals by {forecast:.1%}, and the seasonal mean by {seasonal_mean:.1%}".format(**errors)
             remarks.append(f"{printable(name)}: {trials} {words}.")
-    note = f"the next {counted(len(facts['labels']), 'bin')}, with {facts['coverage']:.0%} intervals"
+    note = f"the next {counted(len(facts.labels), 'bin')}, with {facts.coverage:.0%} intervals"
     return Card("Forecast", note, in_rows(panels), remarks) if panels else None
 
 
-def _usual_forecast(model: Ktensors) -> dict[str, Any] | None:
+def _usual_forecast(model: FittedModel) -> Forecast | None:
     if not model.time or (bins := len(model.labels[model.time.mode])) < _FEWEST_BINS:
         return None
     steps = min(2 * min(calendar_seasons(model.time.every), default=4), bins // 4)
     try:
-        return forecast(model, steps, None, 0.9, Communicator()).summary["forecast"]
+        return forecast(model, steps, None, 0.9, Communicator()).forecast
     except InputError:
         return None
 
@@ -108,17 +109,16 @@ def _scores_panel(mode: str, labels: np.ndarray, scores: np.ndarray, worst: list
     return Panel("anomaly score", _by(mode, scale), draw, 840, "Highest: " + ", ".join(map(printable, worst)))
 
 
-def _forecast_panel(model: Ktensors, tensor: str, facts: dict[str, Any]) -> Panel:
+def _forecast_panel(model: FittedModel, tensor: str, facts: Forecast) -> Panel:
     """The next totals with their intervals, after the latest that are known."""
-    mode = facts["mode"]
+    mode = facts.mode
     labels = model.labels[mode]
-    ahead = np.array(facts["labels"], object if labels.dtype == object else None)
+    ahead = np.array(facts.labels, object if labels.dtype == object else None)
     recent = slice(0) if model.status == FORECAST else slice(-_PAST_SHOWN * max(len(ahead), 8), None)
     scale = scale_of(joined(labels[recent], ahead))
     past = totals_along(model, tensor, mode, models_mean=True)[recent]
-    total, low, high = (
-        np.r_[past * np.nan, np.array(facts["tensors"][tensor][key], float)] for key in ("total", "low", "high")
-    )
+    totals = facts.tensors[tensor]
+    total, low, high = (np.r_[past * np.nan, np.array(own, float)] for own in (totals.total, totals.low, totals.high))
     known = {
         "fitted" if model.fitted_to(tensor).totals is None else "observed": np.r_[past, np.full(len(ahead), np.nan)]
     }

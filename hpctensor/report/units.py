@@ -9,8 +9,8 @@ import numpy as np
 
 from hpctensor.backends.base import slices
 from hpctensor.config.sources import Source
-from hpctensor.cp.ktensor import IMPORTED, Ktensors
-from hpctensor.objective.losses import LOSSES
+from hpctensor.cp.ktensor import IMPORTED
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.report.attributes import is_one_signed
 from hpctensor.tensor import mode_of
 from hpctensor.words import shortened
@@ -30,7 +30,7 @@ class Unit:
 class Units:
     """A row's value is what the component adds to the row's total, or to its mean where values do not add up."""
 
-    model: Ktensors
+    model: FittedModel
     sources: Mapping[str, Source]
 
     def of(self, mode: str, r: int) -> Unit:
@@ -60,9 +60,9 @@ class Units:
     def _measure(self, tensor: str) -> str | None:
         """Whether the tensor's values give a `total`, a `mean` or neither."""
         model, source, fitted = self.model, self.sources[tensor], self.model.fitted_to(tensor)
-        loss = LOSSES.get(model.losses[tensor])
+        loss = model.settings.tensors[tensor].loss
         is_standardized = any(keys.standardize for keys in source.table_modes.values())
-        if model.status == IMPORTED or not (loss and loss.models_mean) or is_standardized:
+        if model.status == IMPORTED or not loss.models_mean or is_standardized:
             return None
         statistic, _ = source.statistic
         is_sparse = fitted.nonzeros < math.prod(map(len, fitted.spans)) / 2

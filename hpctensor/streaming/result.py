@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.cp.ktensor import Components, Ktensors, standard_form
+from hpctensor.cp.ktensor import Components, standard_form
 from hpctensor.expectation.surprise import component_name, explain
 from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
@@ -26,7 +27,7 @@ def stream_result(
     facts: dict[str, Any] | None = None,
     global_losses: tuple[np.ndarray, np.ndarray] | None = None,
     seconds_reading: float = 0.0,
-) -> Ktensors:
+) -> FittedModel:
     """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
     assert tracker.warmup is not None
     model, log = tracker.model, tracker.log

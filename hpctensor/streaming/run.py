@@ -9,12 +9,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
-from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.driver import Observer, Progress
 from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.streaming.checkpoint import FollowedRecord, StreamCheckpointer, reading_keys
 from hpctensor.streaming.log import normalised
@@ -52,7 +52,7 @@ def run_stream(
     stops: StopRequests,
     comm: Communicator,
     listener: Listener,
-) -> Ktensors:
+) -> FittedModel:
     """With `idle`, follows files until none has come for so many seconds. Collective."""
     tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
     with claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None) as record:
@@ -76,7 +76,7 @@ def run_stream(
     return model
 
 
-def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> Ktensors:
+def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> FittedModel:
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)
@@ -112,7 +112,7 @@ class Follower:
         self._published = len(tracker.log)
         self._seconds_reading = 0.0
 
-    def follow(self, idle: float) -> Ktensors:
+    def follow(self, idle: float) -> FittedModel:
         """Goes on until no file has come for so many seconds, and returns the model."""
         config = self._tracker.config
         patterns = ", ".join(str(path) for source in config.tensors.values() for path in source.path or [])
@@ -182,6 +182,6 @@ class Follower:
     def _record(self) -> FollowedRecord:
         return FollowedRecord(self._files.to_record(), reading_keys(self._tracker.config), self._rejected_slices)
 
-    def _result(self) -> Ktensors:
+    def _result(self) -> FittedModel:
         facts = self._files.summary() | {"rejected_slices": list(self._rejected_slices)}
         return stream_result(self._tracker, self._files.left_out(), facts, None, self._seconds_reading)

@@ -16,8 +16,8 @@ from oracles import LOSS_TABLE, dense, draw, reconstruct
 from typer.testing import CliRunner
 
 import hpctensor as ht
-from hpctensor.analysis.misfits import peaks
 from hpctensor.cli.analysis import predict
+from hpctensor.observations.peaks import peaks
 
 QUICK = {"backend": "numpy", "starts": 1, "max_iterations": 5}
 TRIPS = """

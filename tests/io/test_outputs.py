@@ -88,7 +88,7 @@ def busy_folder(tmp_path_factory):
 def test_a_command_is_refused_another_jobs_file(busy_folder, monkeypatch, line):
     monkeypatch.chdir(busy_folder)
     before = set(busy_folder.iterdir())
-    done = CliRunner().invoke(app, [*line.split(), "--overwrite"])
+    done = CliRunner().invoke(app, [*line.split(), "overwrite=True"])
     assert done.exit_code == 2 and "is being written by another job (process" in done.stderr
     assert set(busy_folder.iterdir()) == before
 
@@ -167,7 +167,7 @@ def test_an_output_is_checked_before_the_work(tmp_path):
     with claimed_outputs([path, tmp_path / ("long" * 63)], [], True, Communicator()):
         pass
     for bad, words in {
-        path: "--overwrite",
+        path: "overwrite=True",
         tmp_path: "is a folder",
         tmp_path / "no/m.h5": "no folder",
         Path(os.devnull): "not an ordinary file",

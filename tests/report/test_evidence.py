@@ -61,7 +61,7 @@ def test_measurements_are_drawn_as_means_unless_they_cancel():
 def test_sparse_counts_lie_on_the_line_only_if_the_model_is_sound(trips, tmp_path, bias):
     content = read_result(tmp_path / "m.h5")
     content = replace(content, weights={"trips": content.weights["trips"] / bias})
-    cells = evidence_of(subject_of(content), 0, True, {}).agreement.rows[0][0]
+    cells = evidence_of(subject_of(content), 0, True).agreement.rows[0][0]
     across, up = cells.draw.keywords["fitted_values"], cells.draw.keywords["observed"]
     assert len(up) >= 12 and up / across == pytest.approx(bias, rel=0.15)
 
@@ -70,7 +70,7 @@ def test_dense_cells_are_set_against_the_model(tmp_path):
     x = np.random.default_rng(0).normal(size=(4, 5, 3))
     x[0, 0, 0] = np.nan
     model = fitted(x, 1, output=tmp_path / "m.h5")
-    [[cells]] = evidence_of(subject_of(read_result(tmp_path / "m.h5")), 0, None, {"x": x}).agreement.rows
+    [[cells]] = evidence_of(subject_of(replace(read_result(tmp_path / "m.h5"), data={"x": x})), 0, None).agreement.rows
     across, up = drawn(cells).lines[0].get_data()
     order = np.argsort(x.ravel())[:-1]
     assert np.sort(up) == pytest.approx(x.ravel()[order])
@@ -81,9 +81,7 @@ def test_a_page_has_the_anomalies_and_the_forecast_with_or_without_the_data(trip
     model, counts = trips
     expected = model.forecast(14).summary["forecast"]["tensors"]["trips"]["total"]
     subject = subject_of(read_result(tmp_path / "m.h5"))
-    assert (
-        drawn(evidence_of(subject, None, False, {}).forecast.rows[0][0]).lines[1].get_ydata()[-14:].tolist() == expected
-    )
+    assert drawn(evidence_of(subject, None, False).forecast.rows[0][0]).lines[1].get_ydata()[-14:].tolist() == expected
     table = tmp_path / "t.csv"
     changes = {
         "with the zeros": lambda: None,

@@ -58,17 +58,19 @@ def test_numbers_are_a_line_only_where_neighbours_are_alike():
 def test_a_card_has_one_share_and_only_the_modes_of_its_tensors():
     modes = {"a": ("hour", "weekday"), "b": ("hour", "month")}
     spans = {name: tuple(range(len(LABELS[mode])) for mode in own) for name, own in modes.items()}
-    shares = {"a": np.array([0.7, 0.3]), "b": np.array([0.1, 0.9])}
+    shares = {"a": np.array([0.6994, 0.3006]), "b": np.array([0.001, 0.999])}
     content = planted(
         modes,
         weights={"a": np.array([4.0, 2.0]), "b": np.array([3.0, -4.0])},
         tensors={name: FittedTensor(spans[name], shares=shares[name]) for name in modes},
-        summary={"components": [{"tensors": ["a"]}, {"stability": 0.456}]},
+        stability=[0.9, 0.456],
     )
     both, one = plot(content, [2]), plot(content, [1])
-    assert words(both.axes[-1]) == ["a", "30.0%", "b", "-90.0%"]
-    assert [word for word in words(both) if "%" in word] == ["share 60.0%, stability 0.46"]
-    assert "share 40.0%, only in a" in words(one) and "month" in words(both) and "month" not in words(one)
+    assert words(both.axes[-1]) == ["a", "30.1%", "b", "-99.9%"]
+    assert [word for word in words(both) if "%" in word] == ["share 65.0%, stability 0.46"]
+    assert (
+        "share 35.0%, stability 0.90, only in a" in words(one) and "month" in words(both) and "month" not in words(one)
+    )
 
 
 def test_negative_bars_point_the_other_way():

@@ -7,10 +7,11 @@ from typing import Any
 
 import h5py
 
-from hpctensor.cp.ktensor import IMPORTED, Ktensors
+from hpctensor.cp.ktensor import IMPORTED
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_compression, compression_of, create_bytes, tensor_paths
 from hpctensor.io.hdf5 import open_hdf5
+from hpctensor.io.models.fitted import FittedModel, outline_of, without_record
 from hpctensor.io.models.ktensor_text import is_ktensor, ktensor_text, read_ktensor
 from hpctensor.io.models.labelled_csv import labelled_csv
 from hpctensor.io.models.result import read_result, read_summary, write_result
@@ -34,13 +35,13 @@ def is_model(path: Path) -> bool:
         return False
 
 
-def read_model(path: Path) -> Ktensors:
+def read_model(path: Path) -> FittedModel:
     """A result file or `ktensor` text, whatever its name. Local: each process that calls it gets the whole model."""
     with reading(path):
         if h5py.is_hdf5(path):
             return read_result(path)
         if is_ktensor(path):
-            return read_ktensor(path)
+            return without_record(read_ktensor(path))
     raise InputError(f"{path} is not a model. Name a file that `hpctensor fit` wrote, or `ktensor` text.")
 
 
@@ -59,7 +60,7 @@ def model_paths(output: Path, tensors: Collection[str]) -> list[Path]:
     return list(tensor_paths(output, tensors).values()) if form == "ktensor" else [output]
 
 
-def write_model(output: Path, model: Ktensors, comm: Communicator, overwrite: bool) -> list[Path]:
+def write_model(output: Path, model: FittedModel, comm: Communicator, overwrite: bool) -> list[Path]:
     """Writes CSV or `ktensor` text if the name's ending says so, and else a result file. Collective."""
     paths, form = model_paths(output, model.modes), _format_of(output)
     with claimed_outputs(paths, [], overwrite, comm):
@@ -95,7 +96,6 @@ def describe_model(path: Path) -> dict[str, Any]:
     if h5py.is_hdf5(path) and (summary := read_summary(path))["status"] != IMPORTED:
         return summary
     model = read_model(path)
-    tensors = {
-        name: {**facts, "weights": model.weights[name].tolist()} for name, facts in model.summary["tensors"].items()
-    }
+    outlines = outline_of(model)["tensors"]
+    tensors = {name: outline | {"weights": model.weights[name].tolist()} for name, outline in outlines.items()}
     return {**model.summary, "tensors": tensors}

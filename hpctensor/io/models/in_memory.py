@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.cp.ktensor import Ktensors
+from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.models.result import read_result, write_result
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.times import ISO_TIME
@@ -57,14 +58,14 @@ def _unused(name: str, model: Ktensors) -> str:
     return _unused(f"{name}_", model) if name in model.factors else name
 
 
-def result_bytes(model: Ktensors) -> bytes:
+def result_bytes(model: FittedModel) -> bytes:
     """A result file, which later versions will read, as they might not the classes of today. The factors are whole."""
     with tempfile.TemporaryDirectory() as folder:
         write_result(path := Path(folder, "model.h5"), model, Communicator())
         return path.read_bytes()
 
 
-def from_result_bytes(content: bytes) -> Ktensors:
+def from_result_bytes(content: bytes) -> FittedModel:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.h5")).write_bytes(content)
         return read_result(path)

@@ -14,8 +14,6 @@ from hpctensor.errors import InputError
 from hpctensor.io.files import open_bytes
 from hpctensor.tensor import MAX_ORDER
 
-"""The status of a model that was read from text."""
-
 _MOST_HEAD_CHARACTERS = 2**16
 
 
@@ -52,9 +50,9 @@ def ktensor_text(model: Ktensors, tensor: str) -> Iterator[str]:
     weights, factors = model.weights[tensor], [model.factors[mode] for mode in model.modes[tensor]]
     shape = " ".join(str(factor.shape[0]) for factor in factors)
     yield f"ktensor\n{len(factors)}\n{shape}\n{len(weights)}\n{' '.join(map(repr, abs(weights).tolist()))}\n"
-    for factor in factors:
-        # GenTen refuses a negative weight, so the last factor takes its sign.
-        signs = np.where((weights < 0) & (factor is factors[-1]), -1.0, 1.0)
+    for number, factor in enumerate(factors, 1):
+        # GenTen refuses a negative weight, so the last mode takes its sign, even if another has the same factor.
+        signs = np.where((weights < 0) & (number == len(factors)), -1.0, 1.0)
         yield f"matrix\n2\n{factor.shape[0]} {len(weights)}\n"
         for piece in factor.pieces():
             yield pl.from_numpy(piece * signs, orient="row").write_csv(include_header=False, separator=" ")

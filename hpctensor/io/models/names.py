@@ -20,11 +20,3 @@ def with_names(names: Mapping[int, str], changes: Mapping[int, str | None], rank
             raise InputError(f"The name of component {number} is {name!r}. Give a text.")
     merged = {**names, **{int(number): (name or "").strip() for number, name in changes.items()}}
     return {number: name for number, name in sorted(merged.items()) if name}
-
-
-def show_names(summary: dict[str, Any], names: Mapping[int, str]) -> None:
-    """Gives each of the summary's components its `name`, if it has one."""
-    for number, component in enumerate(summary.get("components", ()), 1):
-        component.pop("name", None)
-        if number in names:
-            component["name"] = names[number]

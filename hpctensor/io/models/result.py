@@ -1,11 +1,10 @@
 """The result file. Its layout is in docs/results.md, and every later version must read this one."""
 
 import json
-import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,25 @@ from typing import Any
 import h5py
 import numpy as np
 
+from hpctensor.config import Config, read_yaml
 from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version
+from hpctensor.io.fingerprint import Fingerprint
 from hpctensor.io.hdf5 import open_hdf5, write_matrices
-from hpctensor.io.models.names import show_names, with_names
+from hpctensor.io.models import migrations
+from hpctensor.io.models.fitted import FittedModel, Forecast, Run, annotated, typed
+from hpctensor.io.models.names import with_names
+from hpctensor.io.models.settings import settings_from
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Standardization
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def write_result(path: Path, model: Ktensors, comm: Communicator) -> None:
+def write_result(path: Path, model: FittedModel, comm: Communicator) -> None:
     """Writes the file from the first process, to which the others send their rows."""
     spread: dict[str, Any] = {}
     with comm.agreement():
@@ -53,11 +57,12 @@ def _encoded(labels: SpreadArray) -> SpreadArray:
     return replace(labels, own=np.fromiter(map(str.encode, labels.own), object, len(labels.own)))
 
 
-def replace_summary(path: Path, summary: dict[str, Any]) -> None:
-    _replace_attribute(path, "summary", summary)
+def store_stability(path: Path, model: FittedModel) -> None:
+    """Puts the model's stabilities into the result file that it was read from. Local."""
+    _replace_attributes(path, stability=model.stability, summary=model.summary)
 
 
-def _replace_attribute(path: Path, name: str, value: Any) -> None:
+def _replace_attributes(path: Path, **values: Any) -> None:
     """Changes a copy, which then takes the file's place, so all else in it stays and a failure loses nothing. Local."""
     with whole_file(path) as temporary:
         shutil.copymode(path, temporary)
@@ -65,12 +70,14 @@ def _replace_attribute(path: Path, name: str, value: Any) -> None:
             shutil.copyfileobj(original, copy)
             copy.check()
             with h5py.File(copy, "r+") as file:
-                file.attrs[name] = json.dumps(value)
+                file.attrs.update({name: json.dumps(value) for name, value in values.items()})
 
 
 def read_summary(path: Path) -> dict[str, Any]:
+    """Returns the summary without reading the factors."""
     with _opened(path) as file:
-        return _named_summary(file)
+        summary, names = _read_facts(file), _read_names(file)
+        return annotated(summary, names, _read_stability(file))
 
 
 def rename_components(path: Path, names: Mapping[int, str]) -> dict[int, str]:
@@ -80,85 +87,119 @@ def rename_components(path: Path, names: Mapping[int, str]) -> dict[int, str]:
     with claimed_outputs([path.resolve()], [], True, Communicator()):
         with _opened(path) as file:
             merged = with_names(_read_names(file), names, len(next(iter(file["weights"].values()))))
-        _replace_attribute(path.resolve(), "component_names", merged)
+        _replace_attributes(path.resolve(), component_names=merged)
     return merged
+
+
+def read_result(path: Path) -> FittedModel:
+    with _opened(path) as file:
+        facts = _read_facts(file)
+        fit = file["fit"].attrs if "fit" in file else {}
+        # Version 1 has these in its summary alone.
+        run = json.loads(fit["run"]) if "run" in fit else facts
+        forecast = json.loads(fit["forecast"]) if "forecast" in fit else facts.get("forecast")
+        content = _read_ktensors(file, facts)
+        labels_as_written = bool(file.attrs.get("labels_as_written"))
+        return FittedModel(
+            **vars(content),
+            settings=_read_settings(file.attrs["config"], content, labels_as_written),
+            config=file.attrs["config"],
+            facts=facts,
+            run=typed(Run, run),
+            warnings=tuple(json.loads(fit.get("warnings", "[]"))),
+            stream={name: series[:] for name, series in file.get("stream", {}).items()},
+            forecast=forecast and typed(Forecast, forecast),
+            stability=_read_stability(file),
+            component_names=_read_names(file),
+            fingerprints={
+                name: Fingerprint(*stored.attrs["fingerprint"].tolist())
+                for name, stored in file.get("fit/tensors", {}).items()
+                if "fingerprint" in stored.attrs
+            },
+            labels_as_written=labels_as_written,
+        )
 
 
 def _read_names(file: h5py.File) -> dict[int, str]:
     return {int(number): name for number, name in json.loads(file.attrs.get("component_names", "{}")).items()}
 
 
-def _named_summary(file: h5py.File) -> dict[str, Any]:
+def _read_stability(file: h5py.File) -> list[float] | None:
+    if "stability" in file.attrs:
+        return json.loads(file.attrs["stability"])
+    return migrations.stability_in(json.loads(file.attrs["summary"]))
+
+
+def _read_facts(file: h5py.File) -> dict[str, Any]:
+    """Returns the stored summary without the names, which may have changed since it was written."""
     summary = json.loads(file.attrs["summary"])
-    show_names(summary, _read_names(file))
+    for component in summary.get("components", ()):
+        component.pop("name", None)
     return summary
 
 
-def read_result(path: Path) -> Ktensors:
-    with _opened(path) as file:
-        weights = dict(file["weights"].items())
-        summary = _named_summary(file)
-        scales, tensors, time = _read_fit(file["fit"]) if "fit" in file else _migrated_fit(summary)
-        return Ktensors(
-            factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
-            labels={mode: _read_labels(stored) for mode, stored in file["labels"].items()},
-            weights={name: stored[:] for name, stored in weights.items()},
-            modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
-            losses={name: stored.attrs["loss"] for name, stored in weights.items()},
-            history={name: series[:] for name, series in file["history"].items()},
-            status=file.attrs["status"],
-            config=file.attrs["config"],
-            summary=summary,
-            component_names=_read_names(file),
-            stream={name: series[:] for name, series in file.get("stream", {}).items()},
-            scales=scales,
-            tensors=tensors,
-            time=time,
-            labels_as_written=bool(file.attrs.get("labels_as_written")),
-            warnings=tuple(json.loads(file["fit"].attrs.get("warnings", "[]"))) if "fit" in file else (),
+def _read_settings(text: str, model: Ktensors, labels_as_written: bool) -> Config:
+    keys = read_yaml(text, "The model's configuration") or {}
+    tensors = {name: {"loss": loss, **keys.get("tensors", {}).get(name, {})} for name, loss in model.losses.items()}
+    if not labels_as_written:
+        tensors = {name: migrations.keys_before_written_labels(own) for name, own in tensors.items()}
+    return settings_from(keys | {"rank": model.rank, "tensors": tensors}, model.modes)
+
+
+def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
+    weights = dict(file["weights"].items())
+    if (fit := file.get("fit")) is None:
+        scales = {}
+        tensors, time = migrations.fit_in(facts)
+    else:
+        scales = dict(zip(fit["scales"].attrs["factors"], fit["scales"][:], strict=True))
+        tensors = {name: _read_tensor(stored) for name, stored in fit["tensors"].items()}
+        time = TimeAxis(**fit["time"].attrs) if "time" in fit else None
+    return Ktensors(
+        factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
+        labels={mode: _read_labels(stored) for mode, stored in file["labels"].items()},
+        weights={name: stored[:] for name, stored in weights.items()},
+        modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
+        losses={name: stored.attrs["loss"] for name, stored in weights.items()},
+        history={name: series[:] for name, series in file["history"].items()},
+        status=file.attrs["status"],
+        scales=scales,
+        tensors=tensors,
+        time=time,
+    )
+
+
+def _read_tensor(stored: h5py.Group) -> FittedTensor:
+    standardization = None
+    if (own := stored.get("standardization")) is not None:
+        standardization = Standardization(
+            own.attrs["mode"], _read_labels(own["labels"]), own["means"][:], own["deviations"][:]
         )
+    return FittedTensor(
+        spans=tuple(starmap(range, stored.attrs["spans"].tolist())),
+        weight=stored.attrs["weight"].item(),
+        nonzeros=stored.attrs["nonzeros"].item(),
+        observed=stored.attrs["observed"].item(),
+        standardization=standardization,
+        totals=stored["totals"][:] if "totals" in stored else None,
+        shares=stored["shares"][:] if "shares" in stored else None,
+        loss_parameters=json.loads(stored.attrs.get("loss_parameters", "{}")),
+    )
 
 
-_Fit = tuple[dict[str, np.ndarray], dict[str, FittedTensor], TimeAxis | None]
-
-
-def _read_fit(group: h5py.Group) -> _Fit:
-    tensors = {}
-    for name, stored in group["tensors"].items():
-        standardization = None
-        if (own := stored.get("standardization")) is not None:
-            standardization = Standardization(
-                own.attrs["mode"], _read_labels(own["labels"]), own["means"][:], own["deviations"][:]
-            )
-        weight, nonzeros, observed = (stored.attrs[fact].item() for fact in ("weight", "nonzeros", "observed"))
-        shares = stored["shares"][:] if "shares" in stored else None
-        parameters = json.loads(stored.attrs.get("loss_parameters", "{}"))
-        spans = tuple(starmap(range, stored.attrs["spans"].tolist()))
-        totals = stored["totals"][:] if "totals" in stored else None
-        tensors[name] = FittedTensor(spans, weight, nonzeros, observed, standardization, totals, shares, parameters)
-    scales = dict(zip(group["scales"].attrs["factors"], group["scales"][:], strict=True))
-    return scales, tensors, TimeAxis(**group["time"].attrs) if "time" in group else None
-
-
-def _migrated_fit(summary: dict[str, Any]) -> _Fit:
-    """Files from before the group `fit` have most of it in their summaries, but no scales and no standardization."""
-    tensors = {}
-    for name, facts in summary.get("tensors", {}).items():
-        spans = starmap(range, facts["spans"]) if "spans" in facts else map(range, facts["shape"])
-        observed = 1 - facts.get("missing", 0) / math.prod(facts["shape"])
-        tensors[name] = FittedTensor(tuple(spans), facts.get("weight", 1.0), facts.get("nonzeros", 0), observed)
-    return {}, tensors, TimeAxis(summary["stream"]["mode"]) if "stream" in summary else None
-
-
-def _write_fit(group: h5py.Group, model: Ktensors) -> None:
+def _write_fit(group: h5py.Group, model: FittedModel) -> None:
     group["scales"] = np.array(list(model.scales.values()))
     group["scales"].attrs["factors"] = np.array(list(model.scales), h5py.string_dtype())
     group.attrs["warnings"] = json.dumps(model.warnings)
+    group.attrs["run"] = json.dumps(asdict(model.run))
+    group.attrs["forecast"] = json.dumps(model.forecast and asdict(model.forecast))
     group.create_group("tensors", track_order=True)
     for name, tensor in model.tensors.items():
         stored = group["tensors"].create_group(name)
         stored.attrs["spans"] = [(span.start, span.stop) for span in tensor.spans]
         stored.attrs.update(weight=tensor.weight, nonzeros=tensor.nonzeros, observed=tensor.observed)
+        if name in model.fingerprints:
+            stored.attrs["fingerprint"] = astuple(model.fingerprints[name])
         if tensor.totals is not None:
             stored["totals"] = tensor.totals
         stored.attrs["loss_parameters"] = json.dumps(tensor.loss_parameters)
@@ -191,7 +232,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         yield file
 
 
-def _write_record(file: h5py.File, model: Ktensors) -> None:
+def _write_record(file: h5py.File, model: FittedModel) -> None:
     file.attrs.update(
         kind="model",
         format_version=FORMAT_VERSION,
@@ -199,6 +240,7 @@ def _write_record(file: h5py.File, model: Ktensors) -> None:
         config=model.config,
         summary=json.dumps(model.summary),
         component_names=json.dumps(model.component_names),
+        stability=json.dumps(model.stability),
         labels_as_written=int(model.labels_as_written),
     )
     file.create_group("factors", track_order=True)

@@ -28,7 +28,7 @@ def test_h5py_alone_rebuilds_the_model_and_load_returns_it_whole(x, folder, monk
         assert (weights.attrs["loss"], file.attrs["status"], file.attrs["format_version"]) == (
             "gaussian",
             "converged",
-            1,
+            2,
         )
         assert list(file["labels/día"]) == list(range(8))
         assert len({len(file["history"][name]) for name in ("objective", "seconds", "passes")}) == 1

@@ -1,0 +1,106 @@
+"""A few numbers by which a model knows the data that it was fitted to.
+
+A cell's value may be listed in parts, which differ with the number of processes, so a hash of the entries would not do.
+The fingerprint is linear in the values instead: the tensor's inner product with a fixed random tensor of rank one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+
+import numpy as np
+
+from hpctensor.backends.base import slices
+from hpctensor.backends.hashing import derive_key, uniform
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Array, Dataset, Entries, SparseTensor, StoredEntries, module_of, on_host
+
+# Far above the rounding error of pairwise sums in float64, and below one typical value among 10^10.
+_TOLERANCE = 1e-11
+_DIGIT_BITS = 16
+_CELLS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Three sums over a tensor's entries, in which the cell (i, j, ...) has the weight w = u_1(i) u_2(j) ...
+
+    Result files hold them, so the weights must never change.
+    """
+
+    values: float
+    """The sum of w x."""
+    magnitudes: float
+    """The sum of w |x|, which is the scale of the rounding error in `values`."""
+    missing: float
+    """The sum of w over the cells that are marked as missing among zeros."""
+
+    def matches(self, other: "Fingerprint") -> bool:
+        has_same_values = abs(self.values - other.values) <= _TOLERANCE * self.magnitudes
+        return has_same_values and math.isclose(self.missing, other.missing, rel_tol=_TOLERANCE)
+
+
+def fingerprints_of(dataset: Dataset, comm: Communicator) -> dict[str, Fingerprint]:
+    """Returns each tensor's fingerprint. Collective."""
+    return {tensor.name: fingerprint_of(tensor, comm) for tensor in dataset.tensors}
+
+
+def fingerprint_of(tensor: SparseTensor, comm: Communicator) -> Fingerprint:
+    """Returns the same, but for rounding, however the entries are ordered, split or shared out. Collective."""
+    array = StoredEntries.array_of(tensor.chunks)
+    with np.errstate(over="ignore", invalid="ignore"):
+        own = sum(map(_sums_of_entries, tensor.chunks), np.zeros(3)) if array is None else _sums_of_array(array)
+    values, magnitudes, missing = comm.broadcast(comm.sum(own).tolist())
+    return Fingerprint(values, magnitudes, missing if tensor.absent == "zero" else 0.0)
+
+
+def _sums_of_entries(chunk: Entries) -> np.ndarray:
+    coords, values = chunk.coords, chunk.values
+    xp = module_of(values)
+    weights = xp.ones(len(values))
+    for axis, index in enumerate(coords):
+        weights *= _row_weights(axis, index)
+    is_missing = xp.isnan(values)
+    products = xp.where(is_missing, 0.0, weights * values)
+    return on_host(xp.stack([products.sum(), abs(products).sum(), (weights * is_missing).sum()]))
+
+
+def _sums_of_array(array: np.ndarray) -> np.ndarray:
+    """Unfolds the array into a matrix that is about square, and multiplies it by a vector on each side."""
+    vectors = [_row_weights(axis, np.arange(length)) for axis, length in enumerate(array.shape)]
+    if not array.flags.c_contiguous:
+        array, vectors = array.T, vectors[::-1]
+    cut = min(range(1, array.ndim), key=lambda n: max(math.prod(array.shape[:n]), math.prod(array.shape[n:])))
+    left, right = _kronecker(vectors[:cut]), _kronecker(vectors[cut:])
+    matrix = array.reshape(len(left), len(right))
+    sums = np.zeros(3)
+    for part in slices(len(left), len(right), _CELLS_AT_ONCE):
+        block = matrix[part].astype(float)
+        if (is_missing := np.isnan(block)).any():
+            block[is_missing] = 0
+            sums[2] += left[part] @ (is_missing @ right)
+        sums[0] += left[part] @ (block @ right)
+        sums[1] += left[part] @ (abs(block) @ right)
+    return sums
+
+
+def _kronecker(vectors: Sequence[np.ndarray]) -> np.ndarray:
+    return reduce(np.multiply.outer, vectors).ravel()
+
+
+def _row_weights(axis: int, rows: Array) -> Array:
+    """Returns u(i) for each row i, as a product of random numbers for its two digits. A long mode needs no table."""
+    xp = module_of(rows)
+    low, high = _digit_weights(axis)
+    if rows.dtype == np.uint16:
+        return xp.asarray(low).take(rows)
+    return xp.asarray(low).take(rows & (len(low) - 1)) * xp.asarray(high).take(rows >> _DIGIT_BITS)
+
+
+@cache
+def _digit_weights(axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns numbers from 0.5 to 1.5 for each value of the low digit and of the high one. A high digit of 0 has 1."""
+    low, high = (0.5 + uniform(derive_key(axis, place), np.arange(2**_DIGIT_BITS)) for place in range(2))
+    high[0] = 1.0
+    return low, high

@@ -1,0 +1,81 @@
+"""The settings that a model keeps of its fit: each tensor's source, loss and weight, and the penalties."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hpctensor.config import Config, validate
+from hpctensor.cp.constraints import Constraint
+from hpctensor.errors import InputError
+from hpctensor.objective.losses import LOSSES, Loss
+from hpctensor.tensor import Array
+
+# These keys say how one run searched and where it wrote, and have no bearing on a question to its model.
+_OF_THE_RUN = {"output", "checkpoint", "time_limit", "dtype", "init", "starts", "exchange", "solver", "stream"}
+
+
+class UnsavedLoss(Loss):
+    """Stands for a loss that was written in Python, of which a file holds only the name."""
+
+    def value(self, x: Array, m: Array) -> NoReturn:
+        raise InputError(f"The model has a loss from Python, {self.name}. Pass it again as loss=.")
+
+    slope = value
+
+
+class UnsavedConstraint(Constraint):
+    """Stands for a constraint that was written in Python, of which a file holds only the name."""
+
+
+def plain_keys(config: Config) -> dict[str, Any]:
+    """Returns the keys that bear on a model, as `settings_from` takes them. Losses and constraints stay objects."""
+    keys = config.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_OF_THE_RUN)
+    for name, tensor in config.tensors.items():
+        keys["tensors"][name]["loss"] = tensor.loss
+    return keys | {"constraints": config.constraints}
+
+
+def settings_from(keys: Mapping[str, Any], modes: Mapping[str, Sequence[str]]) -> Config:
+    """Returns the settings of a model whose tensors have these `modes`, from the keys of its run.
+
+    Keys of any other tensor or mode are dropped, and so are data in memory.
+    """
+    kept = {key: value for key, value in keys.items() if key not in _OF_THE_RUN}
+    # The machine at hand need not have a GPU.
+    kept["backend"] = "numpy" if keys.get("backend") == "numpy" else "auto"
+    kept["constraints"] = {mode: list(map(_constraint, own)) for mode, own in keys.get("constraints", {}).items()}
+    kept["tensors"] = {name: {"modes": list(own), **keys["tensors"][name]} for name, own in modes.items()}
+    losses = {name: _loss_from_python(tensor["loss"]) for name, tensor in kept["tensors"].items()}
+    for name in filter(losses.get, losses):
+        del kept["tensors"][name]["loss"]
+    config = validate({"ridge": 0.0, "prior": 0.0, **kept}, Path(), "The model's configuration")
+    for name in filter(losses.get, losses):
+        config.tensors[name].loss = losses[name]
+    return restricted(config.plain(starts=False), modes)
+
+
+def restricted(config: Config, modes: Mapping[str, Sequence[str]]) -> Config:
+    """Returns the settings of some of the tensors alone, without the keys of the modes that those do not have."""
+    names = {mode for own in modes.values() for mode in own}
+    changes: dict[str, Any] = {}
+    for key, value in config:
+        if isinstance(value, dict):
+            changes[key] = {mode: each for mode, each in value.items() if mode in names}
+        elif isinstance(value, list):
+            changes[key] = [mode for mode in value if mode in names]
+    changes["tensors"] = {name: config.tensors[name] for name in modes}
+    changes["private"] = config.private if len(modes) > 1 else None
+    return config.model_copy(update=changes)
+
+
+def _loss_from_python(given: Any) -> Loss | None:
+    """Returns the loss if it needs no parsing: it is an object, or the name of a class that the package lacks."""
+    if isinstance(given, str) and given not in LOSSES:
+        return type(given, (UnsavedLoss,), {})()
+    return given if isinstance(given, Loss) else None
+
+
+def _constraint(given: Any) -> Any:
+    if isinstance(given, str) and " from Python: " in given:
+        return type(given.removeprefix("<").split()[0], (UnsavedConstraint,), {})()
+    return given
