@@ -1,12 +1,15 @@
 import os
+import shutil
 from pathlib import Path
 
 import device_guard
 import numpy as np
 import pytest
+from device_guard.kernels import COMPILER
 from hypothesis import HealthCheck, settings
 
 from hpctensor.backends.choice import gpu_obstacle
+from hpctensor.backends.cuda import source
 from hpctensor.parallel.communicator import Communicator, world
 
 settings.register_profile(
@@ -98,8 +101,24 @@ def gpu():
 @pytest.fixture
 def guard():
     """The stand-in for CuPy, on which `backend="gpu"` runs during the test."""
+    if not shutil.which(COMPILER):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"needs {COMPILER}, to compile the CUDA kernels for the host"
+        )
     with device_guard.installed() as cupy:
         yield cupy
+
+
+@pytest.fixture
+def plant_in_kernels(guard, monkeypatch):
+    """Gives a function that replaces a text in the CUDA sources which the guard then compiles."""
+    read = source._read
+
+    def plant(right, wrong):
+        assert (read("mttkrp.cu") + read("sampling.cu")).count(right) == 1
+        monkeypatch.setattr(source, "_read", lambda name: read(name).replace(right, wrong))
+
+    return plant
 
 
 @pytest.fixture(params=["numpy", "cpu", "gpu", "guard"])

@@ -1,4 +1,4 @@
-"""Whole fits, streams and analyses on the stand-in for CuPy. They guard against host-only code, and use no device."""
+"""Whole fits, streams and analyses on the stand-in for CuPy. They run the CUDA kernels, and use no device."""
 
 from itertools import pairwise
 
@@ -9,8 +9,8 @@ from device_guard import counting
 from oracles import LOSS_TABLE, dense, draw, planted, reconstruct
 
 import hpctensor as ht
-
-pytestmark = pytest.mark.usefixtures("guard")
+from hpctensor.cp.constraints.base import column_sums
+from hpctensor.parallel.communicator import Communicator
 
 BRIEF = {"rank": 2, "starts": 1, "max_iterations": 4, "tolerance": 0}
 SAMPLED = {"epoch_steps": 3, "nonzero_samples": 40, "zero_samples": 40}
@@ -37,6 +37,12 @@ STREAMS = {
     "online_gcp": {"steps": 2},
     "online_sgd": {"steps": 2},
 }
+
+
+@pytest.fixture(autouse=True)
+def on_the_guard(guard, monkeypatch):
+    # A million sampled cells take seconds under the emulation.
+    monkeypatch.setattr("hpctensor.objective.objective.Objective.fixed_sample_size", 2000)
 
 
 def counts(shape=(7, 5, 6), seed=0):
@@ -88,6 +94,12 @@ def test_every_solver(solver, dtype):
     assert_fit_agrees(counts(), SOLVERS[solver] | {"dtype": dtype}, 1e-6 if dtype == "float64" else 1e-2)
 
 
+def test_a_bug_planted_in_a_kernel_fails_a_whole_fit(plant_in_kernels):
+    plant_in_kernels("t += w * v;", "t += v;")
+    with pytest.raises(AssertionError, match="norm"):
+        assert_fit_agrees(counts(), SOLVERS["poisson"])
+
+
 @pytest.mark.parametrize("holes", [False, True], ids=["whole", "holes"])
 @pytest.mark.parametrize("name", LOSS_TABLE)
 def test_every_loss(name, holes):
@@ -129,6 +141,35 @@ def test_processes_with_no_entries_or_samples(solver):
     few = {key: 1 for key in SOLVERS[solver] if key.endswith("samples")}
     settings = BRIEF | SOLVERS[solver] | few | {"rank": 1}
     assert_same(*(ht.fit(x, backend=backend, **settings) for backend in ("gpu", "numpy")), 1e-4)
+
+
+@pytest.mark.mpi
+def test_a_process_that_owns_no_row_of_a_mode(guard):
+    assert column_sums(guard.zeros((0, 2))).tolist() == [0, 0]
+    assert_fit_agrees(with_holes(counts((7, 1, 6))), {"loss": "poisson"})
+    settings = BRIEF | {"mode": "mode2", "warmup": 4, "loss": "poisson"}
+    assert_agrees(lambda backend: ht.stream(counts((7, 1, 6)), backend=backend, **settings))
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("exchange", ["allreduce", "alltoallv"])
+def test_a_cuda_aware_mpi_moves_device_arrays_but_adds_none(guard, monkeypatch, exchange):
+    """The guard's arrays are refused by every call that is not replaced here, and so by Reduce_scatter."""
+    moved = []
+
+    def taking_device_arrays(collective):
+        def call(comm, *arguments, **options):
+            moved.extend(each for each in arguments if isinstance(each, guard.ndarray))
+            collective(comm, *(getattr(each, "_host", each) for each in arguments), **options)
+
+        return call
+
+    monkeypatch.setattr(Communicator, "takes_device_arrays", True)
+    monkeypatch.setattr("hpctensor.parallel.exchange.ROWS_WORTH_A_CALL", 7)
+    for name in ("allgatherv", "alltoallv"):
+        monkeypatch.setattr(Communicator, name, taking_device_arrays(getattr(Communicator, name)))
+    assert_fit_agrees(counts(), {"exchange": exchange})
+    assert moved
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from hpctensor.backends.cpu.sparse import CpuVariant, write_mttkrp
 from hpctensor.backends.dense import Products
 from hpctensor.backends.formulas import spell
 from hpctensor.backends.hashing import cell_keys
-from hpctensor.backends.tiling import arrange, sorted_tiles
+from hpctensor.backends.tiling import arrange, run_sums, sorted_tiles
 from hpctensor.tensor import Entries
 
 CURVED = Integrand(lambda x, m: m * m - x * np.log(m), lambda x, m: 2 * m - x / m)
@@ -29,7 +30,7 @@ CASES = {
     "scattered": ((30, 9, 19), Arrangement((0,), (2, 1)), 16),
     "unsorted": ((7, 30, 19), Arrangement.unsorted(3), 3),
     "five modes": ((4, 6, 1, 5, 9), Arrangement((3, 1, 0, 2), (4,)), 50),
-    "many tiles": ((60, 90, 110), Arrangement((1, 0), (2,)), 5),
+    "many tiles": ((36, 50, 55), Arrangement((1, 0), (2,)), 5),
     "long mode": ((3, 70_000, 2), Arrangement((0, 2), (1,)), 2),
 }
 
@@ -58,7 +59,7 @@ def dense_mttkrp(tensor, factors, mode):
 def test_sum_and_gradients_match_dense_arithmetic(backend_name, case, integrand, dtype):
     shape, arrangement, rank = CASES[case]
     rng, backend = np.random.default_rng(1), make_backend(backend_name, dtype, threads=3)
-    backend.tile_entries = 150_000
+    backend.tile_entries = 15_000
     x = rng.uniform(1, 2, shape) * (rng.random(shape) < 0.6)
     x = x.round() if rank % 2 else x
     factors = [rng.uniform(0.1, 1, (rows, rank)).astype(dtype).astype(float) for rows in shape]
@@ -99,9 +100,11 @@ def test_host_arrays_reach_the_device_with_their_shapes(backend_name, dtype):
 
 
 def test_factors_and_gradients_may_be_some_columns_of_wider_arrays(backend_name):
-    shape, arrangement, rank = CASES["many tiles"]
+    """There are two tiles, each large enough for a GPU to keep copies of the short modes' gradients."""
+    shape, arrangement, rank = (60, 90, 110), Arrangement((1, 0), (2,)), 5
     rng, backend = np.random.default_rng(4), make_backend(backend_name, "float64")
-    x = rng.random(shape) * (rng.random(shape) < 0.3)
+    backend.tile_entries = 150_000
+    x = rng.random(shape) * (rng.random(shape) < 0.5)
     tiles = packed(backend, x, arrangement)
     for columns in (slice(1, None), slice(2, 4)):
         factors = [rng.random((rows, rank)) for rows in shape]
@@ -183,18 +186,21 @@ def test_cpu_kernels_compile_to_other_machines_vectors(target):
     assert re.search(instruction, assembly) and not re.search(r"\n\s*(callq?|blr?)\s", assembly)
 
 
-FORMULAS = {
-    "log": lambda x, m: np.log(m),
-    "log1p": lambda x, m: np.log1p(m),
-    "library": lambda x, m: np.tanh(m) + np.expm1(-abs(m)) + np.exp(-np.square(m)) + np.sqrt(abs(m)) ** 1.5,
-    "choices": lambda x, m: np.where(m > x, np.sign(m), 2 - np.minimum(m, 0)) + (m <= x) * (m != 0) - np.maximum(1, x),
+TERMS = {
+    "log": lambda x, m: [np.log(m)],
+    "log1p": lambda x, m: [np.log1p(m)],
+    "library": lambda x, m: [np.tanh(m), np.expm1(-abs(m)), np.exp(-np.square(m)), np.sqrt(abs(m)) ** 1.5],
+    "choices": lambda x, m: [np.where(m > x, np.sign(m), 2 - np.minimum(m, 0)), (m <= x) * (m != 0), -np.maximum(1, x)],
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
-@given(m=st.floats(-1e150, 1e150) | st.sampled_from([0.0, -1.0, 5e-324, 1 + 1e-9, 2**-0.5]))
+@pytest.mark.parametrize("name", TERMS)
+@given(m=st.floats(-1e150, 1e150) | st.sampled_from([0.0, -1.0, 5e-324, 1 + 1e-9, 2**-0.5, -0.99999]))
 def test_compiled_formulas_agree_with_numpy(fast_backend, name, m):
-    backend, formula = make_backend(fast_backend, "float64"), FORMULAS[name]
+    def formula(x, m):
+        return reduce(np.add, TERMS[name](x, m))
+
+    backend = make_backend(fast_backend, "float64")
     xp, rows = backend.xp, backend.xp.zeros(11, np.uint32)
     tiles = backend.pack(Entries((rows, rows), xp.ones(11)), Arrangement.unsorted(2))
     gradient = backend.zeros((1, 1))
@@ -203,7 +209,10 @@ def test_compiled_formulas_agree_with_numpy(fast_backend, name, m):
     )
     with np.errstate(all="ignore"):
         expected = 11 * formula(1.0, np.float64(m))
-    np.testing.assert_allclose([float(total), float(gradient[0, 0])], expected, rtol=1e-14, atol=1e-300)
+        size = 11 * np.nansum(np.abs(TERMS[name](1.0, np.float64(m))))
+    # Each maths library rounds each term in its own way, and the terms may cancel.
+    tolerance = 1e-14 * size + 1e-300 if np.isfinite(size) else 0
+    np.testing.assert_allclose([float(total), float(gradient[0, 0])], expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("width", [1, 10, 32])
@@ -231,6 +240,35 @@ def test_chosen_rows_are_added_to_chosen_rows(backend_name, dtype, count, width)
     for position, pick in zip(positions, picks, strict=True):
         expected[position] += rows[pick]
     np.testing.assert_array_equal(backend.to_host(target), expected)
+
+
+def test_a_small_run_keeps_its_digits_after_a_large_one(backend_name):
+    backend = make_backend(backend_name, "float32")
+    rows, starts = np.array([[1e9, 1], [1e9, 2], [0.25, 3], [1, 4], [2, 5]], np.float32), np.array([0, 2, 3])
+    sums = run_sums(backend.xp.asarray(rows), backend.xp.asarray(starts))
+    assert backend.to_host(sums).tolist() == [[2e9, 3], [0.25, 3], [3, 9]]
+
+
+PLANTED_BUGS = {
+    "a fiber's gradient is lost": ("end_run();\n    EACH(n, OUTER) flush(n);", "EACH(n, OUTER) flush(n);", "Not equal"),
+    "half a sum over lanes": ("int gap = LANES / 2;", "int gap = LANES / 4;", "assert"),
+    "no barrier": ("    __syncthreads();", "", "nan"),
+    "a barrier for some": ("    __syncthreads();", "    if (threadIdx.x < 64) __syncthreads();", "deadlock"),
+    "another group's mask": ("<< (group_in_warp * LANES)", "", "outside its mask"),
+    "lanes beyond the rank": ("s * LANES + lane < RANK;", "true;", "outside the kernel's arrays"),
+    "a misaligned batch": ("start = group * stretch;", "start = group * stretch + 1;", "misaligned"),
+    "a draw too many": ("if (draw < count) positions", "if (draw <= count) positions", "a write outside"),
+    "a search that stops early": ("length > 1;", "length > 2;", "not equal"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED_BUGS)
+def test_a_bug_planted_in_a_kernel_fails_this_suite(plant_in_kernels, bug):
+    right, wrong, symptom = PLANTED_BUGS[bug]
+    plant_in_kernels(right, wrong)
+    with pytest.raises(AssertionError, match=symptom):
+        test_sum_and_gradients_match_dense_arithmetic("gpu", "fibers", CURVED, "float64")
+        test_samplers_draw_what_the_reference_draws("gpu")
 
 
 def test_the_sort_order_follows_fibers_that_the_marginals_hide():

@@ -12,6 +12,7 @@ from hpctensor.backends.base import INNER_PRODUCT, Arrangement
 from hpctensor.backends.choice import make_backend
 from hpctensor.backends.cuda.source import sampling_source
 from hpctensor.backends.tiling import sorted_tiles
+from hpctensor.errors import InputError
 from hpctensor.tensor import Entries
 
 HOST = np.array([2, 0, 1])
@@ -39,7 +40,10 @@ REFUSED = {
     "take's mode": lambda a: a.take(a, mode="clip"),
     "lexsort of a tuple": lambda a: np.lexsort((a, a)),
     "maximum.reduce": np.maximum.reduce,
-    "maximum.reduceat": lambda a: np.maximum.reduceat(a, a),
+    "bincount": np.bincount,
+    "add.reduceat": lambda a: np.add.reduceat(a, a),
+    "a copy that overlaps": lambda a: a.__setitem__(slice(1, None), a[:-1]),
+    "two values for one place": lambda a: a.__setitem__(a * 0, a + 1),
     "add.at of short integers": lambda a: np.add.at(a.astype(np.uint16), a, 1),
 }
 
@@ -60,6 +64,17 @@ def test_the_guard_differs_from_numpy_as_cupy_does(guard):
     assert int(first) == 7
     assert np.isnan(np.linalg.solve(guard.zeros((2, 2)), guard.ones(2)).get()).all()
     assert np.isnan(guard.empty(3).get()).all()
+    assert np.ones_like(a, shape=0).shape == (3,)
+    assert float(guard.full((), 1e-20, np.float32) ** 2) == 0
+
+
+def test_a_gpu_too_old_for_the_compiler_is_refused_with_the_extra_that_suits_it(guard, monkeypatch):
+    v100 = {"name": b"Tesla V100", "major": 7, "minor": 0, "multiProcessorCount": 80}
+    monkeypatch.setattr(guard.cuda.runtime, "getDeviceProperties", lambda _: v100)
+    with pytest.raises(InputError, match=r"V100 has compute capability 7\.0.*needs 7\.5.*hpctensor\[cuda12\]"):
+        make_backend("gpu", "float64")
+    monkeypatch.setattr(guard.cuda.nvrtc, "getSupportedArchs", lambda: (50, 70, 90))
+    assert make_backend("gpu", "float64").description == "Tesla V100"
 
 
 def test_the_guard_counts_what_is_hidden_too(guard):
@@ -68,8 +83,8 @@ def test_the_guard_counts_what_is_hidden_too(guard):
         b = (a[HOST] + 1)[1:].reshape(2, 1).T
     assert [event.bytes for event in counts.uploads] == [24] and len(counts.launches) == 2 and not counts.reads
     with counting() as counts:
-        _ = b.get(), a.tolist(), float(a[0]), bool(a[0]), a[a > 0], np.flatnonzero(a), np.unique(a), np.bincount(a)
-    assert len(counts.reads) == 9 and counts.reads[0].bytes == 16 and not counts.uploads
+        _ = b.get(), a.tolist(), float(a[0]), bool(a[0]), a[a > 0], np.flatnonzero(a), np.unique(a)
+    assert len(counts.reads) == 7 and counts.reads[0].bytes == 16 and not counts.uploads
 
 
 @pytest.mark.mpi
@@ -87,7 +102,6 @@ def test_the_guard_checks_a_raw_kernels_arguments(guard):
     assert set(positions.tolist()) == set(range(5))
     for blocks, *arguments in (
         (0, *sizes, positions[:40]),
-        (1, *sizes, positions[:40]),
         (2, 5, *sizes[1:], positions[:40]),
         (2, *sizes, positions[::2]),
         (2, *sizes, positions[:39]),

@@ -1,6 +1,7 @@
 """Stand-ins for `cupy` and `cupyx`, on which the CUDA back end runs with no device.
 
-They catch code that needs NumPy's arrays, and count transfers. They say nothing of the CUDA kernels, or of speed.
+They catch code that needs NumPy's arrays, count transfers, and run the CUDA kernels under an emulation of warps.
+They say nothing of races, or of speed.
 """
 
 import sys
@@ -75,8 +76,6 @@ class _Sparse:
         self.format, self.shape, self.dtype, self.nnz = format, matrix.shape, matrix.dtype, matrix.nnz
         for name in ("data", "row", "col") if format == "coo" else ("data", "indices", "indptr"):
             setattr(self, name, place(getattr(matrix, name)))
-        if format == "coo":
-            self.coords = self.row, self.col
         self._matrix = matrix.copy()
 
     def tocoo(self, copy=False):
@@ -116,8 +115,14 @@ _module("cupy.cuda", Device=_Device, get_current_stream=_Device)
 _module(
     "cupy.cuda.runtime",
     getDeviceCount=lambda: 1,
-    getDeviceProperties=lambda device: {"name": b"no device: the tests' guard", "multiProcessorCount": 2},
+    getDeviceProperties=lambda device: {
+        "name": b"no device: the tests' guard",
+        "multiProcessorCount": 2,
+        "major": 9,
+        "minor": 0,
+    },
 )
+_module("cupy.cuda.nvrtc", getSupportedArchs=lambda: (75, 80, 90))
 _module("cupyx", empty_pinned=lambda shape, dtype=float: np.full(shape, np.nan, dtype))
 _module("cupyx.scipy")
 _module(

@@ -113,8 +113,16 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             _require(is_advanced, "a host array cannot be assigned to a slice of a device array")
             value = asarray(value)
         record("launches")
+        if isinstance(value, ndarray) and not is_advanced:
+            _require(not _overlap_in_a_copy(self._host[key], value._host), "CuPy copies overlapping arrays by memcpy")
         with np.errstate(all="ignore"):
             self._host[key] = _unwrapped(value)
+        if isinstance(value, ndarray) and is_advanced and not np.may_share_memory(self._host, value._host):
+            wanted = np.broadcast_to(value._host.astype(self.dtype), self._host[key].shape)
+            _require(np.array_equal(self._host[key], wanted, True), "of several values for one place, any may win")
+
+    def __imatmul__(self, other):
+        return NotImplemented
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         if not all(isinstance(each, ndarray | np.ndarray | np.generic | Number) for each in inputs):
@@ -169,13 +177,19 @@ def apply_ufunc(ufunc, method, *inputs, **options):
         _require(target.dtype.name in offered.AT_TYPES.get(name, "").split(), f"CuPy has no {name}.at for this dtype")
         values = asarray(values, target.dtype) if np.ndim(values) else values
         return _run(ufunc.at, (target, _index(target, key)[0], values), {})
-    if method == "reduceat":
-        inputs = inputs[0], asarray(inputs[1]).astype(np.intp, copy=False)
     out = options.get("out")
     for operand in (*inputs, *(out if isinstance(out, tuple) else [out])):
         _require(isinstance(operand, ndarray | np.generic | Number | None), f"{name}: unsupported {type(operand)}")
     result = _run(getattr(ufunc, method), inputs, options)
+    for each in result if isinstance(result, tuple) else [result]:
+        _flush_subnormals(each._host)
     return result if out is None else out[0] if isinstance(out, tuple) else out
+
+
+def _flush_subnormals(host):
+    """CuPy compiles every kernel with -ftz=true, which concerns single precision only."""
+    if host.dtype == np.float32:
+        host[abs(host) < np.finfo(np.float32).tiny] *= 0
 
 
 def allocation(host):
@@ -196,6 +210,8 @@ def _call(name, function, keywords, *arguments, **options):
     for _ in range(offered.HIDDEN_READS.get(name, 0) + _more_reads(name, arguments, options)):
         record("reads", 8)
     _check_special_cases(name, arguments, options)
+    if name.endswith("_like") and not options.get("shape"):
+        options.pop("shape", None)  # CuPy takes 0 and () for no shape at all.
     if name == "take":
         options["mode"] = "wrap"
         arguments = arguments[0], np.asarray(_unwrapped(arguments[1])).astype(np.intp), *arguments[2:]
@@ -225,8 +241,6 @@ def _check_special_cases(name, arguments, options):
     _require(options.get("kind") in (None, "stable"), "kind can only be None or 'stable'")
     if name == "searchsorted":
         _require(isinstance(second, ndarray | int | float), "searchsorted looks for a device array or a Python number")
-    elif name == "bincount":
-        _require(isinstance(options.get("weights", second), ndarray | None), "weights must be a device array")
     elif name in ("where", "clip", "copyto"):
         _require(not any(isinstance(each, list | tuple) for each in arguments), f"{name} takes no lists")
     elif name == "linalg.solve":
@@ -272,6 +286,12 @@ def _index_part(part):
     if isinstance(part, list | tuple | range):
         return asarray(part, None if len(part) else np.intp)._host
     return asarray(part)._host if isinstance(part, np.ndarray | ndarray) else part
+
+
+def _overlap_in_a_copy(target, source):
+    are_alike = (target.shape, target.strides, target.dtype) == (source.shape, source.strides, source.dtype)
+    is_shifted = target.ctypes.data != source.ctypes.data
+    return are_alike and target.flags.c_contiguous and is_shifted and np.may_share_memory(target, source)
 
 
 def _is_mask(part):

@@ -1,4 +1,4 @@
-"""What CuPy 14.3 offers, and how that differs from NumPy. It lists a part: check CuPy's source before adding a name."""
+"""What CuPy 14.0 to 14.2 offer, and how that differs from NumPy. Check CuPy's source before adding a name."""
 
 
 def _by_name(table):
@@ -49,7 +49,6 @@ KEYWORDS = _by_name(
         "copy nan posinf neginf": "nan_to_num",
         "rtol atol equal_nan": "allclose isclose",
         "equal_nan": "array_equal",
-        "weights minlength": "bincount",
         "side sorter": "searchsorted",
         "assume_unique invert": "isin",
         "return_index return_inverse return_counts equal_nan": "unique",  # with an axis, it sorts in Python
@@ -60,7 +59,7 @@ KEYWORDS = _by_name(
         "mode": "linalg.qr",
     }
 )
-"""The functions, and the keywords that each takes."""
+"""The functions, and the keywords that each takes. `bincount` is left out: in 14.0 it overflows on long modes."""
 
 _ALSO_METHODS = (
     "all any argmax argmin argpartition argsort copy cumprod cumsum diagonal dot max mean min nonzero partition prod "
@@ -87,7 +86,7 @@ HIDDEN_READS = _by_name(
     {
         1: "argwhere compress flatnonzero linalg.eigh linalg.eigvalsh linalg.lstsq linalg.qr linalg.svd nanmax nanmin "
         "nonzero ravel_multi_index union1d unique",
-        2: "bincount linalg.pinv unravel_index",
+        2: "linalg.pinv unravel_index",
     }
 )
 """The reads that a function makes to size or check its result. cuSOLVER's iterations count as one."""
@@ -99,14 +98,15 @@ UFUNC_KEYWORDS = {
     "at": "",
     "reduce": "axis dtype out keepdims",
     "accumulate": "axis dtype out",
-    "reduceat": "axis dtype out",
+    "reduceat": "",
 }
-UFUNCS_WITH = {"reduce": {"add", "multiply"}, "accumulate": {"add", "multiply"}, "reduceat": {"add"}}
+UFUNCS_WITH = {"reduce": {"add", "multiply"}, "accumulate": {"add", "multiply"}, "reduceat": set()}
+"""CuPy has add.reduceat, but it subtracts cumulative sums, and can be wrong in every digit."""
 AT_TYPES = _by_name(
     {
-        "int32 int64 uint32 uint64 float16 float32 float64": "add",
-        "int32 int64 uint32 uint64 float32 float64": "maximum minimum",
-        "int32 int64 uint32 uint64": "bitwise_and bitwise_or bitwise_xor",
+        "int32 uint32 uint64 float16 float32 float64": "add",
+        "int32 uint32 uint64 float32 float64": "maximum minimum",
+        "int32 uint32 uint64": "bitwise_and bitwise_or bitwise_xor",
         "int32 uint32": "subtract",
     }
 )
