@@ -148,6 +148,18 @@ def run_starts(coords: Sequence[Array]) -> Array:
     return np.flatnonzero(differs)
 
 
+def run_sums(values: Array, starts: Array) -> Array:
+    """Returns the sum of each run of consecutive values, or of rows. The first run starts at 0, and none is empty."""
+    if isinstance(values, np.ndarray):
+        return np.add.reduceat(values, starts)
+    # CuPy's reduceat subtracts cumulative sums, which loses a small run after large ones.
+    is_start = np.zeros_like(starts, shape=(len(values),))
+    is_start[starts[1:]] = 1
+    sums = np.zeros_like(values, shape=(len(starts), *values.shape[1:]))
+    np.add.at(sums, np.cumsum(is_start), values)
+    return sums
+
+
 def effective_length(counts: np.ndarray, rows: np.ndarray | None = None) -> float:
     """The number of equally busy rows that has the same entropy. Each count is that of so many `rows`, or of one."""
     masses = counts if rows is None else counts * rows
@@ -186,13 +198,5 @@ def _add_duplicates(entries: Entries) -> Entries:
     starts = run_starts(entries.coords)
     if len(starts) == len(entries):
         return entries
-    # Not bincount, which waits for the device twice.
-    sums = np.zeros_like(starts, dtype=float)
-    np.add.at(sums, _run_of_entry(starts, entries), entries.values.astype(float))
+    sums = run_sums(entries.values.astype(float), starts)
     return Entries(entries[starts].coords, Entries((), sums).narrowed().values)
-
-
-def _run_of_entry(starts: Array, entries: Entries) -> Array:
-    marks = np.zeros_like(entries.values, dtype=np.int64)
-    marks[starts[1:]] = 1
-    return np.cumsum(marks)

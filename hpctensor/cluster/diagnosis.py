@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from hpctensor.backends.choice import INSTALL_ADVICE
 from hpctensor.cluster.survey import Launcher, Process
 
 
@@ -147,7 +148,7 @@ def _gpu_problems(members: list[Process]) -> Iterator[Problem]:
             "no_cupy",
             "warning",
             "There is an NVIDIA driver, but CuPy is not installed, so backend: gpu cannot run.",
-            "Install the extra hpctensor[cuda12] or hpctensor[cuda13], to suit the driver.",
+            INSTALL_ADVICE,
         )
     if first.has_cupy and (obstacle := next((m.gpu_obstacle for m in members if m.gpu_obstacle), None)):
         yield Problem("no_gpu", "warning", "CuPy is installed, but backend: gpu cannot run.", obstacle)

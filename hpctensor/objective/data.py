@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctensor.backends.base import Arrangement, Backend, Tile
 from hpctensor.backends.reference import NumpyBackend
-from hpctensor.backends.tiling import arrange, run_starts, sorted_tiles
+from hpctensor.backends.tiling import arrange, run_starts, run_sums, sorted_tiles
 from hpctensor.objective.domain import BadCell, first_outside_domain, first_unlisted
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.blocks import Block
@@ -184,7 +184,7 @@ class _Marginals:
         # Additions to one row wait for each other, so each run is added up first.
         add = self._backend.xp.add
         starts = run_starts([coords[mode] for mode in arrangement.outer])
-        of_runs = add.reduceat(sizes, starts)
+        of_runs = run_sums(sizes, starts)
         for mode in arrangement.outer:
             add.at(self._rows[mode][0], coords[mode].take(starts), of_runs)
         for mode in arrangement.inner:

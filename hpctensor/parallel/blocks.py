@@ -176,7 +176,10 @@ def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarr
             if isinstance(index, np.ndarray):
                 np.add.at(total, index, 1)
             else:
-                total += on_host(np.bincount(index.astype(np.int32), minlength=len(total)))
+                # CuPy 14.0 adds no signed 64-bit integers, and its bincount overflows beyond two million rows.
+                on_device = np.zeros_like(index, np.uint32, shape=total.shape)
+                np.add.at(on_device, index, 1)
+                total += on_host(on_device)
     return counts
 
 

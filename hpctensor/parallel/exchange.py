@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctensor.backends.base import Backend
+from hpctensor.backends.tiling import run_sums
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.delivery import by_destination
 from hpctensor.parallel.ownership import Ownership, Route
@@ -87,9 +88,9 @@ class RowExchange:
         """Every process's contributions to the rows owned here, added up. It uses up `sums`."""
         for n, counts in self._alone.items():
             reduce = partial(self._comm.reduce_scatter, counts=counts)
-            self._exchange(reduce, sums.copies[self._copies[n]], sums.owned[self._owned[n]], n)
+            self._exchange(reduce, sums.copies[self._copies[n]], sums.owned[self._owned[n]], n, adds=True)
         for leg in self._legs:
-            self._move(leg.fold, sums.copies, leg.copies, sums.owned, leg.owned)
+            self._move(leg.fold, sums.copies, leg.copies, sums.owned, leg.owned, adds=leg.route == "allreduce")
         return sums.owned
 
     def _new_copies(self, allocate: Callable[[tuple[int, ...]], Array], owned: Array) -> Array:
@@ -102,19 +103,27 @@ class RowExchange:
             for n, is_copied in enumerate(self._is_copied)
         ]
 
-    def _move(self, collective: Collective, source: Array, start: _End, target: Array, end: _End) -> None:
+    def _move(
+        self, collective: Collective, source: Array, start: _End, target: Array, end: _End, adds: bool = False
+    ) -> None:
         backend = self._backend
         if len(end.staying):
             backend.add_rows(target, end.staying, source, start.staying)
         received = backend.empty((len(end.moving), source.shape[1]))
-        self._exchange(collective, source.take(start.moving, axis=0), received, collective)
+        self._exchange(collective, source.take(start.moving, axis=0), received, collective, adds)
         for positions, picks in end.batches:
             backend.add_rows(target, positions, received, picks)
 
-    def _exchange(self, collective: Collective, send: Array, receive: Array, user: Hashable) -> None:
+    def _exchange(
+        self, collective: Collective, send: Array, receive: Array, user: Hashable, adds: bool = False
+    ) -> None:
+        """Makes the call on the device's arrays if MPI takes them, and otherwise on copies in pinned host memory.
+
+        A call in which MPI `adds` never gets device arrays: CUDA-aware Open MPI 5 crashes in their Reduce_scatter.
+        """
         xp = self._backend.xp
         send = xp.ascontiguousarray(send, self._backend.dtype)
-        if xp is np or self._comm.takes_device_arrays:
+        if xp is np or (self._comm.takes_device_arrays and not adds):
             self._backend.synchronize()
             collective(send, receive)
             return
@@ -148,13 +157,13 @@ class _Leg:
 
     def __init__(self, members: Sequence[tuple[Ownership, slice, slice]], backend: Backend, comm: Communicator) -> None:
         """Each factor comes with its rows in the buffer of the owned ones, and in that of the copies."""
-        self._route, self._comm = members[0][0].route, comm
+        self.route, self._comm = members[0][0].route, comm
         owners = np.concatenate([factor.owner_of_local[: rows.stop - rows.start] for factor, _, rows in members])
         # The copies in the order in which they travel: by owner, then by factor, then by id.
         order = np.argsort(owners, kind="stable")
         owners = owners[order]
         copies = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in members])[order]
-        if self._route == "allreduce":
+        if self.route == "allreduce":
             requests = [[factor.owned for factor, _, _ in members]]
         else:
             wanted = [_by_owner(factor, rows.stop - rows.start, comm.size) for factor, _, rows in members]
@@ -169,7 +178,7 @@ class _Leg:
             for request in requests
         ]
         stays, kept = np.zeros(len(order), bool), order[:0].copy()
-        if self._route == "alltoallv":
+        if self.route == "alltoallv":
             # Most of a long factor's rows are used where they are owned, and need not pass through MPI.
             stays = owners == comm.index
             kept, positions[comm.index] = positions[comm.index], kept
@@ -178,13 +187,13 @@ class _Leg:
         self._local_counts = np.bincount(owners[~stays], minlength=comm.size)
 
     def expand(self, send: Array, receive: Array) -> None:
-        if self._route == "allreduce":
+        if self.route == "allreduce":
             self._comm.allgatherv(send, receive, self._local_counts)
         else:
             self._comm.alltoallv(send, self._owned_counts, receive, self._local_counts)
 
     def fold(self, send: Array, receive: Array) -> None:
-        if self._route == "allreduce":
+        if self.route == "allreduce":
             self._comm.reduce_scatter(send, receive, self._local_counts)
         else:
             self._comm.alltoallv(send, self._local_counts, receive, self._owned_counts)
@@ -219,7 +228,7 @@ class RowSums:
         if len(self._starts) == len(self._members):
             backend.add_rows(totals.parts[0], self._places, rows, self._members)
         else:
-            sums = backend.xp.add.reduceat(rows.take(self._members, axis=0), self._starts, axis=0)
+            sums = run_sums(rows.take(self._members, axis=0), self._starts)
             backend.add_rows(totals.parts[0], self._touched, sums, self._each)
         return self._exchange.fold(totals)
 

@@ -165,7 +165,7 @@ class StreamModel:
 
     def column_means(self, rows: Array, others: LazyRows | None = None) -> Array:
         """The means over all processes of some rows that each owns, and of the `others` from which they were taken."""
-        sums, count = np.ones_like(rows, shape=len(rows)) @ rows, len(rows)
+        sums, count = np.ones_like(rows, shape=(len(rows),)) @ rows, len(rows)
         if others is not None:
             sums, count = (sums + others.sums()).astype(rows.dtype), len(others)
         if self.comm.size == 1:

@@ -293,7 +293,7 @@ def value_of(penalty: Constraint, rows: Array) -> Array:
 
 def column_sums(rows: Array) -> Array:
     # A product, since both NumPy and CuPy are slow to add along the long axis of a narrow array.
-    return np.dot(np.ones_like(rows, float, shape=len(rows)), rows.astype(float, copy=False))
+    return np.dot(np.ones_like(rows, float, shape=(len(rows),)), rows.astype(float, copy=False))
 
 
 def _applied(constraint: Constraint, method: Callable[..., Array], rows: Array, *more: Array) -> Array:
