@@ -15,7 +15,7 @@ from scipy.ndimage import correlate1d
 from scipy.special import ndtri
 
 from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
-from hpctensor.expectation.smoothing import LONGEST_BURST, OUTLIER, stabilized
+from hpctensor.expectation.smoothing import LONGEST_BURST, OUTLIER
 
 _REACH = LONGEST_BURST
 """The cycles on each side that give a seasonal index, and the fewest steps on each side that give a level."""
@@ -51,6 +51,11 @@ def leave_one_out(
     result.mean[is_known] = np.maximum(mean, event * (best.inflation - 1)) if is_positive else mean
     result.inflation[is_known] = best.inflation
     return result
+
+
+def stabilized(values: np.ndarray, is_positive: np.ndarray | bool) -> np.ndarray:
+    """The values on a scale where busy steps and quiet ones err about alike: the square root, for positive series."""
+    return np.where(is_positive, np.sqrt(abs(values)), values)
 
 
 class _Decomposition(NamedTuple):

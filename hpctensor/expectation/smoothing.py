@@ -3,7 +3,7 @@
 It is Holt and Winters' method in error-correction form (Hyndman and others, 2008). A series that cannot be negative is
 expected at level * exp(trend) * season, and any other at level + trend + season. No parameter is optimised: a grid of
 settings runs side by side, and each counts by the likelihood of its recent one-step errors. So a step takes a fixed
-time. Large errors are clipped before they update anything (Gelper, Fried and Croux, 2010), and NaN is skipped.
+time. An outlier updates nothing but the scale of the errors (after Gelper, Fried and Croux, 2010), and NaN is skipped.
 """
 
 from collections.abc import Sequence
@@ -36,11 +36,6 @@ _CYCLES = 3
 _TINY = 1e-150
 
 
-def stabilized(values: np.ndarray, is_positive: np.ndarray | bool) -> np.ndarray:
-    """The values on a scale where busy steps and quiet ones err about alike: the square root, for positive series."""
-    return np.where(is_positive, np.sqrt(abs(values)), values)
-
-
 @dataclass
 class Smoother:
     """Its arrays have a row for each setting, or for each phase of each setting, and a column for each series."""
@@ -55,10 +50,12 @@ class Smoother:
     season: np.ndarray
     """For each phase, the smoothed values, the smoothed levels that they had, and its own `run`."""
     errors: np.ndarray
-    """Of the stabilized errors: the latest, their mean square, their autocovariance at lag 1, and the mean square of
+    """Of the errors, in units: the latest, their mean square, their autocovariance at lag 1, and the mean square of
     what that leaves."""
     run: np.ndarray
     """How many outliers have come in a row, with their sign."""
+    demand: np.ndarray
+    """For each series, the share of steps that are not zero, and the mean of those (Croston, 1972)."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
@@ -79,18 +76,16 @@ class Smoother:
                 levels.append(level)
                 trends.append(trend)
                 phases.append(season)
-        errors = np.zeros((4, len(settings), len(is_positive)))
-        season = np.concatenate(phases, axis=1)
-        seen = np.zeros(len(is_positive))
         return cls(
             is_positive,
-            np.array(settings).T,
-            np.array(levels),
-            np.array(trends),
-            season,
-            errors,
-            errors[0].copy(),
-            seen,
+            settings=np.array(settings).T,
+            level=np.array(levels),
+            trend=np.array(trends),
+            season=np.concatenate(phases, axis=1),
+            errors=np.zeros((4, len(settings), len(is_positive))),
+            run=np.zeros((len(settings), len(is_positive))),
+            demand=np.zeros((2, len(is_positive))),
+            seen=np.zeros(len(is_positive)),
         )
 
     @property
@@ -126,56 +121,74 @@ class Smoother:
     def update(self, values: np.ndarray) -> np.ndarray:
         """Take the next step's values, and return what was expected of them."""
         lengths, started_from, level_rates, trend_rates, season_rates, damping = self.settings[:, :, None]
+        is_known = ~np.isnan(values)
         phases = self._phases(0)
         of_phase = self.season[:, phases]
         indices = self._indices(of_phase)
-        self.trend *= np.where(np.isnan(values), 1, damping)
+        self.trend *= np.where(is_known, damping, 1)
         level = self._grown(self.trend)
         each = self._joined(level, indices)
-        weights = self._weights()
-        lingering = self.errors[0] * self._autocorrelation()
-        expected = (weights * self._moved(each, lingering)).sum(axis=0)
+        lingered = self._moved(each, self.errors[0] * self._autocorrelation())
+        expected = (self._weights() * lingered).sum(axis=0)
 
-        is_known = ~np.isnan(values)
-        is_fair = self.steps >= started_from
-        observed = stabilized(values, self.is_positive)
-        error = np.where(is_known, observed - stabilized(each, self.is_positive), 0)
-        limit = self._limit(observed)
+        self._count_demand(values)
+        unit = self._unit(expected)
+        errors = np.where(is_known, (values - np.stack([each, lingered])) / unit, 0)
+        limit = self._limit(expected / unit)
         # Outliers that outlast a burst, or come back in every cycle, are a change: each one doubles the limit.
-        side = np.sign(error) * (abs(error) > limit)
+        side = np.sign(errors[0]) * (abs(errors[0]) > limit)
         repeats = np.maximum(side * self.run - LONGEST_BURST + 1, side * of_phase[2]).clip(0, _MEMORY)
-        clipped = np.clip(error, -limit * 2**repeats, limit * 2**repeats)
+        accepted = np.clip(errors[0], -limit * 2**repeats, limit * 2**repeats) * ((side == 0) | (repeats > 0))
         self.run = side * (np.maximum(side * self.run, 0) + 1)
-        cleaned = self._moved(each, clipped)
 
-        change = level_rates * (cleaned - each) / np.where(self.is_positive, np.maximum(indices, 1), 1)
+        change = level_rates * accepted * unit / np.where(self.is_positive, np.maximum(indices, 1), 1)
         self.level = level + change
         self.trend += trend_rates * change / np.where(self.is_positive, level + change / 2 + _TINY, 1)
         cycles = np.maximum(self.seen, started_from) // lengths
-        rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & is_fair)
-        of_phase[:2] += rates * (np.stack([cleaned, self.level]) - of_phase[:2])
+        rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & (self.steps >= started_from))
+        of_phase[:2] += rates * (np.stack([each + accepted * unit, self.level]) - of_phase[:2])
         of_phase[2] = side * (np.maximum(side * of_phase[2], 0) + 1) * (lengths > 1)
         self.season[:, phases] = of_phase
 
-        # Against a mean of c cycles, the errors of those cycles have the variance 1 - 1/c, and later ones 1 + 1/c.
-        cycles = started_from / lengths
-        optimism = np.where(is_fair, 1, np.sqrt((cycles + 1) / np.maximum(cycles - 1, 1)))
-        charged = np.clip(optimism * np.stack([error, error - lingering]), -limit, limit)
-        latest = np.clip(self.errors[0], -limit, limit)
-        moments = np.stack([charged[0] ** 2, charged[0] * latest, charged[1] ** 2])
-        memory = max(_MEMORY, 2 * lengths.max())
-        self.errors[1:] += is_known / np.clip(self._trials() + 1, 1, memory) * (moments - self.errors[1:])
-        self.errors[0] = clipped
+        self._charge(errors, limit, is_known)
+        self.errors[0] = accepted
         expected[self.seen == 0] = np.nan
         self.seen += is_known
         self.steps += 1
         return expected
 
-    def _limit(self, observed: np.ndarray) -> np.ndarray:
-        """The largest stabilized error that counts in full. There is none until a series has shown its noise."""
-        deviation = np.sqrt(self.errors[1])
-        is_judged = (self._trials() >= FEWEST_RESIDUALS) & (deviation > RESOLUTION**2 * abs(observed))
-        return np.where(is_judged, OUTLIER * np.fmax(deviation, RESOLUTION * abs(observed)), np.inf)
+    @property
+    def _memory(self) -> float:
+        return max(_MEMORY, 2 * self.settings[0].max())
+
+    def _count_demand(self, values: np.ndarray) -> None:
+        share, size = self.demand
+        is_active = self.is_positive & (values > RESOLUTION * size)
+        share += ~np.isnan(values) * (is_active - share) / np.minimum(self.seen + 1, self._memory)
+        size += np.where(is_active, values - size, 0) / np.clip(share * (self.seen + 1), 1, self._memory)
+
+    def _unit(self, expected: np.ndarray) -> np.ndarray:
+        """What divides an error, so that busy steps and quiet ones err alike: for a positive series, as Pearson's."""
+        share, size = self.demand
+        return np.where(self.is_positive, np.sqrt(abs(expected) + size * (1 - share + RESOLUTION) / 4 + _TINY), 1)
+
+    def _limit(self, expected: np.ndarray) -> np.ndarray:
+        """The largest error that is no outlier, in units. There is none until a series has shown its noise."""
+        share, size = self.demand
+        # In a series that is mostly zero, an event of the usual size is no outlier.
+        deviation = np.sqrt(np.maximum(self.errors[1], (share < 1 / 2) * size))
+        is_judged = (self._trials() >= FEWEST_RESIDUALS) & (deviation > RESOLUTION**2 * abs(expected))
+        return np.where(is_judged, OUTLIER * np.maximum(deviation, RESOLUTION * abs(expected)), np.inf)
+
+    def _charge(self, errors: np.ndarray, limit: np.ndarray, is_known: np.ndarray) -> None:
+        """Enter each setting's errors, without and with what lingers of the last one, in the running moments."""
+        lengths, started_from = self.settings[:2, :, None]
+        # Against a mean of c cycles, the errors of those cycles have the variance 1 - 1/c, and later ones 1 + 1/c.
+        cycles = started_from / lengths
+        optimism = np.where(self.steps < started_from, np.sqrt((cycles + 1) / np.maximum(cycles - 1, 1)), 1)
+        plain, lingered = np.clip(optimism * errors, -limit, limit)
+        moments = np.stack([plain**2, plain * np.clip(self.errors[0], -limit, limit), lingered**2])
+        self.errors[1:] += is_known / np.clip(self._trials() + 1, 1, self._memory) * (moments - self.errors[1:])
 
     def _trials(self) -> np.ndarray:
         """How many errors each setting has been judged by. A season that starts from one cycle has none in it."""
@@ -201,9 +214,9 @@ class Smoother:
         return np.where(self.is_positive, levels * indices, levels + indices)
 
     def _moved(self, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """The values plus errors that are on the stabilized scale."""
-        moved = stabilized(values, self.is_positive) + errors
-        return np.where(self.is_positive, np.square(np.maximum(moved, 0)), moved)
+        """The values plus errors that are in units."""
+        moved = values + errors * self._unit(values)
+        return np.where(self.is_positive, np.maximum(moved, 0), moved)
 
     def _autocorrelation(self) -> np.ndarray:
         """The share of an error that lasts into the next step (Taylor, 2003), so that the level need not chase it."""
