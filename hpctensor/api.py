@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import numpy as np
-
 from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.config.request import UNSET, given_keys, load_config, messages_for_python
@@ -146,7 +144,7 @@ def fit(
         with stops.listening(*(BATCH_SIGNALS if config.output or config.checkpoint_path else ())):
             content = fit_config(config, job, overwrite, restart, stops, progress or (lambda _: None))
         # A script may well look at the labels on one process alone.
-        labels = {mode: np.asarray(own) for mode, own in content.labels.items()}
+        labels = {mode: own.gathered() for mode, own in content.labels.items()}
         return Model(replace(content, labels=labels), job, config.tensors)
 
 

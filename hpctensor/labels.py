@@ -100,13 +100,20 @@ class Labels:
         """Returns the rows if every text is a label exactly as it is written, or else None. It is quick either way."""
         return self.gathered()._indexed().find_all(texts)
 
-    def extended(self, more: np.ndarray) -> "Labels":
-        """Returns these labels followed by `more`, in amortized time that does not grow with those that there are."""
-        index = self.gathered()._indexed()
-        index.append(more)
+    def entered(self, wanted: np.ndarray) -> tuple[np.ndarray, "Labels"]:
+        """Returns the row of each of some distinct labels, and these labels followed by those that they lacked.
+
+        Its amortized time does not grow with the number of labels that there are.
+        """
+        known = self.gathered()
+        rows = known.find(wanted, by="text")
+        is_new = rows < 0
+        rows[is_new] = len(known) + np.arange(is_new.sum())
+        index = known._indexed()
+        index.append(wanted[is_new])
         longer = Labels(index.labels)
         longer._index = index
-        return longer
+        return rows, longer
 
     def largest(self) -> Any:
         """Returns the largest of labels that are numbers, or -1 if that is larger."""
@@ -166,6 +173,13 @@ def joined(labels: np.ndarray, more: np.ndarray) -> np.ndarray:
 def widened(numbers: np.ndarray) -> np.ndarray:
     """Returns floats in double precision with the digits that they print with: 0.1, and not 0.10000000149011612."""
     return numbers.astype(str).astype(float) if numbers.dtype in (np.float16, np.float32) else numbers
+
+
+def are_single(numbers: np.ndarray) -> bool:
+    """Returns whether all the floats may have come from single precision, exactly or as `widened` gives them."""
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype(np.float32)
+    return np.array_equal(numbers, rounded) or np.array_equal(numbers, widened(rounded))
 
 
 class _Index:
@@ -247,16 +261,12 @@ def _match_precisions(rows: np.ndarray, wanted: np.ndarray, known: np.ndarray) -
         return
     with np.errstate(over="ignore"):
         ours, theirs = wanted.astype(np.float32), known.astype(np.float32)
-    if not np.isin(ours[rows < 0], theirs).any() or not (_are_single(wanted, ours) or _are_single(known, theirs)):
+    if not np.isin(ours[rows < 0], theirs).any() or not (are_single(wanted) or are_single(known)):
         return
     found = _Index(theirs).find(ours)
     is_clear = (found >= 0) & _is_alone(theirs)[found] & _is_alone(ours, wanted)
     is_fraction = (wanted != np.floor(wanted)) & (known != np.floor(known))[found]
     np.copyto(rows, found, where=(rows < 0) & is_clear & is_fraction)
-
-
-def _are_single(numbers: np.ndarray, rounded: np.ndarray) -> bool:
-    return np.array_equal(numbers, rounded) or np.array_equal(numbers, widened(rounded))
 
 
 def _is_alone(rounded: np.ndarray, numbers: np.ndarray | None = None) -> np.ndarray:

@@ -79,7 +79,7 @@ class Model:
         self._comm = comm
         self._keep(content)
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
-        self.labels = content.labels
+        self.labels = {mode: labels.gather() for mode, labels in content.labels.items()}
         self.weights = content.weights
         self.scales = content.scales
         self.modes = content.modes

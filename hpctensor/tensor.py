@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from hpctensor.labels import Labels
+
 Array: TypeAlias = Any
 """A NumPy array, or a CuPy array on the GPU back end."""
 
@@ -171,8 +173,8 @@ class Dataset:
     """Tensors whose indices point into one list of labels for each mode."""
 
     tensors: list[SparseTensor]
-    labels: dict[str, np.ndarray]
-    """Numbers, or an object array of `str`. The same on every process, unless they were read with `keep_spread`."""
+    labels: dict[str, Labels]
+    """Whole on every process, unless they were read with `keep_spread`."""
     overlaps: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each shared mode and each tensor, how many of the tensor's labels another tensor has too."""
     standardizations: dict[str, Standardization] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.io.models.fitted import FittedModel, Run, typed
 from hpctensor.io.models.settings import settings_from
+from hpctensor.labels import Labels
 from hpctensor.report import formats
 from hpctensor.report.subject import subject_of
 
@@ -50,7 +51,7 @@ def planted(modes, rank=2, labels=LABELS, config=CONFIG, summary=None, **changes
     factors = {mode: rng.normal(0.5, 1, (len(labels[mode]), rank)) ** 3 for mode in names}
     content = Ktensors(
         factors={mode: LocalRows(rows / np.linalg.norm(rows, axis=0)) for mode, rows in factors.items()},
-        labels={mode: labels[mode] for mode in names},
+        labels={mode: Labels(labels[mode]) for mode in names},
         weights={name: np.arange(rank, 0.0, -1) ** (1 + n) for n, name in enumerate(modes)},
         modes=modes,
         losses=dict.fromkeys(modes, "gaussian"),

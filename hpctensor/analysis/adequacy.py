@@ -36,7 +36,7 @@ def row_fit(
         raise InputError(f"The model does not record a file for tensor {tensors[0]}. Give its data.")
     factor = model.factors[mode].whole().astype(float)
     leverage = np.einsum("ir,ri->i", factor, np.linalg.pinv(factor))
-    labels = label_series("label", model.labels[mode])
+    labels = label_series("label", model.labels[mode].gather())
     frames = []
     for name, observations in found.items():
         rows = observations.grouped([model.modes[name].index(mode)])

@@ -122,7 +122,9 @@ def spelling_of(model: FittedModel, tables: Mapping[str, Source]) -> Spelling:
     """
     is_code = re.compile(WHOLE_WITH_ZEROS).match
     used = {key for source in tables.values() for key in source.table_modes} & model.labels.keys()
-    codes = {mode for mode in used if model.labels[mode].dtype == object and any(map(is_code, model.labels[mode]))}
+    codes = {
+        mode for mode in used if model.labels[mode].dtype == object and any(map(is_code, model.labels[mode].gather()))
+    }
     return Spelling(
         tensors={
             name: {
@@ -137,7 +139,7 @@ def spelling_of(model: FittedModel, tables: Mapping[str, Source]) -> Spelling:
 
 def rows_of_labels(labels: np.ndarray, model: FittedModel, mode: str, fitted: Source, are_written: bool) -> np.ndarray:
     """Returns the model's row for each label, or -1. Labels that `are_written` come from text, and have a spelling."""
-    known, use = Labels(model.labels[mode]), fitted.table_modes.get(mode)
+    known, use = model.labels[mode], fitted.table_modes.get(mode)
     if are_written and known.dtype == object:
         labels = as_text(labels)
     if not (are_written and model.labels_as_written and fitted.path and use and not use.is_binned):
@@ -150,14 +152,14 @@ def rows_of_labels(labels: np.ndarray, model: FittedModel, mode: str, fitted: So
     return np.where((exact < 0) & np.isin(rows, exact), -1, rows)
 
 
-def model_rows(labels: np.ndarray, model: FittedModel, tensor: str, mode: str, source: Source) -> np.ndarray:
+def model_rows(labels: Labels, model: FittedModel, tensor: str, mode: str, source: Source) -> np.ndarray:
     """Returns the model's row for each of the `labels` that a source gave a mode, or -1.
 
     Rows go by position where the source merely counts them: an array from 0, and most files from 1. They are then
     all the model's rows, or those that the tensor spanned in the fit.
     """
     fitted, length = model.settings.tensors[tensor], len(model.labels[mode])
-    if not source.table_modes and mode not in source.labelled_modes and Labels(labels).are_indices():
+    if not source.table_modes and mode not in source.labelled_modes and labels.are_indices():
         was_an_array = not fitted.path and not fitted.table_modes
         span = model.fitted_to(tensor).spans[model.modes[tensor].index(mode)]
         if len(labels) == length:
@@ -169,10 +171,10 @@ def model_rows(labels: np.ndarray, model: FittedModel, tensor: str, mode: str, s
             return np.arange(len(labels))
         if not source.path or was_an_array:
             raise LabelMismatch(tensor, f"The data have {len(labels):,} rows of {mode}, but the model has {length:,}.")
-    rows = rows_of_labels(labels, model, mode, fitted, bool(source.table_modes and source.path))
+    rows = rows_of_labels(labels.gather(), model, mode, fitted, bool(source.table_modes and source.path))
     shared = np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)
     if len(shared) and source.statistic[0] not in ("count", "sum"):
-        first, second, *_ = labels[rows == shared[0]]
+        first, second, *_ = labels.gather()[rows == shared[0]]
         raise LabelMismatch(
             tensor, f'The model has one row of {mode} for "{first}" and "{second}". Write them in one way.'
         )
@@ -180,7 +182,7 @@ def model_rows(labels: np.ndarray, model: FittedModel, tensor: str, mode: str, s
 
 
 def _moved(
-    tensor: SparseTensor, moves: list[np.ndarray], labels: dict[str, np.ndarray], may_lose: bool, comm: Communicator
+    tensor: SparseTensor, moves: list[np.ndarray], labels: dict[str, Labels], may_lose: bool, comm: Communicator
 ) -> SparseTensor:
     """Returns the tensor with each index put through its axis's `moves`, in which -1 is a row that the model lacks."""
     if all(np.array_equal(move, np.arange(len(move))) for move in moves):
@@ -195,7 +197,7 @@ def _moved(
             chunks[c] = chunk[is_known]
         lost, kept = comm.sum([lost, sum(map(len, chunks))]).tolist()
         if lost and not (may_lose and kept):
-            cause = f'the model has no {mode} "{labels[mode][min(comm.allgather(first))]}"'
+            cause = f'the model has no {mode} "{labels[mode].item(min(comm.allgather(first)))}"'
             raise LabelMismatch(tensor.name, f"Tensor {tensor.name}: {cause}. Check that these are its data.")
         left_out |= {f"cells of an unknown {mode}": lost} if lost else {}
     narrow = [move.astype(index_type(int(move.max()) + 1)) for move in moves]

@@ -14,8 +14,8 @@ from hpctensor.errors import InputError, argument
 from hpctensor.expectation.seasons import calendar_seasons, has_memory, proposed_seasons
 from hpctensor.expectation.smoothing import smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, Verdicts, component_name, explain
-from hpctensor.io.labels import kind_of_labels, label_series
 from hpctensor.io.models.fitted import FittedModel
+from hpctensor.labels import label_series
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
 
@@ -86,8 +86,8 @@ def _judged(
     signs = Signs(model.rank, list(losses.values()), bool((factor * sizes >= 0).all()))
     series, usual = signs.series(factor * sizes, measures), np.zeros(factor.shape)
     series[np.ix_(_is_thin(measures, factor), signs.kinds < 2)] = np.nan
-    labels, time = model.labels[mode], model.time if model.time and model.time.mode == mode else None
-    kind = kind_of_labels(labels)
+    time = model.time if model.time and model.time.mode == mode else None
+    kind = model.labels[mode].kind()
     if time or kind == "times" or (kind == "numbers" and has_memory(series[:, signs.kinds < 2])):
         groups, expect = (
             [np.arange(len(series))],
@@ -170,12 +170,12 @@ def _frame(
     model: FittedModel, mode: str, tensors: list[str], verdicts: Verdicts, observed: np.ndarray, expected: np.ndarray
 ) -> pl.DataFrame:
     others = [other for other in model.modes[tensors[0]] if other != mode]
-    leading = {other: model.labels[other][abs(model.factors[other].whole()).argmax(axis=0)] for other in others}
+    leading = {other: model.labels[other].take(abs(model.factors[other].whole()).argmax(axis=0)) for other in others}
     names = [component_name(r, {other: labels.item(r) for other, labels in leading.items()}) for r in range(model.rank)]
     is_judged = verdicts.sign >= 0
     p, q = np.where(is_judged, ndtr(-verdicts.score), 1.0), np.ones(len(is_judged))
     q[is_judged] = false_discovery_control(p[is_judged])
     causes = [explain(each, names.__getitem__, model.rank, tensors) for each in zip(*verdicts, strict=True)]
     columns = {"score": verdicts.score, "p_value": p, "observed": observed, "expected": expected, "q_value": q}
-    frame = pl.DataFrame({"label": label_series(mode, model.labels[mode]), **columns, "cause": causes})
+    frame = pl.DataFrame({"label": label_series(mode, model.labels[mode].gather()), **columns, "cause": causes})
     return frame.fill_nan(None).sort("score", descending=True, maintain_order=True)

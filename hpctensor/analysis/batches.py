@@ -10,7 +10,6 @@ import numpy as np
 from hpctensor.analysis.queries import CellFinder, Located
 from hpctensor.errors import InputError
 from hpctensor.io.files import format_of
-from hpctensor.io.labels import are_indices
 from hpctensor.io.tables.pieces import Piece, PieceReader
 from hpctensor.io.tables.spelling import AmbiguousSpelling, ColumnSpelling
 from hpctensor.io.tensors.text import count_fields, parse_entries
@@ -46,7 +45,7 @@ class IndexFile:
         """The index of each mode's first row. It may take a pass over the file."""
         source, labels = self._finder.sources[self._finder.tensor], self._finder.model.labels
         as_fitted = source.path and not source.table_modes
-        return [int(labels[m][0]) if as_fitted and are_indices(labels[m]) else self._base for m in self._modes]
+        return [int(labels[m].item(0)) if as_fitted and labels[m].are_indices() else self._base for m in self._modes]
 
     @cached_property
     def _base(self) -> int:

@@ -9,7 +9,6 @@ from scipy.optimize import linear_sum_assignment
 
 from hpctensor.cp.ktensor import IMPORTED, Ktensors
 from hpctensor.errors import InputError
-from hpctensor.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -79,12 +78,10 @@ def _paired_modes(model: Ktensors, other: Ktensors, name: str, twin: str) -> lis
 def _cosines(model: Ktensors, other: Ktensors, mode: str, twin: str) -> np.ndarray | None:
     ours, theirs = model.labels[mode], other.labels[twin]
     # An array counts its rows from 0 and a file from 1, and an imported model's labels are only stand-ins.
-    are_counted = IMPORTED in (model.status, other.status) or (
-        Labels(ours).are_indices() and Labels(theirs).are_indices()
-    )
+    are_counted = IMPORTED in (model.status, other.status) or (ours.are_indices() and theirs.are_indices())
     if IMPORTED in (model.status, other.status) and len(ours) != len(theirs):
         raise InputError(f"An imported model has no labels, so {mode} needs as many rows in both models.")
-    rows = np.arange(len(ours)) if are_counted and len(ours) == len(theirs) else Labels(theirs).find(ours)
+    rows = np.arange(len(ours)) if are_counted and len(ours) == len(theirs) else theirs.find(ours.gather())
     if (rows < 0).all():
         return None
     first, second = model.factors[mode].whole()[rows >= 0], other.factors[twin].whole()[rows[rows >= 0]]

@@ -9,6 +9,7 @@ from hpctensor.analysis.sources import open_ended, without
 from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.models.fitted import FittedModel, outline_of
 from hpctensor.io.models.settings import plain_keys, settings_from
+from hpctensor.labels import Labels
 
 
 def with_new_rows(
@@ -29,7 +30,7 @@ def with_new_rows(
         records[name] = replace(fitted, spans=tuple(spans), totals=None)
     content = Ktensors(
         factors={each: model.factors[each] for each in kept} | {mode: LocalRows(rows / np.where(norms > 0, norms, 1))},
-        labels={each: model.labels[each] for each in kept} | {mode: labels},
+        labels={each: model.labels[each] for each in kept} | {mode: Labels(labels)},
         weights={name: model.weights[name] * norms ** own.count(mode) for name, own in modes.items()},
         modes=modes,
         losses={name: model.losses[name] for name in modes},

@@ -18,7 +18,7 @@ from hpctensor.analysis.sources import data_by_tensor
 from hpctensor.cp.ktensor import FORECAST, values_at
 from hpctensor.errors import InputError, argument, by_front_end
 from hpctensor.io.models.fitted import FittedModel
-from hpctensor.labels import Labels, label_text
+from hpctensor.labels import label_text
 from hpctensor.observations import Observations
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, axes_of
@@ -135,9 +135,10 @@ def _rows_at(model: FittedModel, tensor: str, at: Mapping[str, Any]) -> dict[int
             checked_mode(model, axis)
             raise InputError(f'Tensor {tensor} has no mode "{axis}". Choose from {", ".join(axes)}.')
         labels = model.labels[model.modes[tensor][axes.index(axis)]]
-        [row] = Labels(labels).find(np.array([label_text(label)], object))
+        [row] = labels.find(np.array([label_text(label)], object))
         if row < 0:
-            raise InputError(f'The model has no {axis} "{label}". Its labels run from "{labels[0]}" to "{labels[-1]}".')
+            first, last = labels.take([0, -1])
+            raise InputError(f'The model has no {axis} "{label}". Its labels run from "{first}" to "{last}".')
         rows[axes.index(axis)] = int(row)
     return rows
 

@@ -14,9 +14,9 @@ from hpctensor.errors import InputError, argument
 from hpctensor.expectation.backtest import SeriesForecast, forecast_series
 from hpctensor.expectation.seasons import calendar_seasons
 from hpctensor.expectation.smoothing import HISTORY
-from hpctensor.io.labels import kind_of_labels
 from hpctensor.io.models.fitted import FittedModel, Forecast, typed
 from hpctensor.io.tables.bins import bin_grid
+from hpctensor.labels import Labels
 from hpctensor.objective.losses import LOSSES
 from hpctensor.parallel.communicator import Communicator
 
@@ -37,7 +37,7 @@ def forecast(model: FittedModel, steps: int, mode: str | None, coverage: float, 
     if any(own.part for own in bins):
         raise InputError(f"Mode {mode} is a part of the calendar, which comes round again. Forecast bins of `every`.")
     width = bins[0].every if bins else None
-    places, labels = _timeline(model.labels[mode], mode, time.every or width, steps + 1)
+    places, labels = _timeline(model.labels[mode].gather(), mode, time.every or width, steps + 1)
     basis, inverse = comm.broadcast(_basis(model, mode, tensors))
     series, is_positive = _series(model, mode, tensors, basis, places)
     calendar = calendar_seasons(time.every)
@@ -62,7 +62,7 @@ def forecast(model: FittedModel, steps: int, mode: str | None, coverage: float, 
 def _checked_time(model: FittedModel, mode: str | None) -> TimeAxis:
     if model.status == FORECAST:
         raise InputError("This is a forecast already. Ask the model that it was made from for more steps.")
-    times = [each for each, labels in model.labels.items() if kind_of_labels(labels) == "times"]
+    times = [each for each, labels in model.labels.items() if labels.kind() == "times"]
     mode = mode or (model.time.mode if model.time else times[0] if len(times) == 1 else None)
     if mode is None or mode not in model.factors:
         cause = (
@@ -76,7 +76,7 @@ def _checked_time(model: FittedModel, mode: str | None) -> TimeAxis:
 
 def _timeline(labels: np.ndarray, mode: str, every: str | float | None, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The bin of each label, counted from the first, and the labels of the next bins."""
-    kind = kind_of_labels(labels)
+    kind = Labels(labels).kind()
     if kind == "text":
         raise InputError(
             f'Mode {mode} has labels such as "{labels[-1]}", which have no next. Bin its column with `every`.'

@@ -56,7 +56,7 @@ class Predictor:
         plain = Predictor(factors, slope * weights)
         if not standardization:
             return plain
-        rows = Labels(standardization.labels).find(model.labels[standardization.mode])
+        rows = Labels(standardization.labels).find(model.labels[standardization.mode].gather())
         means = np.where(rows < 0, np.nan, standardization.means[rows])
         deviations = np.nan_to_num(standardization.deviations[rows], posinf=0)
         return plain._unstandardized(model.modes[tensor].index(standardization.mode), means, deviations)

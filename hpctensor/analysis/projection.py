@@ -83,7 +83,7 @@ def project(
         run, layout = solve(config, objective, Driver(observer), start).descent, objective.layout
         rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[kept] @ to_units
     left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
-    return Projection(mode, dataset.labels[mode][kept], rows, str(run.status), left_out)
+    return Projection(mode, dataset.labels[mode].gather()[kept], rows, str(run.status), left_out)
 
 
 def with_rows(model: FittedModel, found: Projection) -> FittedModel:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,7 +63,6 @@ class CellFinder:
     """What messages call a table in memory."""
     is_strict: bool = True
     """Whether an unknown or empty label is refused."""
-    _labels: dict[str, Labels] = field(default_factory=dict)
     """They keep their indexes from one batch of cells to the next."""
 
     def in_table(self, cells: Any, needed: Collection[int], optional: Collection[int] = ()) -> Located:
@@ -139,29 +138,29 @@ class CellFinder:
         if not is_filled.any():
             return rows
         if list(map(plain, used)) == [plain(heading)]:
-            known = self._labels.setdefault(name, Labels(self.model.labels[name]))
+            known = self.model.labels[name]
             if (exact := known.find_all(cell_texts(table.columns[used[0]].drop_nulls()))) is not None:
                 rows[is_filled] = exact
                 return rows
             # As they are written, since these rows may be too few to show that 250.0 is a code.
             own, places = distinct_rows(parser, used[0], is_filled, "text" if are_written else None)
-            rows[is_filled] = rows_of_labels(np.asarray(own.labels), self.model, name, parser.source, are_written)[
-                places
-            ]
+            rows[is_filled] = rows_of_labels(own.labels.gather(), self.model, name, parser.source, are_written)[places]
         # A number in a column called hour is an hour, and never a time to take the hour of.
         if (rows[is_filled] < 0).any() and mode and (raw or (len(mode.own_columns) < 2 and not mode.part)):
             labels, placed = self._placed(name, mode.model_copy(update={"columns": used}), parser, is_filled)
             # Names that are mistyped are not to be blamed on the table of names.
             with nullcontext() if raw and self.is_strict and (rows < 0).all() else suppress(InputError):
                 labels = shown(name, labels, self.sources, table.comm)
-                found = np.append(rows_of_labels(labels, self.model, name, parser.source, are_written), -1)[placed]
+                found = np.append(rows_of_labels(labels.gather(), self.model, name, parser.source, are_written), -1)[
+                    placed
+                ]
                 rows = np.where(found < 0, rows, found)
         if self.is_strict:
-            ends = f'whose labels run from "{self.model.labels[name][0]}" to "{self.model.labels[name][-1]}"'
+            ends = f'whose labels run from "{self.model.labels[name].item(0)}" to "{self.model.labels[name].item(-1)}"'
             table.refuse(used[0], rows < 0, f"is not in the model's {name}, {ends}. Correct it, or remove the row.")
         return rows
 
-    def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[Labels, np.ndarray]:
         """The labels that the fit would have made of the columns, and each cell's place among them, or -1."""
         table, column = parser.table, mode.own_columns[0]
         if table.columns[column].dtype.is_temporal():
@@ -181,13 +180,14 @@ class CellFinder:
                 table.refuse(column, is_outside, f"lies outside the model's {name}. Correct it, or remove the row.")
             kept = kept & ~is_outside
         if not kept.any():
-            return np.zeros(0), places
+            return Labels(np.zeros(0)), places
         axis, places[kept] = indexer.rows(kept)
-        return np.asarray(axis.labels), places
+        return axis.labels, places
 
 
 def labels_at(model: FittedModel, tensor: str, rows: Any) -> list[pl.Series]:
     modes = model.modes[tensor]
     return [
-        label_series(name, model.labels[m][own]) for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
+        label_series(name, model.labels[m].take(own))
+        for name, m, own in zip(axes_of(modes, "_"), modes, rows, strict=True)
     ]

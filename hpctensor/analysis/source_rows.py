@@ -12,12 +12,12 @@ from hpctensor.backends.hashing import cell_keys
 from hpctensor.config.sources import Source
 from hpctensor.io.dataset import shown
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import find_rows
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.events import columns_of, sorted_out, wide_cells
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.text import read_shared
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, mode_of
 
@@ -72,14 +72,14 @@ def _hits(
     coords = []
     is_near = np.ones(len(rows), bool)
     for (axis, keys), wanted in zip(source.table_modes.items(), cells.coords, strict=True):
-        labels = np.asarray(axes[axis][0].labels)
+        labels = axes[axis][0].labels.gathered()
         labels = shown(mode_of(axis), labels, {name: source} if keys.names else model.settings.tensors, comm)
         move = model_rows(labels, model, name, mode_of(axis), source)
         is_near &= np.isin(move, wanted)[axes[axis][1]]
         coords.append((move, axes[axis][1]))
     if not len(cells):
         return rows[:0], rows[:0]
-    found = find_rows(cell_keys([move[index[is_near]] for move, index in coords]), cell_keys(cells.coords))
+    found = Labels(cell_keys(cells.coords)).find(cell_keys([move[index[is_near]] for move, index in coords]))
     return rows[is_near][found >= 0], found[found >= 0]
 
 

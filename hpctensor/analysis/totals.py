@@ -19,9 +19,9 @@ from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.errors import InputError
 from hpctensor.io.files import TABLE_FORMATS, format_of
-from hpctensor.io.labels import label_series
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.header import plain
+from hpctensor.labels import label_series
 from hpctensor.observations import slope_of_mean
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import own_share
@@ -56,7 +56,7 @@ def totals(
     values = np.concatenate(comm.allgather(np.concatenate([np.zeros(0), *own])))
     coords = _cells([spans[n] for n in kept], slice(0, len(values)))
     labels = [
-        label_series(heading, model.labels[model.modes[name][n]]).gather(index)
+        label_series(heading, model.labels[model.modes[name][n]].gather()).gather(index)
         for heading, n, index in zip(wanted, kept, coords, strict=True)
     ]
     return with_values(labels, total=values if kept else values.sum(keepdims=True))
@@ -112,7 +112,7 @@ def top(
         question, row = _largest(sums, min(count, length))
         own.append((first + question, row, sums[question, row]))
     question, row, values = map(np.concatenate, zip(*(p for parts in comm.allgather(own) for p in parts), strict=True))
-    labels = label_series(mode, model.labels[modes[along]][row])
+    labels = label_series(mode, model.labels[modes[along]].take(row))
     return with_values([*(each.gather(question) for each in columns if each.name != mode), labels], prediction=values)
 
 

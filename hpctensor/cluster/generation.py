@@ -27,6 +27,7 @@ from hpctensor.io.dataset import read_dataset
 from hpctensor.io.files import format_of, stem_of, tensor_paths
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.io.tensors.write import check_tensor_name, write_rounds
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import CHUNK_ENTRIES, MAX_ORDER, MAX_ROWS, Absent, Entries, SparseTensor
 
@@ -196,7 +197,7 @@ def _write_counts(
 
     header = SparseTensor(name, wanted.modes, [], wanted.absent, tuple(map(range, recipe.shape(name))))
     # From 1, as a .tns file numbers them, so that both formats hold the same tensor.
-    labels = {mode: np.arange(1, recipe.lengths[mode] + 1) for mode in wanted.modes if comm.is_root}
+    labels = {mode: Labels(np.arange(1, recipe.lengths[mode] + 1)) for mode in wanted.modes if comm.is_root}
     write_rounds(path, header, labels, rounds(), comm)
     return drawn
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.config.given_labels import Labels, column_names, read_labels
+from hpctensor.config.given_labels import GivenLabels, column_names, read_labels
 from hpctensor.config.modes import ListedMode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
@@ -157,7 +157,7 @@ def _share_of(key: str, series: Any, entries: list[dict[str, Any]], order: list[
     return Share(coords, series.to_numpy(float, na_value=np.nan), list(map(len, labels))), labels
 
 
-def _bins_or_labels(labels: Labels) -> dict[str, Any]:
+def _bins_or_labels(labels: GivenLabels) -> dict[str, Any]:
     """Evenly spaced times are bins, so that the model knows its time axis."""
     if len(labels) > 2 and all(isinstance(label, str) and ISO_TIME.fullmatch(label) for label in labels):
         try:

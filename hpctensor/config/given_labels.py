@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-Labels = tuple[int | float | str, ...]
+from hpctensor.labels import widened
+
+GivenLabels = tuple[int | float | str, ...]
 
 
-def read_labels(given: Any) -> Labels:
+def read_labels(given: Any) -> GivenLabels:
     """A label for each row: from a sequence, a frame of one column, or a mapping from the rows' numbers."""
     if isinstance(given, Mapping):
         if set(given) != set(range(len(given))):
@@ -30,7 +32,7 @@ def read_labels(given: Any) -> Labels:
     return labels
 
 
-def as_array(labels: Labels) -> np.ndarray:
+def as_array(labels: GivenLabels) -> np.ndarray:
     return np.array(labels, object if labels and isinstance(labels[0], str) else None)
 
 
@@ -74,17 +76,18 @@ def _cells(given: Any) -> list[Any]:
     array = np.fromiter(given, object) if isinstance(given, Sequence) else np.asarray(given)
     if array.ndim != 1:
         raise ValueError("give a file's path, or a list with a label for each row")
+    array = widened(array)
     cells = array.astype(f"{array.dtype.kind}8[us]").tolist() if array.dtype.kind in "Mm" else array.tolist()
     return cells if array.dtype.kind in "iuUMm" else list(map(_cell, cells))
 
 
 def _cell(cell: Any) -> Any:
     if isinstance(cell, np.generic):
-        cell = (cell.astype("M8[us]") if isinstance(cell, np.datetime64) else cell).item()
+        cell = (cell.astype("M8[us]") if isinstance(cell, np.datetime64) else widened(np.array(cell))).item()
     return None if not isinstance(cell, str) and str(cell) in ("nan", "NaT", "<NA>") else cell
 
 
-def _written(cells: list[Any]) -> Labels:
+def _written(cells: list[Any]) -> GivenLabels:
     """All numbers, or else all text, written as a table's labels are."""
     kinds = set(map(type, cells))
     if kinds <= {int, float} and all(abs(cell) < 2 ** (63 if kinds == {int} else 53) for cell in cells):

@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from hpctensor.config.fields import Column, Columns, Encoding, File, Name, Point, Time, Width, absolute
-from hpctensor.config.given_labels import Labels, names_as_json, read_labels
+from hpctensor.config.given_labels import GivenLabels, names_as_json, read_labels
 from hpctensor.options import Keys, Word
 from hpctensor.times import DAY, MONTHS, SECONDS, counted_in, unit_of
 
@@ -249,14 +249,16 @@ class ListedMode(Nesting):
     """A mode of a tensor file or an array. Its rows are labelled by a file's lines, or as bins."""
 
     name: Name = Field(description="The mode's name.")
-    labels: Path | Labels | None = Field(default=None, description="A text file with a label on each line, or a list.")
+    labels: Path | GivenLabels | None = Field(
+        default=None, description="A text file with a label on each line, or a list."
+    )
     encoding: Encoding | None = Field(
         default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
     )
 
     @field_validator("labels", mode="plain", json_schema_input_type=str | list[str | float] | None)
     @classmethod
-    def _read_labels(cls, given: Any, info: ValidationInfo) -> Path | Labels | None:
+    def _read_labels(cls, given: Any, info: ValidationInfo) -> Path | GivenLabels | None:
         if given is None:
             return None
         return absolute(given, info) if isinstance(given, str | os.PathLike) else read_labels(given)

@@ -10,6 +10,7 @@ from hpctensor.backends.base import slices
 from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.cp.penalties import cheapest_scales
 from hpctensor.cp.structure import Structure
+from hpctensor.labels import Labels
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Array, Standardization, mode_of
 
@@ -83,7 +84,7 @@ class Ktensors:
     """Kruskal tensors that share factors. `io.models.fitted.FittedModel` adds how they were read and fitted."""
 
     factors: Mapping[str, Rows]
-    labels: dict[str, np.ndarray]
+    labels: dict[str, Labels]
     weights: dict[str, np.ndarray]
     modes: dict[str, tuple[str, ...]]
     losses: dict[str, str]
@@ -237,7 +238,7 @@ def imported(weights: np.ndarray, factors: Sequence[np.ndarray]) -> Ktensors:
             mode: LocalRows((factor / np.where(norm > 0, norm, 1))[:, order])
             for mode, factor, norm in zip(modes, factors, norms, strict=True)
         },
-        labels={mode: np.arange(1, rows + 1) for mode, rows in zip(modes, shape, strict=True)},
+        labels={mode: Labels(np.arange(1, rows + 1)) for mode, rows in zip(modes, shape, strict=True)},
         weights={"x": weights[order]},
         modes={"x": modes},
         losses={"x": "gaussian"},

@@ -18,7 +18,7 @@ from hpctensor.fitting.migrations import migrated
 from hpctensor.fitting.starts import random_factors
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.checkpoint import read_record, read_rows, write_checkpoint
-from hpctensor.io.labels import digest
+from hpctensor.labels import Labels
 from hpctensor.objective.losses import LOSSES
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
@@ -51,9 +51,7 @@ def open_checkpoint(config: Config, comm: Communicator, streaming: bool = False)
 class Checkpointer:
     """Writes and reads the checkpoints of a fit. Its methods are collective."""
 
-    def __init__(
-        self, config: Config, objective: Objective, labels: Mapping[str, np.ndarray], stops: StopRequests
-    ) -> None:
+    def __init__(self, config: Config, objective: Objective, labels: Mapping[str, Labels], stops: StopRequests) -> None:
         self._config, self._objective, self._labels = config, objective, labels
         self._path, self._comm = config.checkpoint_path, objective.comm
         self._supervision = Supervision(config, stops, self._comm)
@@ -124,7 +122,7 @@ def settings_of(config: Config, streaming: bool = False) -> dict[str, Any]:
     return dict(flattened(settings))
 
 
-def _fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], rank: int) -> dict[str, dict[str, Any]]:
+def _fingerprints_of(objective: Objective, labels: Mapping[str, Labels], rank: int) -> dict[str, dict[str, Any]]:
     """For each tensor, facts that do not depend on how it is distributed. Collective."""
     # The inner product with a fixed model of random signs changes with any cell's value or place.
     probe = 2 * random_factors(objective, rank, key=0) - 1
@@ -137,7 +135,7 @@ def _fingerprints_of(objective: Objective, labels: Mapping[str, np.ndarray], ran
     return {
         term.data.name: {
             "modes": list(modes_of(term.data.name)),
-            "labels": [digest(labels[mode]) for mode in modes_of(term.data.name) if mode in labels],
+            "labels": [labels[mode].digest() for mode in modes_of(term.data.name) if mode in labels],
             "nonzeros": term.data.stats.listed,
             "missing cells": term.data.stats.missing,
             "values": product / math.sqrt(term.data.stats.sum_of_squares),

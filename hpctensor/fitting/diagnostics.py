@@ -7,6 +7,7 @@ import numpy as np
 
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
+from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
 from hpctensor.tensor import Dataset
 
@@ -82,7 +83,7 @@ def _overfitting(
             yield "overfit", f"only {cells}, so predictions may be wild. Lower the rank, or set a ridge."
 
 
-def _gaps(objective: Objective, t: int, time: str, labels: np.ndarray) -> Iterator[tuple[str, str]]:
+def _gaps(objective: Objective, t: int, time: str, labels: Labels) -> Iterator[tuple[str, str]]:
     """A long run of time bins with no data, in a tensor whose unlisted cells count as zeros."""
     layout, data = objective.layout, objective.terms[t].data
     if data.absent != "zero":
@@ -100,7 +101,8 @@ def _gaps(objective: Objective, t: int, time: str, labels: np.ndarray) -> Iterat
     usual = np.median(lengths) if len(lengths) >= 4 else 0
     lost = lengths[longest] * data.stats.listed / (~is_empty).sum()
     if lengths[longest] >= max(_SHORTEST_GAP, _LONGER_THAN_USUAL * usual) and lost >= _LEAST_LOST:
-        bins = f"the {lengths[longest]:,} bins of {time} from {labels[starts[longest]]} to {labels[stops[longest] - 1]}"
+        first, last = labels.take([starts[longest], stops[longest] - 1])
+        bins = f"the {lengths[longest]:,} bins of {time} from {first} to {last}"
         yield "gap", f"{bins} have no data, and count as zeros. If they were not recorded, set empty_bins: drop."
 
 

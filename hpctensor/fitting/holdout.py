@@ -22,7 +22,7 @@ from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.parallel.spread_array import SpreadArray, own_share
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 HELD_SHARE = 0.1
@@ -102,15 +102,15 @@ def zeros_of(
     """This process's share of all the cells that the rows make, or of so many drawn at random. Collective."""
     lengths = list(map(len, rows))
     total = draws or math.prod(lengths)
-    first, stop = (total * process // comm.size for process in (comm.index, comm.index + 1))
-    for start in range(first, first + math.ceil(total / comm.size), CHUNK_ENTRIES):
-        numbers = np.arange(start, min(start + CHUNK_ENTRIES, stop))
+    share = own_share(total, comm)
+    for start in range(share.start, share.start + math.ceil(total / comm.size), CHUNK_ENTRIES):
+        numbers = np.arange(start, min(start + CHUNK_ENTRIES, share.stop))
         places = (
             [(uniform(derive_key(key, n), numbers) * length).astype(np.int64) for n, length in enumerate(lengths)]
             if draws
             else np.unravel_index(numbers, lengths)
         )
-        coords = tuple(own[place] for own, place in zip(rows, places, strict=True))
+        coords = tuple(own.take(place) for own, place in zip(rows, places, strict=True))
         yield Entries(coords, np.zeros(len(numbers), np.float32))
 
 

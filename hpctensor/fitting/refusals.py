@@ -3,13 +3,11 @@
 from collections.abc import Collection, Mapping
 from itertools import permutations
 
-import numpy as np
-
 from hpctensor.config import Config
 from hpctensor.cp.constraints import Constraint, Nonnegative
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
-from hpctensor.io.labels import kind_of_labels
+from hpctensor.labels import Labels
 
 
 def check_constraints(structure: Structure) -> None:
@@ -37,7 +35,7 @@ def check_nesting(config: Config, modes: Collection[str]) -> None:
                 raise InputError(f"{key}: the factor of {mode} follows from that of {finer}. Name {finer} instead.")
 
 
-def check_rows(config: Config, structure: Structure, labels: Mapping[str, np.ndarray]) -> None:
+def check_rows(config: Config, structure: Structure, labels: Mapping[str, Labels]) -> None:
     for factor in (factor for factor in structure.factors if factor.name in labels):
         own = labels[factor.name]
         for constraint in factor.constraints:
@@ -46,7 +44,7 @@ def check_rows(config: Config, structure: Structure, labels: Mapping[str, np.nda
             if constraint.needs_order and not _is_ordered(config, factor, own):
                 raise InputError(
                     f"constraints.{factor.name}: {constraint.name} needs rows that lie in order, but labels such as "
-                    f'"{own[0]}" and "{own[-1]}" have none. Use it on a mode of numbers, times or bins.'
+                    f'"{own.item(0)}" and "{own.item(-1)}" have none. Use it on a mode of numbers, times or bins.'
                 )
 
 
@@ -57,6 +55,6 @@ def _check_methods(key: str, constraint: Constraint) -> None:
         raise InputError(f"{key}: {constraint.name} has a value, but no gradient or prox. Define one of them.")
 
 
-def _is_ordered(config: Config, factor: Factor, labels: np.ndarray) -> bool:
+def _is_ordered(config: Config, factor: Factor, labels: Labels) -> bool:
     uses = [tensor.table_modes[factor.name] for tensor in config.tensors.values() if factor.name in tensor.table_modes]
-    return kind_of_labels(labels) != "text" or any(use.is_binned and len(use.own_columns) < 2 for use in uses)
+    return labels.kind() != "text" or any(use.is_binned and len(use.own_columns) < 2 for use in uses)

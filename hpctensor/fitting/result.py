@@ -14,6 +14,7 @@ from hpctensor.cp.ktensor import Components, FittedTensor, TimeAxis, standard_fo
 from hpctensor.io.fingerprint import Fingerprint
 from hpctensor.io.models.fitted import FittedModel, Run, typed
 from hpctensor.io.models.settings import plain_keys, settings_from
+from hpctensor.labels import Labels
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
@@ -55,7 +56,7 @@ class TensorResult:
             self.loss.parameters,
         )
 
-    def described(self, labels: dict[str, np.ndarray]) -> dict[str, Any]:
+    def described(self, labels: dict[str, Labels]) -> dict[str, Any]:
         stats, value = self.stats, self.loss_value
         if self.loss.zero_sum == "squares":
             quality = {"fit": 1 - (max(value, 0) / (stats.sum_of_squares or 1)) ** 0.5}
@@ -83,7 +84,7 @@ def assemble(
     config: Config,
     layout: Layout,
     components: Components,
-    labels: dict[str, np.ndarray],
+    labels: dict[str, Labels],
     tensors: Sequence[TensorResult],
     status: str,
     history: dict[str, np.ndarray],
@@ -227,7 +228,7 @@ def _turns_to_svd(objective: Objective, grams: Sequence[np.ndarray]) -> list[np.
 
 
 def _described(
-    components: Components, modes: dict[str, tuple[str, ...]], labels: dict[str, np.ndarray]
+    components: Components, modes: dict[str, tuple[str, ...]], labels: dict[str, Labels]
 ) -> list[dict[str, Any]]:
     """Returns each component's share, the tensors that it is in, and its leading labels in their modes. Collective."""
     largest = {mode: factor.largest(_TOP_LABELS) for mode, factor in components.factors.items()}
@@ -239,7 +240,7 @@ def _described(
             if any(mode in modes[name] for name in tensors):
                 # Labels far below a component's leading one would only mislead.
                 is_shown = abs(values[:, r]) > 0.1 * abs(values[0, r])
-                top[mode] = labels[mode][ids[is_shown, r]].tolist()
+                top[mode] = labels[mode].take(ids[is_shown, r]).tolist()
                 signs[mode] = np.sign(values[is_shown, r]).astype(int).tolist()
         described.append({"share": share, "tensors": tensors, "top": top, "signs": signs})
     return described

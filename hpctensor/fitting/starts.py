@@ -15,8 +15,8 @@ from hpctensor.cp.penalties import pooled_costs
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.spectral import is_affordable, spectral_factors
-from hpctensor.io.labels import are_indices, match_rows
 from hpctensor.io.models import read_model
+from hpctensor.labels import Labels
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -300,7 +300,7 @@ def given_start(
         if start is None or (mode := factor.name) not in start.factors:
             raise InputError(f"constraints.{factor.name}: fixed needs its values. Give them as init.")
         if (lacking := start.rows[mode] < 0).any():
-            refuse_new_row(mode, dataset.labels[mode][lacking.argmax()])
+            refuse_new_row(mode, dataset.labels[mode].item(lacking.argmax()))
         if factor.nonnegative and (start.factors[mode] < 0).any():
             raise InputError(f"constraints.{mode}: it is fixed at negative values, but has to be nonnegative.")
     return start
@@ -335,13 +335,13 @@ def _from_model(origin: str, model: Ktensors, dataset: Dataset) -> GivenStart:
     return GivenStart(factors, rows, weights)
 
 
-def _saved_rows(origin: str, model: Ktensors, saved: str, mode: str, labels: Mapping[str, np.ndarray]) -> np.ndarray:
-    theirs, ours = model.labels[saved], np.asarray(labels[mode])
-    if len(theirs) == len(ours) and (model.status == IMPORTED or (are_indices(theirs) and are_indices(ours))):
+def _saved_rows(origin: str, model: Ktensors, saved: str, mode: str, labels: Mapping[str, Labels]) -> np.ndarray:
+    theirs, ours = model.labels[saved], labels[mode].gathered()
+    if len(theirs) == len(ours) and (model.status == IMPORTED or (theirs.are_indices() and ours.are_indices())):
         return np.arange(len(ours))
     if model.status == IMPORTED:
         raise InputError(f"init: {origin} has {len(theirs):,} rows for mode {mode}, and the data have {len(ours):,}.")
-    rows = match_rows(ours, theirs)
+    rows = theirs.find(ours.gather())
     if (rows < 0).all():
         raise InputError(f"init: {origin} has none of the labels of mode {mode}. Start from a model of such data.")
     return rows

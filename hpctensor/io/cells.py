@@ -1,13 +1,13 @@
 """Brings together the entries that list one cell, wherever in the job they are, and takes statistics of cells."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from hpctensor.backends.tiling import run_starts
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import by_destination
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 _SAMPLES_A_BUCKET = 64
@@ -55,10 +55,8 @@ def _place(entries: Entries, shape: Sequence[int]) -> np.ndarray:
 
 
 def _by_bucket(chunk: Entries, shape: Sequence[int], splitters: np.ndarray) -> Iterator[Entries]:
-    buckets = np.searchsorted(splitters, _place(chunk, shape)).astype(np.min_scalar_type(len(splitters)))
-    order = np.argsort(buckets, kind="stable").astype(np.uint32)
-    edges = np.searchsorted(buckets[order], np.arange(len(splitters) + 2))
-    return (chunk[order[start:stop]] for start, stop in pairwise(edges))
+    buckets = by_destination(np.searchsorted(splitters, _place(chunk, shape)), len(splitters) + 1)
+    return (chunk[positions] for positions in buckets)
 
 
 def row_statistics(

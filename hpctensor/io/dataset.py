@@ -15,13 +15,13 @@ from hpctensor.errors import InputError
 from hpctensor.io.cells import row_statistics
 from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import match_rows
 from hpctensor.io.labels.coupling import JoinedMode, join_all, user_of
 from hpctensor.io.reading import FILE_MODE, Reading
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import (
@@ -63,7 +63,7 @@ def read_dataset(
     those means and deviations, by label, whatever its keys say; a row that they lack gets missing values. A table's
     mode that has no `names` of its own takes those of `named_as`. With `by_file`, one table of events gets
     `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero. With
-    `keep_spread`, the labels of a long mode may be a `SpreadArray`, which all processes have to index together.
+    `keep_spread`, the labels of a long mode may be `SpreadLabels`, whose methods are collective.
     """
     # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
@@ -86,7 +86,7 @@ def read_dataset(
     for mode, joined in modes.items():
         uses = [use for use in _uses(mode, sources).values() if hasattr(use, "names")]
         borrows = uses and not any(use.names for use in uses)
-        own = joined.labels if keep_spread else np.asarray(joined.labels)
+        own = joined.labels if keep_spread else joined.labels.gathered()
         labels[mode] = shown(mode, own, named_as if named_as and borrows else sources, comm)
     dataset = ReadDataset(
         tensors=[_coupled(name, reading, modes, comm) for name, reading in readings.items()],
@@ -181,19 +181,18 @@ def _nest(modes: dict[str, JoinedMode], sources: Mapping[str, Source], comm: Com
 
         key, keys = coarse[mode]
         fine_keys = next((each for each in _uses(keys.of, sources).values() if each.is_binned), None)
-        fine = np.asarray(modes[keys.of].labels)
-        modes[mode], groups[mode] = nest(key, keys, modes[mode].gathered(), fine, fine_keys, comm)
+        modes[mode], groups[mode] = nest(key, keys, modes[mode], modes[keys.of].labels, fine_keys, comm)
     return groups
 
 
-def shown(mode: str, labels: np.ndarray, sources: Mapping[str, Source], comm: Communicator) -> np.ndarray:
+def shown(mode: str, labels: Labels, sources: Mapping[str, Source], comm: Communicator) -> Labels:
     """The labels under the `names` that any of the tensors gives the mode. Collective."""
     if lookups := {
         f"{key}.names": use.names for key, use in _uses(mode, sources).items() if getattr(use, "names", None)
     }:
         from hpctensor.io.labels.assigned import named
 
-        return named(np.asarray(labels), lookups, comm)
+        return Labels(named(labels.gather(), lookups, comm))
     return labels
 
 
@@ -206,9 +205,9 @@ def _standardize(
         return
     if mode not in tensor.modes:
         raise InputError(f"Tensor {tensor.name} has no mode {mode}, along which the model's was standardized. Add it.")
-    n, labels = tensor.modes.index(mode), np.asarray(dataset.labels[mode])
+    n, labels = tensor.modes.index(mode), dataset.labels[mode].gather()
     if given:
-        rows = match_rows(labels, given.labels)
+        rows = Labels(given.labels).find(labels)
         means, deviations = np.where(rows < 0, np.nan, given.means[rows]), given.deviations[rows]
     else:
         means, deviations = row_statistics(tensor.chunks, n, len(labels), comm)
@@ -265,7 +264,7 @@ def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:
     """Puts each index of mode `n` through `move`, a chunk at a time. Collective."""
     for c in range(move.comm.max([len(chunks)])[0]):
         used, places = np.unique(chunks[c].coords[n] if c < len(chunks) else [], return_inverse=True)
-        moved = move[used][places]
+        moved = move.take(used)[places]
         if c < len(chunks):
             chunks[c] = Entries((*chunks[c].coords[:n], moved, *chunks[c].coords[n + 1 :]), chunks[c].values)
 

@@ -8,6 +8,7 @@ import numpy as np
 from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import own_share
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, SparseTensor, on_host
 
 # Twice for the packed tiles and the cells that a sampler keeps, and twice more while they are sorted.
@@ -39,7 +40,7 @@ def _unknown_cells(tensor: SparseTensor, a: int, b: int, comm: Communicator) -> 
                 "for. Widen the bins of the other modes, use more nodes, or keep the diagonal."
             )
     chunks = []
-    mine = range(count * comm.index // comm.size, count * (comm.index + 1) // comm.size)
+    mine = own_share(count, comm)
     for start in mine[::CHUNK_ENTRIES]:
         rows = np.unravel_index(np.arange(start, min(start + CHUNK_ENTRIES, mine.stop)), list(map(len, spans)))
         coords = [index + span.start for index, span in zip(rows, spans, strict=True)]

@@ -10,6 +10,7 @@ from typing import IO, Any, Literal, TypeAlias, TypeVar
 
 from hpctensor.errors import InputError, reading
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.spread_array import own_share
 
 T = TypeVar("T")
 Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "mat", "hdf5", "csv", "jsonl", "parquet", "xlsx"]
@@ -158,7 +159,8 @@ def survey(paths: Sequence[Path], look: Callable[[Path], T], comm: Communicator)
 
 def own_ranges(lengths: Sequence[int], comm: Communicator) -> dict[int, range]:
     """This process's even share of files laid end to end: a range for each file's number that it touches."""
-    start, stop = (sum(lengths) * process // comm.size for process in (comm.index, comm.index + 1))
+    share = own_share(sum(lengths), comm)
+    start, stop = share.start, share.stop
     ranges = {}
     for number, length in enumerate(lengths):
         if own := range(max(start, 0), min(stop, length)):

@@ -6,6 +6,7 @@ import numpy as np
 
 from hpctensor.backends.memory import free_host_bytes
 from hpctensor.errors import InputError
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, Measure, axes_of
 
@@ -20,8 +21,7 @@ FILE_MODE = "."
 class Axis:
     """The rows that one tensor gives a mode."""
 
-    labels: np.ndarray
-    """As `io.labels.held` gives them: those of a long mode may be a `SpreadArray`."""
+    labels: Labels
     declared: bool = False
     """Whether the user stated the length."""
     bins: str | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctensor.errors import InputError
+from hpctensor.labels import Labels
 from hpctensor.objective.losses import Loss
 from hpctensor.tensor import Entries
 
@@ -43,15 +44,15 @@ def first_unlisted(coords: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> 
 
 
 def refuse_cell(
-    subject: str, cell: BadCell, modes: Sequence[str], labels: Mapping[str, np.ndarray], loss: Loss, is_listed: bool
+    subject: str, cell: BadCell, modes: Sequence[str], labels: Mapping[str, Labels], loss: Loss, is_listed: bool
 ) -> None:
-    named = [f"{mode} = {labels[mode][row]}" for mode, row in zip(modes, cell.rows, strict=False)]
+    named = [f"{mode} = {labels[mode].item(row)}" for mode, row in zip(modes, cell.rows, strict=False)]
     cause = "" if is_listed else ", since it is not listed"
     _refuse(f"{subject}: the value at {', '.join(named)} is {cell.value:g}{cause}", loss, cell.value)
 
 
 def check_values(
-    subject: str, entries: Entries, modes: Sequence[str], loss: Loss, labels: Mapping[str, np.ndarray], dtype: str
+    subject: str, entries: Entries, modes: Sequence[str], loss: Loss, labels: Mapping[str, Labels], dtype: str
 ) -> None:
     """Checks some of a stream's cells on this process, before the model has seen them."""
     if cell := first_outside_domain(entries, loss):

@@ -16,14 +16,14 @@ _MOST_ARRIVALS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class SpreadArray:
-    """Its length and type are known everywhere. Indexing is collective, as is `np.asarray`, which gathers it."""
+    """Its length and type are known everywhere. It cannot be indexed, so that every collective call shows as one."""
 
     own: np.ndarray
     starts: np.ndarray
     """Where each process's part starts, and last the length."""
     comm: Communicator
 
-    __iter__ = None
+    __array__ = None
 
     @classmethod
     def of_parts(cls, own: np.ndarray, comm: Communicator) -> "SpreadArray":
@@ -64,16 +64,6 @@ class SpreadArray:
             return self.gather().take(wanted)
         return self._fetched(np.where(wanted < 0, wanted + len(self), wanted))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self.comm.size == 1:
-            return np.array(self.own, dtype, copy=copy)
-        return np.concatenate(self.comm.allgather(self.own), dtype=dtype)
-
-    def __getitem__(self, rows: Any) -> Any:
-        """The items at a row, or at an array of rows. Each process may ask for others."""
-        items = self.take(np.atleast_1d(rows))
-        return items if np.ndim(rows) else items[0]
-
     def part(self, rows: range) -> np.ndarray:
         """A view of the items that this process holds of some rows. It is not collective."""
         return self.own[max(rows.start - self.first, 0) : max(rows.stop - self.first, 0)]
@@ -83,12 +73,6 @@ class SpreadArray:
         for parts in rounds(rows, self.starts, self.comm):
             for theirs, given in self.comm.alltoall([(rows[part], values[part]) for part in parts]):
                 operation.at(self.own, theirs - self.first, given)
-
-    def counts(self, rows: np.ndarray) -> "SpreadArray":
-        """How often each row is among the `rows` of all processes."""
-        counts = SpreadArray(np.zeros(len(self.own), np.int64), self.starts, self.comm)
-        counts.combine(np.add, *np.unique(rows.astype(np.int64), return_counts=True))
-        return counts
 
     def nonzero(self) -> "SpreadArray":
         """The ascending list of the rows whose items are not zero."""

@@ -48,7 +48,7 @@ def totals_panel(model: FittedModel, name: str) -> Panel | None:
         return None
     mode = model.time.mode
     fitted = np.where(np.isnan(observed), np.nan, model.factors[mode].whole() @ sizes_of(model, name, mode))
-    scale = scale_of(model.labels[mode])
+    scale = scale_of(model.labels[mode].gather())
 
     def draw(axes: Axes) -> None:
         lines(axes, scale, {"observed": observed, "fitted": fitted}, beside=0)

@@ -14,9 +14,9 @@ from pydantic import Field, ValidationError
 from hpctensor.config.fields import Column, Columns, Encoding
 from hpctensor.config.modes import Mode
 from hpctensor.errors import InputError
-from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.labels.assigned import named, read_lookup
 from hpctensor.io.tables.table import cell_texts
+from hpctensor.labels import Labels, as_text
 from hpctensor.options import Keys
 from hpctensor.parallel.communicator import Communicator
 
@@ -109,10 +109,10 @@ def _checked(mode: str, given: Any) -> AttributeKeys:
 
 def _rows_in(listed: np.ndarray, labels: np.ndarray, fitted: Mode | None) -> np.ndarray:
     """The table's row for each label, or -1. If the fit replaced labels with `names`, the table may have either."""
-    rows = match_rows(labels, listed, by_value=False)
+    rows = Labels(listed).find(labels, by="spelling")
     if fitted and fitted.names and len(listed) and (rows < 0).any():
         with suppress(InputError):
-            renamed = match_rows(labels, named(listed, {"names": fitted.names}, Communicator()), by_value=False)
+            renamed = Labels(named(listed, {"names": fitted.names}, Communicator())).find(labels, by="spelling")
             return np.where(renamed >= 0, renamed, rows)
     return rows
 

@@ -61,7 +61,7 @@ def column_of(subject: Subject, mode: str, number: int) -> Column:
 
 def views_of(subject: Subject, mode: str) -> Iterator[View]:
     """The plots of a mode. All components get the same kinds, so that they can be compared."""
-    labels, attributes, keys = subject.model.labels[mode], subject.attributes[mode], subject.keys_of(mode)
+    labels, attributes, keys = subject.model.labels[mode].gather(), subject.attributes[mode], subject.keys_of(mode)
     part, times = getattr(keys, "part", None) or _part_of(labels), times_of(labels)
     is_described = attributes.labels is not labels or attributes.groupings or attributes.places is not None
     if grid := _grid_of(labels, keys):

@@ -102,6 +102,6 @@ def notebook_html(model: FittedModel) -> str:
             modes = [mode for name in model.tensors_of(number - 1) for mode in model.modes[name]]
             columns = {mode: model.factors[mode].whole()[:, number - 1] for mode in modes}
             rows = {mode: leading_rows(column, MOST_LABELS) for mode, column in columns.items()}
-            found = {mode: (model.labels[mode][own], columns[mode][own]) for mode, own in rows.items()}
+            found = {mode: (model.labels[mode].take(own).tolist(), columns[mode][own]) for mode, own in rows.items()}
         lines.append(line_of(model, number, {mode: leading_labels(*pair) for mode, pair in found.items()}))
     return templates().get_template("notebook.html").render(overview_of(model, lines))

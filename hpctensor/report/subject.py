@@ -63,10 +63,12 @@ def subject_of(
     if hidden := [mode for mode in tables if modes and mode not in modes]:
         raise InputError(f"Mode {hidden[0]} has attributes, but is not among the modes to show. Add it to them.")
     sources = model.settings.tensors
-    attributes = {mode: Attributes(model.labels[mode]) for mode in modes or model.factors}
+    attributes = {mode: Attributes(model.labels[mode].gather()) for mode in modes or model.factors}
     for mode, given in tables.items():
         keys = _keys_of(mode, sources)
-        attributes[mode] = read_attributes(mode, model.labels[mode], given, keys if isinstance(keys, Mode) else None)
+        attributes[mode] = read_attributes(
+            mode, model.labels[mode].gather(), given, keys if isinstance(keys, Mode) else None
+        )
     return Subject(model, None if components is None else list(chosen), attributes)
 
 

@@ -12,8 +12,8 @@ from hpctensor.analysis.row_measures import totals_along
 from hpctensor.cp.ktensor import FORECAST
 from hpctensor.errors import InputError
 from hpctensor.expectation.seasons import calendar_seasons
-from hpctensor.io.labels import as_text, find_rows, joined, label_text
 from hpctensor.io.models.fitted import FittedModel, Forecast
+from hpctensor.labels import as_text, joined, label_text
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.plots.charts import Scale, extremes, lines, scale_of
 from hpctensor.plots.panels import ORANGE, Panel, in_rows
@@ -29,7 +29,7 @@ _PAST_SHOWN = 5
 def stream_card(model: FittedModel) -> Card:
     facts, series = model.run.stream, model.stream
     assert facts is not None
-    labels = model.labels[facts.mode]
+    labels = model.labels[facts.mode].gather()
     scale = scale_of(labels)
     note = _by(facts.mode, scale)
     names = {"local_loss": "local: just after it", "global_loss": "global: with the final factors"}
@@ -51,13 +51,13 @@ def anomalies_card(model: FittedModel) -> tuple[Card | None, list[dict[str, Any]
         frame = anomalies(model, None, None, None, {}, Communicator())
     except InputError as error:
         return Card("Anomalies", "", [], [f"None are scored. {error}"]), []
-    rows = find_rows(frame["label"].to_numpy(), labels)
+    rows = labels.find(frame["label"].to_numpy(), by="text")
     scores = np.empty(len(labels))
     scores[rows] = frame["score"].to_numpy()
     is_found = frame["q_value"] <= _FALSE_DISCOVERY_RATE
     unusual = frame.filter(is_found).head(_MOST_LISTED).to_dicts()
     note = f"{is_found.sum():,} of {len(labels):,} bins, at a false discovery rate of {_FALSE_DISCOVERY_RATE:.0%}"
-    panel = _scores_panel(model.time.mode, labels, scores, [row["label"] for row in unusual])
+    panel = _scores_panel(model.time.mode, labels.gather(), scores, [row["label"] for row in unusual])
     return Card("Anomalies", note, in_rows([panel])), unusual
 
 
@@ -112,7 +112,7 @@ def _scores_panel(mode: str, labels: np.ndarray, scores: np.ndarray, worst: list
 def _forecast_panel(model: FittedModel, tensor: str, facts: Forecast) -> Panel:
     """The next totals with their intervals, after the latest that are known."""
     mode = facts.mode
-    labels = model.labels[mode]
+    labels = model.labels[mode].gather()
     ahead = np.array(facts.labels, object if labels.dtype == object else None)
     recent = slice(0) if model.status == FORECAST else slice(-_PAST_SHOWN * max(len(ahead), 8), None)
     scale = scale_of(joined(labels[recent], ahead))

@@ -14,6 +14,7 @@ from hpctensor.cp.constraints import Constraints
 from hpctensor.errors import InputError
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.supervision import StopRequests
+from hpctensor.labels import Labels
 from hpctensor.solvers.als import minimise_rows
 from hpctensor.streaming.adaptation import BufferedSlice
 from hpctensor.streaming.learner import Learner
@@ -59,7 +60,7 @@ def challenge(
     warmup: Config,
     settings: StreamConfig,
     outlines: Mapping[str, Outline],
-    labels: Mapping[str, np.ndarray],
+    labels: Mapping[str, Labels],
 ) -> Successor | None:
     """The challenger, if it has won, brought up to the end of the run. Collective."""
     old, comm = incumbent.model, incumbent.model.comm

@@ -12,6 +12,7 @@ from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.expectation.seasons import calendar_seasons, proposed_seasons
 from hpctensor.expectation.smoothing import HISTORY, Smoother, smoothed
 from hpctensor.expectation.surprise import Measures, Noise, Signs, component_name, explain, exposure_of
+from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.term import Term
 from hpctensor.streaming.log import SliceLog
@@ -73,7 +74,7 @@ class AnomalyDetector:
         return min((length for length in self._smoother.seasons if main % length == 0), default=1), main
 
     def assess(
-        self, objective: Objective, row: np.ndarray, labels: Mapping[str, np.ndarray], is_warmup: bool = False
+        self, objective: Objective, row: np.ndarray, labels: Mapping[str, Labels], is_warmup: bool = False
     ) -> Assessment:
         """The model has to have the slice's time row. The slice is then to be added to the log."""
         model, signs = self._model, self._signs
@@ -203,7 +204,7 @@ class AnomalyDetector:
         sums, cells = zip(*term.data.comm.allgather((float(floors.sum()), own)), strict=True)
         return sum(sums), sorted((cell for own in cells for cell in own), reverse=True)[:_CELLS_NAMED]
 
-    def _described(self, t: int, worst: Sequence[tuple], labels: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    def _described(self, t: int, worst: Sequence[tuple], labels: Mapping[str, Labels]) -> list[dict[str, Any]]:
         name = self._model.structure.tensors[t]
         named = [(k, mode) for k, mode in enumerate(self._model.structure.modes_of(name)) if mode in labels]
         return [
@@ -216,7 +217,7 @@ class AnomalyDetector:
             for _, rows, x, m in worst
         ]
 
-    def _name_of(self, labels: Mapping[str, np.ndarray], r: int) -> str:
+    def _name_of(self, labels: Mapping[str, Labels], r: int) -> str:
         model, leading = self._model, {}
         for n in model.layout.modes[0]:
             if (mode := model.structure.names[n]) in labels:

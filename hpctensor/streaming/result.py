@@ -11,6 +11,7 @@ from hpctensor.expectation.surprise import component_name, explain
 from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
 from hpctensor.io.models.fitted import FittedModel
+from hpctensor.labels import Labels
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
@@ -98,7 +99,7 @@ def _reworded(
     slices: list[Any],
     series: dict[str, np.ndarray],
     components: Components,
-    labels: dict[str, np.ndarray],
+    labels: dict[str, Labels],
     model: StreamModel,
 ) -> dict[str, Any]:
     """One of the highest slices, with its cause in the result's numbering of the components."""
@@ -116,7 +117,7 @@ def _reworded(
     return {"slice": slices[number], "anomaly": float(verdict[0]), "cause": cause, "cells": alarm.cells}
 
 
-def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
+def _components(tracker: Tracker) -> tuple[Components, dict[str, Labels]]:
     """The factors, and the labels, in the order of the labels."""
     model, comm = tracker.model, tracker.comm
     factors, labels = [], {}
@@ -130,10 +131,10 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray]]:
             own = model.distributed(n)
         else:
             own, labels[factor.name] = _in_order(
-                model.distributed(n), tracker.book.labels[factor.name][: model.lengths[n]]
+                model.distributed(n), tracker.book.labels[factor.name].gather()[: model.lengths[n]]
             )
         factors.append(own)
-    return standard_form(model.structure, factors), labels
+    return standard_form(model.structure, factors), {mode: Labels(own) for mode, own in labels.items()}
 
 
 def _in_order(factor: SpreadRows, labels: np.ndarray) -> tuple[SpreadRows, np.ndarray]:

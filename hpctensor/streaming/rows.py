@@ -11,7 +11,9 @@ from hpctensor.cp.factors import Layout
 from hpctensor.cp.ktensor import Rows
 from hpctensor.cp.structure import Structure
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import Delivery
 from hpctensor.parallel.ownership import Ownership, SpreadRows
+from hpctensor.parallel.spread_array import distinct
 from hpctensor.tensor import Array
 
 ROWS_IN_TURN = 2048
@@ -34,8 +36,8 @@ def cyclic_share(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
     if not isinstance(rows, SpreadRows) or rows.comm.size != comm.size:
         return np.array((rows if isinstance(rows, np.ndarray) else rows.whole())[comm.index :: comm.size])
     own = np.zeros((len(range(comm.index, rows.length, comm.size)), rows.shape[1]), rows.rows.dtype)
-    owners = rows.ids % comm.size
-    for ids, part in comm.alltoall([(rows.ids[owners == p], rows.rows[owners == p]) for p in range(comm.size)]):
+    to_owners = Delivery(rows.ids % comm.size, comm)
+    for ids, part in zip(to_owners.send(rows.ids), to_owners.send(rows.rows), strict=True):
         own[ids // comm.size] = part
     return own
 
@@ -55,15 +57,10 @@ def touched_rows(length: int, touched: np.ndarray, turn: int | None, comm: Commu
     """The rows that any process's cells touch, and those whose turn it is. Collective."""
     first = 0 if turn is None else turn * ROWS_IN_TURN % length
     in_turn = (first + np.arange(0 if turn is None else ROWS_IN_TURN)) % length
-    local = _distinct([touched, in_turn[in_turn % comm.size == comm.index]])
+    local = distinct([touched, in_turn[in_turn % comm.size == comm.index]])
     owners = local % comm.size
-    owned = _distinct(comm.alltoall([local[owners == p] for p in range(comm.size)])) if comm.size > 1 else local
+    owned = distinct(Delivery(owners, comm).send(local)) if comm.size > 1 else local
     return Ownership(length, "alltoallv", owned, local, owners)
-
-
-def _distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
-    ids = np.sort(np.concatenate(parts, dtype=np.int64))
-    return ids[np.diff(ids, prepend=-1) > 0]
 
 
 class FocusedLayout(Layout):

@@ -11,9 +11,10 @@ from hpctensor.backends.base import Arrangement
 from hpctensor.backends.hashing import cell_keys
 from hpctensor.backends.reference import NumpyBackend
 from hpctensor.backends.tiling import run_starts, sorted_tiles
-from hpctensor.io.labels import as_text, find_rows, joined
+from hpctensor.labels import Labels
 from hpctensor.parallel.blocks import count_rows
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import send_entries
 from hpctensor.tensor import Absent, Array, Dataset, Entries, SparseTensor, index_type
 
 
@@ -48,19 +49,7 @@ def owns_cells(coords: Sequence[Array], comm: Communicator) -> Array:
 
 def send_to_owners(chunks: list[Entries], order: int, comm: Communicator) -> list[Entries]:
     """Sends entries to the processes that their first `order` coordinates pick. Uses up `chunks`. Collective."""
-    if comm.size == 1:
-        return chunks
-    received: list[Entries] = []
-    for _ in range(comm.max([len(chunks)])[0]):
-        parcels: list[Entries | None] = [None] * comm.size
-        if chunks:
-            chunk = chunks.pop()
-            home = cell_owners(chunk.coords[:order], comm)
-            by_home = np.argsort(home, kind="stable")
-            bounds = np.searchsorted(home[by_home], np.arange(comm.size + 1))
-            parcels = [chunk[by_home[start:stop]] for start, stop in pairwise(bounds)]
-        received += filter(None, comm.alltoall(parcels))
-    return received
+    return send_entries(chunks, lambda chunk: cell_owners(chunk.coords[:order], comm), comm)
 
 
 def cut_into_slices(chunks: list[Entries], shape: Sequence[int], comm: Communicator) -> Iterator[tuple[int, Entries]]:
@@ -80,8 +69,7 @@ class LabelBook:
     """A stream's labels, the same on every process. A row keeps its number for good, so new labels go at the end."""
 
     def __init__(self) -> None:
-        self.labels: dict[str, np.ndarray] = {}
-        self._indexes: dict[str, _LabelIndex] = {}
+        self.labels: dict[str, Labels] = {}
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -89,31 +77,18 @@ class LabelBook:
 
     def enter(self, mode: str, labels: np.ndarray) -> np.ndarray:
         """The row of each label."""
-        index = self._index(mode, labels)
-        rows = index.find(labels)
-        new = rows < 0
-        rows[new] = len(index.labels) + np.arange(new.sum())
-        index.append(labels[new])
-        self.labels[mode] = index.labels
+        rows, self.labels[mode] = self.labels.get(mode, Labels(labels[:0])).entered(labels)
         return rows
 
     def count_on(self, mode: str, rows: int) -> None:
         """Gives a mode of numbers so many rows, with labels that count on from its largest."""
-        index = self._index(mode, np.zeros(0, np.int64))
-        index.append(np.arange(rows - len(index.labels)) + (index.largest() + 1))
-        self.labels[mode] = index.labels
-
-    def _index(self, mode: str, like: np.ndarray) -> "_LabelIndex":
-        # Whoever restores a state sets `labels`, and the index then starts afresh.
-        if mode not in self._indexes or self._indexes[mode].labels is not self.labels.get(mode):
-            self.labels[mode] = self.labels.get(mode, like[:0])
-            self._indexes[mode] = _LabelIndex(self.labels[mode])
-        return self._indexes[mode]
+        known = self.labels.setdefault(mode, Labels(np.zeros(0, np.int64)))
+        self.enter(mode, np.arange(rows - len(known)) + (known.largest() + 1))
 
     def renumber(self, tensor: SparseTensor, dataset: Dataset, streamed: str) -> tuple[list[Entries], list[int]]:
         """The tensor's chunks, which it uses up, and its shape: in the book's rows, and with the streamed mode last."""
         spatial = [mode for mode in tensor.modes if mode != streamed]
-        moves = [self.enter(mode, dataset.labels[mode]) for mode in spatial]
+        moves = [self.enter(mode, dataset.labels[mode].gather()) for mode in spatial]
         shape = [len(self.labels[mode]) for mode in spatial]
         moves = [move.astype(index_type(rows)) for move, rows in zip(moves, shape, strict=True)]
         chunks = []
@@ -124,52 +99,3 @@ class LabelBook:
             moved = (move.take(coords[mode]) for move, mode in zip(moves, spatial, strict=True))
             chunks.append(Entries((*moved, times), chunk.values))
         return chunks, [*shape, len(dataset.labels.get(streamed, [0]))]
-
-
-class _LabelIndex:
-    """Finds and adds labels in a time that does not grow with those that it has."""
-
-    def __init__(self, labels: np.ndarray) -> None:
-        self.labels = labels
-        self._room = labels
-        self._row_of_text: dict[str, int] = {}
-        self._sorted = labels[:0]
-        """The first labels in ascending order, if they are numbers. Later ones are few, and are searched apart."""
-        self._order: np.ndarray | None = None
-        self._largest: Any = -1
-        self._compared = 0
-
-    def find(self, wanted: np.ndarray) -> np.ndarray:
-        """The row of each, or -1."""
-        if object in (wanted.dtype, self.labels.dtype):
-            known = len(self._row_of_text)
-            self._row_of_text.update(zip(as_text(self.labels[known:]), range(known, len(self.labels)), strict=True))
-            return np.fromiter((self._row_of_text.get(text, -1) for text in as_text(wanted)), np.int64, len(wanted))
-        if (len(self.labels) - len(self._sorted)) ** 2 > len(self._sorted) * max(len(wanted), 100):
-            self._order = None if (self.labels[1:] > self.labels[:-1]).all() else np.argsort(self.labels)
-            self._sorted = self.labels if self._order is None else self.labels[self._order]
-        later = find_rows(wanted, self.labels[len(self._sorted) :]) if len(self.labels) > len(self._sorted) else -1
-        rows = np.where(later < 0, np.full(len(wanted), -1), later + len(self._sorted))
-        if not len(self._sorted):
-            return rows
-        nearest = np.searchsorted(self._sorted, wanted).clip(max=len(self._sorted) - 1)
-        return np.where(self._sorted[nearest] == wanted, nearest if self._order is None else self._order[nearest], rows)
-
-    def largest(self) -> Any:
-        """The largest of labels that are numbers, or -1."""
-        self._largest = self.labels[self._compared :].max(initial=self._largest)
-        self._compared = len(self.labels)
-        return self._largest
-
-    def append(self, labels: np.ndarray) -> None:
-        start, stop = len(self.labels), len(self.labels) + len(labels)
-        if start == stop:
-            return
-        if not start:
-            self._room = labels.copy()
-        elif stop <= len(self._room) and joined(self.labels[:0], labels).dtype == self.labels.dtype:
-            self._room[start:stop] = joined(self.labels[:0], labels)
-        else:
-            whole = joined(self.labels, labels)
-            self._room = np.concatenate([whole, whole[: stop // 4]])
-        self.labels = self._room[:stop]

@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.config.sources import Source
 from hpctensor.io.cells import deviations_of
-from hpctensor.io.labels import match_rows
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.slices import Slice
 from hpctensor.tensor import Entries, Standardization
@@ -33,7 +33,7 @@ class RunningStandardization:
 
     def start_from(self, saved: Standardization, labels: np.ndarray, cells: int) -> None:
         """Takes the means and deviations with which a saved model was fitted to so many cells."""
-        rows = match_rows(labels, saved.labels)
+        rows = Labels(saved.labels).find(labels)
         counts = (rows >= 0) * max(cells / len(saved.labels), 1)
         squares = np.where(np.isfinite(saved.deviations), saved.deviations, 0) ** 2
         self.table = np.array([counts, saved.means[rows] * (rows >= 0), counts * squares[rows]])

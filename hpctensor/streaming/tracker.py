@@ -22,6 +22,7 @@ from hpctensor.fitting.resources import discard_checkpoint
 from hpctensor.fitting.result import time_axis
 from hpctensor.fitting.starts import read_start, refuse_new_row
 from hpctensor.fitting.supervision import StopRequests
+from hpctensor.labels import Labels
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -141,7 +142,7 @@ class Tracker:
 
     @property
     def standardizations(self) -> dict[str, Standardization]:
-        running = {name: each.result(self.book.labels[each.mode]) for name, each in self._running.items()}
+        running = {name: each.result(self.book.labels[each.mode].gather()) for name, each in self._running.items()}
         return self.standardized_ahead | running
 
     def open_saved(self) -> None:
@@ -150,7 +151,7 @@ class Tracker:
             self._saved = read_start(self.config.init, self.config.rank, self.comm)
             for mode, labels in self._saved.labels.items():
                 if mode != self.settings.mode and self._saved.status != IMPORTED:
-                    self.book.enter(mode, labels)
+                    self.book.enter(mode, labels.gather())
 
     def update(self, piece: Slice) -> list[Report]:
         """Gives no report until the warm-up is over, and then one for each of its slices."""
@@ -162,7 +163,7 @@ class Tracker:
             self._running = self._standardizers()
             for name, each in self._running.items():
                 if (record := saved.fitted_to(name)).standardization:
-                    each.start_from(record.standardization, self.book.labels[each.mode], record.nonzeros)
+                    each.start_from(record.standardization, self.book.labels[each.mode].gather(), record.nonzeros)
             self._begin(saved, [])
             self._check_fixed_modes(piece)
         if self.warmup is not None:
@@ -214,7 +215,8 @@ class Tracker:
         return objective, objective.losses(self.model.factors)
 
     def to_record(self) -> TrackerRecord:
-        record = TrackerRecord(self.outlines, self.book.labels, self.waiting, self._filled, None)
+        labels = {mode: own.gather() for mode, own in self.book.labels.items()}
+        record = TrackerRecord(self.outlines, labels, self.waiting, self._filled, None)
         if self.warmup is None:
             return record
         model = ModelRecord(
@@ -236,7 +238,7 @@ class Tracker:
     def restore(self, record: TrackerRecord) -> None:
         """Goes on from a checkpoint, whose arrays it takes over."""
         self.outlines = record.tensors
-        self.book.labels = record.labels
+        self.book.labels = {mode: Labels(own) for mode, own in record.labels.items()}
         self.waiting = record.waiting
         self._filled = record.filled
         if (stored := record.model) is None:
@@ -258,7 +260,7 @@ class Tracker:
         """Refuses a new label in a fixed mode, whose row could only stay at zero."""
         for n, factor in enumerate(self.model.structure.factors):
             if factor.is_fixed and piece.lengths[factor.name] > self.model.lengths[n]:
-                refuse_new_row(factor.name, self.book.labels[factor.name][self.model.lengths[n]])
+                refuse_new_row(factor.name, self.book.labels[factor.name].item(self.model.lengths[n]))
 
     def _check_all_seen(self) -> None:
         if unseen := [name for name in self.config.tensors if name not in self.outlines]:

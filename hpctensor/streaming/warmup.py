@@ -14,6 +14,7 @@ from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.fitting.starts import name_of
 from hpctensor.io.labels import sort_order
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.rows import cyclic_share
 from hpctensor.streaming.slices import Outline, Slice
@@ -42,7 +43,7 @@ def matrices_for_warmup(given: Matrices | Ktensors, config: Config, dataset: Dat
 
 
 def with_names(
-    model: Ktensors, config: Config, outlines: Mapping[str, Outline], labels: Mapping[str, np.ndarray]
+    model: Ktensors, config: Config, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
 ) -> Ktensors:
     """An imported model, under the names of the stream's one tensor. Its modes and rows go by position."""
     [(name, outline), *others] = outlines.items()
@@ -59,9 +60,7 @@ def with_names(
     )
 
 
-def _check_positions(
-    factors: Mapping[str, np.ndarray | Rows], config: Config, labels: Mapping[str, np.ndarray]
-) -> None:
+def _check_positions(factors: Mapping[str, np.ndarray | Rows], config: Config, labels: Mapping[str, Labels]) -> None:
     """A table's labels get their rows as they arrive, which need not be the order that a fit would give them."""
     advice = "Start from a model that hpctensor fitted, which has labels."
     for mode, factor in factors.items():
@@ -70,16 +69,16 @@ def _check_positions(
                 f"init: it has {rows:,} rows for mode {mode}, and the stream starts with {known:,}. {advice}"
             )
         is_from_table = any(mode in tensor.table_modes for tensor in config.tensors.values())
-        if is_from_table and (sort_order(labels[mode]) != np.arange(rows)).any():
+        if is_from_table and (sort_order(labels[mode].gather()) != np.arange(rows)).any():
             raise InputError(f"init: its rows go by position, but the labels of mode {mode} came in no order. {advice}")
 
 
 def dataset_of(
-    slices: Sequence[Slice], streamed: str, outlines: Mapping[str, Outline], labels: Mapping[str, np.ndarray]
+    slices: Sequence[Slice], streamed: str, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
 ) -> Dataset:
     """The slices as whole tensors."""
-    labels = {mode: labels[mode][:rows] for mode, rows in slices[-1].lengths.items()}
-    labels[streamed] = label_array([piece.label for piece in slices])
+    labels = {mode: Labels(labels[mode].gather()[:rows]) for mode, rows in slices[-1].lengths.items()}
+    labels[streamed] = Labels(label_array([piece.label for piece in slices]))
     tensors = []
     for name, outline in outlines.items():
         present = [n for n, piece in enumerate(slices) if name in piece.entries]

@@ -69,7 +69,7 @@ def cells(comm):
         for chunks in comm.allgather(tensor.chunks):
             for chunk in chunks:
                 pairs = zip(tensor.modes, chunk.coords, strict=True)
-                labels = zip(*(dataset.labels[mode][index].tolist() for mode, index in pairs), strict=True)
+                labels = zip(*(dataset.labels[mode].take(index).tolist() for mode, index in pairs), strict=True)
                 for cell, value in zip(labels, chunk.values.tolist(), strict=True):
                     totals[cell] += value
         return dict(totals)

@@ -83,8 +83,8 @@ def test_a_spread_array_adds_and_answers_in_rounds(comm, length, monkeypatch):
     own = rng.integers(0, 3, length) * (comm.index != 1)
     spread.combine(np.add, np.flatnonzero(own), own[own > 0])
     whole, asked = comm.sum(own), rng.integers(0, length, 90 * comm.index)
-    np.testing.assert_array_equal(spread[asked], whole[asked])
-    np.testing.assert_array_equal(np.asarray(spread.nonzero()), np.flatnonzero(whole))
+    np.testing.assert_array_equal(spread.take(asked), whole[asked])
+    np.testing.assert_array_equal(spread.nonzero().gather(), np.flatnonzero(whole))
 
 
 @pytest.mark.mpi

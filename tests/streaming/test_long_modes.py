@@ -79,4 +79,4 @@ def test_labels_keep_their_rows_as_numbers_and_then_as_text(batches, first_text)
     for number, batch in enumerate(batches):
         labels = np.array(list(map(str, batch)), object) if number == first_text else np.array(batch, np.int64)
         assert book.enter("m", labels).tolist() == [known.setdefault(label, len(known)) for label in batch]
-        assert list(map(int, book.labels["m"])) == list(known)
+        assert list(map(int, book.labels["m"].gather())) == list(known)

@@ -15,7 +15,6 @@ from hpctensor.config.modes import ListedMode, Names
 from hpctensor.config.sources import MISSING_VALUES, Condition, Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import find_files
-from hpctensor.io.labels import as_text, label_text, match_rows
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import counted_bins
 from hpctensor.io.tables.columns import ColumnParser, labels_of_file
@@ -23,6 +22,7 @@ from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import cell_texts
 from hpctensor.io.text import TextFile, read_shared
+from hpctensor.labels import Labels, as_text, label_text
 from hpctensor.parallel.communicator import Communicator
 
 
@@ -37,16 +37,16 @@ def relabelled(axis: Axis, mode: ListedMode, key: str, comm: Communicator) -> Ax
     if isinstance(mode.labels, tuple):
         if len(mode.labels) < rows or (len(mode.labels) > rows and axis.declared):
             raise InputError(f"{key} has {rows:,} rows, but {len(mode.labels):,} labels. Give one for each row.")
-        return Axis(as_array(mode.labels), span=axis.span)
+        return Axis(Labels(as_array(mode.labels)), span=axis.span)
     with comm.agreement():
-        labels = _read_labels(TextFile(mode.labels, mode.encoding or "utf-8", key)) if comm.is_root else axis.labels
+        labels = _read_labels(TextFile(mode.labels, mode.encoding or "utf-8", key)) if comm.is_root else np.zeros(0)
         # A file that declares no shape cannot show that its last rows are empty.
-        if len(labels) < rows or (len(labels) > rows and axis.declared):
+        if comm.is_root and (len(labels) < rows or (len(labels) > rows and axis.declared)):
             raise InputError(
                 f"{mode.labels} has {len(labels):,} labels, but {key} has {rows:,} rows. "
                 "Give one line for each row, and no header."
             )
-    return Axis(comm.broadcast(labels), span=axis.span)
+    return Axis(Labels(comm.broadcast(labels)), span=axis.span)
 
 
 def _read_labels(file: TextFile) -> np.ndarray:
@@ -74,7 +74,7 @@ def named(labels: np.ndarray, lookups: Mapping[str, Names], comm: Communicator) 
     for key, lookup in lookups.items():
         own = read_names(lookup, key, comm)
         keys = np.array(list(own), object)
-        rows = match_rows(labels, keys, by_value=False)
+        rows = Labels(keys).find(labels, by="spelling")
         if (rows < 0).all() and not lookup.path:
             raise InputError(f"{key} has a name for no label such as {texts[0]}. Correct it.")
         if (rows < 0).all():

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any, cast
 
 import numpy as np
 
 from hpctensor.errors import InputError
-from hpctensor.io.labels import as_text, find_rows, kind_of_labels, label_series, match_rows, own_rows
-from hpctensor.io.labels.order import natural_order
+from hpctensor.io.labels import sort_order
 from hpctensor.io.reading import Axis, Reading
+from hpctensor.labels import Labels, are_single, as_text, label_series
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.parallel.labels import SpreadLabels
+from hpctensor.parallel.spread_array import SpreadArray, own_share
 from hpctensor.tensor import mode_of
 
 
 @dataclass(frozen=True)
 class JoinedMode:
-    labels: np.ndarray
+    labels: Labels
     rows: Mapping[str, np.ndarray | SpreadArray]
     """For each tensor whose rows move, where they go."""
     spans: dict[str, range]
@@ -26,8 +25,11 @@ class JoinedMode:
 
     def gathered(self) -> "JoinedMode":
         """The mode with nothing spread. Collective."""
-        rows = {name: np.asarray(moved) for name, moved in self.rows.items()}
-        return replace(self, labels=np.asarray(self.labels), rows=rows)
+        return replace(self, labels=self.labels.gathered(), rows=self.whole_rows())
+
+    def whole_rows(self) -> dict[str, np.ndarray]:
+        """Collective."""
+        return {name: own.gather() if isinstance(own, SpreadArray) else own for name, own in self.rows.items()}
 
 
 def user_of(tensor: str, axis: str) -> str:
@@ -58,27 +60,22 @@ def join_all(readings: Mapping[str, Reading], tables: Collection[str], must_meet
 
 def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str], must_meet: bool = True) -> JoinedMode:
     """The union of the tensors' labels. `axes` is keyed by tensor, and `tables` names those read from tables."""
-    kinds = {name: kind_of_labels(axis.labels) for name, axis in axes.items()}
-    spread: list[Any] = [axis.labels for axis in axes.values() if isinstance(axis.labels, SpreadArray)]
+    kinds = {name: axis.labels.kind() for name, axis in axes.items()}
+    spread = [axis.labels for axis in axes.values() if isinstance(axis.labels, SpreadLabels)]
     if spread and len(axes) > 1:
+        comm = spread[0].parts.comm
+        floats = [axis.labels.own for axis in axes.values() if axis.labels.dtype.kind == "f"]
+        precisions = {all(comm.allgather(are_single(own))) for own in floats}
         is_plain = set(kinds.values()) == {"numbers"} or (set(kinds.values()) == {"text"} and set(axes) <= set(tables))
-        if is_plain and not any(axis.span for axis in axes.values()):
+        if is_plain and len(precisions) < 2 and not any(axis.span for axis in axes.values()):
             _check_alike(mode, axes, kinds)
-            return _join_spread(mode, axes, must_meet, spread[0].comm)
-        # Spellings and spans are matched on whole labels.
-        axes = {name: replace(axis, labels=np.asarray(axis.labels)) for name, axis in axes.items()}
+            return _join_spread(mode, axes, must_meet, comm)
+        # Spellings, precisions and spans are matched on whole labels.
+        axes = {name: replace(axis, labels=axis.labels.gathered()) for name, axis in axes.items()}
     spelled = _spelled_alike(axes, kinds, tables)
     _check_alike(mode, axes, kinds | dict.fromkeys(spelled, "text"))
     axes = {name: replace(axis, labels=spelled.get(name, axis.labels)) for name, axis in axes.items()}
-    labels, *others = (axis.labels for axis in axes.values())
-    if not all(np.array_equal(labels, other) for other in others):
-        is_text = labels.dtype == object
-        labels = natural_order(np.concatenate([labels, *others])) if is_text else reduce(np.union1d, others, labels)
-    rows = {
-        name: find_rows(axis.labels, labels)
-        for name, axis in axes.items()
-        if axis.labels is not labels and not np.array_equal(axis.labels, labels)
-    }
+    labels, rows = _union({name: axis.labels for name, axis in axes.items()})
     own: dict[str, slice | np.ndarray] = {}
     spans = {}
     for name, axis in axes.items():
@@ -88,15 +85,31 @@ def join(mode: str, axes: Mapping[str, Axis], tables: Collection[str], must_meet
             own[name] = moved = rows[name][own[name]]
             span = range(int(moved.min()), int(moved.max()) + 1)
         spans[name] = span if axis.span or kinds[name] == "times" else range(len(labels))
-    return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if others and must_meet else {})
+    return JoinedMode(labels, rows, spans, _overlaps(mode, labels, own) if len(axes) > 1 and must_meet else {})
+
+
+def _union(labels_of: Mapping[str, Labels]) -> tuple[Labels, dict[str, np.ndarray]]:
+    """Returns all the labels, sorted unless the tensors agree; and for each tensor whose rows move, where they go."""
+    first, *others = labels_of.values()
+    if all(np.array_equal(first.gather(), other.gather()) for other in others):
+        return first, {}
+    union = Labels(np.zeros(0, first.dtype))
+    places = {}
+    for name, labels in labels_of.items():
+        places[name], union = union.entered(labels.gather())
+    order = sort_order(union.gather())
+    row_of_place = np.argsort(order)
+    rows = {name: row_of_place[own] for name, own in places.items()}
+    moved = {name: own for name, own in rows.items() if not np.array_equal(own, np.arange(len(union)))}
+    return Labels(union.take(order)), moved
 
 
 def _join_spread(mode: str, axes: Mapping[str, Axis], must_meet: bool, comm: Communicator) -> JoinedMode:
     """The union of labels that are spelled alike, from each process's share of them."""
     shares = {}
     for name, axis in axes.items():
-        share = own_rows(len(axis.labels), comm)
-        shares[name] = axis.labels[np.arange(share.start, share.stop)]
+        share = own_share(len(axis.labels), comm)
+        shares[name] = axis.labels.take(np.arange(share.start, share.stop))
     first = next(iter(axes))
     labels = axes[first].labels
     if not comm.max([int(not all(np.array_equal(shares[first], share) for share in shares.values()))])[0]:
@@ -108,28 +121,32 @@ def _join_spread(mode: str, axes: Mapping[str, Axis], must_meet: bool, comm: Com
     moves = dict(zip(axes, np.split(rows, np.cumsum(list(map(len, shares.values())))[:-1]), strict=True))
     overlaps = {}
     if must_meet:
-        users = cast(SpreadArray, labels).counts(rows)
-        overlaps = {name: int(comm.sum([(users[moved] > 1).sum()])[0]) for name, moved in moves.items()}
+        users = SpreadArray.zeros(len(labels), np.int64, comm)
+        users.combine(np.add, *np.unique(rows.astype(np.int64), return_counts=True))
+        overlaps = {name: int(comm.sum([(users.take(moved) > 1).sum()])[0]) for name, moved in moves.items()}
         _check_overlaps(mode, overlaps, lambda name: axes[name].labels)
     spread = {name: SpreadArray.of_parts(moved, comm) for name, moved in moves.items()}
     return JoinedMode(labels, spread, dict.fromkeys(axes, range(len(labels))), overlaps)
 
 
-def _spelled_alike(axes: Mapping[str, Axis], kinds: dict[str, str], tables: Collection[str]) -> dict[str, np.ndarray]:
+def _spelled_alike(axes: Mapping[str, Axis], kinds: dict[str, str], tables: Collection[str]) -> dict[str, Labels]:
     """Text for the labels that have no spelling of their own to keep: numbers, and those of stored tensors."""
     texts = [name for name in axes if kinds[name] == "text"]
     spellers = [name for name in texts if name in tables] or texts[:1]
     others = [name for name in axes if name not in spellers and kinds[name] != "times"]
     if not spellers or not others:
         return {}
-    known = np.array(list(dict.fromkeys(np.concatenate([axes[name].labels for name in spellers]))), object)
+    known = Labels(
+        np.array(list(dict.fromkeys(np.concatenate([axes[name].labels.gather() for name in spellers]))), object)
+    )
     spelled = {}
     for name in others:
-        rows = match_rows(axes[name].labels, known, by_value=name not in tables)
+        rows = known.find(axes[name].labels.gather(), by="spelling" if name in tables else "value")
         if (found := np.flatnonzero(rows >= 0)).size:
             alone = found[np.bincount(rows[found])[rows[found]] == 1]
-            spelled[name] = as_text(axes[name].labels).copy()
-            spelled[name][alone] = known[rows[alone]]
+            respelled = as_text(axes[name].labels.gather()).copy()
+            respelled[alone] = known.take(rows[alone])
+            spelled[name] = Labels(respelled)
     return spelled
 
 
@@ -137,7 +154,7 @@ def _check_alike(mode: str, axes: Mapping[str, Axis], kinds: dict[str, str]) -> 
     bins = {name: axis.bins for name, axis in axes.items() if axis.bins}
     lengths = {name: f"{len(axis.labels):,} rows" for name, axis in axes.items() if axis.declared}
     # Rows 0 to 9 beside rows 1 to 10 are meant to be the same ten.
-    bases = {name: f"rows counted from {axis.labels[0]}" for name, axis in axes.items() if _is_numbered(axis)}
+    bases = {name: f"rows counted from {axis.labels.item(0)}" for name, axis in axes.items() if _is_numbered(axis)}
     for facts in (bins, kinds, lengths, bases):
         first = next(iter(facts), "")
         if other := next((name for name in facts if facts[name] != facts[first]), None):
@@ -152,16 +169,16 @@ def _is_numbered(axis: Axis) -> bool:
     return axis.declared and axis.labels.dtype != object and len(axis.labels) > 0
 
 
-def _overlaps(mode: str, labels: np.ndarray, own: dict[str, slice | np.ndarray]) -> dict[str, int]:
+def _overlaps(mode: str, labels: Labels, own: dict[str, slice | np.ndarray]) -> dict[str, int]:
     users = np.zeros(len(labels), np.uint32)
     for rows in own.values():
         users[rows] += 1
     overlaps = {name: int((users[rows] > 1).sum()) for name, rows in own.items()}
-    _check_overlaps(mode, overlaps, lambda name: labels[own[name]])
+    _check_overlaps(mode, overlaps, lambda name: Labels(labels.gather()[own[name]]))
     return overlaps
 
 
-def _check_overlaps(mode: str, overlaps: dict[str, int], labels_of: Callable[[str], np.ndarray]) -> None:
+def _check_overlaps(mode: str, overlaps: dict[str, int], labels_of: Callable[[str], Labels]) -> None:
     if alone := next((name for name in overlaps if not overlaps[name]), None):
         other = next(name for name in overlaps if name != alone)
         raise InputError(
@@ -170,5 +187,5 @@ def _check_overlaps(mode: str, overlaps: dict[str, int], labels_of: Callable[[st
         )
 
 
-def _sample(labels: np.ndarray) -> str:
-    return f"{labels[0]} to {labels[-1]}" if len(labels) > 1 else f"{labels[0]}"
+def _sample(labels: Labels) -> str:
+    return f"{labels.item(0)} to {labels.item(-1)}" if len(labels) > 1 else f"{labels.item(0)}"

@@ -7,10 +7,10 @@ import numpy as np
 
 from hpctensor.config.modes import ListedMode, Mode
 from hpctensor.errors import InputError
-from hpctensor.io.labels import find_rows, kind_of_labels, match_rows
 from hpctensor.io.labels.assigned import read_names
 from hpctensor.io.labels.coupling import JoinedMode
 from hpctensor.io.tables.bins import bin_grid, part_rows
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 
 _INSTANT = np.timedelta64(1, "us")
@@ -20,20 +20,22 @@ def nest(
     key: str,
     keys: Mode | ListedMode,
     coarse: JoinedMode,
-    fine: np.ndarray,
+    fine: Labels,
     fine_keys: Mode | ListedMode | None,
     comm: Communicator,
 ) -> tuple[JoinedMode, np.ndarray]:
     """The coarse mode without its rows that hold no fine one; and each fine row's coarse one, or -1. Collective."""
+    coarse, fine = coarse.gathered(), fine.gathered()
     if keys.through:
         names = read_names(keys.through, f"{key}.through", comm)
-        listed = match_rows(fine, np.array(list(names), object), by_value=False)
-        groups = np.append(match_rows(np.array(list(names.values()), object), coarse.labels), -1)[listed]
+        listed = Labels(np.array(list(names), object)).find(fine.gather(), by="spelling")
+        groups = np.append(coarse.labels.find(np.array(list(names.values()), object)), -1)[listed]
     else:
         groups = _by_bins(key, keys, coarse.labels, fine, fine_keys)
     if (groups < 0).all():
         raise InputError(
-            f'{key}: no row of {keys.of}, such as "{fine[0]}", lies in one of its own, such as "{coarse.labels[0]}". '
+            f'{key}: no row of {keys.of}, such as "{fine.item(0)}", lies in one of its own, '
+            f'such as "{coarse.labels.item(0)}". '
             f"Check the data{', and the columns under `through`' if keys.through else ''}."
         )
     is_kept = np.bincount(groups[groups >= 0], minlength=len(coarse.labels)) > 0
@@ -41,34 +43,37 @@ def nest(
         return coarse, groups
     before = np.append(0, np.cumsum(is_kept))
     places = np.where(is_kept, before[:-1], -1)
-    rows = {name: places[coarse.rows.get(name, slice(None))] for name in coarse.spans}
+    moves = coarse.whole_rows()
+    rows = {name: places[moves.get(name, slice(None))] for name in coarse.spans}
     spans = {name: range(before[span.start], before[span.stop]) for name, span in coarse.spans.items()}
-    return replace(coarse, labels=coarse.labels[is_kept], rows=rows, spans=spans), np.append(places, -1)[groups]
+    return replace(coarse, labels=Labels(coarse.labels.gather()[is_kept]), rows=rows, spans=spans), np.append(
+        places, -1
+    )[groups]
 
 
 def _by_bins(
-    key: str, keys: Mode | ListedMode, labels: np.ndarray, fine: np.ndarray, fine_keys: Mode | ListedMode | None
+    key: str, keys: Mode | ListedMode, labels: Labels, fine: Labels, fine_keys: Mode | ListedMode | None
 ) -> np.ndarray:
-    if kind_of_labels(fine) != (kind := "times" if keys.is_time else "numbers"):
+    if fine.kind() != (kind := "times" if keys.is_time else "numbers"):
         raise InputError(
-            f'{key}: its rows are bins of {kind}, but {keys.of} has labels such as "{fine[0]}". '
+            f'{key}: its rows are bins of {kind}, but {keys.of} has labels such as "{fine.item(0)}". '
             "Bin both alike, or add `through`, a table that says which lies in which."
         )
-    starts = _as_points(fine)
-    first, last = (_bins_of(keys, labels, points) for points in (starts, _last_points(starts, fine_keys)))
+    starts = _as_points(fine.gather())
+    first, last = (_bins_of(keys, labels.gather(), points) for points in (starts, _last_points(starts, fine_keys)))
     if (is_split := first != last).any():
         raise InputError(
-            f'{key}: the bins do not nest, since that of {keys.of} at "{fine[is_split.argmax()]}" lies in more than '
-            "one of its own. Make `every` a multiple of the finer one, and let `from` fall on one of its edges."
+            f'{key}: the bins do not nest, since that of {keys.of} at "{fine.item(is_split.argmax())}" lies in more '
+            "than one of its own. Make `every` a multiple of the finer one, and let `from` fall on one of its edges."
         )
-    return find_rows(first, labels)
+    return labels.find(first, by="text")
 
 
 def _bins_of(keys: Mode | ListedMode, labels: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The label of the bin that each point lies in, whether or not the mode has that row."""
     if isinstance(keys, Mode) and keys.part:
         axis, rows = part_rows(points, keys)
-        return axis.labels[rows]
+        return axis.labels.take(rows)
     if isinstance(keys, Mode) and keys.edges:
         return np.array([-np.inf, *keys.edges])[np.searchsorted(keys.edges, points, side="right")]
     grid = bin_grid(keys, _first(_as_points(labels)))

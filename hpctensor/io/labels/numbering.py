@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
-from hpctensor.io.labels import held
 from hpctensor.io.labels.order import NUMBER, natural_keys
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.delivery import Delivery
+from hpctensor.parallel.labels import from_parts
 from hpctensor.parallel.spread_array import SpreadArray
 
 _KEYS_AT_ONCE = 2**13
@@ -14,14 +15,14 @@ _SAMPLES = 2**13
 _FEWEST_SAMPLES_A_PROCESS = 64
 
 
-def number_labels(own: pl.Series, comm: Communicator) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels of all processes in natural order, as `held` gives them; and the row of each of `own`.
+def number_labels(own: pl.Series, comm: Communicator) -> tuple[Labels, np.ndarray]:
+    """The distinct labels of all processes in natural order, spread if they are many; and the row of each of `own`.
 
     `own` is text or numbers, alike on all processes. Collective.
     """
     if comm.size == 1:
         labels, rows = _sort(_with_keys(own, comm))
-        return labels.to_numpy(), rows
+        return Labels(labels.to_numpy()), rows
     # Copies of a label meet first, so that its key is made once, and so that each process has a random sample.
     by_hash = Delivery((own.hash() % comm.size).cast(pl.UInt32).to_numpy(), comm)
     distinct, places = factorize(pl.concat(by_hash.send(own), rechunk=True))
@@ -30,7 +31,7 @@ def number_labels(own: pl.Series, comm: Communicator) -> tuple[np.ndarray, np.nd
     keyed = pl.concat(by_key.send(keyed), rechunk=True)
     labels, rows = _sort(keyed)
     spread = SpreadArray.of_parts(labels.to_numpy(), comm)
-    return held(spread), by_hash.answer(by_key.answer(rows + int(spread.starts[comm.index]))[places])
+    return from_parts(spread), by_hash.answer(by_key.answer(rows + int(spread.starts[comm.index]))[places])
 
 
 def factorize(cells: pl.Series) -> tuple[pl.Series, np.ndarray]:

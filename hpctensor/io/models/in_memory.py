@@ -32,7 +32,7 @@ def pandas_index(mode: str, labels: np.ndarray) -> Any:
 def xarray_factor(model: Ktensors, mode: str, factor: np.ndarray) -> Any:
     import xarray as xr
 
-    coords = [(mode, pandas_index(mode, model.labels[mode])), _components(model)]
+    coords = [(mode, pandas_index(mode, model.labels[mode].gather())), _components(model)]
     return xr.DataArray(factor.copy(), coords, name=_unused(f"{mode}_factor", model))
 
 

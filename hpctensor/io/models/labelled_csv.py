@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hpctensor.cp.ktensor import Ktensors
-from hpctensor.io.labels import label_series
+from hpctensor.labels import label_series
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,7 +22,7 @@ def labelled_csv(model: Ktensors) -> Iterator[str]:
     for mode, factor in model.factors.items():
         start = 0
         for piece in factor.pieces():
-            labels = model.labels[mode][np.arange(start, start + len(piece))]
+            labels = model.labels[mode].take(np.arange(start, start + len(piece)))
             yield csv_text(_frame(mode, labels, piece), header=False)
             start += len(piece)
 

@@ -23,7 +23,9 @@ from hpctensor.io.models.fitted import FittedModel, Forecast, Run, annotated, ty
 from hpctensor.io.models.names import with_names
 from hpctensor.io.models.settings import settings_from
 from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.labels import SpreadLabels
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Standardization
 
@@ -35,9 +37,9 @@ def write_result(path: Path, model: FittedModel, comm: Communicator) -> None:
     spread: dict[str, Any] = {}
     with comm.agreement():
         for mode, labels in model.labels.items():
-            _check_storable(path, mode, labels.own if isinstance(labels, SpreadArray) else labels)
-            if isinstance(labels, SpreadArray):
-                spread[f"labels/{mode}"] = _encoded(labels)
+            _check_storable(path, mode, labels.own)
+            if isinstance(labels, SpreadLabels):
+                spread[f"labels/{mode}"] = _encoded(labels.parts)
     spread |= {f"factors/{mode}": factor for mode, factor in model.factors.items()}
     write_matrices(path, lambda file: _write_record(file, model), spread.items(), comm)
 
@@ -157,7 +159,7 @@ def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
         time = TimeAxis(**fit["time"].attrs) if "time" in fit else None
     return Ktensors(
         factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
-        labels={mode: _read_labels(stored) for mode, stored in file["labels"].items()},
+        labels={mode: Labels(_read_labels(stored)) for mode, stored in file["labels"].items()},
         weights={name: stored[:] for name, stored in weights.items()},
         modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
         losses={name: stored.attrs["loss"] for name, stored in weights.items()},
@@ -208,7 +210,7 @@ def _write_fit(group: h5py.Group, model: FittedModel) -> None:
             own = stored.create_group("standardization")
             own.attrs["mode"] = standardization.mode
             own.update(means=standardization.means, deviations=standardization.deviations)
-            _write_labels(own, "labels", standardization.labels)
+            _write_labels(own, "labels", Labels(standardization.labels))
     if model.time:
         group.create_group("time").attrs.update({key: value for key, value in vars(model.time).items() if value})
 
@@ -217,10 +219,10 @@ def _read_labels(stored: h5py.Dataset) -> np.ndarray:
     return (stored.asstr() if h5py.check_string_dtype(stored.dtype) else stored)[:]
 
 
-def _write_labels(group: h5py.Group, name: str, labels: np.ndarray) -> None:
+def _write_labels(group: h5py.Group, name: str, labels: Labels) -> None:
     """Those that are spread only get their room."""
     dtype = h5py.string_dtype() if labels.dtype == object else labels.dtype
-    group.create_dataset(name, labels.shape, dtype, None if isinstance(labels, SpreadArray) else labels)
+    group.create_dataset(name, (len(labels),), dtype, None if isinstance(labels, SpreadLabels) else labels.own)
 
 
 @contextmanager

@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 
 from hpctensor.config.modes import Mode
-from hpctensor.io.labels import as_text, compound_label
+from hpctensor.io.labels import compound_label
 from hpctensor.io.labels.numbering import number_labels
 from hpctensor.io.reading import Axis
 from hpctensor.io.tables.bins import bin_rows, edge_rows, part_rows
 from hpctensor.io.tables.columns import ColumnParser, typed_labels
 from hpctensor.io.tables.table import HEADING
 from hpctensor.io.tables.times import check_resolution, implied_format
+from hpctensor.labels import Labels, as_text
 from hpctensor.parallel.communicator import Communicator
 
 Cause: TypeAlias = tuple[str, np.ndarray]
@@ -92,7 +93,7 @@ def _combinations(parts: list[tuple[Axis, np.ndarray]], comm: Communicator) -> t
     return Axis(labels, bins=parts[0][0].bins), rows[own_rows]
 
 
-def _texts_at(labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _texts_at(labels: Labels, rows: np.ndarray) -> np.ndarray:
     """Makes the text of each label once. Collective."""
     used, places = np.unique(rows, return_inverse=True)
-    return as_text(labels[used])[places]
+    return as_text(labels.take(used))[places]

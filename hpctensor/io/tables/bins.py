@@ -9,9 +9,9 @@ import numpy as np
 
 from hpctensor.config.modes import Bins, Mode
 from hpctensor.errors import InputError
-from hpctensor.io.labels import label_text
 from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.io.reading import NUMBER_BYTES, TEXT_BYTES, Axis, check_length
+from hpctensor.labels import Labels, label_text
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.times import DAY
 
@@ -92,13 +92,13 @@ def part_rows(times: np.ndarray, mode: Mode) -> tuple[Axis, np.ndarray]:
             rows = seconds // mode.seconds
     labels = labels if isinstance(labels, np.ndarray) else np.array(labels, dtype=object)
     bins = f"a row for each {mode.part}" + (f" bin of {mode.every}" if mode.every else "")
-    return Axis(labels, bins=bins), rows % len(labels)
+    return Axis(Labels(labels), bins=bins), rows % len(labels)
 
 
 def edge_rows(values: np.ndarray, edges: list[float]) -> tuple[Axis, np.ndarray]:
     labels = np.array(edges[:-1])
     labels = labels.astype(np.int64) if (labels % 1 == 0).all() and abs(labels).max() < 2**53 else labels
-    axis = Axis(labels, bins=f"bins with the edges {', '.join(map(label_text, edges))}")
+    axis = Axis(Labels(labels), bins=f"bins with the edges {', '.join(map(label_text, edges))}")
     return axis, np.searchsorted(edges, values, side="right") - 1
 
 
@@ -121,7 +121,7 @@ def bin_rows(
         _check_count(last - first + 1 if used is None else len(used), mode, cause, advice, comm)
         if max(abs(first), abs(last)) > 2**50:
             raise InputError(f"{cause} is finer than the numbers can tell apart. Widen `every`.")
-    axis = Axis(grid.labels(np.arange(first, last + 1) if used is None else used), bins=f"bins of {mode.every}")
+    axis = Axis(Labels(grid.labels(np.arange(first, last + 1) if used is None else used)), bins=f"bins of {mode.every}")
     return axis, (bins - first if used is None else np.searchsorted(used, bins)).astype(np.uint32)
 
 
@@ -134,7 +134,7 @@ def counted_bins(mode: Bins, start: Any, count: int, key: str, comm: Communicato
     labels = grid.labels(np.arange(count))
     if not mode.is_time and not (np.diff(labels) > 0).all():
         raise InputError(f"{key}.every is finer than the numbers can tell apart. Widen it.")
-    return Axis(labels, bins=f"bins of {mode.every}")
+    return Axis(Labels(labels), bins=f"bins of {mode.every}")
 
 
 def _check_count(count: float, mode: Bins, cause: str, advice: str, comm: Communicator) -> None:

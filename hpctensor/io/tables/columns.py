@@ -12,18 +12,18 @@ import polars as pl
 from hpctensor.config.modes import TimeFormat
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
-from hpctensor.io.labels import WHOLE_WITH_ZEROS
 from hpctensor.io.labels.numbering import factorize
 from hpctensor.io.tables.bins import on_clock
 from hpctensor.io.tables.table import Table, cell_texts
 from hpctensor.io.tables.times import read_times
+from hpctensor.labels import WHOLE_WITH_ZEROS
 from hpctensor.parallel.communicator import Communicator
 
 _MARKS: dict[Literal[".", ","], str] = {".": "a decimal point", ",": "a decimal comma"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
-class Labels(NamedTuple):
+class ColumnLabels(NamedTuple):
     """The labels of this process's cells."""
 
     places: np.ndarray
@@ -76,7 +76,7 @@ class ColumnParser:
         """A limit in the type of a column, and on its clock."""
         return on_clock(limit, self.source.timezone, own_key)
 
-    def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> Labels:
+    def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> ColumnLabels:
         """The labels in some rows, none of them empty."""
         cells = self._exact_numbers(column) if label_type == "number" else self.table.columns[column]
         distinct, places = factorize(cells if rows.all() else cells.filter(rows))
@@ -87,7 +87,7 @@ class ColumnParser:
             if self.table.comm.max([int((numbers != texts).any())])[0]:
                 self.table.learn(column, labels=self._label_type(column, rows))
                 texts = numbers if self.table.known(column).labels == "number" else texts
-        return Labels(places, texts, label_type == "text" or (label_type is None and "string" in kinds))
+        return ColumnLabels(places, texts, label_type == "text" or (label_type is None and "string" in kinds))
 
     def _label_type(self, column: str, rows: np.ndarray) -> str:
         """Whether 7.0 is a number. The first file to write one so decides, unless some file tells 7 from 7.0."""

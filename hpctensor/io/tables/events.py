@@ -12,7 +12,6 @@ from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
-from hpctensor.io.labels import kind_of_labels
 from hpctensor.io.reading import FILE_MODE, Axis, Reading
 from hpctensor.io.tables.axes import Cause, ModeIndexer
 from hpctensor.io.tables.columns import ColumnParser
@@ -20,6 +19,7 @@ from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import HEADING, VALUE, Melted
 from hpctensor.io.tables.where import satisfies
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, index_type
 
@@ -63,7 +63,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     if by_file:
         files, count = reader.file_of_row
         names.append(FILE_MODE)
-        axes[FILE_MODE], coords[FILE_MODE] = Axis(np.arange(count)), files[kept]
+        axes[FILE_MODE], coords[FILE_MODE] = Axis(Labels(np.arange(count))), files[kept]
         first = np.argmax([applies for _, applies in causes], axis=0)
         for cause in left_out:
             is_its = ~kept & np.array([name == cause for name, _ in causes])[first]
@@ -140,10 +140,10 @@ def wide_cells(
     if not in_range.any():
         raise InputError(f"{melted.cells.name}: every heading is out of range. Check {parser.key}.modes.{name}.")
     axis, rows = indexer.rows(in_range)
-    if not mode.is_binned and kind_of_labels(axis.labels) == "text":
+    if not mode.is_binned and axis.labels.kind() == "text":
         # Jan, Feb and Mar are best left as they stand.
         order = np.array(list(dict.fromkeys(rows.tolist())))
-        axis, rows = Axis(np.asarray(axis.labels)[order]), np.argsort(order)[rows]
+        axis, rows = Axis(Labels(axis.labels.gather()[order])), np.argsort(order)[rows]
     needed = kept[melted.row_of_cell] & in_range[melted.heading_of_cell]
     values = replace(parser, table=melted.cells.needing(needed)).numbers(VALUE)
     filled = needed & ~np.isnan(values)

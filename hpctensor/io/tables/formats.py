@@ -17,10 +17,10 @@ import polars as pl
 
 from hpctensor.config.sources import MISSING_VALUES
 from hpctensor.errors import InputError
-from hpctensor.io.labels import label_text
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.table import ColumnCells
 from hpctensor.io.text import TextBlock, TextFile
+from hpctensor.labels import label_text
 
 _IGNORE_ZONES = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR"
 _MOST_TITLE_ROWS = 100

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from hpctensor.errors import InputError
-from hpctensor.io.labels import label_text
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, ColumnSpelling
+from hpctensor.labels import label_text
 from hpctensor.parallel.communicator import Communicator
 
 HEADING, VALUE = "(headings)", "(cells)"

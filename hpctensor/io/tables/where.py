@@ -8,9 +8,9 @@ import polars as pl
 from hpctensor.config.fields import number_in
 from hpctensor.config.sources import Condition, Value
 from hpctensor.errors import InputError
-from hpctensor.io.labels import label_text
 from hpctensor.io.tables.columns import ColumnParser, respelled, tidied, with_mark
 from hpctensor.io.tables.table import cell_texts
+from hpctensor.labels import label_text
 
 _COMPARISONS = {"above": np.greater, "below": np.less, "at_least": np.greater_equal, "at_most": np.less_equal}
 

@@ -12,11 +12,12 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version, own_ranges
 from hpctensor.io.hdf5 import open_hdf5
-from hpctensor.io.labels import are_distinct, held, is_spread, own_rows
+from hpctensor.io.labels import are_distinct
 from hpctensor.io.outputs import ShieldedFile
 from hpctensor.io.reading import TEXT_BYTES, Axis, Reading, check_length, mode_names
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.parallel.labels import from_held_rows, held_rows
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, Measure, SparseTensor, axes_of, index_type
 
 FORMAT_VERSION = 2
@@ -47,8 +48,8 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         absent = source.absent or file.attrs["absent"]
         measure = file.attrs.get("measure")
     axes = {}
-    for name, mode, labels, length, span in zip(names, stored, own_labels, lengths, spans, strict=True):
-        labels = held(SpreadArray.of_parts(labels, comm)) if is_spread(length, comm) else labels
+    for name, mode, held, length, span in zip(names, stored, own_labels, lengths, spans, strict=True):
+        labels = from_held_rows(held, length, comm)
         if not are_distinct(labels):
             raise _damaged(path, f"/labels/{mode} {_NO_LABELS}")
         axes[name] = Axis(labels, span=span if len(span) < length else None)
@@ -74,7 +75,7 @@ def _read_labels(stored: h5py.Dataset, span: range, path: Path, comm: Communicat
     check_length(len(stored), label_bytes, f"{path}: {stored.name}", "Use fewer processes on a node.", comm)
     if stored.ndim != 1 or not 0 <= span.start < span.stop <= len(stored):
         raise _damaged(path, f"{stored.name} {_NO_LABELS}")
-    rows = own_rows(len(stored), comm) if is_spread(len(stored), comm) else range(len(stored))
+    rows = held_rows(len(stored), comm)
     return (stored.asstr("utf-8") if is_text else stored)[rows.start : rows.stop]
 
 
@@ -93,9 +94,7 @@ def _damaged(path: Path, fault: str) -> InputError:
 
 
 @contextmanager
-def hdf5_writer(
-    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray]
-) -> Iterator[Callable[[Entries], None]]:
+def hdf5_writer(path: Path, tensor: SparseTensor, labels: Mapping[str, Labels]) -> Iterator[Callable[[Entries], None]]:
     """Yields a function that appends entries. Values are stored as float32 for as long as that is exact."""
 
     def column(name: str, dtype: np.dtype) -> h5py.Dataset:
@@ -124,7 +123,7 @@ def hdf5_writer(
             file.attrs["measure"] = tensor.measure
         for mode in dict.fromkeys(tensor.modes):
             dtype = h5py.string_dtype() if labels[mode].dtype == object else None
-            file.create_dataset(f"labels/{mode}", data=labels[mode], dtype=dtype)
+            file.create_dataset(f"labels/{mode}", data=labels[mode].gather(), dtype=dtype)
         axes = zip(axes_of(tensor.modes, "_"), tensor.modes, strict=True)
         columns = [column(f"indices/{axis}", index_type(len(labels[mode]))) for axis, mode in axes]
         columns.append(column("values", np.dtype(np.float32)))

@@ -19,6 +19,7 @@ from hpctensor.io.cells import distinct_cells
 from hpctensor.io.files import check_compression, compression_of, create_bytes, format_of
 from hpctensor.io.outputs import root_writer
 from hpctensor.io.tensors.binary import SPLATT_INTEGERS, entries_of
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Absent, Entries, SparseTensor
 
@@ -56,7 +57,7 @@ def check_fits_format(path: Path, tensor: SparseTensor, form: str) -> None:
 
 
 def write_tensor(
-    path: Path, tensor: SparseTensor, labels: Mapping[str, np.ndarray], comm: Communicator, form: str | None = None
+    path: Path, tensor: SparseTensor, labels: Mapping[str, Labels], comm: Communicator, form: str | None = None
 ) -> None:
     """Writes each cell once and in order, in one of `FORMATS` or by the name's ending. Collective."""
     rounds = distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm)
@@ -68,14 +69,14 @@ def write_tensor(
 def write_rounds(
     path: Path,
     tensor: SparseTensor,
-    labels: Mapping[str, np.ndarray],
+    labels: Mapping[str, Labels],
     rounds: Iterable[Entries | None],
     comm: Communicator,
     form: str | None = None,
 ) -> None:
     """Writes entries as they come: round by round, and in each round process by process. Collective.
 
-    Every process has as many rounds. `tensor` gives the header, and only the root needs `labels`.
+    Every process has as many rounds. `tensor` gives the header, and only the root needs `labels`, which it has whole.
     """
     form = output_format(path, form)
     check_fits_format(path, tensor, form)

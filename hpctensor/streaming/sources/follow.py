@@ -14,9 +14,9 @@ from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import ReadDataset, read_dataset
-from hpctensor.io.labels import as_text, match_rows
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
+from hpctensor.labels import Labels, as_text
 from hpctensor.objective.domain import check_values
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.buffer import BufferRecord, SliceBuffer
@@ -256,7 +256,7 @@ class _FollowedTensor:
         tracker.outlines[self._name] = outline_of(tensor, datasets[0], tracker)
         parts = [slice_tensor(dataset.tensors[0], dataset, tracker) for dataset in datasets]
         spent = taken.rows and taken.rows - buffer.tensors[self._name].withdraw(number)
-        late = buffer.add(self._name, number, parts, datasets[0].labels[tracker.settings.mode]) - spent
+        late = buffer.add(self._name, number, parts, datasets[0].labels[tracker.settings.mode].gather()) - spent
         taken.rows = int(parts[0].rows.sum())
         taken.left_out = tensor.left_out
         if late > 0:
@@ -286,7 +286,7 @@ class _FollowedTensor:
     def _span(self, dataset: Dataset) -> tuple[float, float]:
         """The positions of the first and the last slice in which a file has cells."""
         streamed, [tensor] = self._tracker.settings.mode, dataset.tensors
-        positions = self.timeline.positions(dataset.labels[streamed])
+        positions = self.timeline.positions(dataset.labels[streamed].gather())
         own = [positions[chunk.coords[tensor.modes.index(streamed)]] for chunk in tensor.chunks if len(chunk)]
         before, last = self._comm.max(np.max([(-np.inf, -np.inf), *((-at.min(), at.max()) for at in own)], axis=0))
         return float(-before), float(last)
@@ -314,19 +314,19 @@ class _FollowedTensor:
         tensor.absent = source.absent or tensor.absent
         if not by_file:
             outline_of(tensor, datasets[0], tracker)
-        self.timeline.positions(labels[streamed])
+        self.timeline.positions(labels[streamed].gather())
         with self._comm.agreement():
             for chunk in tensor.chunks if statistic != "mean" else []:
                 check_values(str(paths[-1]), chunk, tensor.modes, self._source.loss, labels, tracker.config.dtype)
         return datasets
 
 
-def _respelled_as(labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def _respelled_as(labels: Labels, numbers: np.ndarray) -> Labels:
     """Gives a label such as "1.50" the spelling of its number, if that is among `numbers`."""
     if labels.dtype != object:
         return labels
-    rows = match_rows(labels, numbers)
-    return np.where(rows < 0, labels, as_text(numbers[rows]))
+    rows = Labels(numbers).find(labels.gather())
+    return Labels(np.where(rows < 0, labels.gather(), as_text(numbers[rows])))
 
 
 def _check_source(key: str, source: Source, streamed: str) -> None:

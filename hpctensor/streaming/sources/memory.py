@@ -11,6 +11,7 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.tensors.arrays import checked_chunks, checked_modes, given_array
+from hpctensor.labels import Labels
 from hpctensor.streaming.slices import Outline, Slice, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins
 from hpctensor.streaming.tracker import Tracker
@@ -63,7 +64,8 @@ def _table(name: str, source: Source, tracker: Tracker) -> _Cells:
     dataset = read_dataset(
         {name: without_empty_bins(source.unstandardized(), streamed)}, tracker.comm, tracker.backend.threads
     )
-    [tensor], times = dataset.tensors, dataset.labels.get(streamed, np.zeros(0)).tolist()
+    [tensor] = dataset.tensors
+    times = dataset.labels[streamed].gather().tolist() if streamed in dataset.labels else []
     if len(times) > 1:
         raise InputError(f"Tensor {name}: the table holds {len(times)} slices, {times[0]} to {times[-1]}. Give one.")
     return _Cells(tensor.modes, tensor.absent, *tracker.book.renumber(tensor, dataset, streamed), *times)
@@ -104,7 +106,7 @@ def _array(name: str, source: Source, tracker: Tracker, labels: Mapping[str, np.
             chunks = [
                 Entries((*c.coords[:n], move[c.coords[n]], *c.coords[n + 1 :]), c.values).narrowed() for c in chunks
             ]
-        elif rows > len(known := book.labels.get(mode, np.zeros(0, np.int64))):
+        elif rows > len(known := book.labels.get(mode, Labels(np.zeros(0, np.int64)))):
             if known.dtype == object:
                 raise InputError(
                     f"Tensor {name}: mode {mode} has {len(known):,} labels, but the slice has {rows:,} rows."

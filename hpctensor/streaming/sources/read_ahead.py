@@ -16,6 +16,7 @@ from hpctensor.io.dataset import ReadDataset
 from hpctensor.io.labels.order import natural_order
 from hpctensor.io.reading import FILE_MODE
 from hpctensor.io.tables.spelling import Spelling
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.sources.watch import Stamp
 from hpctensor.tensor import Entries
@@ -91,7 +92,8 @@ class ReadAhead:
             labels[mode] = dataset.labels[mode]
             if mode in self._own_labels:
                 used = np.flatnonzero(self._comm.sum(np.bincount(coords[k], minlength=len(labels[mode]))))
-                labels[mode], coords[k] = labels[mode][used], np.searchsorted(used, coords[k]).astype(coords[k].dtype)
+                labels[mode] = Labels(labels[mode].take(used))
+                coords[k] = np.searchsorted(used, coords[k]).astype(coords[k].dtype)
         cells = Entries(tuple(coords), cells.values)
         cells = cells[np.flatnonzero(cells.values)] if tensor.absent == "zero" else cells
         own = replace(

@@ -10,7 +10,7 @@ def test_labels_are_joined_and_times_outside_a_tensor_are_not_its_own(save, read
     calls = save("calls.csv", "who,when\nb10,2023-01-01\nb2,2023-01-03\n")
     texts = save("texts.csv", "who,when\nb10,2023-01-02\na,2023-01-05\n")
     dataset = read(tensors={"calls": events(calls, every="1d"), "texts": events(texts, every="1d")})
-    assert dataset.labels["who"].tolist() == ["a", "b2", "b10"]
+    assert dataset.labels["who"].gather().tolist() == ["a", "b2", "b10"]
     assert [tensor.spans for tensor in dataset.tensors] == [(range(3), range(3)), (range(3), range(1, 5))]
     assert dataset.overlaps == {"who": {"calls": 1, "texts": 1}, "when": {"calls": 2, "texts": 2}}
     assert cells(dataset, 1) == {("b10", "2023-01-02"): 1, ("a", "2023-01-05"): 1}
@@ -59,7 +59,7 @@ def test_a_tensor_file_takes_labels_and_meets_a_table(save, read, cells):
     who = {"name": "who", "labels": save("who.txt", "\ufeffb\r\n a \r\nc\r\n\r\n")}
     modes = [{"name": "when", "from": "2023-01-31", "every": "1d"}, who, {"name": "k", "from": 0.1, "every": 0.1}]
     x = {"path": save("x.tns", "1 1 3 5\n3 2 1 6\n"), "modes": modes}
-    assert read(**x).labels["who"].tolist() == ["b", "a", "c"]
+    assert read(**x).labels["who"].gather().tolist() == ["b", "a", "c"]
     dataset = read(tensors={"x": x, "y": events(save("y.csv", "who,when\na,2023-02-02\na,2023-02-04\n"), every="24h")})
     assert cells(dataset) == {("2023-01-31", "b", 0.3): 5, ("2023-02-02", "a", 0.1): 6}
     assert (dataset.tensors[0].spans[0], dataset.tensors[1].spans[1]) == (range(3), range(2, 5))
@@ -92,4 +92,4 @@ def test_numbers_meet_the_text_that_spells_them(save, read, cells):
     stored = {"data": np.array([[1], [2]]), "modes": [{"name": "who", "labels": save("who.txt", "1.5\n7\n")}, "k"]}
     assert cells(coupled(stored, ["1.50", "7.00", "z"])) == {("1.50", 0): 1, ("7.00", 0): 2}
     versions = events(save("x.csv", "who,when\n1.2,1\n1.9,1\n"))
-    assert coupled(versions, ["1.20", "1.9"]).labels["who"].tolist() == ["1.2", "1.20", "1.9"]
+    assert coupled(versions, ["1.20", "1.9"]).labels["who"].gather().tolist() == ["1.2", "1.20", "1.9"]

@@ -16,6 +16,7 @@ import hpctensor as ht
 from hpctensor.cp.ktensor import Ktensors, LocalRows
 from hpctensor.io.models import is_model, read_model
 from hpctensor.io.models.fitted import without_record
+from hpctensor.labels import Labels
 from hpctensor.parallel import ownership
 
 TEXT = "ktensor\n2\n2 1\n2\n1 2\nmatrix\n2\n2 2\n1 2\n3 4\nmatrix\n2\n1 2\n5 6\n"
@@ -24,6 +25,7 @@ TEXT = "ktensor\n2\n2 1\n2\n1 2\nmatrix\n2\n2 2\n1 2\n3 4\nmatrix\n2\n1 2\n5 6\n
 def model_of(factors, weights, labels=None):
     modes = [f"m{n}" for n in range(len(factors))]
     labels = {mode: np.arange(len(factor)) for mode, factor in zip(modes, factors, strict=True)} | (labels or {})
+    labels = {mode: Labels(own) for mode, own in labels.items()}
     factors = dict(zip(modes, map(LocalRows, factors), strict=True))
     return ht.Model(
         without_record(Ktensors(factors, labels, {"x": weights}, {"x": tuple(modes)}, {"x": "gaussian"}, {}, ""))

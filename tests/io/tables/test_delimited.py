@@ -95,7 +95,7 @@ def test_broken_quoting_reads_alike_however_the_file_is_cut(save, comm, monkeypa
         except InputError:
             return None
         events = job.sum([sum(int(chunk.values.sum()) for chunk in dataset.tensors[0].chunks)])[0]
-        return events, dataset.labels["a"].tolist(), dataset.labels["b"].tolist()
+        return events, dataset.labels["a"].gather().tolist(), dataset.labels["b"].gather().tolist()
 
     cells = [*"xxxxxxxx", 'x"', '"x" y', '"x\n"', '"\n\n,"', '"x\\""', ' "x" ', '""', '"x""\ny"', '"\ny,""', 'x""']
     draw, outcomes = random.Random(0).choice, []

@@ -141,7 +141,7 @@ def test_values_are_reduced_over_all_processes(save, read, cells, value, statist
     ],
 )
 def test_distinct_values_come_in_natural_order(read, column, written, labels):
-    assert read(**column(written)).labels["b"].tolist() == labels
+    assert read(**column(written)).labels["b"].gather().tolist() == labels
 
 
 @with_fixtures
@@ -196,7 +196,7 @@ def test_a_time_need_hold_no_more_than_its_mode_uses(read, refusal, column, cell
 
 
 def test_times_without_punctuation(read, column):
-    labels = read(**column(["20230102T0815", "20230102T081502.5"], every="1s")).labels["b"]
+    labels = read(**column(["20230102T0815", "20230102T081502.5"], every="1s")).labels["b"].gather()
     assert labels.tolist() == [f"2023-01-02T08:15:0{second}" for second in range(3)]
 
 
@@ -219,20 +219,20 @@ def test_times_with_an_offset_are_binned_on_the_local_clock(read, cells, column)
 def test_limits_fix_the_bins_and_rows_outside_are_counted(read, cells, column):
     written = ["2022-12-31", "2023-01-04", "2023-01-07", "", "NA"]
     dataset = read(**column(written, every="2d", until="2023-01-07", **{"from": "2023-01-01"}))
-    assert dataset.labels["b"].tolist() == ["2023-01-01", "2023-01-03", "2023-01-05"]
+    assert dataset.labels["b"].gather().tolist() == ["2023-01-01", "2023-01-03", "2023-01-05"]
     assert cells(dataset) == {("x", "2023-01-03"): 1}
     assert dataset.tensors[0].left_out == {"empty b": 2, "b out of range": 2}
 
 
 def test_a_stray_date_costs_one_row_if_empty_bins_are_dropped(read, cells, column):
     dataset = read(**column(["9999-01-01", "2023-01-01 00:01:30", "2023-01-01 00:01"], every="1min", empty_bins="drop"))
-    assert dataset.labels["b"].tolist() == ["2023-01-01T00:01:00", "9999-01-01T00:00:00"]
+    assert dataset.labels["b"].gather().tolist() == ["2023-01-01T00:01:00", "9999-01-01T00:00:00"]
     assert cells(dataset) == {("x", "2023-01-01T00:01:00"): 2, ("x", "9999-01-01T00:00:00"): 1}
 
 
 def test_a_number_on_an_edge_falls_in_the_bin_that_starts_there(read, cells, column):
     dataset = read(**column(["0,3", "0,7", "-0,05", "0,39"], every=0.1, until=0.9))
-    assert dataset.labels["b"].tolist() == [tenths / 10 for tenths in range(-1, 9)]
+    assert dataset.labels["b"].gather().tolist() == [tenths / 10 for tenths in range(-1, 9)]
     assert cells(dataset) == {("x", 0.3): 2, ("x", 0.7): 1, ("x", -0.1): 1}
 
 

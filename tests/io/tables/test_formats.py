@@ -113,7 +113,7 @@ def test_workbooks(workbook, read, cells, refusal):
     path = workbook(old=rows[:3], new=[*rows, ["1.20", "soon", 1]])
     assert "in the sheets old, new. Set tensors.x.sheet" in refusal(path, **keys)
     assert 'sheet new, row 7: when "soon"' in refusal(path, **keys, sheet="new")
-    assert read(path, modes={"a": "a", "n": "n"}, sheet="new").labels["a"].tolist() == ["1.20", "7"]
+    assert read(path, modes={"a": "a", "n": "n"}, sheet="new").labels["a"].gather().tolist() == ["1.20", "7"]
     assert 'no sheet "newer"' in refusal(path, **keys, sheet="newer")
 
 

@@ -48,7 +48,7 @@ def as_csv(*rows):
 @alone
 def test_where_chooses_rows(save, read, where, ids):
     dataset = read(save("t.csv", SALES), modes={"id": "id", "x": "(x)|^*$"}, where=where)
-    assert dataset.labels["id"].tolist() == ids
+    assert dataset.labels["id"].gather().tolist() == ids
     assert sum(dataset.tensors[0].left_out.values()) == 4 - len(ids)
 
 
@@ -78,14 +78,14 @@ def test_a_grid_is_labelled_by_lower_corners_in_order(save, read, cells, points)
     dataset = read(path, modes={"place": {"columns": ["lat", "long"], "every": 0.002}, "n": "n"})
     corners = Counter(tuple(Decimal(int(x * 1000) // 2 * 2) / 1000 for x in point) for point in points)
     labels = [f"{lat}, {long}" for lat, long in sorted(corners)]
-    assert dataset.labels["place"].tolist() == labels
+    assert dataset.labels["place"].gather().tolist() == labels
     assert cells(dataset) == {(f"{lat}, {long}", 1): count for (lat, long), count in corners.items()}
 
 
 def test_edges_include_their_lower_end(save, read, cells):
     path = save("t.csv", "a,b\n" + "".join(f"x,{b}\n" for b in (-1, 0, 0.99, 5, 10, 1e9)))
     dataset = read(path, modes={"a": "a", "b": {"column": "b", "edges": [0, 1, 5, 10]}})
-    assert (dataset.labels["b"].tolist(), cells(dataset)) == ([0, 1, 5], {("x", 0): 2, ("x", 5): 1})
+    assert (dataset.labels["b"].gather().tolist(), cells(dataset)) == ([0, 1, 5], {("x", 0): 2, ("x", 5): 1})
     assert dataset.tensors[0].left_out == {"b out of range": 3}
     assert cells(read(path, modes={"a": "a", "b": {"column": "b", "edges": [5, float("inf")]}})) == {("x", 5): 3}
 
@@ -126,9 +126,9 @@ def test_names_are_shown_after_coupling_and_stay_distinct(save, read, refusal, c
     x = {"path": save("x.csv", "z,a\n1,a\n3,a\n"), "modes": {"zone": {"column": "z", "names": names}, "a": "a"}}
     y = {"path": save("y.tns", "3 1 5\n4 1 6\n"), "modes": ["zone", "b"]}
     dataset = read(tensors={"x": x, "y": y})
-    assert dataset.labels["zone"].tolist() == ["Corona (1)", "Corona (2)", "Astoria", "4"]
+    assert dataset.labels["zone"].gather().tolist() == ["Corona (1)", "Corona (2)", "Astoria", "4"]
     assert cells(dataset, 1) == {("Astoria", 1): 5, ("4", 1): 6}
-    assert read(**x).labels["zone"].tolist() == ["Corona (1)", "Astoria"]
+    assert read(**x).labels["zone"].gather().tolist() == ["Corona (1)", "Astoria"]
     save("zones.csv", "id,zone\n1,A\n1,B\n")
     assert 'id 1 is both "A" and "B"' in refusal(**x)
     save("zones.csv", "id,zone\n9,A\n")

@@ -8,8 +8,8 @@ import pytest
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
-from hpctensor.io.labels import label_text
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
+from hpctensor.labels import label_text
 
 LABELS = {"modes": {"a": "a", "b": "b"}}
 DAYS = {"modes": {"a": {"column": "a", "every": "1d"}, "b": "b"}}

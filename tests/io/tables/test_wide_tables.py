@@ -29,7 +29,7 @@ def test_a_wide_table_holds_what_its_cells_do(save, read, cells, rows, across, v
             groups[heading, name] += [] if number is None else [number]
     text = "Title,,,,\nid,Jan,Feb,NA,\n" + "".join("{},{},{},{},\n".format(*row) for row in rows).replace("None", "")
     dataset = read(save("t.csv", text), modes={"month": {"across": across}, "id": "id"}, value=value[0])
-    assert dataset.labels["month"].tolist() == ["Jan", "Feb", "NA"]
+    assert dataset.labels["month"].gather().tolist() == ["Jan", "Feb", "NA"]
     assert cells(dataset) == {cell: value[1](numbers) for cell, numbers in groups.items() if numbers}
     assert (dataset.tensors[0].absent, dataset.tensors[0].left_out) == ("missing", {})
 
@@ -68,7 +68,7 @@ def test_files_may_spell_a_heading_in_another_case(save, read, cells):
 def test_a_header_may_be_longer_than_any_cell(save, read):
     headings = [f"{'sensor ' * 100}{number}" for number in range(200)]
     path = save("t.csv", f"id,{','.join(headings)}\nx{',1' * 200}\n")
-    assert read(path, modes={"id": "id", "v": {"across": "rest"}}).labels["v"].tolist() == headings
+    assert read(path, modes={"id": "id", "v": {"across": "rest"}}).labels["v"].gather().tolist() == headings
 
 
 @pytest.mark.parametrize(

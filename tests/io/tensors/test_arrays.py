@@ -19,7 +19,7 @@ def test_an_array_is_taken_from_process_0(read, cells, comm, make, on_device):
     for elsewhere in (None, make(DENSE)):
         dataset = read(data=make(DENSE) if comm.is_root else elsewhere)
         assert cells(dataset) == CELLS
-        assert dataset.labels["mode1"].tolist() == [0, 1, 2]
+        assert dataset.labels["mode1"].gather().tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "dia", "lil", "dok"])

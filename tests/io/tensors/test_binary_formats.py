@@ -108,7 +108,7 @@ def test_files_that_count_from_0_and_from_1_are_not_coupled_askew(save, read, re
     a = {"path": save("a.npy", saved(np.save, np.eye(2))), "modes": ["i", "j"]}
     b = {"path": save("b.tns", "sptensor\n2\n2 1\n1\n2 1 5\n"), "modes": ["i", "k"]}
     assert "index_base" in refusal(tensors={"a": a, "b": b})
-    assert read(tensors={"a": a | {"index_base": 1}, "b": b}).labels["i"].tolist() == [1, 2]
+    assert read(tensors={"a": a | {"index_base": 1}, "b": b}).labels["i"].gather().tolist() == [1, 2]
 
 
 CSR = {"format": "csr", "shape": (2, 2), "data": [1.0], "indices": [0], "indptr": [0, 1, 1]}

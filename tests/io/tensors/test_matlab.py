@@ -62,7 +62,7 @@ def as_classdef(version):
 )
 def test_the_toolbox_s_tensors_are_read_however_they_are_saved(writer, save, read, cells):
     dataset = read(save("a.mat", writer("sptensor", SPTENSOR)))
-    assert cells(dataset) == CELLS and dataset.labels["mode2"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert cells(dataset) == CELLS and dataset.labels["mode2"].gather().tolist() == [1, 2, 3, 4, 5, 6]
     assert cells(read(save("b.mat", writer("tensor", TENSOR)))) == CELLS
 
 

@@ -30,7 +30,7 @@ def test_any_spelling_gives_the_same_cells(save, read, cells, entries, gaps, end
     dataset = read(save(name, start + ending.join(lines)))
     assert cells(dataset) == expected
     base = min(1, *(i for i, _ in expected))
-    assert [labels[0] for labels in dataset.labels.values()] == [base, base]
+    assert [labels.item(0) for labels in dataset.labels.values()] == [base, base]
 
 
 @pytest.mark.parametrize("name", ["x.tns", "x.tns.gz"])

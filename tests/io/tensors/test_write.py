@@ -15,6 +15,7 @@ from hypothesis.extra.numpy import arrays
 from hpctensor.errors import InputError
 from hpctensor.io.tensors.hdf5 import hdf5_writer
 from hpctensor.io.tensors.write import write_tensor
+from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import world
 from hpctensor.tensor import Entries, Share, SparseTensor
 
@@ -58,7 +59,7 @@ def test_converted_tables_couple_as_the_tables_do(save, read, cells, convert, to
             for n, (name, table) in enumerate(tables.items())
         }
     )
-    np.testing.assert_equal(after.labels, before.labels)
+    np.testing.assert_equal(*({mode: own.gather() for mode, own in each.labels.items()} for each in (after, before)))
     for n, (old, new) in enumerate(zip(before.tensors, after.tensors, strict=True)):
         assert (new.modes, new.absent, new.spans) == (old.modes, old.absent, old.spans)
         assert cells(after, n) == cells(before, n)
@@ -161,7 +162,7 @@ def test_formats_with_a_header_keep_values_and_shape(read, cells, comm, folder, 
 @pytest.mark.parametrize("last, stored_type", [(3.0, np.float32), (0.1, np.float64)])
 def test_values_are_stored_as_narrowly_as_is_exact(last, stored_type, tmp_path):
     header = SparseTensor("x", ("a", "b"), [], "zero", (range(3), range(3)))
-    with hdf5_writer(tmp_path / "x.h5", header, {"a": np.arange(3), "b": np.arange(3)}) as append:
+    with hdf5_writer(tmp_path / "x.h5", header, dict.fromkeys("ab", Labels(np.arange(3)))) as append:
         for row, value in enumerate([1.0, 2.5, last]):
             append(Entries((np.array([row]),) * 2, np.array([value])))
     with h5py.File(tmp_path / "x.h5") as file:

@@ -92,11 +92,11 @@ def tensor_in(monkeypatch, comm):
     def read_and_keep(*arguments, **keywords):
         dataset = read(*arguments, **keywords)
         for chunk in dataset.tensors[0].chunks:
-            seen.extend(labelled(chunk, [dataset.labels[mode] for mode in ("who", "what", "day")]))
+            seen.extend(labelled(chunk, [dataset.labels[mode].gather() for mode in ("who", "what", "day")]))
         return dataset
 
     def keep_and_update(tracker, piece):
-        cells = labelled(piece.entries["x"], [tracker.book.labels[mode] for mode in ("who", "what")])
+        cells = labelled(piece.entries["x"], [tracker.book.labels[mode].gather() for mode in ("who", "what")])
         seen.extend(((*cell, piece.label), value) for cell, value in cells)
         return update(tracker, piece)
 
