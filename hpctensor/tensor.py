@@ -155,6 +155,8 @@ class SparseTensor:
     """Table rows that were not used, by cause, over all processes."""
     measure: Measure | None = None
     """What the values are known to be: counts of a table's rows or distinct values, or 1 where a cell has any row."""
+    unmatched: list[tuple[str, str]] = field(default_factory=list)
+    """The values under `where` that no row has, each after its column."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
 from hpctensor.io.tables.columns import ColumnParser
+from hpctensor.io.tables.derive import with_possible
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import Table, cell_texts
@@ -86,17 +87,28 @@ class CellFinder:
         for n, (axis, heading) in enumerate(zip(axes_of(modes), axes_of(modes, "_"), strict=True)):
             heading = heading if heading in parser.table.columns else source.written_names.get(axis, heading)
             raw = source.table_modes[axis].own_columns if axis in source.table_modes else []
-            has_raw = bool(raw) and all(column in parser.table.columns for column in raw)
+            is_added = any(column in source.added_columns for column in raw)
+            if is_added and self._holds_labels(table, heading, modes[n]):
+                raw = []
+            own = with_possible(parser, raw if n in needed or raw != [source.file_column] else [])
+            has_raw = bool(raw) and all(column in own.table.columns for column in raw)
             if has_raw or heading in parser.table.columns:
                 if n in needed or n in optional:
-                    rows[n] = self._rows(axis, heading, raw if has_raw else [], parser)
-                    used |= {name: parser.table.columns[name].alias(name) for name in (raw if has_raw else [heading])}
+                    rows[n] = self._rows(axis, heading, raw if has_raw else [], own)
+                    used |= {name: own.table.columns[name].alias(name) for name in (raw if has_raw else [heading])}
             elif n in needed:
                 others = f", or {' and '.join(raw)}" if raw and raw != [heading] else ""
                 raise InputError(
                     f"{parser.table.name} has no column for mode {modes[n]}. Add one called {heading}{others}."
                 )
         return Located(rows, list(used.values()))
+
+    def _holds_labels(self, table: Table, heading: str, mode: str) -> bool:
+        """Whether a column with a mode's name has its labels. One that `derive` reads may hold their sources."""
+        if heading not in table.columns or heading not in self.sources[self.tensor].derived_from:
+            return heading in table.columns
+        known, cells = self.model.labels[mode], table.columns[heading]
+        return not cells.dtype.is_nested() and known.find_all(cell_texts(cells.drop_nulls())) is not None
 
     def at_indices(self, indices: np.ndarray, bases: Sequence[int], subject: str) -> Located:
         """From a row of indices for each mode, which count from its base."""
@@ -122,8 +134,15 @@ class CellFinder:
         paths = find_files([Path(cells)]) if isinstance(cells, str | os.PathLike) else []
         # The questions are a file of their own, which need not have the form of the one that was fitted.
         update = {"data": None if paths else as_frame(cells, self.argument), "quotes": None, "sheet": None}
+        columns = dict.fromkeys([*headings, *source.derived_from], key)
+        selection = _AnyOf(dict(columns), nested=source.derived_from)
         try:
-            return kind(key, paths, source.model_copy(update=update), _AnyOf(dict.fromkeys(headings, key)), alone)
+            reader = kind(key, paths, source.model_copy(update=update | {"header": None}), selection, alone)
+            if source.header and paths and len(selection.columns) < 2:
+                with suppress(InputError):
+                    selection = _AnyOf(columns, nested=source.derived_from)
+                    return kind(key, paths, source.model_copy(update=update), selection, alone)
+            return reader
         except InputError as error:
             raise InputError(str(error).replace(f"{key}.data", self.argument)) from None
 

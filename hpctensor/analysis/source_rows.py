@@ -40,18 +40,19 @@ def source_rows(
 ) -> SourceRows:
     """Reads the table again, with the `columns` besides, and keeps the `most` first rows of each cell. Collective."""
     key, selection = f"tensors.{name}", columns_of({name: source})
-    more = {column: "the columns to show" for column in columns if plain(column) not in selection.sought}
+    known = selection.sought | set(map(plain, source.added_columns))
+    more = {column: "the columns to show" for column in columns if plain(column) not in known}
     with comm.agreement():
         paths = find_files(source.path or []) if comm.is_root else []
     selection = replace(selection, columns={**selection.columns, **more})
     spelling = dict(spelling_of(model, {name: source}).tensors[name])
     reader = TableReader(key, comm.broadcast(paths), source, selection, comm, spelling)
     read_shared(reader.tasks, comm)
-    rows, found = _hits(model, name, source, reader, cells, comm)
+    rows, found, shown_columns = _hits(model, name, source, reader, cells, comm)
     counts = comm.sum(np.bincount(found, minlength=len(cells)))
     own = reader.origins(rows).with_columns(cell=found, row=rows)
     own = own[_first_of_each(own, most)]
-    table = pl.DataFrame([column.gather(own["row"]).alias(title) for title, column in reader.table.columns.items()])
+    table = pl.DataFrame([column.gather(own["row"]).alias(title) for title, column in shown_columns.items()])
     origins, table = (pl.concat(parts) for parts in zip(*comm.allgather((own, table)), strict=True))
     first = _first_of_each(origins, most)
     places = origins[first].select(pl.col("file").str.strip_prefix(f"{Path.cwd()}/"), "line")
@@ -60,13 +61,14 @@ def source_rows(
 
 def _hits(
     model: FittedModel, name: str, source: Source, reader: TableReader, cells: Entries, comm: Communicator
-) -> tuple[np.ndarray, np.ndarray]:
-    """This process's rows that lie in the cells, and the number of the cell of each."""
+) -> tuple[np.ndarray, np.ndarray, dict[str, pl.Series]]:
+    """This process's rows that lie in the cells, the number of the cell of each, and the columns to show."""
     parser, indexers, causes = sorted_out(f"tensors.{name}", source, reader)
+    columns = {title: column for title, column in parser.table.columns.items() if not column.dtype.is_nested()}
     kept = ~np.any([applies for _, applies in causes], axis=0)
     rows, axes = np.flatnonzero(kept), {axis: indexer.rows(kept) for axis, indexer in indexers.items()}
     if wide := source.wide_mode:
-        headings, index, places, _ = wide_cells(reader.melted, parser, wide, kept)
+        headings, index, places, _ = wide_cells(reader.melted(parser.table), parser, wide, kept)
         rows = rows[places]
         axes = {axis: (own, along[places]) for axis, (own, along) in axes.items()} | {wide: (headings, index)}
     coords = []
@@ -78,9 +80,9 @@ def _hits(
         is_near &= np.isin(move, wanted)[axes[axis][1]]
         coords.append((move, axes[axis][1]))
     if not len(cells):
-        return rows[:0], rows[:0]
+        return rows[:0], rows[:0], columns
     found = Labels(cell_keys(cells.coords)).find(cell_keys([move[index[is_near]] for move, index in coords]))
-    return rows[is_near][found >= 0], found[found >= 0]
+    return rows[is_near][found >= 0], found[found >= 0], columns
 
 
 def _first_of_each(origins: pl.DataFrame, most: int) -> pl.Series:

@@ -95,6 +95,7 @@ def _convert_tensors(
     from hpctensor.io.dataset import read_dataset
     from hpctensor.io.files import tensor_paths
     from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.io.reading import unmatched_warnings
     from hpctensor.io.tensors.write import check_fits_format, output_format, write_tensor
     from hpctensor.parallel.communicator import threads_per_process
 
@@ -106,6 +107,8 @@ def _convert_tensors(
         dataset = read_dataset(sources, comm, threads_per_process(comm))
         for path, tensor in zip(paths, dataset.tensors, strict=True):
             check_fits_format(path, tensor, form)
+            for warning in unmatched_warnings(tensor.name, tensor.unmatched) if comm.is_root else ():
+                print(f"Warning: {warning['message']}", flush=True)
         base = 1 if form in ("tns", "sptensor", "mtx") else 0
         lost = "labels" if form == "npz" else "labels and `absent`"
         caveat = "" if form == "hdf5" else f" (rows numbered from {base}; use .h5 to keep {lost})"

@@ -137,7 +137,8 @@ def _stream_lines(stream: dict[str, Any]) -> list[str]:
 
 def dataset_text(facts: dict[str, Any]) -> str:
     lines = [line for name, tensor in facts["tensors"].items() for line in _tensor_lines(name, tensor)]
-    return printable(lines + _overlap_lines(facts["overlaps"]))
+    warnings = [f"Warning: {warning['message']}" for warning in facts.get("warnings", [])]
+    return printable(lines + _overlap_lines(facts["overlaps"]) + warnings)
 
 
 def _tensor_lines(name: str, tensor: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PositiveInt,
@@ -19,7 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from hpctensor.config.fields import Cell, CellList, Column, Encoding, Point, absolute, listed
+from hpctensor.config.expressions import Expression
+from hpctensor.config.fields import Cell, CellList, Column, Columns, Encoding, Point, absolute, listed
 from hpctensor.config.modes import ListedMode, ListedModes, Mode, TableModes, TimeFormat
 from hpctensor.options import Keys, Word
 from hpctensor.tensor import MAX_ORDER, Absent, Measure, axes_of, mode_of
@@ -27,13 +29,15 @@ from hpctensor.times import ISO_TIME
 
 MISSING_VALUES = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
 """What stands for an empty cell in a text file, unless `missing_values` says otherwise."""
-FILE_KEYS = ("encoding", "quotes", "sheet")
+FILE_KEYS = ("encoding", "quotes", "sheet", "header", "file_column")
 """The keys that mean nothing for a table in memory."""
 _TABLE_MODES, _LISTED_MODES = TypeAdapter(TableModes), TypeAdapter(ListedModes)
-_TABLE_KEYS = ("where", "value", "timezone", "decimal", "missing_values", "quotes", "sheet")
+_TABLE_KEYS = ("derive", "where", "value", "timezone", "decimal", "missing_values", *FILE_KEYS[1:])
 _STATISTICS = ("count", "sum", "mean", "max")
-_MEASURES: dict[str, Measure] = {"count": "count", "any": "presence"}
-_Value = Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max"], Column]
+_MEASURES: dict[str, Measure] = {"count": "count", "distinct": "count", "any": "presence"}
+_Value = (
+    Literal["count", "any", "sum", "mean", "max"] | dict[Literal["count", "sum", "mean", "max", "distinct"], Column]
+)
 Value = bool | int | float | str
 _Written = str | float | bool
 
@@ -95,6 +99,11 @@ Where = dict[
 ]
 
 
+def _check_expression(text: str) -> str:
+    Expression.parse(text)
+    return text
+
+
 class Source(Keys):
     """One tensor's input. It is a table if `modes` is a mapping, and else a tensor as it stands.
 
@@ -108,6 +117,9 @@ class Source(Keys):
     data: Any = Field(default=None, exclude=True, repr=False, description="An array, a Share or a table in memory.")
     modes: dict[str, Mode] | list[str] | None = Field(
         default=None, description="For a table, a mapping from names to columns. For a tensor file, a list of names."
+    )
+    derive: dict[Column, Annotated[str, AfterValidator(_check_expression)]] | None = Field(
+        default=None, description="Further columns, each from an SQL expression of its row."
     )
     where: Where | None = Field(
         default=None, description="For each column, the value, list of values or condition that a row must satisfy."
@@ -129,6 +141,10 @@ class Source(Keys):
     )
     quotes: bool | None = Field(default=None, description="Whether quotation marks enclose fields.")
     sheet: Cell | None = Field(default=None, description="A workbook's sheet.")
+    header: Columns | None = Field(default=None, description="The names of the columns of a file that has no header.")
+    file_column: Column | None = Field(
+        default=None, description="The name of a column that holds each row's file name."
+    )
     shape: list[PositiveInt] | None = Field(default=None, description="The length of each mode.")
     index_base: Literal[0, 1] | None = Field(default=None, description="The number of the first row.")
     array: str | None = Field(default=None, description="Which array or variable of the file to read.")
@@ -159,6 +175,26 @@ class Source(Keys):
         """The keys that read the values as they are, for data that are not to be standardized by their own means."""
         modes = {name: mode.model_copy(update={"standardize": None}) for name, mode in self.table_modes.items()}
         return self.model_copy(update={"modes": modes}) if self.wide_mode else self
+
+    @property
+    def expressions(self) -> dict[str, Expression]:
+        """Those of `derive`. Each can use the columns of those before it."""
+        return {name: Expression.parse(text) for name, text in (self.derive or {}).items()}
+
+    @property
+    def added_columns(self) -> list[str]:
+        """Those that the keys add to the table's own, in the order in which they are made."""
+        return [*filter(None, [self.file_column]), *(self.derive or ())]
+
+    @property
+    def derived_from(self) -> dict[str, str]:
+        """The table's own columns that `derive` reads, each with the first derived column that does."""
+        columns: dict[str, str] = {}
+        made = {self.file_column}
+        for name, expression in self.expressions.items():
+            columns = {column: name for column in expression.columns if column not in made} | columns
+            made.add(name)
+        return columns
 
     @property
     def named_cells(self) -> dict[str, list[str]]:
@@ -239,11 +275,11 @@ class Source(Keys):
             raise ValueError("under `across` the cells hold the values. Give count, sum, mean or max")
         if isinstance(given, dict) and len(given) == 1:
             [(statistic, column)] = given.items()
-            if statistic in _STATISTICS and isinstance(column, str | int) and str(column).strip():
+            if statistic in (*_STATISTICS, "distinct") and isinstance(column, str | int) and str(column).strip():
                 return {statistic: str(column).strip()}
         elif given in ("count", "any"):
             return given
-        raise ValueError("give count, any, {count: column}, {sum: column}, {mean: column} or {max: column}")
+        raise ValueError("give count, any, or {sum: column}, with count, mean, max or distinct in place of sum")
 
     @field_validator(*_TABLE_KEYS, "encoding", "shape", "index_base", "array")
     @classmethod
@@ -257,13 +293,20 @@ class Source(Keys):
             if key in ("shape", "index_base", "array"):
                 raise ValueError("is for tensor files, and has no effect on a table. Remove it")
             uses = [*modes.values(), *(info.data.get("where") or {}).values()]
-            if key == "timezone" and not any(use.is_time for use in uses):
+            if key == "timezone" and not any(use.is_time for use in uses) and not info.data.get("derive"):
                 raise ValueError("has no effect, since no mode bins a time. Remove it")
         elif key in _TABLE_KEYS:
             raise ValueError("is for tables, whose `modes` map names to columns. Remove it")
         elif key == "shape" and modes and len(given) != len(modes):
             raise ValueError(f"has {len(given)} lengths for {len(modes)} modes")
         return given
+
+    @field_validator("file_column")
+    @classmethod
+    def _refuse_derived_name(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name in (info.data.get("derive") or ()):
+            raise ValueError(f'`derive` makes a column "{name}" too. Rename one')
+        return name
 
     @field_validator("absent")
     @classmethod

@@ -7,6 +7,7 @@ import numpy as np
 
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
+from hpctensor.io.reading import unmatched_warnings
 from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
 from hpctensor.tensor import Dataset
@@ -29,7 +30,7 @@ def warnings_of(
     time: str | None,
 ) -> list[dict[str, Any]]:
     """A `kind` and a `message` for each doubt, with the `tensor` that it concerns. Collective."""
-    found = []
+    found = [each for tensor in dataset.tensors for each in unmatched_warnings(tensor.name, tensor.unmatched)]
     for t, (term, loss) in enumerate(zip(objective.terms, losses, strict=True)):
         name = term.data.name
         # A prior keeps a surplus component just above zero.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.backends.tiling import run_starts
+from hpctensor.io.reading import unmatched_warnings
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.delivery import by_destination
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
@@ -86,7 +87,8 @@ def describe(dataset: Dataset, comm: Communicator) -> dict[str, Any]:
         tensor.name: _describe_tensor(tensor, [len(dataset.labels[mode]) for mode in tensor.modes], comm)
         for tensor in dataset.tensors
     }
-    return {"tensors": tensors, "overlaps": dataset.overlaps}
+    warnings = [each for tensor in dataset.tensors for each in unmatched_warnings(tensor.name, tensor.unmatched)]
+    return {"tensors": tensors, "overlaps": dataset.overlaps} | ({"warnings": warnings} if warnings else {})
 
 
 def _describe_tensor(tensor: SparseTensor, shape: list[int], comm: Communicator) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.config.sources import Source
+from hpctensor.config.sources import FILE_KEYS, Source
 from hpctensor.cp.structure import finest_first
 from hpctensor.errors import InputError
 from hpctensor.io.cells import row_statistics
@@ -56,6 +56,7 @@ def read_dataset(
     keep_on_device: bool = False,
     by_file: bool = False,
     keep_spread: bool = False,
+    file_labels: Mapping[Path, str] | None = None,
 ) -> ReadDataset:
     """Each process reads its part of every tensor, on at most `threads` threads. Collective.
 
@@ -64,13 +65,14 @@ def read_dataset(
     mode that has no `names` of its own takes those of `named_as`. With `by_file`, one table of events gets
     `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero. With
     `keep_spread`, the labels of a long mode may be `SpreadLabels`, whose methods are collective.
+    `file_labels` replace those that `file_column` would make of the files' names.
     """
     # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)
-    readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, comm)
+    readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, file_labels, comm)
     for name, reading in readings.items():
         _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
         for axis in reading.axes:
@@ -122,6 +124,7 @@ def _read(
     spelling: Spelling,
     keep_on_device: bool,
     by_file: bool,
+    file_labels: Mapping[Path, str] | None,
     comm: Communicator,
 ) -> tuple[dict[str, Reading], Spelling]:
     """The text of all tensors is read in one go, so that their compressed files are unpacked side by side."""
@@ -132,10 +135,10 @@ def _read(
         key, paths = f"tensors.{name}", files[name]
         if source.table_modes:
             can_share = paths and not source.wide_mode
-            how = source.encoding, source.quotes, source.sheet, source.missing_values, source.named_cells
+            how = [getattr(source, key) for key in (*FILE_KEYS, "derive", "missing_values", "named_cells")]
             tables.setdefault((*paths, repr(how)) if can_share else name, {})[name] = source
         elif paths:
-            own_tasks, finish[name] = tensor_reader(key, source, paths, comm)
+            own_tasks, finish[name] = tensor_reader(key, source, paths, len(sources) > 1, comm)
             tasks += own_tasks
         else:
             finish[name] = partial(read_array, key, source, comm, keep_on_device)
@@ -146,7 +149,7 @@ def _read(
 
         first, source = next(iter(users.items()))
         known = {column: facts for name in users for column, facts in spelling.tensors.get(name, {}).items()}
-        reader = TableReader(f"tensors.{first}", files[first], source, columns_of(users), comm, known)
+        reader = TableReader(f"tensors.{first}", files[first], source, columns_of(users), comm, known, file_labels)
         spellings |= dict.fromkeys(users, known)
         tasks += reader.tasks
         finish |= {name: partial(tabulate, f"tensors.{name}", users[name], reader, comm, by_file) for name in users}
@@ -257,7 +260,7 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
     own_modes = tuple(map(mode_of, reading.axes))
-    return SparseTensor(name, own_modes, chunks, reading.absent, spans, left_out, reading.measure)
+    return SparseTensor(name, own_modes, chunks, reading.absent, spans, left_out, reading.measure, reading.unmatched)
 
 
 def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:

@@ -1,8 +1,11 @@
 """Finding input files, telling their formats apart, opening them and sharing them out."""
 
+import codecs
 import glob
+import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +16,11 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import own_share
 
 T = TypeVar("T")
-Format: TypeAlias = Literal["tns", "sptensor", "mtx", "npy", "npz", "mat", "hdf5", "csv", "jsonl", "parquet", "xlsx"]
+Format: TypeAlias = Literal[
+    "tns", "sptensor", "mtx", "npy", "npz", "mat", "nc", "hdf5", "csv", "jsonl", "parquet", "xlsx"
+]
 TABLE_FORMATS = ("csv", "jsonl", "parquet", "xlsx")
+_TABLE_ENDINGS = "csv|tsv|txt|dat|log|json|jsonl|ndjson|parquet|pq|xlsx?"
 
 # Each by its ending, with the bytes that its files start with.
 _COMPRESSIONS = {
@@ -32,6 +38,8 @@ _FORMATS: dict[str, Format] = {
     ".npy": "npy",
     ".npz": "npz",
     ".mat": "mat",
+    ".nc": "nc",
+    ".nc4": "nc",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".csv": "csv",
@@ -64,6 +72,22 @@ def format_of(path: Path) -> Format | None:
 def stem_of(path: Path) -> str:
     """The name without the endings of its format and its compression."""
     return Path(path.stem if compression_of(path) else path.name).stem
+
+
+def file_label(path: Path) -> str:
+    """A relative path less its endings, among them those that a rotated log gets, as in events.csv.1.gz."""
+    name = re.split(rf"(?i)(?<=.)\.(?:{_TABLE_ENDINGS})(?![^\W_])", path.name)[0]
+    return path.with_name(stem_of(path) if name == path.name else name).as_posix()
+
+
+def labels_of_files(paths: Sequence[Path]) -> dict[Path, str]:
+    """A distinct label for each file: its name, or where names repeat its path from the files' common folder."""
+    relative = {path: Path(path.name) for path in paths}
+    if len(set(map(file_label, relative.values()))) < len(paths):
+        folder = os.path.commonpath([path.parent for path in paths])
+        relative = {path: path.relative_to(folder) for path in paths}
+    uses = Counter(map(file_label, relative.values()))
+    return {path: file_label(own) if uses[file_label(own)] == 1 else own.as_posix() for path, own in relative.items()}
 
 
 def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:
@@ -114,6 +138,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     else:
         with _open(path, "rb", None if packing == "zip" else packing) as file:
             yield file
+
+
+def refuse_binary(path: Path, encoding: str | None) -> None:
+    """For a file in no binary format that we know: refuses it if it begins with bytes that text does not have."""
+    with reading(path), open_bytes(path) as file:
+        start = file.read(2**12)
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in "a".encode(encoding or "utf-8")
+    if not is_wide and re.search(rb"[\x01-\x08\x0e-\x19]|\0{4}", start):
+        raise InputError(
+            f"{path} is a binary file, in a format that hpctensor does not read. "
+            "Save a table as CSV or Parquet, and an array as .npy or NetCDF."
+        ) from None
 
 
 def check_compression(output: Path) -> None:

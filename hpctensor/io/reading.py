@@ -1,5 +1,6 @@
 """What every reader returns: a tensor with labels of its own, before it is coupled to others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,12 +10,16 @@ from hpctensor.errors import InputError
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import MAX_ORDER, MAX_ROWS, Absent, Entries, Measure, axes_of
+from hpctensor.words import printable
 
+_MOST_LISTED = 10
 NUMBER_BYTES = 8
 TEXT_BYTES = 160
 
 FILE_MODE = "."
 """The last mode of a table that is read by file. No user's mode can have this name."""
+HASHES = "hashes"
+"""A `value` for followed streams, which no user can give: a cell is listed with the hash of each distinct value."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,28 @@ class Reading:
     left_out: dict[str, int] = field(default_factory=dict)
     left_out_by_file: dict[str, np.ndarray] = field(default_factory=dict)
     measure: Measure | None = None
+    unmatched: list[tuple[str, str]] = field(default_factory=list)
+
+
+class NoRows(InputError):
+    """A table was read, and none of its rows is left. `left_out` counts them by cause."""
+
+    def __init__(self, message: str, left_out: dict[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.left_out = left_out or {}
+
+
+def unmatched_warnings(tensor: str, unmatched: Sequence[tuple[str, str]]) -> list[dict[str, str]]:
+    """For a summary: a warning for each column that lacks some of the values that `where` lists for it."""
+    values: dict[str, list[str]] = {}
+    for column, value in unmatched:
+        values.setdefault(column, []).append(f'"{printable(value)}"')
+    messages = (
+        f"Tensor {tensor}: no row has {' or '.join(own[:_MOST_LISTED])}{', among others,' * (len(own) > _MOST_LISTED)} "
+        f"in {column}. `where` compares whole cells; for a pattern or a subnet, `derive` a column with LIKE."
+        for column, own in values.items()
+    )
+    return [{"kind": "unmatched", "tensor": tensor, "message": message} for message in messages]
 
 
 def check_order(order: int, subject: object) -> None:

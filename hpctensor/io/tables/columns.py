@@ -60,7 +60,8 @@ class ColumnParser:
         """A column is written one way, so a format or a unit given for one of its uses serves the others."""
         others = [mode for mode in self.source.table_modes.values() if column in mode.own_columns]
         uses = [form, *others, (self.source.where or {}).get(column, form)]
-        form = next((use for use in uses if use.has_format), TimeFormat(format=implied))
+        declared = TimeFormat(unit="s") if column in self.table.epoch_columns else TimeFormat(format=implied)
+        form = next((use for use in uses if use.has_format), declared)
         if form.has_format and self.table.columns[column].dtype.is_temporal():
             word = "unit" if form.unit else "format"
             raise InputError(
@@ -78,7 +79,7 @@ class ColumnParser:
 
     def labels(self, column: str, rows: np.ndarray, label_type: str | None) -> ColumnLabels:
         """The labels in some rows, none of them empty."""
-        cells = self._exact_numbers(column) if label_type == "number" else self.table.columns[column]
+        cells = self.exact_numbers(column) if label_type == "number" else self.table.columns[column]
         distinct, places = factorize(cells if rows.all() else cells.filter(rows))
         kinds = self.table.kinds(column)
         texts = tidied(distinct) if "untyped" in kinds and label_type != "number" else cell_texts(distinct)
@@ -137,7 +138,8 @@ class ColumnParser:
                 united[file] |= found
         return united
 
-    def _exact_numbers(self, column: str) -> pl.Series:
+    def exact_numbers(self, column: str) -> pl.Series:
+        """Integers if all the cells that matter are whole, and else floats."""
         cells = self.table.columns[column]
         integers = cell_texts(cells).str.replace(WHOLE_WITH_ZEROS, "$1").cast(pl.Int64, strict=False)
         if not self.table.comm.max(
@@ -146,7 +148,7 @@ class ColumnParser:
             return integers
         numbers = self.numbers(column)
         self.table.refuse(column, abs(numbers) >= 2**53, "has too many digits for a number. Set the type to text.")
-        return pl.Series(numbers)
+        return pl.Series(numbers, nan_to_null=True)
 
     def _parse_numbers(self, column: str) -> pl.Series:
         table, decimal = self.table, self.source.decimal

@@ -6,7 +6,7 @@ end. Any other quote is text. Polars knows only the first kind, so cells with th
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
@@ -14,18 +14,16 @@ import numpy as np
 import polars as pl
 
 from hpctensor.errors import InputError
+from hpctensor.io.tables.first_rows import SAMPLE_ROWS, UnitRows, are_types, pattern_of, unit_rows
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.text import TextBlock, TextFile
 
 _SEPARATORS = ",\t;| "
+_RAREST_FIRST = "\t|;, "
+"""The separators, by how seldom they stand inside a cell."""
 _MOST_TITLE_LINES = 100
 _QUOTE, _LINE_FEED, _RETURN = b'"\n\r'
 _ZEEK_FIELDS = "#fields"
-_TYPE_NAME = re.compile(
-    r"<[a-z]+>|:?-{3,}:?|(u?int|float|[ifu](?=\d))\d*|(var)?char(\(\d+\))?|str(ing)?|text|character|integer|bigint|long"
-    r"|double|real|decimal|number|numeric|bool(ean)?|logical|date(time)?|time(stamp)?|categorical|category|factor|object",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -105,6 +103,7 @@ class Records:
         codes = np.frombuffer(self.data, np.uint8)
         breaks = np.flatnonzero(codes == _LINE_FEED)
         self._separators = np.flatnonzero(codes == ord(dialect.separator))
+        self._breaks, self._all_separators = breaks, self._separators
         last_lines = np.arange(len(breaks))
         if dialect.quotes is not False and b'"' in self.data:
             is_outside = ~np.logical_xor.accumulate(codes == _QUOTE)
@@ -142,6 +141,14 @@ class Records:
         longer = np.flatnonzero(ends - starts > extra)
         return rows[[at for at in longer if self.data[starts[at] : ends[at]].strip(padding)]]
 
+    def hiding_rows(self, width: int) -> np.ndarray:
+        """The records in which two or more lines would each have `width` fields, if quotes were text."""
+        if len(self.ends) == len(self._breaks):
+            return self.ends[:0]
+        line_widths = np.diff(np.searchsorted(self._all_separators, self._breaks), prepend=0) + 1
+        full_so_far = np.cumsum(line_widths >= width)[np.cumsum(self.heights) - 1]
+        return np.flatnonzero(np.diff(full_so_far, prepend=0) > 1)
+
     def _parse(self, data: bytes, width: int, positions: list[int] | None) -> pl.DataFrame:
         separator = self._dialect.separator
         # One more column than is wanted, so that a blank line is a row even in a file of one column.
@@ -167,16 +174,31 @@ class Header:
     positions: Positions
     types: list[str] | None = None
     """The row of types under the names, if there is one."""
-    is_zeek: bool = False
+    units: UnitRows = field(default_factory=dict)
+    is_given: bool = False
+    """Whether the names come from the key `header`, so that no row repeats them."""
+    zeek_types: list[str] | None = None
+    """The type of each column, if the file is a log of Zeek's."""
+
+    @property
+    def is_zeek(self) -> bool:
+        return self.zeek_types is not None
 
     def parse(self, block: TextBlock) -> tuple[np.ndarray, dict[int, pl.Series]]:
         """The line number of each row, and the wanted columns by their position."""
         records = Records(block.after(self.last_line), self.dialect, self.key)
+        if self.dialect.quotes is None and len(hiding := records.hiding_rows(self._named)):
+            raise block.error(
+                records.lines[hiding[0]],
+                "a quoted cell runs over lines that look like rows of their own. Remove the quotes if they are "
+                f"stray, or set {self.key}.quotes: false if quotes are text, and true if this is one cell.",
+            )
         frame = records.columns(len(self.names), self.positions.all)
         too_long = records.filled_past(len(self.names))
         is_odd = (records.widths < self._named) | _are_blank(frame)
         is_odd[too_long] = True
-        is_odd[np.searchsorted(records.ends, self._header_like(records.data))] = True
+        if not self.is_given:
+            is_odd[np.searchsorted(records.ends, self._header_like(records.data))] = True
         is_event, rows = np.ones(len(is_odd), bool), np.flatnonzero(is_odd).tolist()
         for row, cells in zip(rows, records.cells(rows, len(self.names) + 2), strict=True):
             line = records.lines[row]
@@ -187,8 +209,6 @@ class Header:
                     f"found {records.widths[row]} fields, but the header has {self._named}. Correct the line, "
                     f"or put double quotes round a cell that holds {self.dialect.separator!r}.",
                 )
-        if self.dialect.quotes is None:
-            self._refuse_swallowed_rows(records, block)
         frame = frame if is_event.all() else frame.filter(is_event)
         return records.lines[is_event], dict(zip(self.positions.all, frame, strict=True))
 
@@ -219,11 +239,15 @@ class Header:
         return starts[lines.str.contains(pattern).to_numpy()].tolist()
 
     def _is_header(self, cells: list[str], block: TextBlock, line: int) -> bool:
+        if self.is_given:
+            return False
         if cells[0].startswith("#q2:") or cells == self.types:
             return True
         is_comment = self.is_zeek and cells[0].startswith("#")
         if is_comment and cells[0] != _ZEEK_FIELDS:
             return True
+        if "n" in pattern_of([cell for cell in cells if cell not in self.names]):
+            return False
         names = [plain(cell.strip('\ufeff"')) for cell in cells[is_comment:]]
         names = [""] * (not self.names[0] and len(names) == len(self.names) - 1) + names
         if all(names[position : position + 1] == [name] for position, name in self._wanted.items()):
@@ -233,17 +257,6 @@ class Header:
                 line, "this is a second header, with its columns in another order. Give each part a file of its own."
             )
         return False
-
-    def _refuse_swallowed_rows(self, records: Records, block: TextBlock) -> None:
-        """Two stray quotes in one column make a valid cell of all the rows between them."""
-        for row in np.flatnonzero(records.heights > 1).tolist():
-            for cell in re.findall(b'"((?:[^"]++|"")*+)"', records.text(row)):
-                if _looks_like_rows(cell, self.dialect.separator.encode(), len(self.names)):
-                    raise block.error(
-                        records.lines[row],
-                        "a quoted cell runs over lines that look like rows of their own. Remove the quotes if they are "
-                        f"stray, or set {self.key}.quotes: false if quotes are text, and true if this is one cell.",
-                    )
 
 
 def find_header(top: TextBlock, selection: Selection, quotes: bool | None, key: str) -> Header:
@@ -272,20 +285,49 @@ def find_header(top: TextBlock, selection: Selection, quotes: bool | None, key: 
         raise InputError(f"{top.path} is empty. It needs a line of column names, and a line for each event.")
     _, separator, row, names, records = max(candidates, key=lambda candidate: candidate[:2])
     line = int(records.lines[row] + records.heights[row] - 1)
-    if is_zeek := names[0] == _ZEEK_FIELDS:
-        names, quotes = names[1:], False
-    below = [
-        n for n in range(row + 1, len(records.ends)) if records.text(n).strip() not in (b"", records.text(row).strip())
-    ]
-    if not is_zeek and _has_row_names(records, below[:10], len(names), separator):
+    dialect, place = Dialect(separator, quotes), f"{top.path}, line {line}"
+    below = _rows_after(records, row)
+    if names[0] == _ZEEK_FIELDS:
+        types = next((cells[1:] for cells in records.cells(below[:1], len(names)) if cells[0] == "#types"), [])
+        names = names[1:]
+        return Header(key, Dialect(separator, False), line, names, selection.find(names, place), zeek_types=types)
+    if _has_row_names(records, below, len(names), separator):
         names = ["", *names]
-    header = Header(key, Dialect(separator, quotes), line, names, selection.find(names, f"{top.path}, line {line}"))
-    second = next(records.cells(below[:1], len(names) + 2), [])
-    return replace(header, types=second if are_types(second) else None, is_zeek=is_zeek)
+    sample = _sample(records, below, len(names))
+    second = next(iter(sample.values()), [])
+    units = unit_rows(names, {at: cells for at, cells in sample.items() if not are_types(cells)})
+    return Header(key, dialect, line, names, selection.find(names, place), second if are_types(second) else None, units)
 
 
-def are_types(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 1 and all(map(_TYPE_NAME.fullmatch, filter(None, cells)))
+def given_header(top: TextBlock, names: list[str], selection: Selection, quotes: bool | None, key: str) -> Header:
+    """For a file whose columns the user has named. The separator is the one that gives most rows so many fields."""
+    # Lists of edges often begin with comments.
+    comments = next(re.finditer(rb"(?:(?:[#%]+(?:[ \t].*)?)?\n)*", top.data))[0].count(b"\n")
+    readings = {each: Records(top.after(comments), Dialect(each, quotes), None) for each in _RAREST_FIRST}
+    separator = max(readings, key=lambda each: np.count_nonzero(readings[each].widths == len(names)))
+    records, last_line = readings[separator], comments
+    if len(records.ends) and len(names) not in records.widths:
+        widths = max(each.widths[0] for each in readings.values())
+        raise top.error(comments + 1, f"found {widths} fields, but {key}.header names {len(names)}. Name each column.")
+    sample = _sample(records, list(range(len(records.ends)))[:SAMPLE_ROWS], len(names))
+    if list(map(plain, sample.get(comments + 1, []))) == list(map(plain, names)):
+        last_line += 1
+        del sample[last_line]
+    positions = selection.find(names, f"{key}.header")
+    return Header(key, Dialect(separator, quotes), last_line, names, positions, None, unit_rows(names, sample), True)
+
+
+def _rows_after(records: Records, header: int) -> list[int]:
+    """The first records after a header that are neither blank nor the header again."""
+    skipped = b"", records.text(header).strip()
+    return [row for row in range(header + 1, len(records.ends)) if records.text(row).strip() not in skipped][
+        :SAMPLE_ROWS
+    ]
+
+
+def _sample(records: Records, rows: list[int], width: int) -> dict[int, list[str]]:
+    """The cells of some records, by their lines."""
+    return dict(zip(records.lines[rows].tolist(), records.cells(rows, width + 2), strict=True))
 
 
 def top_of(file: TextFile) -> TextBlock:
@@ -303,17 +345,6 @@ def _has_row_names(records: Records, rows: list[int], width: int, separator: str
     is_marked = separator == "\t" or all(records.text(row).startswith(b'"') for row in rows)
     is_counted = separator != "," and names == [str(number + 1) for number in range(len(names))]
     return len(set(names)) == len(names) and (is_marked or is_counted)
-
-
-def _looks_like_rows(cell: bytes, separator: bytes, width: int) -> bool:
-    """Whether each line of a quoted cell would make a full row, with something in it, if its quotes were text."""
-    if b"\n" not in cell or b'"' in cell or (separator in b",;" and separator + b" " in cell):
-        return False
-    first, *middle, last = cell.split(b"\n")
-    inner = cell.replace(b"\n", separator).split(separator)[1:-1]
-    are_full = all(line.count(separator) == width - 1 for line in (first + last, *filter(bytes.strip, middle)))
-    # One separator and one line break say little, unless it is a tab.
-    return are_full and width > 1 and sum(map(bool, map(bytes.strip, inner))) >= (1 if separator == b"\t" else 2)
 
 
 def _are_blank(frame: pl.DataFrame) -> np.ndarray:

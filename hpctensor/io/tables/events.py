@@ -1,5 +1,6 @@
 """Turns the rows of a table into the cells of a tensor."""
 
+import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,51 +13,63 @@ from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.cells import combined, distinct_cells
-from hpctensor.io.reading import FILE_MODE, Axis, Reading
+from hpctensor.io.reading import FILE_MODE, HASHES, Axis, NoRows, Reading
 from hpctensor.io.tables.axes import Cause, ModeIndexer
 from hpctensor.io.tables.columns import ColumnParser
+from hpctensor.io.tables.derive import with_added
 from hpctensor.io.tables.header import Selection
 from hpctensor.io.tables.reader import TableReader
 from hpctensor.io.tables.table import HEADING, VALUE, Melted
 from hpctensor.io.tables.where import satisfies
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.delivery import Delivery
 from hpctensor.tensor import CHUNK_ENTRIES, Entries, index_type
 
 
 def columns_of(sources: Mapping[str, Source]) -> Selection:
     """The columns that the tensors need. A tensor with `across` comes alone."""
     columns: dict[str, str] = {}
+    inputs: dict[str, str] = {}
     across, rest = {}, None
     for name, source in sources.items():
+        key = f"tensors.{name}"
+        own: dict[str, str] = {}
+        added = source.added_columns
         for mode_name, mode in source.table_modes.items():
-            key = f"tensors.{name}.modes.{mode_name}"
-            columns = dict.fromkeys(mode.own_columns + (mode.excepted or []), key) | columns
+            own = dict.fromkeys(mode.own_columns + (mode.excepted or []), f"{key}.modes.{mode_name}") | own
             if mode.across == "rest":
-                rest = f"{key}.across"
+                rest = f"{key}.modes.{mode_name}.across"
             elif mode.across:
-                across = dict.fromkeys(mode.across, f"{key}.across")
-        columns = dict.fromkeys(source.where or {}, f"tensors.{name}.where") | columns
+                across = {column: f"{key}.modes.{mode_name}.across" for column in mode.across if column not in added}
+        own = dict.fromkeys(source.where or {}, f"{key}.where") | own
         if column := source.statistic[1]:
-            columns.setdefault(column, f"tensors.{name}.value")
-    return Selection(columns, across, rest)
+            own.setdefault(column, f"{key}.value")
+        columns = {column: user for column, user in own.items() if column not in added} | columns
+        inputs |= {column: f"{key}.derive.{user}" for column, user in source.derived_from.items()}
+    return Selection(inputs | columns, across, rest, inputs.keys() - columns.keys())
 
 
 def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, by_file: bool = False) -> Reading:
     """Turns a table's rows into a tensor's entries and labels. Every process makes the call."""
     modes, wide, (statistic, value_column) = source.table_modes, source.wide_mode, source.statistic
-    parser, indexers, causes = sorted_out(key, source, reader)
-    numbers = parser.numbers(value_column) if value_column and statistic != "count" else None
+    unmatched: list[tuple[str, str]] = []
+    parser, indexers, causes = sorted_out(key, source, reader, unmatched)
+    numbers = parser.numbers(value_column) if value_column and statistic in ("sum", "mean", "max") else None
     kept, left_out = _leave_out(causes, parser)
+    reader.refuse_units(kept, source, key)
 
     axes, coords = {}, {}
     for name, indexer in indexers.items():
         axes[name], rows = indexer.rows(kept)
         coords[name] = rows.astype(index_type(len(axes[name].labels)))
     if wide:
-        axes[wide], rows, places, values = wide_cells(reader.melted, parser, wide, kept)
+        axes[wide], rows, places, values = wide_cells(reader.melted(parser.table), parser, wide, kept)
         coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
         values = np.ones_like(values) if statistic == "count" else values
+    elif value_column and statistic in ("distinct", HASHES):
+        labels = parser.labels(value_column, kept, None)
+        values = labels.spread(_lasting_hashes(labels.texts) if statistic == HASHES else labels.texts.hash().to_numpy())
     else:
         values = np.ones(kept.sum(), np.float32) if numbers is None else numbers[kept]
     names, of_files = list(modes), {}
@@ -73,20 +86,30 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
-    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files, source.measure)
+    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files, source.measure, unmatched)
 
 
 def sorted_out(
-    key: str, source: Source, reader: TableReader
+    key: str, source: Source, reader: TableReader, unmatched: list[tuple[str, str]] | None = None
 ) -> tuple[ColumnParser, dict[str, ModeIndexer], list[Cause]]:
-    """The parser of the rows that matter, each column mode's indexer, and the causes to leave rows out. Collective."""
+    """The parser of the rows that matter, each column mode's indexer, and the causes to leave rows out. Collective.
+
+    The values of `where` that no row has are added to `unmatched`, each with its column.
+    """
     modes, wide, value_column = source.table_modes, source.wide_mode, source.statistic[1]
     parser = ColumnParser(reader.table, source, key)
+    conditions, added = source.where or {}, source.added_columns
     causes = []
-    for column, condition in (source.where or {}).items():
-        holds = satisfies(parser, column, condition)
-        causes.append((f"{column} excluded by where", ~holds))
-        parser = replace(parser, table=parser.table.needing(holds))
+    # No expression meets a row that a condition before it has excluded.
+    for column in [*(column for column in conditions if column not in added), *added]:
+        if column in added:
+            parser = with_added(parser, column)
+        if column in conditions:
+            holds, lacking = satisfies(parser, column, conditions[column])
+            if unmatched is not None:
+                unmatched += [(column, value) for value in lacking]
+            causes.append((f"{column} excluded by where", ~holds))
+            parser = replace(parser, table=parser.table.needing(holds))
     indexers = {name: ModeIndexer(parser, name, mode) for name, mode in modes.items() if name != wide}
     causes += [cause for indexer in indexers.values() for cause in indexer.empty()]
     causes += [cause for indexer in indexers.values() for cause in indexer.out_of_range()]
@@ -107,13 +130,19 @@ def _leave_out(causes: list[Cause], parser: ColumnParser) -> tuple[np.ndarray, d
     if not comm.max([int(kept.any())])[0]:
         reasons = ", ".join(f"{cause}: {rows:,}" for cause, rows in left_out.items())
         detail = f"every row was left out ({reasons})" if reasons else "there are no rows below the header"
-        raise InputError(
-            f"{parser.table.name} leaves {parser.key} empty: {detail}. Check the file, `where`, `from` and `until`."
+        raise NoRows(
+            f"{parser.table.name} leaves {parser.key} empty: {detail}. Check the file, `where`, `from` and `until`.",
+            left_out,
         )
     return kept, left_out
 
 
 def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, comm: Communicator) -> list[Entries]:
+    if statistic in ("distinct", HASHES):
+        events = _each_value_once(events, comm)
+        if statistic == HASHES:
+            return [events] if len(events) else []
+        events, statistic = Entries(events.coords, np.ones(len(events), np.float32)), "count"
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
@@ -126,6 +155,22 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     if statistic == "mean":
         chunks = [Entries(chunk.coords, chunk.values[:, 0] / chunk.values[:, 1]) for chunk in chunks]
     return chunks
+
+
+def _each_value_once(events: Entries, comm: Communicator) -> Entries:
+    """The distinct pairs of a cell and a value, each on one process. Collective."""
+    pairs = pl.DataFrame([*events.coords, events.values], orient="col").unique()
+    if comm.size > 1:
+        delivery = Delivery((pairs.hash_rows() % comm.size).to_numpy().astype(np.uint32), comm)
+        pairs = pl.concat(delivery.send(pairs)).unique()
+    *coords, values = (column.to_numpy() for column in pairs)
+    return Entries(tuple(coords), values)
+
+
+def _lasting_hashes(texts: pl.Series) -> np.ndarray:
+    """Hashes of 53 bits, as floats above zero. Unlike Polars' own they can be stored, since they never change."""
+    digests = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts.to_list())
+    return (np.frombuffer(digests, "<u8") >> np.uint64(11)) + 1.0
 
 
 def wide_cells(

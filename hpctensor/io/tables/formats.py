@@ -15,14 +15,16 @@ from uuid import UUID
 import numpy as np
 import polars as pl
 
-from hpctensor.config.sources import MISSING_VALUES
+from hpctensor.config.sources import MISSING_VALUES, Source
 from hpctensor.errors import InputError
+from hpctensor.io.tables.first_rows import SAMPLE_ROWS, UnitRows, unit_rows
 from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.table import ColumnCells
 from hpctensor.io.text import TextBlock, TextFile
 from hpctensor.labels import label_text
 
 _IGNORE_ZONES = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR"
+_UNNEST = "Take one value of it with `derive`, as in who.name or tags[1]."
 _MOST_TITLE_ROWS = 100
 _MOST_LINES_FOR_KEYS = 100_000
 
@@ -34,6 +36,7 @@ class TableRows(NamedTuple):
     numbers: Sequence[int] | np.ndarray
     positions: Positions
     cells: dict[int, ColumnCells]
+    units: UnitRows | None = None
 
 
 @contextmanager
@@ -65,7 +68,8 @@ def read_parquet(path: Path, rows: range, selection: Selection) -> TableRows:
     positions = selection.find([*names, *partition], path)
     stored = [position for position in positions.all if position < len(names)]
     frame = _scan(path).slice(rows.start, len(rows)).select(pl.nth(stored)).collect()
-    cells = {at: _typed(series, f"{path}: {names[at]}") for at, series in zip(stored, frame, strict=True)}
+    cells = {at: typed_cells(series) for at, series in zip(stored, frame, strict=True)}
+    _check_flat(cells, positions, names, path)
     for position, value in enumerate(partition.values(), len(names)):
         text = None if value == "__HIVE_DEFAULT_PARTITION__" else value
         cells[position] = ColumnCells(pl.repeat(text, len(rows), dtype=pl.String, eager=True), "untyped")
@@ -99,11 +103,20 @@ class JsonKeys(NamedTuple):
         for position, series in zip(self.positions.all, frame, strict=True):
             keys = "|".join(re.escape(json.dumps(series.name, ensure_ascii=escaped)) for escaped in (False, True))
             if series.str.contains(r"^[\[{]").any():
-                for line, each in _objects(block):
-                    if isinstance(each.get(series.name), list | dict):
-                        raise block.error(line, f"{series.name} holds a list or an object. Use numbers or text.")
+                lines_of_nested = (n for n, each in _objects(block) if isinstance(each.get(series.name), list | dict))
+                if line := next(lines_of_nested, None):
+                    cells[position] = self._nested(series, position, block, line)
+                    continue
             cells[position] = ColumnCells(series, "string" if re.search(rf'(?:{keys})\s*:\s*"', text) else "value")
         return TableRows(f"{block.path}, line", numbers, self.positions, cells)
+
+    def _nested(self, texts: pl.Series, position: int, block: TextBlock, line: int) -> ColumnCells:
+        if position not in self.positions.nested:
+            raise block.error(line, f"{texts.name} holds a list or an object. {_UNNEST}")
+        try:
+            return typed_cells(texts.str.json_decode(infer_schema_length=None))
+        except pl.exceptions.PolarsError:
+            raise block.error(line, f"{texts.name} does not keep this form in the lines nearby. Give it one.") from None
 
 
 def find_keys(file: TextFile, selection: Selection) -> JsonKeys:
@@ -129,33 +142,67 @@ def _objects(block: TextBlock) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, each
 
 
-def read_workbook(path: Path, sheet: str | None, selection: Selection, key: str) -> TableRows:
+def read_workbook(path: Path, source: Source, selection: Selection, key: str) -> TableRows:
     """The sheet that is named, or the only one that has the wanted columns."""
     try:
-        from python_calamine import CalamineWorkbook
+        from python_calamine import CalamineWorkbook, MergedCellsNotSupported
     except ImportError:
         raise InputError(f"{path} is a workbook. Install hpctensor[excel], or save the sheet as CSV.") from None
     with path.open("rb") as file:
         workbook = CalamineWorkbook.from_filelike(file)
-    if sheet is not None and sheet not in workbook.sheet_names:
-        raise InputError(f'{path} has no sheet "{sheet}". Set {key}.sheet to one of {", ".join(workbook.sheet_names)}.')
+    if source.sheet is not None and source.sheet not in workbook.sheet_names:
+        sheets = ", ".join(workbook.sheet_names)
+        raise InputError(f'{path} has no sheet "{source.sheet}". Set {key}.sheet to one of {sheets}.')
     candidates = []
-    for name in workbook.sheet_names if sheet is None else [sheet]:
-        rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-        headers = [[_text_of(cell) for cell in row] for row in rows[:_MOST_TITLE_ROWS]]
-        merits = [(len(selection.sought & set(map(plain, each))), sum(map(bool, each)) > 1) for each in headers]
-        if merits:
-            at = merits.index(max(merits))
-            candidates.append((merits[at], name, at, headers[at], rows))
+    for name in workbook.sheet_names if source.sheet is None else [source.sheet]:
+        try:
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
+            merged = sheet.merged_cell_ranges
+        except MergedCellsNotSupported:
+            sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
+        if rows := sheet.to_python(skip_empty_area=False):
+            candidates.append((*_heading_row(rows, source.header, selection), name, rows, merged))
     if not candidates:
         raise InputError(f"{path} is empty. It needs a row of column names, and a row for each event.")
-    merit, name, at, names, rows = max(candidates, key=lambda candidate: candidate[0])
+    merit, at, names, name, rows, merged = max(candidates, key=lambda candidate: candidate[0])
+    if len(names) != len(rows[0]):
+        raise InputError(f"{path}, sheet {name}: {key}.header names too few or too many columns. Name each.")
     positions = selection.find(names, f"{path}, sheet {name}, row {at + 1}")
-    if len(alike := [candidate[1] for candidate in candidates if candidate[0] == merit]) > 1:
+    if len(alike := [candidate[3] for candidate in candidates if candidate[0] == merit]) > 1:
         raise InputError(f"{path} has these columns in the sheets {', '.join(alike)}. Set {key}.sheet.")
-    numbers = [n for n in range(at + 1, len(rows)) if rows[n] != rows[at] and any(cell != "" for cell in rows[n])]
-    cells = {position: _from_objects([_typed_in(rows[n][position]) for n in numbers]) for position in positions.all}
-    return TableRows(f"{path}, sheet {name}, row", np.array(numbers, np.int64) + 1, positions, cells)
+    heading = rows[at] if at >= 0 else None
+    numbers = [n for n in range(at + 1, len(rows)) if rows[n] != heading and any(cell != "" for cell in rows[n])]
+    _fill_merged(rows, [cells for cells in merged if cells[0][0] > at])
+    units = unit_rows(names, {n + 1: [_text_of(cell).strip() for cell in rows[n]] for n in numbers[:SAMPLE_ROWS]})
+    cells = {}
+    for position in positions.all:
+        # Units say nothing of their column's type.
+        values = [_typed_in(rows[n][position]) for n in numbers]
+        above, below = _from_objects(values[: len(units)]), _from_objects(values[len(units) :])
+        cells[position] = ColumnCells(above.series.append(below.series), below.kind)
+    return TableRows(f"{path}, sheet {name}, row", np.array(numbers, np.int64) + 1, positions, cells, units)
+
+
+def _heading_row(rows: list[list[Any]], given: list[str] | None, selection: Selection) -> tuple[Any, int, list[str]]:
+    """How well a sheet suits the selection, the index of its header or else -1, and the names of its columns."""
+    tops = [[_text_of(cell) for cell in row] for row in rows[:_MOST_TITLE_ROWS]]
+    if given:
+        margin = next(at for at in range(len(rows[0])) if at + 1 == len(rows[0]) or any(row[at] != "" for row in rows))
+        names = [""] * margin + given
+        return len(names) == len(rows[0]), tops.index(names) if names in tops[:1] else -1, names
+    merits = [(len(selection.sought & set(map(plain, each))), sum(map(bool, each)) > 1) for each in tops]
+    at = merits.index(max(merits))
+    return merits[at], at, tops[at]
+
+
+def _fill_merged(rows: list[list[Any]], merged: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+    """Gives each cell of a range its value. Text that spans columns is a caption, and stays in the first."""
+    for (top, left), (bottom, right) in merged:
+        if top < len(rows) and left < len(rows[top]):
+            value = rows[top][left]
+            width = 1 if isinstance(value, str) else len(rows[top][left : right + 1])
+            for row in rows[top : bottom + 1]:
+                row[left : left + width] = [value] * width
 
 
 def _typed_in(cell: Any) -> Any:
@@ -172,11 +219,11 @@ def read_frame(frame: Any, selection: Selection, key: str) -> TableRows:
             levels = [at for at, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
             frame = frame.reset_index(levels) if levels else frame
             positions = selection.find([str(name) for name in frame.columns], place)
-            cells = {at: _from_pandas(frame.iloc[:, at], f"{place}: {frame.columns[at]}") for at in positions.all}
+            cells = {at: _from_pandas(frame.iloc[:, at], at in positions.nested) for at in positions.all}
         elif isinstance(frame, pl.LazyFrame) or hasattr(frame, "__arrow_c_stream__"):
             frame = frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame)
             positions = selection.find(frame.columns, place)
-            cells = {at: _typed(frame.to_series(at), f"{place}: {frame.columns[at]}") for at in positions.all}
+            cells = {at: typed_cells(frame.to_series(at)) for at in positions.all}
         else:
             raise InputError(
                 f"{key}.modes maps names to columns, so it needs a table: a `path`, or on process 0 a pandas, "
@@ -185,17 +232,28 @@ def read_frame(frame: Any, selection: Selection, key: str) -> TableRows:
     except (pl.exceptions.PolarsError, UnicodeError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"{place} cannot be read: {reason}. Use columns of numbers, text or times.") from None
+    _check_flat(cells, positions, frame.columns, place)
     return TableRows(f"{place}, row", range(len(frame)), positions, cells)
 
 
-def _from_pandas(column: Any, place: str) -> ColumnCells:
+def _check_flat(cells: dict[int, ColumnCells], positions: Positions, names: Sequence[str], place: object) -> None:
+    for at, (series, _) in cells.items():
+        if series.dtype == pl.Object or (series.dtype.is_nested() and at not in positions.nested):
+            advice = "Use numbers, text or times." if series.dtype == pl.Object else _UNNEST
+            raise InputError(f"{place}: {names[at]} cannot be read, since it has the type {series.dtype}. {advice}")
+
+
+def _from_pandas(column: Any, may_nest: bool = False) -> ColumnCells:
     """By way of NumPy, since Polars' own conversion needs PyArrow and fails on a column of mixed objects."""
     if getattr(column.dtype, "tz", None):
-        return ColumnCells(_from_pandas(column.dt.tz_convert(None), place).series.dt.replace_time_zone("UTC"), "value")
+        return ColumnCells(_from_pandas(column.dt.tz_convert(None)).series.dt.replace_time_zone("UTC"), "value")
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufMm":
         unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(column.dtype.kind)
-        return _typed(pl.Series(column.to_numpy(unit)), place)
-    return _from_objects(column.astype(object).to_numpy(object, na_value=None).tolist())
+        return typed_cells(pl.Series(column.to_numpy(unit)))
+    values = column.astype(object).to_numpy(object, na_value=None).tolist()
+    if may_nest and isinstance(next((value for value in values if value is not None), None), dict | list):
+        return typed_cells(pl.DataFrame([(value,) for value in values], orient="row", infer_schema_length=None)[:, 0])
+    return _from_objects(values)
 
 
 def _from_objects(values: list[Any]) -> ColumnCells:
@@ -229,14 +287,14 @@ def _text_of(value: Any) -> str:
     return label_text(value)
 
 
-def _typed(series: pl.Series, place: str) -> ColumnCells:
-    """The column in one of a few types: integers, floats, times in UTC or on no clock, and text."""
+def typed_cells(series: pl.Series) -> ColumnCells:
+    """The column in one of a few types: integers, floats, times in UTC or on no clock, text, lists and objects."""
     series = series.alias("")  # Polars takes a name such as ^a$ for a pattern
     dtype = series.dtype
     if isinstance(dtype, pl.BaseExtension):
-        return _typed(series.ext.storage(), place)
+        return typed_cells(series.ext.storage())
     if dtype.is_nested() or dtype == pl.Object:
-        raise InputError(f"{place} cannot be read, since it has the type {dtype}. Use numbers, text or times.")
+        return ColumnCells(series, "value")
     if dtype in (pl.String, pl.Categorical, pl.Enum):
         return ColumnCells(series.cast(pl.String), "string")
     if dtype == pl.Binary:

@@ -3,7 +3,7 @@
 import difflib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +17,8 @@ class Positions:
 
     columns: dict[str, int]
     across: dict[str, int]
+    nested: frozenset[int]
+    """Those that may hold lists and objects."""
 
     @property
     def all(self) -> list[int]:
@@ -31,6 +33,8 @@ class Selection:
     across: Mapping[str, str] = field(default_factory=dict)
     rest: str | None = None
     """The key that asks for all other columns, if one does."""
+    nested: Collection[str] = ()
+    """The columns that only expressions read, and that may therefore hold lists and objects."""
 
     @property
     def sought(self) -> set[str]:
@@ -39,12 +43,14 @@ class Selection:
 
     def find(self, names: Sequence[str], place: Path | str) -> Positions:
         columns = _find(names, self.columns, place)
+        nested = frozenset(at for column, at in columns.items() if column in self.nested)
+        nested -= {at for column, at in columns.items() if column not in self.nested}
         if not self.rest:
-            return Positions(columns, _find(names, self.across, place))
+            return Positions(columns, _find(names, self.across, place), nested)
         rest = {name.strip(): self.rest for at, name in enumerate(names) if name.strip() and at not in columns.values()}
         if not rest:
             raise InputError(f"{place}: no column is left for {self.rest}. Check the file's header.")
-        return Positions(columns, _find(names, rest, place))
+        return Positions(columns, _find(names, rest, place), nested)
 
 
 @lru_cache(maxsize=2**16)

@@ -69,5 +69,5 @@ class PieceReader(TableReader):
     def _typed_rows(self, path: Path, rows: range | None) -> formats.TableRows:
         with reading(path):
             if rows is None:
-                return formats.read_workbook(path, self._source.sheet, self._selection, self._key)
+                return formats.read_workbook(path, self._source, self._selection, self._key)
             return formats.read_parquet(path, rows, self._selection)

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,12 +14,13 @@ import polars as pl
 from hpctensor.config.fields import number_in
 from hpctensor.config.sources import MISSING_VALUES, Source
 from hpctensor.errors import InputError, reading
-from hpctensor.io.files import compression_of, open_bytes, own_ranges, survey
+from hpctensor.io.files import compression_of, labels_of_files, open_bytes, own_ranges, refuse_binary, survey
 from hpctensor.io.labels.order import natural_order
 from hpctensor.io.tables import formats
-from hpctensor.io.tables.delimited import Header, find_header, top_of
+from hpctensor.io.tables.delimited import Header, find_header, given_header, top_of
+from hpctensor.io.tables.first_rows import UnitRows
 from hpctensor.io.tables.formats import JsonKeys, TableRows
-from hpctensor.io.tables.header import Positions, Selection
+from hpctensor.io.tables.header import Positions, Selection, plain
 from hpctensor.io.tables.small_files import FilePart, JoinedBlocks, KnownHeaders
 from hpctensor.io.tables.spelling import ColumnSpelling
 from hpctensor.io.tables.table import (
@@ -44,7 +45,7 @@ _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 class TableReader:
     """Run its `tasks`, then take `table`. With no paths it reads process 0's `source.data`. Collective.
 
-    Parsing the table's columns adds to `spelling`.
+    Parsing the table's columns adds to `spelling`. `file_labels` are for files that are only some of their table's.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class TableReader:
         selection: Selection,
         comm: Communicator,
         spelling: dict[str, ColumnSpelling] | None = None,
+        file_labels: Mapping[Path, str] | None = None,
     ) -> None:
+        self._file_labels = file_labels or (labels_of_files(paths) if source.file_column else {})
         self._key = key
         self._source = source
         self._selection = selection
@@ -68,9 +71,6 @@ class TableReader:
         self._blocks = JoinedBlocks(self._add_delimited)
         layouts = dict(zip(paths, survey(paths, self._layout, comm), strict=True))
         self._check_layouts(list(layouts.values()))
-        self._has_semicolons = any(
-            isinstance(each, Header) and each.dialect.separator == ";" for each in layouts.values()
-        )
         self.tasks = [self._task(path, each) for path, each in layouts.items() if isinstance(each, Header | JsonKeys)]
         self._layouts = layouts
         self._read_typed(paths)
@@ -86,7 +86,7 @@ class TableReader:
                     self._add(path, formats.read_parquet(path, rows, selection))
             for path in [path for path in paths if layouts[path] == "workbook"][comm.index :: comm.size]:
                 with reading(path):
-                    self._add(path, formats.read_workbook(path, source.sheet, selection, key))
+                    self._add(path, formats.read_workbook(path, source, selection, key))
             if not paths and comm.is_root:
                 self._add(Path(), formats.read_frame(source.data, selection, key))
 
@@ -95,7 +95,45 @@ class TableReader:
         with self._comm.agreement():
             self._blocks.flush()
         table = table_of(self._name, self._batches, list(self._selection.columns), self._spelling, self._comm)
-        return replace(table, has_semicolons=self._has_semicolons)
+        if self._file_labels:
+            labels = {str(path): label for path, label in self._file_labels.items()}
+            by_number = pl.Series([labels[path] for path in self._order])
+            table = replace(table, file_names=by_number.gather(self.file_of_row[0]))
+        headers = [each for each in self._layouts.values() if isinstance(each, Header)]
+        times = [
+            column
+            for each in headers
+            for column, at in each.positions.columns.items()
+            if each.zeek_types and each.zeek_types[at : at + 1] == ["time"]
+        ]
+        has_semicolons = any(each.dialect.separator == ";" for each in headers)
+        return replace(table, has_semicolons=has_semicolons, epoch_columns=frozenset(times))
+
+    def refuse_units(self, kept: np.ndarray, source: Source, key: str) -> None:
+        """Refuses a row that is kept and looks like one of units, unless the keys explain its words. Collective."""
+        as_text = {plain(column) for mode in source.table_modes.values() if mode.type for column in mode.own_columns}
+        start = 0
+        with self._comm.agreement():
+            for origin in origins_of(self._batches):
+                for line, words in origin.units.items():
+                    rows = start + np.flatnonzero(np.equal(origin.numbers, line))
+                    is_explained = as_text & set(map(plain, words)) or {*words.values()} & {
+                        *(source.missing_values or ())
+                    }
+                    if kept[rows].any() and not is_explained:
+                        raise InputError(f"{origin.place} {line}: {self._about_units(words, int(rows[0]), key)}")
+                start += len(origin.numbers)
+
+    def _about_units(self, words: dict[str, str], row: int, key: str) -> str:
+        column, word = next(iter(words.items()))
+        # To name a column under `where` would take it out of `across: rest`.
+        named = ((name, self.table.columns[name][row]) for name in self._selection.columns)
+        name, cell = next((pair for pair in named if isinstance(pair[1], str) and pair[1]), (column, word))
+        return (
+            f'{column} "{word}" stands above numbers, so this looks like a row of units. Leave it out, with '
+            f'{key}.where: {{"{name}": {{not: "{cell}"}}}}. If it is data, set the type of its mode to text, '
+            f'or list "{word}" under missing_values.'
+        )
 
     @property
     def file_of_row(self) -> tuple[np.ndarray, int]:
@@ -104,9 +142,11 @@ class TableReader:
         files, heights = [origin.file for origin in origins], [len(origin.numbers) for origin in origins]
         return np.repeat(np.array(files, np.uint32), heights), len(self._order)
 
-    @cached_property
-    def melted(self) -> Melted:
-        return melt(self.table, self._batches)
+    def melted(self, table: Table) -> Melted:
+        """The cells under `across`, once. `table` is the reader's own, with any derived columns."""
+        across = self._source.table_modes[str(self._source.wide_mode)].across
+        derived = [name for name in across if name in self._source.added_columns] if isinstance(across, list) else []
+        return melt(table, self._batches, derived)
 
     def origins(self, rows: np.ndarray) -> pl.DataFrame:
         """Where some of this process's rows stand: the file's `number` and name, and the `line` or row in it."""
@@ -135,20 +175,29 @@ class TableReader:
             return "workbook"
         with open_bytes(path) as file:
             start = file.read(5)
-        if start.startswith(b"\x89HDF"):
+        if start.startswith((b"\x89HDF", b"CDF\1", b"CDF\2")):
             raise InputError(f"{path} is a tensor file, with no columns. Make {self._key}.modes a list.")
         # After the mark comes a byte of Thrift, where a column called PAR1 would be followed by text.
         if start.startswith(b"PAR1") and start[4:] < b" " and not start[4:].isspace():
             if compression_of(path):
                 raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
             return "parquet"
-        text = self._text_file(path)
+        try:
+            return self._text_layout(path)
+        except InputError:
+            refuse_binary(path, self._source.encoding)
+            raise
+
+    def _text_layout(self, path: Path) -> Header | JsonKeys | None:
+        text, source = self._text_file(path), self._source
         top = top_of(text)
         if not top.data.strip() and all(block.data.isspace() for block in text.blocks()):
             return None
         if re.match(rb'\s*\[?\s*\{\s*["}]', top.data):
             return formats.find_keys(text, self._selection)
-        header = find_header(top, self._selection, self._source.quotes, self._key)
+        if source.header:
+            return given_header(top, source.header, self._selection, source.quotes, self._key)
+        header = find_header(top, self._selection, source.quotes, self._key)
         self._known_headers.learn(path, header)
         return header
 
@@ -157,6 +206,8 @@ class TableReader:
             raise InputError(f"{self._name} is empty. It needs a line of column names, and a line for each event.")
         if self._source.encoding and not any(isinstance(each, Header | JsonKeys) for each in layouts):
             raise InputError(f"{self._key}.encoding has no effect on {self._name}. Remove it.")
+        if self._source.header and not any(isinstance(each, Header) or each == "workbook" for each in layouts):
+            raise InputError(f"{self._key}.header has no effect on {self._name}, which names its columns. Remove it.")
 
     def _task(self, path: Path, layout: Header | JsonKeys) -> Task:
         if isinstance(layout, JsonKeys):
@@ -169,14 +220,20 @@ class TableReader:
 
     def _add_delimited(self, header: Header, columns: dict[int, pl.Series], parts: list[FilePart]) -> None:
         cells = {position: ColumnCells(series, "untyped") for position, series in columns.items()}
-        gaps = MISSING_VALUES + _ZEEK_MISSING_VALUES * header.is_zeek
-        self._add_batch(header.positions, cells, parts, gaps)
+        gaps = _ZEEK_MISSING_VALUES if header.is_zeek else MISSING_VALUES
+        self._add_batch(header.positions, cells, parts, gaps, header.units)
 
     def _add(self, path: Path, rows: TableRows) -> None:
-        self._add_batch(rows.positions, rows.cells, [FilePart(path, rows.place, rows.numbers)], MISSING_VALUES)
+        parts = [FilePart(path, rows.place, rows.numbers)]
+        self._add_batch(rows.positions, rows.cells, parts, MISSING_VALUES, rows.units or {})
 
     def _add_batch(
-        self, positions: Positions, cells: dict[int, ColumnCells], parts: list[FilePart], gaps: Sequence[str]
+        self,
+        positions: Positions,
+        cells: dict[int, ColumnCells],
+        parts: list[FilePart],
+        gaps: Sequence[str],
+        units: UnitRows,
     ) -> None:
         columns = {name: self._emptied(cells[at], name, gaps) for name, at in positions.columns.items()}
         wide = [cells[position] for position in positions.across.values()]
@@ -184,7 +241,7 @@ class TableReader:
         if len({cells.series.dtype if cells.kind == "value" else cells.kind for cells in wide}) == 1:
             wide = [ColumnCells(pl.concat([cells.series for cells in wide], rechunk=True), wide[0].kind)]
         melted = [self._emptied(cells, VALUE, gaps) for cells in wide]
-        origins = [Origin(self._order.get(str(part.path), 0), part.place, part.numbers) for part in parts]
+        origins = [Origin(self._order.get(str(part.path), 0), part.place, part.numbers, units) for part in parts]
         self._batches.append(Batch(origins, columns, list(positions.across), melted))
 
     def _emptied(self, cells: ColumnCells, column: str, usual: Sequence[str]) -> ColumnCells:
@@ -193,7 +250,7 @@ class TableReader:
         if cells.kind == "untyped":
             gaps = ["", *(usual if gaps is None else gaps)]
         named = self._source.named_cells.get(column, ())
-        if not (gaps := [gap for gap in gaps or () if not gap or gap not in named]):
+        if series.dtype.is_nested() or not (gaps := [gap for gap in gaps or () if not gap or gap not in named]):
             return cells
         if series.dtype.is_numeric():
             numbers = [number for gap in gaps if (number := number_in(gap)) is not None]

@@ -13,7 +13,8 @@ import polars as pl
 
 from hpctensor.errors import InputError
 from hpctensor.io import text
-from hpctensor.io.tables.delimited import Header, are_types
+from hpctensor.io.tables.delimited import Header
+from hpctensor.io.tables.first_rows import are_types, pattern_of
 from hpctensor.io.text import TextBlock
 
 _FIRST_BYTES = 2**13
@@ -24,18 +25,17 @@ class KnownHeaders:
 
     def __init__(self) -> None:
         self._headers: dict[bytes, Header] = {}
+        self._patterns: set[tuple[bytes, str]] = set()
+        """Each first line, with the patterns of numbers and words that ordinary rows under it have had."""
 
     def learn(self, path: Path, header: Header) -> None:
-        if (
-            header.last_line == 1
-            and not header.types
-            and header.dialect.quotes is not False
-            and header.dialect.separator != " "
-        ):
-            first = _first_lines(path)[0]
+        is_plain = header.last_line == 1 and not (header.types or header.units or header.is_zeek)
+        if is_plain and header.dialect.quotes is not False and header.dialect.separator != " ":
+            first, second = _first_lines(path)
             names = _plain_cells(first.removeprefix(codecs.BOM_UTF8), header.dialect.separator)
             if names == header.names and sum(map(bool, names)) > 1:
                 self._headers[first] = header
+                self._patterns.add((first, pattern_of(_plain_cells(second, header.dialect.separator))))
 
     def find(self, path: Path) -> Header | None:
         """What `find_header` would give, if the first line is known and the second is an ordinary row."""
@@ -45,8 +45,8 @@ class KnownHeaders:
         if (header := self._headers.get(first)) is None or not second:
             return header
         cells = _plain_cells(second, header.dialect.separator)
-        is_ordinary = len(cells) == len(header.names) and any(cells) and cells != header.names and not are_types(cells)
-        return header if is_ordinary else None
+        is_row = len(cells) == len(header.names) and any(cells) and cells != header.names and not are_types(cells)
+        return header if is_row and (first, pattern_of(cells)) in self._patterns else None
 
 
 class FilePart(NamedTuple):

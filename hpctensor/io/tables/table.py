@@ -1,6 +1,7 @@
 """The columns that a run needs from a table, with each process holding its share of the rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from hpctensor.errors import InputError
+from hpctensor.io.tables.first_rows import UnitRows
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, ColumnSpelling
 from hpctensor.labels import label_text
@@ -33,6 +35,7 @@ class Origin(NamedTuple):
     place: str
     numbers: Sequence[int] | np.ndarray
     """The numbers of its lines or rows, for messages."""
+    units: UnitRows
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Batch:
     across: list[str]
     melted: list[ColumnCells]
     """The cells under the headings of `across`, column after column."""
+
+    @property
+    def height(self) -> int:
+        return sum(len(origin.numbers) for origin in self.origins)
 
 
 class CellRun(NamedTuple):
@@ -58,6 +65,8 @@ class CellRun(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     name: str
+    height: int
+    """How many rows this process has."""
     columns: dict[str, pl.Series]
     """An empty cell is null."""
     runs: dict[str, list[CellRun]]
@@ -67,6 +76,10 @@ class Table:
     spelling: dict[str, ColumnSpelling]
     """What earlier files have settled, to which the reading of these columns adds."""
     has_semicolons: bool = False
+    file_names: pl.Series | None = None
+    """Each row's cell of `file_column`."""
+    epoch_columns: frozenset[str] = frozenset()
+    """The columns that their files declare to be seconds since 1970."""
     way_out: str = "leave its row out with `where`"
     """How to do without a cell that cannot be read."""
     needed: np.ndarray | bool = True
@@ -76,6 +89,10 @@ class Table:
 
     def needing(self, rows: np.ndarray) -> "Table":
         return replace(self, needed=rows & self.needed, parsed={})
+
+    def with_column(self, name: str, cells: ColumnCells) -> "Table":
+        runs = [CellRun(0, len(cells.series), cells.kind if cells.series.count() else None)]
+        return replace(self, columns=self.columns | {name: cells.series}, runs=self.runs | {name: runs}, parsed={})
 
     def kinds(self, column: str) -> set[Kind]:
         """The kinds of the column's cells, over all processes. Collective."""
@@ -163,18 +180,26 @@ def table_of(
 
     columns, runs = {}, {}
     for column in wanted:
-        columns[column], runs[column] = _joined([(batch.origins, batch.columns.pop(column)) for batch in batches], comm)
-    return Table(name, columns, runs, locate, comm, spelling)
+        parts = [(batch.origins, batch.columns.pop(column)) for batch in batches]
+        columns[column], runs[column] = _joined(f"{name}: {column}", parts, comm)
+    height = sum(batch.height for batch in batches)
+    return Table(name, height, columns, runs, locate, comm, spelling)
 
 
-def melt(table: Table, batches: list[Batch]) -> Melted:
-    """Lays the batches' columns under `across` end to end, and uses them up. Collective."""
+def melt(table: Table, batches: list[Batch], derived: Sequence[str]) -> Melted:
+    """Lays the batches' columns under `across` end to end, and uses them up. Some of the table's follow. Collective."""
+    for name in derived:
+        cells, kind = table.columns[name], table.runs[name][0].kind or "value"
+        for batch in batches:
+            batch.across.append(name)
+            batch.melted.append(ColumnCells(cells[: batch.height], kind))
+            cells = cells[batch.height :]
     headings = _number_headings(batches, table.comm)
     first_spellings = {number: name for name, number in reversed(headings.items())}
     titles = pl.Series([first_spellings[number] for number in sorted(first_spellings)], dtype=pl.String)
     rows, columns, first = [np.zeros(0, np.uint32)], [np.zeros(0, np.uint32)], 0
     for batch in batches:
-        height = sum(len(origin.numbers) for origin in batch.origins)
+        height = batch.height
         rows.append(np.tile(np.arange(first, first + height, dtype=np.uint32), len(batch.across)))
         columns.append(np.repeat(np.array([headings[name] for name in batch.across], np.uint32), height))
         first += height
@@ -183,10 +208,12 @@ def melt(table: Table, batches: list[Batch]) -> Melted:
     def locate(_: str, cell: int) -> str:
         return table.locate(titles[int(heading_of[cell])], int(row_of[cell]))
 
-    cells, runs = _joined([(batch.origins, part) for batch in batches for part in batch.melted], table.comm)
+    cells, runs = _joined(table.name, [(batch.origins, part) for batch in batches for part in batch.melted], table.comm)
+    if cells.dtype.is_nested():
+        raise InputError(f"{table.name}: the columns under `across` hold lists or objects. Name columns of numbers.")
     for batch in batches:
         batch.melted.clear()
-    wide = replace(table, way_out="leave its column out of `across` (after rest, with `except`)")
+    wide = replace(table, needed=True, way_out="leave its column out of `across` (after rest, with `except`)")
     return Melted(
         replace(
             wide,
@@ -240,15 +267,29 @@ def _runs(origins: list[Origin], cells: ColumnCells) -> list[CellRun]:
     ]
 
 
-def _joined(parts: list[tuple[list[Origin], ColumnCells]], comm: Communicator) -> tuple[pl.Series, list[CellRun]]:
-    """A column keeps its type where all its parts agree on it, and is text otherwise. Collective."""
+def _common_type(types: list[pl.DataType], name: str) -> pl.DataType:
+    """A column keeps its type where all its parts agree on it, and is text otherwise. Objects get all their fields."""
+    if not any(dtype.is_nested() for dtype in types):
+        return types[0] if len(types) == 1 else pl.String()
+    if len({dtype.base_type() for dtype in types}) == 1:
+        with suppress(pl.exceptions.PolarsError):
+            return pl.concat([pl.DataFrame(schema={"": dtype}) for dtype in types], how="vertical_relaxed").dtypes[0]
+    raise InputError(f"{name} holds both {types[0]} and {types[-1]}. Give all its cells one form.")
+
+
+def _joined(
+    name: str, parts: list[tuple[list[Origin], ColumnCells]], comm: Communicator
+) -> tuple[pl.Series, list[CellRun]]:
+    """One column of its parts, and the runs of its cells. Collective."""
     runs = [run for origins, cells in parts for run in _runs(origins, cells)]
     series = [cells.series for _, cells in parts]
     types = set().union(*comm.allgather({part.dtype for part in series if part.count()}))
-    dtype = types.pop() if len(types) == 1 else pl.String
+    dtype = _common_type(sorted(types, key=str), name)
     column = [pl.Series(dtype=dtype)]
     for part in series:
-        if part.dtype != dtype:
-            part = cell_texts(part) if part.count() else column[0].clear(len(part))
+        if not part.count():
+            part = column[0].clear(len(part))
+        elif part.dtype != dtype:
+            part = part.cast(dtype, strict=False) if dtype.is_nested() else cell_texts(part)
         column.append(part)
     return pl.concat(column), runs

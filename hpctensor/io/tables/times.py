@@ -51,7 +51,7 @@ def read_times(
 
 def implied_format(table: Table, column: str, mode: Mode) -> str | None:
     """The format of a column that holds no whole dates, if the mode can do without them. Collective."""
-    sample = _first_cell(table, column)
+    sample = first_cell(table, column)
     if mode.needs_clock_alone:
         return partial_format(sample, "clock")
     if mode.months or mode.part == "month":
@@ -73,7 +73,7 @@ def check_resolution(table: Table, column: str, times: np.ndarray, mode: Mode, k
             )
 
 
-def _first_cell(table: Table, column: str) -> str:
+def first_cell(table: Table, column: str) -> str:
     """The first cell that matters, as text. Collective."""
     rows = np.flatnonzero(table.columns[column].is_not_null().to_numpy() & table.needed)[:1]
     own = table.columns[column][rows].cast(pl.String).to_list()
@@ -147,7 +147,7 @@ def _strptime(text: pl.Series, form: str) -> pl.Series:
 def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.Series]:
     """The times, and which of them had an offset and are now in UTC."""
     text, places = factorize(table.columns[column].cast(pl.String))
-    is_number = number_in(_first_cell(table, column)) is not None
+    is_number = number_in(first_cell(table, column)) is not None
     text = text.str.strip_suffix(".0") if is_number else text  # 20230131 in a column of floats
     day, clock, offset = text.str.to_uppercase().str.extract_groups(TIME_PARTS).struct.unnest()
     since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(offset.fill_null("Z"), _offset)

@@ -15,24 +15,55 @@ from hpctensor.labels import label_text
 _COMPARISONS = {"above": np.greater, "below": np.less, "at_least": np.greater_equal, "at_most": np.less_equal}
 
 
-def satisfies(parser: ColumnParser, column: str, condition: Condition) -> np.ndarray:
-    """An empty cell satisfies `not` alone. Collective."""
-    key = f"{parser.key}.where.{column}"
+def satisfies(parser: ColumnParser, column: str, condition: Condition) -> tuple[np.ndarray, list[str]]:
+    """The rows that satisfy a condition, and the values in it that no row has. Collective.
+
+    An empty cell satisfies `not` alone.
+    """
+    key, table = f"{parser.key}.where.{column}", parser.table
     times = parser.times(column, condition, key) if condition.is_time else None
-    holds = np.ones(len(parser.table.columns[column]), bool)
+    holds = np.ones(table.height, bool)
+    found: list[bool] = []
     for word, bound in condition.bounds.items():
         holds &= _COMPARISONS[word](parser.numbers(column) if times is None else times, parser.limit(bound, key))
     for values, expected in ((condition.among, True), (condition.not_among, False)):
-        if values:
-            matches = _is_among(parser, column, values, key) if times is None else _is_during(times, values)
+        if values and times is not None:
+            each = [_is_during(times, value) for value in values]
+            holds &= np.logical_or.reduce(each) == expected
+            found += [bool(rows.any()) for rows in each]
+        elif values:
+            matches = _is_among(parser, column, values, key)
             holds &= matches == expected
-    return holds
+            occurs = _occur(values, table.columns[column].filter(matches))
+            if not all(occurs):
+                # Rows that an earlier condition has excluded were not compared, but have their values all the same.
+                occurs = _occur(values, table.columns[column].filter(matches | np.logical_not(table.needed)))
+            found += occurs
+    is_found = table.comm.max(np.array(found, int)).tolist() if found else found
+    return holds, [_written(value) for value, known in zip(condition.cells, is_found, strict=True) if not known]
 
 
-def _is_during(times: np.ndarray, values: list[Value]) -> np.ndarray:
+def _occur(values: list[Value], cells: pl.Series) -> list[bool]:
+    """Whether each value is that of some cell, as text or as a number."""
+    texts = tidied(cell_texts(cells.drop_nulls().unique()))
+    given = tidied(pl.Series(map(_written, values), dtype=pl.String))
+    occurs = given.is_in(texts.implode()) | (
+        given.is_in(["true", "false"]) & given.is_in(texts.str.to_lowercase().implode())
+    )
+    numbers = pl.concat([with_mark(texts, mark) for mark in ".,"]).drop_nulls().implode()
+    for mark in ".,":
+        occurs |= with_mark(given, mark).is_in(numbers).fill_null(False)
+    return occurs.to_list()
+
+
+def _written(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else label_text(value)
+
+
+def _is_during(times: np.ndarray, value: Value) -> np.ndarray:
     """A date stands for its whole day."""
-    periods = (np.datetime64(str(value)) for value in values)
-    return np.logical_or.reduce([times.astype(period.dtype) == period for period in periods])
+    period = np.datetime64(str(value))
+    return times.astype(period.dtype) == period
 
 
 def _is_among(parser: ColumnParser, column: str, values: list[Value], key: str) -> np.ndarray:

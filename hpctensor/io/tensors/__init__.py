@@ -1,16 +1,18 @@
 """Files that hold a tensor as it stands. Their content chooses the reader."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError, reading
-from hpctensor.io.files import TABLE_FORMATS, format_of, open_bytes, packing_of
+from hpctensor.io.files import TABLE_FORMATS, format_of, open_bytes, packing_of, refuse_binary
 from hpctensor.io.reading import Reading
-from hpctensor.io.tensors.arrays import read_indexed
+from hpctensor.io.tensors.arrays import IndexedTensor, read_indexed
 from hpctensor.io.tensors.binary import read_genten, read_splatt
 from hpctensor.io.tensors.matlab import read_mat
+from hpctensor.io.tensors.netcdf import read_netcdf
 from hpctensor.io.tensors.numpy_files import read_npy, read_npz
 from hpctensor.io.tensors.text_headers import has_header
 from hpctensor.io.text import Task
@@ -19,6 +21,7 @@ from hpctensor.parallel.communicator import Communicator
 # Where a format's signature stands, and what it is. Whatever has none is text.
 _SIGNATURES = {
     "hdf5": (0, (b"\x89HDF",)),
+    "netcdf": (0, (b"CDF\1", b"CDF\2", b"CDF\5")),
     "npy": (0, (b"\x93NUMPY",)),
     "npz": (0, (b"PK\x03\x04",)),
     "genten": (0, (b"sptn", b"dntn")),
@@ -27,12 +30,15 @@ _SIGNATURES = {
     "matlab": (0, (b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT")),
     "tar": (257, (b"ustar\0", b"ustar  \0")),
 }
-_BINARY_READERS = {"npy": read_npy, "npz": read_npz, "genten": read_genten, "splatt": read_splatt, "matlab": read_mat}
+_BINARY_READERS = {"npy": read_npy, "npz": read_npz, "genten": read_genten, "splatt": read_splatt}
+_WHOLE_READERS = {"matlab": read_mat, "netcdf": read_netcdf}
+"""Those that the first process runs alone."""
 _KEYS_USED = {
     "text": ("encoding", "shape", "index_base"),
     "hdf5": (),
     "npz": ("index_base", "array"),
     "matlab": ("index_base", "array"),
+    "netcdf": ("index_base", "array"),
 }
 
 
@@ -42,12 +48,14 @@ def check_tensor_files(key: str, source: Source, paths: list[Path]) -> None:
         form = "xlsx" if format_of(path) == "xlsx" else _form(path)
         if form == "tar":
             raise InputError(f"{path} is a tar archive. Unpack it, and name the tensor's file.")
+        if form == "text":
+            refuse_binary(path, source.encoding)
         if form in ("parquet", "xlsx") or (form == "text" and _is_table(path)):
             raise InputError(
                 f"{path} is a table. In a configuration, have {key}.modes map names to its columns, "
                 "as in {origin: from_zone, hour: {column: pickup, part: hour}}."
             )
-        if form in ("hdf5", "matlab") and packing_of(path):
+        if form in ("hdf5", *_WHOLE_READERS) and packing_of(path):
             raise InputError(f"{path} cannot be read while it is compressed. Unpack it.")
         if form != "text" and len(paths) > 1:
             raise InputError(f"{path} is a whole tensor, but {key}.path names more files. Name one.")
@@ -57,7 +65,7 @@ def check_tensor_files(key: str, source: Source, paths: list[Path]) -> None:
 
 
 def tensor_reader(
-    key: str, source: Source, paths: list[Path], comm: Communicator
+    key: str, source: Source, paths: list[Path], is_coupled: bool, comm: Communicator
 ) -> tuple[list[Task], Callable[[], Reading]]:
     """Gives the text to be read, and what to call after that. Every process makes the call."""
     with comm.agreement():
@@ -71,13 +79,21 @@ def tensor_reader(
         from hpctensor.io.tensors.hdf5 import read_hdf5
 
         return [], partial(read_hdf5, key, source, paths[0], comm)
-    return [], partial(_read_binary, form, key, source, paths[0], comm)
+    return [], partial(_read_binary, form, key, source, paths[0], is_coupled, comm)
 
 
 def _form(path: Path) -> str:
     with reading(path), open_bytes(path) as file:
         start = file.read(512)
-    return next((form for form, (at, marks) in _SIGNATURES.items() if start.startswith(marks, at)), "text")
+    form = next((form for form, (at, marks) in _SIGNATURES.items() if start.startswith(marks, at)), "text")
+    if form == "hdf5" and not packing_of(path):
+        from hpctensor.io.hdf5 import open_hdf5
+
+        # NetCDF-4 is kept in HDF5. Its early releases do not mark their files.
+        with reading(path), open_hdf5(path) as file:
+            is_ours = "format_version" in file.attrs and file.attrs.get("kind") in ("tensor", "model", "checkpoint")
+            return "netcdf" if not is_ours and ("_NCProperties" in file.attrs or format_of(path) == "nc") else form
+    return form
 
 
 def _is_table(path: Path) -> bool:
@@ -85,7 +101,15 @@ def _is_table(path: Path) -> bool:
     return format_of(path) in TABLE_FORMATS and not has_header(path)
 
 
-def _read_binary(form: str, key: str, source: Source, path: Path, comm: Communicator) -> Reading:
+def _read_binary(form: str, key: str, source: Source, path: Path, is_coupled: bool, comm: Communicator) -> Reading:
     with comm.agreement(), reading(path):
-        tensor = _BINARY_READERS[form](path, key, source, comm)
+        if form in _BINARY_READERS:
+            tensor = _BINARY_READERS[form](path, key, source, comm)
+        else:
+            tensor = _WHOLE_READERS[form](path, key, source) if comm.is_root else IndexedTensor((), ())
+    if form in _WHOLE_READERS:
+        tensor = replace(comm.broadcast(replace(tensor, chunks=())), chunks=tensor.chunks)
+    # Rows that only a coupled tensor has are not zeros of a labelled array.
+    if is_coupled and any(entry.keys() - {"name"} for entry in tensor.modes):
+        tensor = replace(tensor, absent="missing")
     return read_indexed(tensor, path, key, source, comm)

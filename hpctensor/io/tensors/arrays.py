@@ -5,11 +5,13 @@ Other packages' types are known by their attributes, not imported.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from hpctensor.backends.memory import free_host_bytes
+from hpctensor.config.modes import ListedMode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.labels import counted_labels
@@ -40,6 +42,9 @@ class IndexedTensor:
     """The number by which the format calls the first row. The entries count from 0 all the same."""
     array: Array | None = None
     """The same cells, where they are a dense array in memory."""
+    modes: Sequence[dict[str, Any]] = ()
+    """The names and labels that a file gives its modes, as the entries of a list of `modes` would."""
+    left_out: dict[str, int] = field(default_factory=dict)
 
 
 def read_array(key: str, source: Source, comm: Communicator, keep_on_device: bool = False) -> Reading:
@@ -129,11 +134,25 @@ def dense_chunks(array: np.ndarray) -> Iterator[Entries]:
 
 def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Source, comm: Communicator) -> Reading:
     """Checks the shape and the entries, and labels the rows. Every process makes the call."""
+    if tensor.modes and not source.modes:
+        source = source.model_copy(update={"modes": [entry["name"] for entry in tensor.modes]})
     modes = checked_modes(tensor.shape, subject, key, source, comm)
     absent = source.absent or tensor.absent
     chunks = _in_place(tensor.array, absent, comm) or checked_chunks(tensor, modes, absent, subject, comm)
     base = tensor.base if source.index_base is None else source.index_base
-    return Reading(index_axes(modes, base, comm), chunks, absent)
+    axes = index_axes(modes, base, comm)
+    for axis, entry in zip(modes, tensor.modes, strict=False):
+        if entry.keys() - {"name"}:
+            from hpctensor.io.labels.assigned import relabelled
+
+            axes[axis] = relabelled(axes[axis], ListedMode.model_validate(entry), f"{subject}: {axis}", comm)
+    return Reading(axes, chunks, absent, tensor.left_out)
+
+
+def check_cells(shape: Sequence[int], subject: str) -> None:
+    """Refuses a dense array that one process could not hold beside its entries. Local."""
+    if math.prod(shape) * NUMBER_BYTES * 2 > free_host_bytes(1):
+        raise InputError(f"{subject} has {math.prod(shape):,} cells, more than there is memory for. Save a part of it.")
 
 
 def _in_place(array: Array | None, absent: Absent, comm: Communicator) -> list[Entries]:

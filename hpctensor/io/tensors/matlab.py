@@ -1,31 +1,29 @@
-"""MATLAB's .mat files of versions 5 to 7.3: arrays, sparse matrices, and the Tensor Toolbox's `tensor` and `sptensor`.
+"""MATLAB's .mat files of versions 5 to 7.3: arrays, sparse matrices, and the toolboxes' objects that hold them.
 
-The Toolbox's newer releases save `classdef` objects, which mat-io reads and SciPy does not.
+Those are the Tensor Toolbox's `tensor` and `sptensor`, and the PLS Toolbox's `dataset`.
+Their newer releases save `classdef` objects, which mat-io reads and SciPy does not.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpctensor.config.sources import Source
-from hpctensor.errors import InputError, reading
+from hpctensor.errors import InputError
 from hpctensor.io.tensors.arrays import IndexedTensor, dense_chunks
-from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import CHUNK_ENTRIES, Entries
 
 _TEXT_CLASSES = ("char", "string")
 _NUMBER_CLASSES = ("double", "single", "logical", "int", "uint")
 
 
-def read_mat(path: Path, key: str, source: Source, comm: Communicator) -> IndexedTensor:
-    """The first process reads the variable whole, since MATLAB compresses it as one. Every process makes the call."""
-    with comm.agreement(), reading(path):
-        own = _tensor(*_load(path, key, source.array)) if comm.is_root else None
-    shape, absent = comm.broadcast((own.shape, own.absent) if own else ((), "zero"))
-    return IndexedTensor(shape, own.chunks if own else (), absent, base=1)
+def read_mat(path: Path, key: str, source: Source) -> IndexedTensor:
+    """Reads the variable whole, since MATLAB compresses it as one."""
+    return replace(_tensor(*_load(path, key, source.array)), base=1)
 
 
 def _load(path: Path, key: str, name: str | None) -> tuple[Any, str]:
@@ -69,9 +67,34 @@ def _tensor(variable: Any, subject: str) -> IndexedTensor:
     if {"data", "size"} <= fields.keys():
         # MATLAB drops an array's last modes of length 1, which `size` keeps.
         array = _real(fields["data"], subject).reshape(_shape(fields["size"], subject), order="F")
+    elif "data" in fields:
+        return _dataset(fields, subject)
     else:
         array = _real(variable, subject)
     return IndexedTensor(array.shape, dense_chunks(array))
+
+
+def _dataset(fields: dict[str, Any], subject: str) -> IndexedTensor:
+    """The rows that a `dataset` includes, under their labels or else their axis scales."""
+    whole = array = _real(fields["data"], subject)
+    modes = []
+    for mode, length in enumerate(whole.shape):
+        texts = [str(text).strip() for text in _of_mode(fields.get("label"), mode)]
+        scale = [number for number in _of_mode(fields.get("axisscale"), mode).tolist() if math.isfinite(number)]
+        labels = next((own for own in (texts, scale) if len(own) == len({*own} - {""}) == length), None)
+        included = _of_mode(fields.get("include", fields.get("includ")), mode).astype(int)
+        rows = np.flatnonzero(np.isin(np.arange(1, length + 1), included)) if len(included) else np.arange(length)
+        if len(rows) < length:
+            array, labels = array.take(rows, mode), [labels[row] if labels else int(row) + 1 for row in rows]
+        modes.append({"name": f"mode{mode}"} | ({"labels": labels} if labels else {}))
+    left_out = {"cells that the dataset excludes": whole.size - array.size} if array.size < whole.size else {}
+    return IndexedTensor(array.shape, dense_chunks(array), modes=modes, left_out=left_out)
+
+
+def _of_mode(cells: Any, mode: int) -> np.ndarray:
+    """What a `dataset` holds for a mode in the first of its sets. Such a field has a row of cells for each mode."""
+    has_row = isinstance(cells, np.ndarray) and cells.dtype == object and cells.size and mode < len(cells)
+    return np.ravel(cells[mode].flat[0]) if has_row else np.zeros(0)
 
 
 def _fields(variable: Any) -> dict[str, Any]:

@@ -31,18 +31,19 @@ def test_a_cell_may_span_the_ranges_of_several_processes(save, counts, refusal):
 
 
 @pytest.mark.parametrize("separator", ",\t")
-@pytest.mark.parametrize("between", [0, 20])
+@pytest.mark.parametrize("between", [[], ["x,1,ok"] * 20, ['x,1,""'], ["x, 1, ok"], [",,", "", "cut short"]])
 def test_two_stray_quotes_swallow_no_rows(save, counts, refusal, separator, between):
-    rows = 'a,b,c\nv,1,ok\nw,1,"so\n' + "x,1,ok\n" * between + 'y,1,long"\nz,1,ok\n'
-    path = save("t.txt", rows.replace(",", separator))
+    rows = ["a,b,c", "v,1,ok", 'w,1,"so', *between, 'y,1,long"', "z,1,ok", ""]
+    path = save("t.txt", "\n".join(rows).replace(",", separator))
     assert "line 3: a quoted cell runs over lines that look like rows" in refusal(path, modes=AB)
-    assert counts(path, quotes=False).total() == 4 + between
     assert counts(path, quotes=True) == {"v": 1, "w": 1, "z": 1}
+    if "cut short" not in between:
+        assert counts(path, quotes=False).total() == 4 + len(between)
 
 
 @alone
 def test_an_address_on_two_lines_is_one_cell(save, counts):
-    assert counts(save("t.csv", 'a,b,c\nx,1,"1 High St\nLeeds, LS1, UK"\n')) == {"x": 1}
+    assert counts(save("t.csv", 'a,b,c\nx,1,"1 High St, Leeds\nLS1, UK"\n')) == {"x": 1}
 
 
 def test_a_quote_that_is_never_closed_is_refused_without_reading_on(save, refusal, monkeypatch):
@@ -109,3 +110,57 @@ def test_broken_quoting_reads_alike_however_the_file_is_cut(save, comm, monkeypa
 def test_zeek_logs(save, counts, refusal):
     assert counts(save("conn.log", ZEEK * 2)) == {'"x': 2, "y": 2}
     assert "line 11: this is a second" in refusal(save("conn.log", ZEEK + ZEEK.replace("b\ta", "a\tb")), modes=AB)
+
+
+def test_zeek_has_its_own_marks_for_nothing_and_says_which_columns_are_times(save, counts):
+    path = save("dns.log", "#fields\tb\ta\n#types\ttime\tstring\n3600.5\tNA\n7200\tnull\n7300\t(empty)\n")
+    assert counts(path) == {"NA": 1, "null": 1}
+    hour = {"column": "b", "part": "hour"}
+    assert counts(path, a=hour) == counts(path, a=hour | {"unit": "s"}) == {1: 1, 2: 2}
+    assert counts(path, a="h", derive={"h": "extract(hour from b)"}, timezone="Asia/Tokyo") == {10: 1, 11: 2}
+
+
+@alone
+def test_a_row_that_has_the_headings_for_labels_is_an_event(save, counts):
+    assert counts(save("t.csv", "a,b,n\nx,y,1\na,b,2\nb,a,3\n")) == {"x": 1, "a": 1, "b": 1}
+
+
+@pytest.mark.parametrize("units", ["nm,name,a.u.", "[nm],-,%", "cm-1,id,1/s\nAvg,Smp,Max"])
+def test_a_row_of_units_is_refused_until_it_is_left_out(save, counts, refusal, units):
+    rows = "230,p,0.5\n235,q,\n240,p,1e-3\n"
+    paths = [save(f"{n}.csv", "a,b,c\n" + (units + "\n") * (n == 2) + rows) for n in range(3)]
+    words = [row.split(",")[0] for row in units.split("\n")]
+    assert f'2.csv, line 2: a "{words[0]}" stands above numbers' in refusal(paths, modes=AB)
+    assert counts(paths, where={"a": {"not": words}}) == {230: 3, 235: 3, 240: 3}
+    assert words[0] in counts(paths, a={"column": "a", "type": "text"})
+
+
+@alone
+@pytest.mark.parametrize("rows", ["V58,x\n250,x\n401,y", "V58,7\n250,1\n401,2", "NA,x\n1,y\n2,z", "nm,\n1,y\n2,z"])
+def test_a_first_row_that_is_data_or_is_left_out_anyway_is_not_refused(save, read, cells, rows):
+    dataset = read(save("t.csv", f"a,b\n{rows}\n"), modes=AB)
+    assert sum(cells(dataset).values()) + sum(dataset.tensors[0].left_out.values()) == 3
+
+
+@pytest.mark.parametrize("separator", "\t|;, ")
+@pytest.mark.parametrize("top", ["", "# edges, of a graph\n%\n", "A,B,C\n"])
+def test_header_names_the_columns_of_a_file_that_has_none(save, counts, separator, top):
+    path = save("t.txt", (top + 'x,1,"p, q"\n#y,2,r\n' * 9 + "a,b,c\n").replace(",", separator))
+    assert counts(path, header=list("abc")) == {"x": 9, "#y": 9, "a": 1}
+
+
+@alone
+def test_a_header_that_does_not_suit_the_file_is_refused(save, refusal):
+    assert "line 1: found 3 fields, but tensors.x.header names 2" in refusal(
+        save("t.csv", "x,y,z\n"), modes=AB, header=["a", "b"]
+    )
+    assert "row of units" in refusal(save("t.csv", "from,to\n1,2\n2,3\n"), modes=AB, header=["a", "b"])
+    assert "header has no effect" in refusal(save("t.jsonl", '{"a": 1, "b": 2}\n'), modes=AB, header=["a", "b"])
+
+
+@alone
+@pytest.mark.parametrize("content", [b"SQLite format 3\0\x10\0\1\1" + bytes(99), random.Random(0).randbytes(999)])
+def test_a_binary_file_is_called_one(save, refusal, content):
+    for keys in ({}, {"modes": AB}):
+        assert "is a binary file" in refusal(save("t.db", content), **keys)
+    assert "not utf-8 text" in refusal(save("t.csv", "a,b\né,1\n".encode("utf-16")), modes=AB)

@@ -121,3 +121,30 @@ def test_workbooks(workbook, read, cells, refusal):
 def test_a_workbook_names_the_extra_that_reads_it(workbook, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     assert "hpctensor[excel]" in refusal(workbook(one=[["a", "b"]]), modes=AB)
+
+
+def test_merged_cells_hold_for_each_of_their_rows(save, read, cells):
+    def write(path):
+        with xlsxwriter.Workbook(path) as book:
+            sheet = book.add_worksheet()
+            sheet.merge_range("A1:C1", "Sales")
+            sheet.write_row("A2", ["a", "b", "n"])
+            sheet.merge_range("A3:A5", "north")
+            sheet.write_column("B3", ["p", "q", "r"])
+            sheet.write_column("C3", [1, 2, 4])
+            for column, value in zip("ABC", ["south", "p", 8], strict=True):
+                sheet.merge_range(f"{column}6:{column}7", value)
+            sheet.merge_range("A8:C8", "Source: our books")
+
+    dataset = read(save("t.xlsx", write), modes=AB, value={"sum": "n"})
+    assert cells(dataset) == {("north", "p"): 1, ("north", "q"): 2, ("north", "r"): 4, ("south", "p"): 8}
+    assert dataset.tensors[0].left_out == {"empty b": 1}
+
+
+@alone
+def test_a_workbook_may_lack_a_header_or_have_units(workbook, counts, refusal):
+    rows = [[230, "p"], [235, "q"]]
+    assert counts(workbook(one=rows), header=["a", "b"]) == {230: 1, 235: 1}
+    path = workbook(one=[["a", "b"], ["nm", "name"], *rows])
+    assert 'row 2: a "nm" stands above numbers' in refusal(path, modes=AB)
+    assert counts(path, where={"a": {"not": "nm"}}) == {230: 1, 235: 1}

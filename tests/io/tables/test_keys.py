@@ -133,3 +133,36 @@ def test_names_are_shown_after_coupling_and_stay_distinct(save, read, refusal, c
     assert 'id 1 is both "A" and "B"' in refusal(**x)
     save("zones.csv", "id,zone\n9,A\n")
     assert "Correct tensors.x.modes.zone.names.key" in refusal(**x)
+
+
+@pytest.mark.parametrize(
+    ("where", "unmatched"),
+    [
+        ({"shop": {"not": ["10.0.0.0/8", "Oslo", "oslo"]}}, [("shop", "10.0.0.0/8"), ("shop", "oslo")]),
+        ({"fare": [2.5, 3], "paid": True}, [("fare", "3")]),
+        ({"paid": True, "shop": ["007", "Oslo"]}, []),
+        ({"time": ["2023-01-02", "2023-01-03"]}, [("time", "2023-01-03")]),
+    ],
+)
+def test_values_of_where_that_no_row_has_are_noted(save, read, where, unmatched):
+    assert read(save("t.csv", SALES), modes={"id": "id", "x": "(x)|^*$"}, where=where).tensors[0].unmatched == unmatched
+
+
+def test_distinct_values_are_counted_over_all_files(files, read, cells):
+    paths = files(["7", "8", "NA", "7"] * 9, ["7.0", "9.0"])
+    dataset = read(paths, modes={"b": "b", "c": "b"}, value={"distinct": "a"})
+    assert cells(dataset) == {("x", "x"): 3}
+    assert (dataset.tensors[0].left_out, dataset.tensors[0].measure) == ({"empty a": 9}, "count")
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["s_0.5.csv", "NA.csv.gz", "x/s2.log.1"], ["s_0.5", "NA", "s2"]),
+        (["x/s.csv", "y/s.csv", "y/t.csv"], ["x/s", "y/s", "y/t"]),
+        (["s.csv", "s.tsv", "t.csv"], ["s.csv", "s.tsv", "t"]),
+    ],
+)
+def test_file_column_tells_the_files_apart(save, counts, names, labels):
+    paths = [save(name, "b,c\n" + "x,1\n" * rows) for rows, name in enumerate(names, 1)]
+    assert counts(paths, file_column="a") == {label: rows for rows, label in enumerate(labels, 1)}

@@ -115,3 +115,22 @@ def test_a_file_that_cannot_be_opened_says_why(save, refusal, monkeypatch):
     assert "Unpack it" in refusal(save("d.mat.gz", content))
     monkeypatch.setitem(sys.modules, "matio", None)
     assert "hpctensor[matlab]" in refusal(path)
+
+
+@pytest.mark.parametrize("writer", [as_old_object, as_classdef("v7.3")])
+def test_a_dataset_of_the_pls_toolbox_has_its_labels_and_only_the_rows_that_it_includes(writer, save, read, cells):
+    def by_mode(*cells):
+        field = np.empty((3, 2), object)
+        for mode, cell in enumerate(cells):
+            field[mode, 0], field[mode, 1] = np.array(cell), np.array([""])
+        return field
+
+    fields = {
+        "data": CUBE,
+        "label": by_mode(["ab", "c "], [], ["x"] * 4),
+        "axisscale": by_mode([], [[250.0, 255, 260]], []),
+        "include": by_mode([[1.0, 2]], [[1.0, 3]], [[1.0, 2, 3, 4]])[:, :1],
+    }
+    dataset = read(save("a.mat", writer("dataset", fields)))
+    assert cells(dataset) == {(("ab", "c")[i - 1], 245 + 5 * j, k): x for (i, j, k), x in CELLS.items() if j != 2}
+    assert dataset.tensors[0].left_out == {"cells that the dataset excludes": 8}
