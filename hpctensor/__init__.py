@@ -4,8 +4,11 @@
 examples in their help take `import numpy as np` and `import hpctensor as ht` as given.
 """
 
+import atexit
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from hpctensor.parallel.rendezvous import mark_exit
 
 if TYPE_CHECKING:
     from hpctensor.api import compare, fit, load, select_rank
@@ -45,6 +48,10 @@ _HOMES = {
     "Constraint": "cp.constraints",
     "Share": "tensor",
 }
+
+
+# Also in a process that never makes a call, since another may be waiting for it in one.
+atexit.register(mark_exit)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,12 +10,13 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.parallel.launcher import this_launch, thread_limits, usable_cores
+from hpctensor.parallel.rendezvous import MissedCallError, Rendezvous
 from hpctensor.tensor import Array
 
 T = TypeVar("T")
@@ -45,11 +46,11 @@ class Communicator:
             from mpi4py import MPI
 
             self._library = MPI
-            node = mpi.Split_type(MPI.COMM_TYPE_SHARED)
-            self.index_on_node, self.size_on_node = node.Get_rank(), node.Get_size()
-            node.Free()
-            self._private = _private_copy(mpi)
             _abort_on_uncaught_exception()
+            try:
+                self._private, self._rendezvous, self.index_on_node, self.size_on_node = _attachment(mpi)
+            except MissedCallError as error:
+                self._abort(error)
 
     @property
     def is_root(self) -> bool:
@@ -159,9 +160,12 @@ class Communicator:
     def abort_on_fault(self) -> Iterator[None]:
         """Ends the whole job on an exception that would leave the other processes waiting for ever.
 
-        An `InputError` or `Interrupted` passes, once every process is seen to have raised one.
+        An `InputError` or `Interrupted` passes, once every process is seen to have raised one. Entering is collective,
+        and ends the job too if a process has exited, or has come to another call.
         """
         try:
+            if self.size > 1:
+                self._rendezvous.meet()
             yield
         except BaseException as error:
             is_expected = isinstance(error, InputError | Interrupted)
@@ -184,7 +188,7 @@ class Communicator:
             report = "".join(traceback.format_exception(error))
             if isinstance(error, KeyboardInterrupt):
                 status, report = 130, ""
-            elif isinstance(error, InputError):
+            elif isinstance(error, InputError | MissedCallError):
                 status, report = 2, f"hpctensor: {error}"
             elif isinstance(error, SystemExit) and isinstance(error.code, int) and error.code % 256:
                 status, report = error.code, f"It exited with status {error.code}."
@@ -194,6 +198,8 @@ class Communicator:
                 time.sleep(_SECONDS_TO_PASS_ON)
         finally:
             self._mpi.Abort(status)
+            # MPICH's Abort only asks the launcher, and may return.
+            os._exit(status)
 
     def _count(self, matrix: Array, rows: int) -> None:
         self.row_bytes_sent += int(rows) * matrix.shape[1] * matrix.dtype.itemsize
@@ -286,18 +292,37 @@ def _start_mpi() -> Any:
     return MPI
 
 
-def _private_copy(mpi: Any) -> Any:
-    """A duplicate on which no other operation can be pending. It is made once, and freed with the original."""
-    if mpi.Get_attr(_copy_key()) is None:
-        mpi.Set_attr(_copy_key(), mpi.Dup())
-    return mpi.Get_attr(_copy_key())
+class _Attachment(NamedTuple):
+    """What is set up once for an mpi4py communicator, and freed with it."""
+
+    private: Any
+    """A duplicate on which no other operation can be pending."""
+    rendezvous: Rendezvous
+    index_on_node: int
+    size_on_node: int
+
+    def free(self) -> None:
+        self.rendezvous.leave()
+        self.private.Free()
+
+
+def _attachment(mpi: Any) -> _Attachment:
+    """Collective the first time, and local after that."""
+    from mpi4py import MPI
+
+    if mpi.Get_attr(_attachment_key()) is None:
+        rendezvous = Rendezvous(MPI, mpi)
+        node = mpi.Split_type(MPI.COMM_TYPE_SHARED)
+        mpi.Set_attr(_attachment_key(), _Attachment(mpi.Dup(), rendezvous, node.Get_rank(), node.Get_size()))
+        node.Free()
+    return mpi.Get_attr(_attachment_key())
 
 
 @cache
-def _copy_key() -> int:
+def _attachment_key() -> int:
     from mpi4py import MPI
 
-    return MPI.Comm.Create_keyval(delete_fn=lambda _comm, _key, copy: copy.Free())
+    return MPI.Comm.Create_keyval(delete_fn=lambda _comm, _key, attachment: attachment.free())
 
 
 @cache

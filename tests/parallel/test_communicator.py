@@ -33,6 +33,7 @@ PANIC = "polars.exceptions.PanicException('lost')"
         ("KeyError('between calls')", "m = ht.fit(x, 1, **quick); fail(); m.save('m.h5')", 1, "between calls"),
         (
             PANIC,
+            "import hpctensor.model; hpctensor.model._MOST_NUMBERS_GATHERED = 0\n"
             "m = ht.fit(x, 1, **quick); communicator.Communicator.gather = lambda *_: fail() or []\n"
             "try: m.factors['mode0']\nexcept BaseException: pass",
             1,
@@ -52,6 +53,50 @@ PANIC = "polars.exceptions.PanicException('lost')"
 def test_any_exception_on_one_process_ends_the_job(tmp_path, error, call, status, message):
     done = launch("-c", FAILING.format(error=error, call=call), processes=2, folder=tmp_path, seconds=60)
     assert done.returncode == status and message in done.stderr, done.stderr
+
+
+SOME_CALL = """
+import time, numpy, hpctensor as ht
+from hpctensor.parallel import communicator, rendezvous
+from mpi4py import MPI
+rendezvous._SECONDS_TO_NOTICE = 0.2
+world, x, quick = MPI.COMM_WORLD, numpy.ones((3, 3)), dict(backend="numpy", starts=1, max_iterations=2)
+def call(comm):
+    with communicator.job_of(comm).abort_on_fault():
+        pass
+"""
+FIT = "model = ht.fit(x, 1, **quick)\n"
+MISSED_CALLS = {
+    "the first call": (f"if world.rank == 1: {FIT}", "called fit, but process 0 has exited"),
+    "a later call": (f"{FIT}if world.rank == 0: model.save('m.h5')", "called Model.save, but process 1 has exited"),
+    "after Finalize": ("call(world)\nif world.rank == 1: call(world)\nMPI.Finalize()", "process 0 has exited"),
+    "another call": (f"{FIT}if world.rank == 0: model.save('m.h5')\n{FIT}", "another process made another call"),
+}
+
+
+@pytest.mark.parametrize("case", MISSED_CALLS)
+def test_a_call_that_only_some_processes_make_ends_the_job(tmp_path, case):
+    script, message = MISSED_CALLS[case]
+    done = launch("-c", SOME_CALL + script, processes=2, folder=tmp_path, seconds=60)
+    assert done.returncode == 2 and message in done.stderr and "Every process" in done.stderr, done.stderr
+
+
+def test_a_late_process_is_waited_for_and_one_outside_the_communicator_may_exit():
+    """The script's own wildcard receive gets only the script's message."""
+    script = """
+pair = world.Split(world.rank == 2)
+if world.rank == 0:
+    assert world.recv() == "mine"
+    time.sleep(1.5)
+if world.rank == 1:
+    world.send("mine", 0)
+if world.rank < 2:
+    call(pair)
+    call(pair)
+    pair.Free()
+"""
+    done = launch("-c", SOME_CALL + script, processes=3, seconds=60)
+    assert done.returncode == 0 and done.stderr.count("process 1 waits in") == 1, done.stderr
 
 
 def test_mpi_is_asked_for_no_more_than_is_used_and_believed_over_a_sites_variable():
