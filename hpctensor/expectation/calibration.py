@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import gammainc, gammaincc, ndtri, stdtr, xlogy
+from scipy.special import gammainc, gammaln, ndtri, stdtr, xlogy
 
 BULK = 0.85
 """The quantile at which the null is matched to the data, so 15% may be outliers on each side. For normal data the
@@ -71,9 +71,9 @@ def total_residuals(
 
 def _poisson_score(count: np.ndarray, mean: np.ndarray, chance_of_any: np.ndarray) -> np.ndarray:
     """The normal score of a count's mid-p-value. Where that underflows, it is the signed root of the deviance."""
-    above = (gammainc(count + _SMALLEST_P, mean) + gammainc(count + 1, mean)) / 2 / chance_of_any
-    below = (gammaincc(count + _SMALLEST_P, mean) + gammaincc(count + 1, mean)) / 2
-    score = np.where(count > mean, -ndtri(above), ndtri(below))
+    mid_p = gammainc(count + 1, mean) + np.exp(xlogy(count, mean) - mean - gammaln(count + 1)) / 2
+    below = np.where(mid_p < 1 - RESOLUTION**3, 1 - mid_p, 0)
+    score = np.where(count > mean, -ndtri(mid_p / chance_of_any), ndtri(below))
     root_deviance = np.sign(count - mean) * np.sqrt(2 * (xlogy(count, count / mean) - count + mean))
     return np.where(np.isfinite(score), score, root_deviance)
 

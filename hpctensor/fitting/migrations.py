@@ -77,7 +77,7 @@ def _model_from_version_1(tracker: Record, settings: Record) -> Record:
             "method": _method_from_version_1(tracker["settings"]["method"], tracker["updater"]),
         },
         "log": _log_from_version_1(tracker["ledger"], len(tracker["members"])),
-        "detector": tracker["detector"] | {"smoother": None} if "detector" in tracker else None,
+        "detector": None,
         "change_detector": _change_detector_from_version_1(tracker.get("vigil")),
         "takeovers": tracker.get("changes", []),
         "standardizations": tracker.get("standardizations", {}),
@@ -142,9 +142,14 @@ def _log_from_version_1(ledger: Record, tensors: int) -> Record:
         "ratio": findings[:, 1],
         "observed": observed,
         "expected": expected,
-        "statistics": statistics,
+        "statistics": np.pad(statistics, ((0, 0), (0, 2 * tensors)), constant_values=np.nan),
+        "exposures": np.ones((len(labels), time_rows.shape[1] + tensors)),
+        "listed": np.full((len(labels), tensors), np.nan),
+        "row": np.full((len(labels), 2), -1),
     }
-    alarms = [{"number": labels.index(each["slice"]), "cells": each["cells"]} for each in ledger["anomalies"]]
+    alarms = [
+        {"number": labels.index(each["slice"]), "rows": [], "cells": each["cells"]} for each in ledger["anomalies"]
+    ]
     return {"labels": labels, "series": series, "totals": ledger["totals"], "alarms": alarms}
 
 

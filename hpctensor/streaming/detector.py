@@ -1,241 +1,295 @@
-"""Scores each slice against what was expected of it, before it changes the model."""
+"""Tests each slice against what the slices before it led one to expect.
 
-from collections.abc import Mapping, Sequence
+A slice gives several statistics (`expectation.slice_causes.Kind`). Exponential smoothing predicts each, and the
+prediction's error is tested against an empirical null of the recent errors (`expectation.calibration`).
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
-from hpctensor.cp.ktensor import khatri_rao_rows
+from hpctensor.config.modes import Bins
+from hpctensor.expectation.calibration import (
+    RESOLUTION,
+    EmpiricalNull,
+    Residuals,
+    combined,
+    misfit_residuals,
+    normal_score,
+    total_residuals,
+)
 from hpctensor.expectation.seasons import calendar_seasons, proposed_seasons
+from hpctensor.expectation.slice_causes import NOTABLE, Kind, Statistics
 from hpctensor.expectation.smoothing import HISTORY, Smoother, smoothed
-from hpctensor.expectation.surprise import Measures, Noise, Signs, component_name, explain, exposure_of
+from hpctensor.expectation.timeline import Timeline
 from hpctensor.labels import Labels
-from hpctensor.objective.objective import Objective
-from hpctensor.objective.term import Term
 from hpctensor.streaming.log import SliceLog
-from hpctensor.streaming.model import StreamModel
-from hpctensor.streaming.slices import Slice
-from hpctensor.tensor import Array, Entries
+from hpctensor.streaming.measures import Measures
+from hpctensor.streaming.warmup import label_array
+from hpctensor.times import DAY
 
-_RECENT = 100
-_CELLS_NAMED = 5
-_ORDINARY, _MOST_DISTRUST = 4.0, 25.0
+_REFERENCE = 200
+"""The slices whose residuals give the null. The quantile that it is matched at then has 30 beyond it."""
+_ORDINARY = 4.0
+"""The normal score up to which a slice has full weight in the update. Chance exceeds it once in 30,000 slices."""
+_LEAST_WEIGHT = 1e-11
+"""Above 0, since a pattern that comes where nothing was expected has to be learned some time."""
 _LONGEST_BETWEEN_SEARCHES = 1024
+_FAMILIES = (Kind.COMPONENT,), (Kind.TOTAL,), (Kind.MISFIT, Kind.CELL), (Kind.ROW_TOTAL, Kind.ROW_CELLS)
+"""They share the false alarms equally."""
 
 
-@dataclass(frozen=True)
-class Assessment:
-    report: dict[str, Any]
-    """Its part of the slice's report."""
-    observed: np.ndarray
-    expected: np.ndarray
+class Observation(NamedTuple):
+    """What the tests of a slice need. The log has the same for all slices, along a first axis."""
+
     statistics: np.ndarray
-    cause: float
-    ratio: float
-    loss: float
-    """The weighted loss under the factors from before the slice."""
-    deviance: float
-    """How far that lies above the loss of a perfect fit, or for counts at least what chance alone would give."""
-    excess: float
-    """The most that a tensor's misfit lies above its settled level, in standard deviations, or NaN."""
-    weight: float
-    """The weight that the slice should have in the update. It is below 1 for one that is far from the ordinary."""
+    """Components and totals are for an exposure of 1, and the two misfits are logarithms."""
+    exposures: np.ndarray
+    """For each component and each total."""
+    listed: np.ndarray
+    """Each tensor's listed cells."""
 
 
-@dataclass(frozen=True)
-class DetectorRecord:
-    smoother: Smoother | None
+class TestResult(NamedTuple):
+    """What the tests of one slice found."""
+
+    score: float
+    """The normal score of the slice's p-value, or 0 if nothing could be tested."""
+    cause: int
+    """The statistic with the least p-value, or -1."""
     expected: np.ndarray
+    """Each statistic's expectation."""
+    p_values: np.ndarray
+    lasting_misfit: float = np.nan
+    """The highest normal score of a tensor's misfit against its long-run level."""
+    weight: float = 1.0
+    """The weight that the slice should have in the update. It is below 1 for an outlier."""
+
+
+@dataclass
+class DetectorState:
+    """What the detector has learned from the log."""
+
+    smoother: Smoother
+    reference: Residuals
+    """Those of the latest slices."""
+    is_count: np.ndarray
+    """For each component and each total, whether it counts events, and so has at least Poisson's noise."""
+    every: str | float | None
+    """The width of a slice, given or inferred from the labels. None if those lie on no grid."""
+    seasons: tuple[int, int] = (1, 1)
+    """At the latest search, the length of the shortest season that divides the main one, and the main one's."""
 
 
 class AnomalyDetector:
-    """All processes keep the same state up to rounding, and the first one's verdict counts. Methods are collective."""
+    """Its methods are local. Every process keeps the same state, up to rounding."""
 
-    def __init__(self, model: StreamModel, log: SliceLog, every: str | None) -> None:
-        """`every` is the width of a slice, if that is a length of time."""
-        self._model = model
+    def __init__(self, layout: Statistics, log: SliceLog, every: str | None, is_least_squares: bool) -> None:
+        """`every` is the width of a slice, if the configuration gives one. The flag is about the first tensor."""
+        self.layout = layout
+        self.state: DetectorState | None = None
+        """With None, the next test starts from the log."""
         self._log = log
-        self._calendar = calendar_seasons(every)
-        is_positive = model.structure.factors[model.time].nonnegative
-        self._signs = Signs(model.rank, [tensor.loss for tensor in model.tensors], is_positive)
-        self._smoother: Smoother | None = None
-        self._expected = np.zeros((0, len(self._signs.kinds)))
-        """The signs that were expected of the latest slices."""
+        self._every = every
+        self._is_least_squares = is_least_squares
+        self._amounts = layout.of(Kind.COMPONENT, Kind.TOTAL)
 
-    @property
-    def seasons(self) -> tuple[int, int]:
-        """The length of the season that counts most, after that of the shortest which divides it."""
-        if self._smoother is None:
-            return 1, 1
-        main = self._smoother.season_in_use(self._signs.kinds < 2)
-        return min((length for length in self._smoother.seasons if main % length == 0), default=1), main
-
-    def assess(
-        self, objective: Objective, row: np.ndarray, labels: Mapping[str, Labels], is_warmup: bool = False
-    ) -> Assessment:
-        """The model has to have the slice's time row. The slice is then to be added to the log."""
-        model, signs = self._model, self._signs
-        losses = objective.losses(model.factors)
-        own, worst = zip(*map(self._measure, range(len(losses)), objective.terms, losses), strict=True)
-        measures = Measures(*np.array(own, float).T[:, None])
-        is_present = any(term.data.stats.observed for term in objective.terms)
-        series = signs.series((row * self._sizes() if is_present else row * np.nan)[None], measures)
-        expected, verdict = np.full_like(series, np.nan), (0.0, np.nan, np.nan)
-        excess, trust = np.nan, 1.0
-        if not is_warmup:
-            expected, verdict, excess, trust = model.comm.broadcast(self._judge(series, measures))
-        totals = (expected[:, signs.kinds == 1] * measures.exposure)[0]
-        score, sign, ratio = verdict
-        t = int(sign - model.rank) % len(losses) if sign >= model.rank else 0
-        report = {
-            "anomaly": score,
-            "p_value": float(ndtr(-score)) if sign >= 0 else None,
-            "observed": _plain(measures.total[0, 0]),
-            "expected": _plain(totals[0]),
-            "cause": explain(verdict, partial(self._name_of, labels), model.rank, model.structure.tensors),
-            "cells": [] if is_warmup else self._described(t, worst[t], labels),
-        }
-        of_counts = np.fmin(measures.listed, measures.size)[0] / 2 * [each.zero_sum == "total" for each in signs.losses]
-        deviances = np.nan_to_num(np.fmax(measures.deviance[0], of_counts))
-        loss, deviance = model.comm.broadcast((objective.weighted(losses), objective.weighted(deviances)))
-        return Assessment(report, measures.total[0], totals, series[0], sign, ratio, loss, deviance, excess, trust)
-
-    def restart(self, model: StreamModel) -> None:
-        """Starts again from the log's time rows, for a model with other components."""
-        self._model = model
-        model.select_rows(Slice(None, {}, {}))
-        activities = self._log.series.statistics[:, : self._model.rank]
-        is_missing = np.isnan(activities).all(axis=1) & ~self._log.series.time_rows.any(axis=1)
-        activities[:] = np.where(is_missing[:, None], np.nan, self._log.series.time_rows * self._sizes())
-        self._smoother = None
-
-    def to_record(self) -> DetectorRecord:
-        return DetectorRecord(self._smoother, self._expected)
-
-    def restore(self, record: DetectorRecord | None) -> None:
-        if record is None:
-            self.restart(self._model)
-        else:
-            self._smoother = record.smoother
-            self._expected = record.expected
-
-    def _judge(self, series: np.ndarray, measures: Measures) -> tuple[np.ndarray, tuple, float, float]:
-        signs, past = self._signs, self._log.series.statistics.reshape(-1, series.shape[1])
-        smoother = self._current_smoother(past if len(past) else series)
-        recent = self._expected if len(past) else self._expected[:0]
-        noise = Noise.of(past[len(past) - len(recent) :], recent, signs.is_positive)
-        settled = smoother.settled()[None]
-        expected = smoother.update(series[0])[None]
-        self._expected = np.vstack([recent[1 - _RECENT :], expected])
-        verdict = tuple(each.item() for each in signs.judge(series, expected, measures, noise))
-        excess = float(np.fmax.reduce(signs.deviations(series, settled, measures, noise)[0, signs.kinds == 2]))
-        return expected, verdict, excess, _trust(signs, series, expected, measures, noise)
-
-    def _current_smoother(self, past: np.ndarray) -> Smoother:
-        """Seasons are looked for ever more rarely, and a new one is learned from the past at once."""
-        count, known = len(past), self._smoother.seasons if self._smoother else []
-        interval = min(2 ** max(count.bit_length() - 3, 0), _LONGEST_BETWEEN_SEARCHES)
-        if (
-            self._smoother is None
-            or count % interval == 0
-            or count in (self._calendar or [7 * length for length in known])
-        ):
-            past = past[-HISTORY:]
-            seasons = proposed_seasons(past[:, self._signs.kinds < 2], self._calendar)
-            if self._smoother is None or not set(seasons) <= set(known):
-                kept = [self._smoother.season_in_use()] if self._smoother else []
-                seasons = sorted({*seasons, *kept} - {1})
-                self._smoother = Smoother.starting(past, self._signs.is_positive, seasons)
-                if len(self._log):
-                    self._smoother, expected = smoothed(past, self._signs.is_positive, seasons)
-                    # The warm-up was fitted to its slices, and will fit no later one so closely.
-                    expected[np.ix_(np.isnan(self._log.series.cause[-HISTORY:]), self._signs.kinds >= 2)] = np.nan
-                    # The errors of a season's first cycle say nothing of later ones.
-                    self._expected = expected[min(self._smoother.season_in_use(), count // 2) :][-_RECENT:]
-        return self._smoother
-
-    def _sizes(self) -> np.ndarray:
-        """What each component adds to the first tensor for a time weight of 1: to its total, or else to its norm."""
-        grams, sums = self._model.factors.moments.product(0, without=self._model.time)
-        return sums if self._model.tensors[0].loss.nonnegative else np.sqrt(abs(grams.diagonal()))
-
-    def _measure(self, t: int, term: Term, loss: float) -> tuple[tuple, list[tuple]]:
-        """The tensor's `Measures`, and its worst cells."""
-        stats = term.data.stats
-        if not stats.observed:
-            return (np.nan,) * len(Measures._fields), []
-        exposure = self._exposure(t, term) if stats.missing else 1.0
-        floor, worst = self._deviances(t, term) if stats.listed else (0.0, [])
-        size = stats.mass if term.loss.nonnegative else stats.sum_of_squares
-        return (stats.sum, exposure, stats.listed, loss - floor, worst[0][0] if worst else np.nan, size), worst
-
-    def _values(self, t: int, cells: Entries) -> Array:
-        model = self._model
-        factors = [model.factors.local[n] for n in model.layout.modes[t]]
-        return khatri_rao_rows(factors, cells.coords) @ model.backend.xp.ones(model.rank)
-
-    def _exposure(self, t: int, term: Term) -> float:
-        assert term.data.cells is not None
-        stats, has_zeros = term.data.stats, term.data.absent == "zero"
-        whole = self._model.factors.moments.product(t)[1].sum()
-        cells = term.data.cells.missing if has_zeros else term.data.cells.listed
-        [modelled] = term.data.comm.sum([float(self._values(t, cells).sum())])
-        observed = whole - modelled if has_zeros else modelled
-        return float(exposure_of(stats.observed / stats.cells, observed, whole, stats.sum, stats.mass, term.loss))
-
-    def _deviances(self, t: int, term: Term) -> tuple[float, list[tuple]]:
-        """The loss of a perfect fit; and for each of the worst cells its deviance, rows, value and model value."""
-        assert term.data.cells is not None
-        model, listed, backend = self._model, term.data.cells.listed, term.data.backend
-        modes = model.layout.modes[t]
-        m = self._values(t, listed)
+    def observe(self, activities: np.ndarray, measures: Sequence[Measures], lengths: np.ndarray) -> Observation:
+        """Returns a slice's statistics. `lengths` has for each tensor the slice's length over the nominal one."""
+        total, exposure, listed, deviance, size = np.array(
+            [(each.total, each.exposure, each.listed, each.deviance, each.size) for each in measures], float
+        ).T
+        # One event's worth is added, since the deviances of small counts move in leaps.
+        worst = [each.worst_cells[0].deviance + each.is_count if each.worst_cells else np.nan for each in measures]
+        exposures = np.concatenate([np.full(len(activities), lengths[0]), exposure * lengths])
         with np.errstate(all="ignore"):
-            floors = term.loss.value(listed.values, term.loss.best_fit(listed.values))
-            deviances = term.loss.value(listed.values, m) - floors
-        top = np.argsort(-deviances)[:_CELLS_NAMED]
-        table = backend.to_host(np.stack([each.take(top) for each in (deviances, listed.values, m, *listed.coords)]))
-        own = [
-            (deviance, [int(model.layout.ownership[n].local[int(k)]) for n, k in zip(modes, at, strict=True)], x, m)
-            for deviance, x, m, *at in table.T.tolist()
-        ]
-        sums, cells = zip(*term.data.comm.allgather((float(floors.sum()), own)), strict=True)
-        return sum(sums), sorted((cell for own in cells for cell in own), reverse=True)[:_CELLS_NAMED]
+            # An exact fit leaves only rounding error, which is no anomaly.
+            negligible = RESOLUTION**2 * size / listed
+            statistics = np.concatenate(
+                [
+                    np.concatenate([activities, total]) / exposures,
+                    np.log(np.maximum(deviance / listed, negligible)),
+                    np.log(np.maximum(worst, 10 * negligible)),
+                    [each.row_total.score for each in measures],
+                    [each.row_cells.score for each in measures],
+                ]
+            )
+        return Observation(np.where(np.isfinite(statistics), statistics, np.nan), exposures, listed)
 
-    def _described(self, t: int, worst: Sequence[tuple], labels: Mapping[str, Labels]) -> list[dict[str, Any]]:
-        name = self._model.structure.tensors[t]
-        named = [(k, mode) for k, mode in enumerate(self._model.structure.modes_of(name)) if mode in labels]
-        return [
-            {
-                "tensor": name,
-                "labels": {mode: labels[mode].item(rows[k]) for k, mode in named},
-                "value": x,
-                "expected": m,
-            }
-            for _, rows, x, m in worst
-        ]
+    def untested(self) -> TestResult:
+        """Returns the result for a slice of the warm-up."""
+        unknown = np.full(len(self.layout.kinds), np.nan)
+        return TestResult(0.0, -1, unknown, unknown)
 
-    def _name_of(self, labels: Mapping[str, Labels], r: int) -> str:
-        model, leading = self._model, {}
-        for n in model.layout.modes[0]:
-            if (mode := model.structure.names[n]) in labels:
-                ids, _ = model.layout.spread(n, model.factors[n][:, r : r + 1]).largest(1)
-                leading[mode] = labels[mode].item(ids.item())
-        return component_name(r, leading)
+    def test(self, label: Any, new: Observation) -> TestResult:
+        """Tests the slice that follows those of the log, and learns from it."""
+        state = self._current_state(new)
+        if gap := self._gap_before(label, state.every):
+            state.smoother.skip(gap)
+        settled = state.smoother.settled()
+        expected = state.smoother.update(new.statistics)
+        residuals = self._residuals(new, expected, state)
+        null = EmpiricalNull.fit(self._with_drops(state.reference))
+        p_values = self._p_values(null, residuals)
+        # A row has to stand out from the slice's other rows, and not only from the extreme rows of the past.
+        rows = self.layout.of(Kind.ROW_TOTAL, Kind.ROW_CELLS)
+        p_values[rows] = np.maximum(p_values[rows], ndtr(-new.statistics[rows]))
+        p_value, cause = combined(*(p_values[self.layout.of(*kinds)] for kinds in _FAMILIES))
+        # A row that would be notable by itself says more than a sum or a misfit of the whole slice.
+        of_rows, row_cause = combined(p_values[rows])
+        if self.layout.kinds[cause] < Kind.CELL and of_rows * len(_FAMILIES) < ndtr(-NOTABLE):
+            cause = rows.start + row_cause
+
+        both_sides = self._with_drops(residuals)
+        from_settled = both_sides._replace(value=both_sides.value.copy())
+        misfits = self.layout.of(Kind.MISFIT)
+        from_settled.value[misfits] = new.statistics[misfits] - settled[misfits]
+        lasting_misfit = float(np.fmax.reduce(null.scores(from_settled)[misfits]))
+        weight = self._weight(both_sides.value - null.limit(_ORDINARY, both_sides.variance), state)
+
+        state.reference = Residuals(
+            *(np.vstack([past[1 - _REFERENCE :], own]) for past, own in zip(state.reference, residuals, strict=True))
+        )
+        return TestResult(float(normal_score(p_value)), int(cause), expected, p_values, lasting_misfit, weight)
+
+    def _residuals(self, observed: Observation, expected: np.ndarray, state: DetectorState) -> Residuals:
+        """Returns the errors of the expectations of one slice or many, with their sampling variances."""
+        layout, amounts = self.layout, self._amounts
+        value = observed.statistics - expected
+        variance = np.full_like(value, RESOLUTION**2)
+        is_positive = state.smoother.is_positive[amounts]
+        totals = observed.statistics[..., amounts] * observed.exposures
+        means = expected[..., amounts] * observed.exposures
+        value[..., amounts], variance[..., amounts] = total_residuals(totals, means, is_positive, state.is_count)
+
+        components = layout.of(Kind.COMPONENT)
+        if self._is_least_squares:
+            # A component's weight is a projection of the slice, so it is no noisier than the noisiest cell.
+            noise = np.sqrt(np.exp(expected[..., layout.of(Kind.CELL)][..., :1]))
+            noise = np.maximum(noise, RESOLUTION * np.fmax.reduce(abs(means[..., components]), axis=-1, keepdims=True))
+            value[..., components] = (totals - means)[..., components] / noise
+            variance[..., components] = 1
+        elif not state.is_count[0]:
+            # A component is found only to the precision of the largest.
+            sizes = abs(means[..., components])
+            least = RESOLUTION * np.fmax.reduce(sizes, axis=-1, keepdims=True) + np.finfo(float).tiny
+            variance[..., components] += np.where(is_positive[components], least / (sizes + least), least) ** 2
+
+        # The largest of n chi-squares has the relative variance of one with about log(n)^2 degrees of freedom.
+        listed = np.maximum(observed.listed, 1)
+        freedom = np.concatenate([listed, np.square(1 + np.log(listed))], axis=-1)
+        misfits = layout.of(Kind.MISFIT, Kind.CELL)
+        value[..., misfits], variance[..., misfits] = misfit_residuals(np.exp(value[..., misfits]), np.ones(1), freedom)
+        return Residuals(value, variance)
+
+    def _with_drops(self, residuals: Residuals) -> Residuals:
+        """Appends the negated residuals of the components and totals, which are tested on both sides."""
+        drops = residuals.at((..., self._amounts)).negated()
+        return Residuals(*(np.concatenate(pair, axis=-1) for pair in zip(residuals, drops, strict=True)))
+
+    def _p_values(self, null: EmpiricalNull, residuals: Residuals) -> np.ndarray:
+        p_values, of_drops = np.split(null.p_values(self._with_drops(residuals)), [len(self.layout.kinds)])
+        p_values[self._amounts] = np.minimum(2 * np.minimum(p_values[self._amounts], of_drops), 1)
+        return p_values
+
+    def _weight(self, beyond_ordinary: np.ndarray, state: DetectorState) -> float:
+        """Returns the share of a slice that would have had its totals and misfits within the ordinary.
+
+        The residuals of both are logarithms of ratios.
+        """
+        totals = self.layout.of(Kind.TOTAL)
+        logs = (
+            *beyond_ordinary[totals][state.smoother.is_positive[totals]],
+            *beyond_ordinary[self.layout.of(Kind.MISFIT)],
+        )
+        return max(float(np.exp(-np.fmax.reduce([0.0, *logs]))), _LEAST_WEIGHT)
+
+    def _gap_before(self, label: Any, every: str | float | None) -> int:
+        """Returns how many bins lie between the latest slice and the one with this label."""
+        if every is None or not len(self._log):
+            return 0
+        return max(_bins_between(self._log.labels[-1], label, every) - 1, 0)
+
+    def _current_state(self, new: Observation) -> DetectorState:
+        """Returns the state, after a search for seasons if one is due. Searches come ever more rarely."""
+        state, count = self.state, len(self._log)
+        if state is not None:
+            interval = min(2 ** max(count.bit_length() - 3, 0), _LONGEST_BETWEEN_SEARCHES)
+            likely = _calendar_seasons(state.every) or [7 * length for length in state.smoother.seasons]
+            has_turned = (new.statistics[state.smoother.is_positive] < 0).any()
+            if count % interval and state.smoother.steps not in likely and not has_turned:
+                return state
+        self.state = state = self._searched(state, new)
+        main = state.smoother.season_in_use(self._amounts)
+        state.seasons = min((length for length in state.smoother.seasons if main % length == 0), default=1), main
+        return state
+
+    def _searched(self, state: DetectorState | None, new: Observation) -> DetectorState:
+        """Returns the state if it still suits the log, and else a new one that has learned from the log."""
+        past, bins, every = self._history(new)
+        on_grid = np.full((bins[-1] + 1, len(self.layout.kinds)), np.nan)
+        on_grid[bins] = past.statistics
+        seasons = set(proposed_seasons(on_grid[:, self._amounts], calendar_seasons(every)))
+        is_positive = np.zeros(len(self.layout.kinds), bool)
+        is_positive[self._amounts] = ~(np.vstack([past.statistics, new.statistics])[:, self._amounts] < 0).any(axis=0)
+        totals = (past.statistics[:, self._amounts] * past.exposures)[:, self.layout.of(Kind.TOTAL)]
+        are_whole = ~(abs(totals - np.rint(totals)) > RESOLUTION).any(axis=0)
+        is_count = np.append([are_whole[0]] * self.layout.rank, are_whole) & is_positive[self._amounts]
+        if state is not None:
+            is_same = (is_positive == state.smoother.is_positive).all() and (is_count == state.is_count).all()
+            if is_same and every == state.every and seasons <= set(state.smoother.seasons):
+                return state
+            seasons.add(state.smoother.season_in_use())
+
+        no_residuals = Residuals(*np.zeros((2, 0, len(self.layout.kinds))))
+        if not len(self._log):
+            return DetectorState(Smoother.starting(on_grid, is_positive, []), no_residuals, is_count, every)
+        smoother, expected = smoothed(on_grid, is_positive, sorted(seasons - {1}))
+        state = DetectorState(smoother, no_residuals, is_count, every)
+        expected = expected[bins]
+        # The warm-up was fitted to its slices, and will fit no later one so closely.
+        expected[np.isnan(self._log.series.cause[-len(bins) :]), self._amounts.stop :] = np.nan
+        # The errors of a season's first cycle say nothing of later ones.
+        is_fair = bins >= min(smoother.season_in_use(), bins[-1] // 2)
+        state.reference = self._residuals(past, expected, state).at(np.flatnonzero(is_fair)[-_REFERENCE:])
+        return state
+
+    def _history(self, new: Observation) -> tuple[Observation, np.ndarray, str | float | None]:
+        """Returns the slices of the latest `HISTORY` bins, the bin of each from 0, and the bins' width."""
+        if not len(self._log):
+            return Observation(*(each[None] for each in new)), np.zeros(1, int), self._every
+        labels = self._log.labels[-HISTORY:]
+        array = label_array(labels)
+        timeline = Timeline.of(array, self._every) if len(array) > 1 and Labels(array).kind() != "text" else None
+        positions = timeline.positions if timeline else np.arange(len(labels))
+        positions = positions[positions > positions[-1] - HISTORY]
+        series = self._log.series
+        past = Observation(*(each[-len(positions) :] for each in (series.statistics, series.exposures, series.listed)))
+        return past, positions - positions[0], timeline.every if timeline else self._every
 
 
-def _trust(signs: Signs, series: np.ndarray, expected: np.ndarray, measures: Measures, noise: Noise) -> float:
-    """The share of a slice that would have had a misfit, and a size, at the limits of the ordinary."""
-    is_misfit, is_total = signs.kinds == 2, (signs.kinds == 1) & signs.is_positive
-    z = signs.deviations(series, expected, measures, noise)[0]
-    with np.errstate(all="ignore"):
-        logs = np.where(is_misfit, series - expected, np.log(series / expected))[0]
-        beyond = np.where((z > _ORDINARY) & (is_misfit | is_total), logs * (1 - _ORDINARY / z), 0)
-    # A pattern that comes where nothing was expected has to be learned some time.
-    return float(np.exp(-min(beyond.max(), _MOST_DISTRUST)))
+_calendar_seasons = cache(calendar_seasons)
 
 
-def _plain(number: float) -> float | None:
-    return None if np.isnan(number) else float(number)
+def _bins_between(earlier: Any, later: Any, every: str | float) -> int:
+    """Returns the whole number of bins from one label to another, or 1 if they are not of the bins' kind."""
+    if isinstance(every, str) != isinstance(later, str):
+        return 1
+    if not isinstance(every, str):
+        return round((later - earlier) / every)
+    try:
+        seconds = (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
+    except (TypeError, ValueError):
+        return 1
+    return round(seconds / _nominal_seconds(every))
+
+
+@cache
+def _nominal_seconds(every: str) -> float:
+    bins = Bins.model_validate({"every": every})
+    return bins.seconds or bins.months * 365.2425 / 12 * DAY

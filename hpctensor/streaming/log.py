@@ -41,11 +41,15 @@ class Series(NamedTuple):
     """Slices x tensors: the totals."""
     expected: np.ndarray
     statistics: np.ndarray
-    """Slices x test statistics."""
+    """Slices x test statistics. This and the next two are the fields of an `Observation`."""
+    exposures: np.ndarray
+    listed: np.ndarray
     cause: np.ndarray
     """The number of the statistic with the least p-value; -1 if none could be tested, and NaN in the warm-up."""
     ratio: np.ndarray
-    """That statistic over its expectation."""
+    """The number with which that is described, such as the statistic over its expectation."""
+    row: np.ndarray
+    """Slices x 2: the factor and the row that the cause is about, or -1."""
 
 
 @dataclass
@@ -61,9 +65,10 @@ class Totals:
 
 @dataclass(frozen=True)
 class Alarm:
-    """A slice with one of the highest scores, and the cells that its report named."""
+    """A slice with one of the highest scores, and the rows and cells that its report named."""
 
     number: int
+    rows: list[dict[str, Any]]
     cells: list[dict[str, Any]]
 
 

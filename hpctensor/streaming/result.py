@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.cp.ktensor import Components, standard_form
-from hpctensor.expectation.surprise import component_name, explain
+from hpctensor.expectation.slice_causes import Statistics, described_causes
 from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
 from hpctensor.io.models.fitted import FittedModel
@@ -15,8 +15,7 @@ from hpctensor.labels import Labels
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.solvers import SolverConfig
-from hpctensor.streaming.log import Alarm
-from hpctensor.streaming.model import StreamModel
+from hpctensor.streaming.rows import own_ids
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.streaming.warmup import label_array
@@ -34,19 +33,15 @@ def stream_result(
     model, log = tracker.model, tracker.log
     # A stream that has only just been resumed has no rows in focus.
     model.select_rows(Slice(None, {}, {}))
-    components, labels = _components(tracker)
-    found = log.series
-    renumbered = np.append(np.argsort(components.order), np.arange(model.rank, found.statistics.shape[1]))
-    signs = np.where(found.cause >= 0, renumbered[np.nan_to_num(found.cause).astype(int)], -1)
-    series = {name: getattr(found, name).copy() for name in ("local_loss", "anomaly", "seconds")}
-    series |= {"observed": found.observed[:, 0].copy(), "expected": found.expected[:, 0].copy()}
-    series |= {"sign": signs, "ratio": found.ratio.copy()}
+    components, labels, new_rows = _components(tracker)
+    series = _series(tracker, components, new_rows)
     series |= {"global_loss": global_losses[0]} if global_losses else {}
     tensors = []
     for t, tensor in enumerate(model.tensors):
         totals = log.totals[tensor.name]
         modes = tracker.outlines[tensor.name].modes
-        spans = tuple(range(len(labels[mode])) for mode in modes)
+        span = _span(log.series.observed, t)
+        spans = tuple(span if mode == tracker.settings.mode else range(len(labels[mode])) for mode in modes)
         cells, listed = math.prod(map(len, spans)), int(totals.nonzeros)
         zeros = cells - listed - int(totals.missing) if tensor.absent == "zero" else 0
         tensors.append(
@@ -60,7 +55,7 @@ def stream_result(
                 loss_value=float(global_losses[1][t]) if global_losses else totals.loss,
                 is_exact=tensor.path != "fixed sample",
                 standardization=tracker.standardizations.get(tensor.name),
-                totals=found.observed[:, t].copy() if tensor.absent == "zero" and not totals.missing else None,
+                totals=log.series.observed[:, t].copy() if tensor.absent == "zero" and not totals.missing else None,
                 left_out=(left_out or {}).get(tensor.name, {}),
             )
         )
@@ -70,7 +65,7 @@ def stream_result(
             "slices": len(log),
             "warmup_slices": tracker.warmup.slices,
             "losses": "global" if global_losses else "local",
-            "anomalies": [_reworded(entry, log.labels, series, components, labels, model) for entry in log.alarms],
+            "anomalies": _alarms(tracker, series, components, labels),
             "adapted": list(map(asdict, tracker.takeovers)),
             **(facts or {}),
         },
@@ -94,52 +89,79 @@ def stream_result(
     )
 
 
-def _reworded(
-    alarm: Alarm,
-    slices: list[Any],
-    series: dict[str, np.ndarray],
-    components: Components,
-    labels: dict[str, Labels],
-    model: StreamModel,
-) -> dict[str, Any]:
-    """One of the highest slices, with its cause in the result's numbering of the components."""
-    number = alarm.number
-    verdict = [series[name][number] for name in ("anomaly", "sign", "ratio")]
-    modes = [model.structure.names[n] for n in model.structure.modes[0] if n != model.time]
+def _series(tracker: Tracker, components: Components, new_rows: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the result's `stream`, in which components and rows have the result's numbers."""
+    model, logged = tracker.model, tracker.log.series
+    statistics = Statistics(model.rank, model.structure.tensors)
+    causes = np.nan_to_num(logged.cause, nan=-1).astype(int)
+    new_numbers = np.concatenate([np.argsort(components.order), np.arange(model.rank, len(statistics.kinds)), [-1]])
+    series = {name: getattr(logged, name).copy() for name in ("local_loss", "anomaly", "seconds", "ratio")}
+    series["sign"] = new_numbers[causes]
+    tensors = statistics.tensor_of(causes)
+    for name in ("observed", "expected"):
+        totals = getattr(logged, name)
+        series[name] = totals[:, 0].copy()
+        if len(model.tensors) > 1:
+            series[f"cause_{name}"] = totals[np.arange(len(causes)), tensors]
+    factors, series["row"] = logged.row.T.astype(int)
+    series["row_axis"] = np.full(len(causes), -1)
+    for t, modes in enumerate(model.structure.modes):
+        for axis, n in enumerate(modes):
+            slices = np.flatnonzero((tensors == t) & (factors == n))
+            series["row_axis"][slices] = axis
+            if n in new_rows:
+                series["row"][slices] = new_rows[n][series["row"][slices]]
+    return series
 
-    def name_of(r: int) -> str:
-        columns = {
-            mode: replace(own, rows=own.rows[:, [r]]) for mode, own in components.factors.items() if mode in modes
+
+def _span(observed: np.ndarray, t: int) -> range:
+    """Returns the slices that a tensor covers: all but those at either end that only other tensors have."""
+    is_unknown = np.isnan(observed)
+    covered = np.flatnonzero(~is_unknown[:, t] | is_unknown.all(axis=1))
+    return range(covered[0], covered[-1] + 1) if len(covered) else range(len(observed))
+
+
+def _alarms(
+    tracker: Tracker, series: dict[str, np.ndarray], components: Components, labels: dict[str, np.ndarray]
+) -> list[dict[str, Any]]:
+    """Returns the summary's entries for the slices with the highest scores. Collective."""
+    log = tracker.log
+    modes = {name: outline.modes for name, outline in tracker.outlines.items()}
+    numbers = [alarm.number for alarm in log.alarms]
+    others = [mode for mode in next(iter(modes.values())) if mode != tracker.settings.mode]
+    largest_rows = {mode: components.factors[mode].largest(1)[0].ravel() for mode in others}
+    causes = described_causes(series, numbers, modes, largest_rows, labels)
+    return [
+        {
+            "slice": log.labels[alarm.number],
+            "anomaly": float(series["anomaly"][alarm.number]),
+            "cause": cause,
+            "rows": alarm.rows,
+            "cells": alarm.cells,
         }
-        return component_name(r, {mode: labels[mode].item(own.largest(1)[0].item()) for mode, own in columns.items()})
-
-    cause = explain(verdict, name_of, model.rank, model.structure.tensors)
-    return {"slice": slices[number], "anomaly": float(verdict[0]), "cause": cause, "cells": alarm.cells}
+        for alarm, cause in zip(log.alarms, causes, strict=True)
+    ]
 
 
-def _components(tracker: Tracker) -> tuple[Components, dict[str, Labels]]:
-    """The factors, and the labels, in the order of the labels."""
+def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray], dict[int, np.ndarray]]:
+    """Returns the factors and labels in the labels' order, and for each factor that this reorders its rows' places."""
     model, comm = tracker.model, tracker.comm
-    factors, labels = [], {}
+    factors, labels, new_rows = [], {}, {}
     for n, factor in enumerate(model.structure.factors):
         if n == model.time:
             labels[factor.name] = label_array(tracker.log.labels)
             rows = tracker.log.series.time_rows.astype(model.backend.dtype)
-            ids = np.arange(comm.index, len(rows), comm.size)
-            own = SpreadRows(rows[ids], ids, len(rows), comm)
-        elif factor.is_weights:
-            own = model.distributed(n)
-        else:
-            own, labels[factor.name] = _in_order(
-                model.distributed(n), tracker.book.labels[factor.name].gather()[: model.lengths[n]]
-            )
+            ids = own_ids(len(rows), comm)
+            factors.append(SpreadRows(rows[ids], ids, len(rows), comm))
+            continue
+        own = model.distributed(n)
+        if not factor.is_weights:
+            labels[factor.name] = arrived = tracker.book.labels[factor.name][: model.lengths[n]]
+            if arrived.dtype == object or (arrived[1:] <= arrived[:-1]).any():
+                order = sort_order(arrived)
+                labels[factor.name] = arrived[order]
+                new_rows[n] = np.argsort(order)
+                ids = new_rows[n][own.ids]
+                own = replace(own, rows=own.rows[np.argsort(ids)], ids=np.sort(ids))
         factors.append(own)
-    return standard_form(model.structure, factors), {mode: Labels(own) for mode, own in labels.items()}
-
-
-def _in_order(factor: SpreadRows, labels: np.ndarray) -> tuple[SpreadRows, np.ndarray]:
-    if labels.dtype != object and (labels[1:] > labels[:-1]).all():
-        return factor, labels
-    order = sort_order(labels)
-    ids = np.argsort(order)[factor.ids]
-    return replace(factor, rows=factor.rows[np.argsort(ids)], ids=np.sort(ids)), labels[order]
+    return standard_form(model.structure, factors), labels, new_rows

@@ -14,11 +14,18 @@ from hpctensor.solvers.als import minimise_rows
 from hpctensor.solvers.preconditioner import damped_inverse
 from hpctensor.streaming.model import StreamModel
 
-_MOST_STEPS, _MOST_TRIALS = 60, 25
+_MOST_STEPS = 60
+_MOST_TRIALS = 25
 _TOLERANCE = 1e-9
+"""The predicted gain, relative to the size of the objective's terms, at which the last step is taken."""
 _DIFFERENCE = 1e-5
-# In usual time rows: how far a step may go where the loss has next to no curvature.
+"""The relative step of the finite difference that gives a loss's curvature."""
 _REACH = 10
+"""In usual time rows: how far a step may go where the loss has next to no curvature."""
+_INTERIOR_STEPS = 3
+_LEAST_LEFT = 0.3
+"""The first steps leave this share of each entry. Under a logarithm, an entry that has overshot to 0 only doubles with
+each step. On the taxi trips, this lowers a slice's evaluations from 9 to 5."""
 _HOST = NumpyBackend(np.dtype(float))
 
 
@@ -39,9 +46,14 @@ def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) 
     at = _RowObjective(objective, model, constraints)
     # The first process steers, and the others only add their cells: apart, their steps could round differently.
     if comm.is_root:
-        row = (_proximal_newton if constraints.joint else _newton)(
-            lambda row: at(comm.broadcast(row)), usual, constraints
-        )
+
+        def on_all(row: np.ndarray) -> _Quadratic:
+            return at(comm.broadcast(row))
+
+        if constraints.joint:
+            row = _proximal_newton(on_all, usual, constraints)
+        else:
+            row = _newton(on_all, usual, constraints, model.structure.factors[model.time].positive)
         comm.broadcast(None)
         return comm.broadcast(row)
     while (row := comm.broadcast(usual)) is not None:
@@ -49,12 +61,17 @@ def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) 
     return comm.broadcast(usual)
 
 
-def _newton(at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints) -> np.ndarray:
+def _newton(
+    at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints, is_positive: bool
+) -> np.ndarray:
+    """Projected Newton's method (Bertsekas, 1982), with a backtracking line search."""
     row, here = usual, at(usual)
     least_gain = _TOLERANCE * (row @ here.hessian @ row + abs(row) @ abs(here.gradient))
-    for _ in range(_MOST_STEPS):
+    for step in range(_MOST_STEPS):
         slope, low, high = constraints.piece(row, here.gradient)
         low, high = -np.inf if low is None else low, np.inf if high is None else high
+        if is_positive and step < _INTERIOR_STEPS:
+            low = np.maximum(low, _LEAST_LEFT * row)
         gradient = here.gradient + slope
         # Those that their own Newton step would take to the end of their piece go straight there.
         direction = np.where(gradient < 0, high, low) - row

@@ -19,7 +19,6 @@ from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import fit_dataset
 from hpctensor.fitting.problem import structure_of
 from hpctensor.fitting.resources import discard_checkpoint
-from hpctensor.fitting.result import time_axis
 from hpctensor.fitting.starts import read_start, refuse_new_row
 from hpctensor.fitting.supervision import StopRequests
 from hpctensor.labels import Labels
@@ -27,8 +26,9 @@ from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.adaptation import BufferedSlice, ChangeDetector, may_adapt
+from hpctensor.streaming.assessment import Assessment, Assessor
 from hpctensor.streaming.challenger import challenge
-from hpctensor.streaming.detector import AnomalyDetector, Assessment, DetectorRecord
+from hpctensor.streaming.detector import DetectorState
 from hpctensor.streaming.learner import Learner, LearnerRecord
 from hpctensor.streaming.log import Alarm, Series, SliceLog, normalised, weighted_size
 from hpctensor.streaming.methods import resolve, stream_settings
@@ -90,7 +90,7 @@ class ModelRecord:
     tensors: dict[str, TensorRecord]
     learner: LearnerRecord
     log: SliceLog
-    detector: DetectorRecord | None
+    detector: DetectorState | None
     """None makes the detector start from the log."""
     change_detector: ChangeDetector
     takeovers: list[Takeover]
@@ -228,7 +228,7 @@ class Tracker:
             },
             learner=self._learner.to_record(),
             log=self.log,
-            detector=self.detector.to_record(),
+            detector=self._assessor.detector.state,
             change_detector=self._change_detector,
             takeovers=self.takeovers,
             standardizations=self._running,
@@ -253,8 +253,8 @@ class Tracker:
         factors = {mode: rows_of(matrix, self.comm) for mode, matrix in stored.learner.factors.items()}
         self._learner = Learner(self._model(self._structure(), stored.tensors, factors), self.settings, self._key)
         self._learner.restore(stored.learner, self.log.series.time_rows)
-        self.detector = self._detector()
-        self.detector.restore(stored.detector)
+        self._assessor = Assessor(self.config, self.model, self.log, self.book)
+        self._assessor.restore(stored.detector)
 
     def _check_fixed_modes(self, piece: Slice) -> None:
         """Refuses a new label in a fixed mode, whose row could only stay at zero."""
@@ -293,10 +293,6 @@ class Tracker:
             tensors.append(StreamedTensor(name, outline.absent, loss, own.weight, own.typical, own.observed))
         return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
 
-    def _detector(self) -> AnomalyDetector:
-        time = time_axis(self.config, is_streamed=True)
-        return AnomalyDetector(self.model, self.log, time.every if time else None)
-
     def _begin(
         self, fitted: Ktensors, slices: list[Slice], search: dict[str, Any] | None = None, seconds: float = 0.0
     ) -> list[Report]:
@@ -308,6 +304,11 @@ class Tracker:
             record, weight = fitted.fitted_to(name), self.config.tensors[name].weight
             own = [factors[mode] for mode in structure.modes_of(name) if mode in factors]
             weight = record.weight if isinstance(weight, str) else weight
+            if not self.comm.sum([abs(each).sum(axis=0) for each in (*own, rows)]).all(axis=0).any():
+                raise InputError(
+                    f"Tensor {name}: the model that the stream starts from is zero, and no update could change that. "
+                    "Lower l1 and ridge, or raise stream.warmup."
+                )
             typical = typical_value(own, rows, self.comm)
             facts[name] = TensorRecord(weight, typical, record.observed, record.loss_parameters)
         model = self._model(structure, self.comm.broadcast(facts), factors)
@@ -326,12 +327,12 @@ class Tracker:
         self._learner.initialize(past)
         history = fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()}
         self.warmup = Warmup(len(slices), seconds, history, search or {})
-        self.detector = self._detector()
+        self._assessor = Assessor(self.config, self.model, self.log, self.book)
         reports, largest = [], 0.0
         for number, piece in enumerate(slices):
             objective = self._learner.objective_at(piece, rows[number], number)
             largest = max(largest, weighted_size(objective))
-            found = self.detector.assess(objective, rows[number], self.book.labels, is_warmup=True)
+            found = self._assessor.assess(piece.label, objective, rows[number], is_warmup=True)
             reports.append(self._record(piece, objective, rows[number], found, None))
         self._change_detector = ChangeDetector(self.comm.broadcast(largest) or math.inf)
         return reports
@@ -340,13 +341,14 @@ class Tracker:
         began = time.perf_counter()
         number = len(self.log)
         objective, row = self._learner.solve(piece, number)
-        found = self.detector.assess(objective, row, self.book.labels)
-        self._learner.learn(SolvedSlice(number, row, piece, found.weight), objective)
+        found = self._assessor.assess(piece.label, objective, row)
+        self._learner.learn(SolvedSlice(number, row, piece, found.result.weight), objective)
         report = self._record(piece, objective, row, found, began)
         if report["nonzeros"] and may_adapt(self.settings, self.model):
-            buffered = BufferedSlice(number, piece, found.weight, report["nonzeros"], found.loss, found.deviance)
-            size, seasons = self.comm.broadcast((weighted_size(objective), self.detector.seasons))
-            if self._change_detector.add(buffered, found.excess, size, seasons, self.model):
+            buffered = BufferedSlice(number, piece, found.result.weight, report["nonzeros"], found.loss, found.deviance)
+            assert self._assessor.detector.state is not None
+            size, seasons = self.comm.broadcast((weighted_size(objective), self._assessor.detector.state.seasons))
+            if self._change_detector.add(buffered, found.result.lasting_misfit, size, seasons, self.model):
                 report["adapted"] = self._challenge(self._change_detector.run)
                 self._change_detector.conclude(report["adapted"])
                 report["seconds"] = self._seconds_since(began)
@@ -362,7 +364,8 @@ class Tracker:
             return False
         self._learner = found.learner
         self.log.series.time_rows[:] = found.carry_over(self.log.series.time_rows)
-        self.detector.restart(self.model)
+        self._assessor = Assessor(self.config, self.model, self.log, self.book)
+        self._assessor.restore(None)
         self.takeovers.append(Takeover(run[0].piece.label, run[-1].piece.label))
         return True
 
@@ -389,9 +392,10 @@ class Tracker:
             anomaly=report["anomaly"],
             observed=found.observed,
             expected=found.expected,
-            statistics=found.statistics,
-            cause=np.array(found.cause),
+            **found.observation._asdict(),
+            cause=np.array(np.nan if began is None else found.result.cause),
+            row=np.array(found.row),
             ratio=np.array(found.ratio),
         )
-        self.log.add(piece.label, entry, objective.terms, losses, Alarm(len(self.log), report["cells"]))
+        self.log.add(piece.label, entry, objective.terms, losses, Alarm(len(self.log), report["rows"], report["cells"]))
         return report

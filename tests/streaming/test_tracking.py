@@ -8,6 +8,7 @@ import pytest
 from oracles import LOSS_TABLE, dense, match_score, planted, reconstruct
 
 import hpctensor as ht
+from hpctensor.streaming import detector
 
 QUICK = {"rank": 3, "backend": "numpy", "starts": 1}
 
@@ -198,7 +199,8 @@ def test_tables_and_vectors_from_python():
 
 
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
-def test_nothing_but_the_log_grows(method):
+def test_nothing_but_the_log_grows(method, monkeypatch):
+    monkeypatch.setattr(detector, "_REFERENCE", 50)
     x, _ = counts(shape=(6, 5, 220))
     keys = {"window": 5, "steps": 2} if method == "rehearsal" else {}
     stream, sizes = ht.Stream(**QUICK, loss="poisson", method=method, **keys), []
