@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from hpctensor.io.models.fitted import FittedModel
+from hpctensor.labels import Labels
 from hpctensor.words import counted
 
 NOTABLE = 2.0
@@ -83,7 +84,7 @@ def described_causes(
     slices: Iterable[int],
     modes: Mapping[str, Sequence[str]],
     largest_rows: Mapping[str, np.ndarray],
-    labels: Mapping[str, np.ndarray],
+    labels: Mapping[str, Labels],
 ) -> list[str]:
     """Returns the causes of some slices in words, with "" for an ordinary one.
 

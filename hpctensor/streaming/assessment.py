@@ -155,7 +155,7 @@ class Assessor:
         model, labels = self._model, self._book.labels
         if row is not None:
             mode = model.structure.names[row.factor]
-            return f"{mode} {labels[mode].item(row.row)}"
+            return f"{mode} {labels[mode].item(int(row.row))}"
         if cause >= model.rank:
             return ""
         leading = {}
@@ -186,7 +186,7 @@ class Assessor:
         return {
             "tensor": self._layout.tensors[t],
             "mode": mode,
-            "label": self._book.labels[mode].item(row.row),
+            "label": self._book.labels[mode].item(int(row.row)),
             "nonzeros": int(row.cells),
             "observed": float(row.observed),
             "expected": _plain(float(row.expected)),

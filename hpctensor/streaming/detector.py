@@ -15,6 +15,7 @@ from scipy.special import ndtr
 
 from hpctensor.config.modes import Bins
 from hpctensor.expectation.calibration import (
+    FEWEST_RESIDUALS,
     RESOLUTION,
     EmpiricalNull,
     Residuals,
@@ -35,6 +36,8 @@ from hpctensor.times import DAY
 
 _REFERENCE = 200
 """The slices whose residuals give the null. The quantile that it is matched at then has 30 beyond it."""
+_STRATUM = 20
+"""The fewest slices of about one size that give a null of their own. Three then lie beyond its quantile."""
 _ORDINARY = 4.0
 """The normal score up to which a slice has full weight in the update. Chance exceeds it once in 30,000 slices."""
 _LEAST_WEIGHT = 1e-11
@@ -77,7 +80,9 @@ class DetectorState:
 
     smoother: Smoother
     reference: Residuals
-    """Those of the latest slices."""
+    """Those of the latest slices, each against a prediction that had not seen it."""
+    sizes: np.ndarray
+    """For the same slices, what was expected of each component and each total."""
     is_count: np.ndarray
     """For each component and each total, whether it counts events, and so has at least Poisson's noise."""
     every: str | float | None
@@ -134,15 +139,15 @@ class AnomalyDetector:
         settled = state.smoother.settled()
         expected = state.smoother.update(new.statistics)
         residuals = self._residuals(new, expected, state)
-        null = EmpiricalNull.fit(self._with_drops(state.reference))
+        null = EmpiricalNull.fit(self._with_drops(self._reference_for(expected[self._amounts], state)))
         p_values = self._p_values(null, residuals)
         # A row has to stand out from the slice's other rows, and not only from the extreme rows of the past.
         rows = self.layout.of(Kind.ROW_TOTAL, Kind.ROW_CELLS)
         p_values[rows] = np.maximum(p_values[rows], ndtr(-new.statistics[rows]))
         p_value, cause = combined(*(p_values[self.layout.of(*kinds)] for kinds in _FAMILIES))
-        # A row that would be notable by itself says more than a sum or a misfit of the whole slice.
+        # A row that would be notable by itself says more than the slice's sums and misfits do.
         of_rows, row_cause = combined(p_values[rows])
-        if self.layout.kinds[cause] < Kind.CELL and of_rows * len(_FAMILIES) < ndtr(-NOTABLE):
+        if of_rows * len(_FAMILIES) < ndtr(-NOTABLE):
             cause = rows.start + row_cause
 
         both_sides = self._with_drops(residuals)
@@ -155,6 +160,7 @@ class AnomalyDetector:
         state.reference = Residuals(
             *(np.vstack([past[1 - _REFERENCE :], own]) for past, own in zip(state.reference, residuals, strict=True))
         )
+        state.sizes = np.vstack([state.sizes[1 - _REFERENCE :], expected[self._amounts]])
         return TestResult(float(normal_score(p_value)), int(cause), expected, p_values, lasting_misfit, weight)
 
     def _residuals(self, observed: Observation, expected: np.ndarray, state: DetectorState) -> Residuals:
@@ -186,6 +192,16 @@ class AnomalyDetector:
         misfits = layout.of(Kind.MISFIT, Kind.CELL)
         value[..., misfits], variance[..., misfits] = misfit_residuals(np.exp(value[..., misfits]), np.ones(1), freedom)
         return Residuals(value, variance)
+
+    def _reference_for(self, sizes: np.ndarray, state: DetectorState) -> Residuals:
+        """Returns the reference, in which an amount keeps only the slices within a factor of 2 of the expected size.
+
+        Quiet slices and busy ones vary differently. An amount that has too few such slices keeps all.
+        """
+        is_like = (state.sizes <= 2 * sizes) & (sizes <= 2 * state.sizes)
+        value = state.reference.value.copy()
+        value[:, self._amounts][~is_like & (is_like.sum(axis=0) >= _STRATUM)] = np.nan
+        return Residuals(value, state.reference.variance)
 
     def _with_drops(self, residuals: Residuals) -> Residuals:
         """Appends the negated residuals of the components and totals, which are tested on both sides."""
@@ -246,18 +262,24 @@ class AnomalyDetector:
                 return state
             seasons.add(state.smoother.season_in_use())
 
-        no_residuals = Residuals(*np.zeros((2, 0, len(self.layout.kinds))))
-        if not len(self._log):
-            return DetectorState(Smoother.starting(on_grid, is_positive, []), no_residuals, is_count, every)
-        smoother, expected = smoothed(on_grid, is_positive, sorted(seasons - {1}))
-        state = DetectorState(smoother, no_residuals, is_count, every)
+        if len(self._log):
+            smoother, expected = smoothed(on_grid, is_positive, sorted(seasons - {1}))
+        else:
+            smoother, expected = Smoother.starting(on_grid, is_positive, []), on_grid
         expected = expected[bins]
         # The warm-up was fitted to its slices, and will fit no later one so closely.
-        expected[np.isnan(self._log.series.cause[-len(bins) :]), self._amounts.stop :] = np.nan
-        # The errors of a season's first cycle say nothing of later ones.
-        is_fair = bins >= min(smoother.season_in_use(), bins[-1] // 2)
-        state.reference = self._residuals(past, expected, state).at(np.flatnonzero(is_fair)[-_REFERENCE:])
-        return state
+        expected[np.flatnonzero(np.isnan(self._log.series.cause[-len(bins) :])), self._amounts.stop :] = np.nan
+        # The smoother's first states come from the first bins, whose errors are therefore too small.
+        unseen = np.flatnonzero(bins >= max(smoother.settings[1].max(), FEWEST_RESIDUALS))[-_REFERENCE:]
+        sizes = expected[unseen, self._amounts]
+        new_state = DetectorState(smoother, Residuals(sizes, sizes), sizes, is_count, every)
+        new_state.reference = self._residuals(past, expected, new_state).at(unseen)
+        if state is not None and len(unseen) < _STRATUM:
+            # Too few are left, so the errors of the smoother so far stand in, but for those on another scale.
+            value = np.where(is_positive == state.smoother.is_positive, state.reference.value, np.nan)
+            new_state.reference = Residuals(value, state.reference.variance).at(slice(-2 * _STRATUM, None))
+            new_state.sizes = state.sizes[-2 * _STRATUM :]
+        return new_state
 
     def _history(self, new: Observation) -> tuple[Observation, np.ndarray, str | float | None]:
         """Returns the slices of the latest `HISTORY` bins, the bin of each from 0, and the bins' width."""

@@ -122,7 +122,7 @@ def _span(observed: np.ndarray, t: int) -> range:
 
 
 def _alarms(
-    tracker: Tracker, series: dict[str, np.ndarray], components: Components, labels: dict[str, np.ndarray]
+    tracker: Tracker, series: dict[str, np.ndarray], components: Components, labels: dict[str, Labels]
 ) -> list[dict[str, Any]]:
     """Returns the summary's entries for the slices with the highest scores. Collective."""
     log = tracker.log
@@ -143,7 +143,7 @@ def _alarms(
     ]
 
 
-def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray], dict[int, np.ndarray]]:
+def _components(tracker: Tracker) -> tuple[Components, dict[str, Labels], dict[int, np.ndarray]]:
     """Returns the factors and labels in the labels' order, and for each factor that this reorders its rows' places."""
     model, comm = tracker.model, tracker.comm
     factors, labels, new_rows = [], {}, {}
@@ -156,7 +156,7 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray], di
             continue
         own = model.distributed(n)
         if not factor.is_weights:
-            labels[factor.name] = arrived = tracker.book.labels[factor.name][: model.lengths[n]]
+            labels[factor.name] = arrived = tracker.book.labels[factor.name].gather()[: model.lengths[n]]
             if arrived.dtype == object or (arrived[1:] <= arrived[:-1]).any():
                 order = sort_order(arrived)
                 labels[factor.name] = arrived[order]
@@ -164,4 +164,4 @@ def _components(tracker: Tracker) -> tuple[Components, dict[str, np.ndarray], di
                 ids = new_rows[n][own.ids]
                 own = replace(own, rows=own.rows[np.argsort(ids)], ids=np.sort(ids))
         factors.append(own)
-    return standard_form(model.structure, factors), labels, new_rows
+    return standard_form(model.structure, factors), {mode: Labels(own) for mode, own in labels.items()}, new_rows

@@ -18,6 +18,7 @@ from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.streaming.checkpoint import FollowedRecord, StreamCheckpointer, reading_keys
 from hpctensor.streaming.log import normalised
+from hpctensor.streaming.names import Names
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.follow import FollowedFiles
@@ -64,11 +65,13 @@ def run_stream(
         else:
             listener.progress(Progress(f"resuming from {config.checkpoint_path}"))
         checkpointer = StreamCheckpointer(tracker, record, Supervision(config, stops, comm))
+        names = Names(tracker, record is not None, listener.notify)
         with threadpool_limits(1, "blas"), stops.listening(signal.SIGINT):
             if is_replay:
                 model = _replay(tracker, checkpointer, listener)
             else:
-                model = Follower(tracker, checkpointer, listener).follow(idle or 0.0)
+                model = Follower(tracker, checkpointer, names, listener).follow(idle or 0.0)
+        model = names.carried_to(model)
         if config.output:
             write_model(config.output, model, comm, overwrite=True)
         if is_replay:
@@ -102,7 +105,8 @@ def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listen
 class Follower:
     """Feeds the tracker from files as they arrive, and keeps the result current. Every process makes each call."""
 
-    def __init__(self, tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> None:
+    def __init__(self, tracker: Tracker, checkpointer: StreamCheckpointer, names: Names, listener: Listener) -> None:
+        self._names = names
         self._tracker = tracker
         self._checkpointer = checkpointer
         self._listener = listener
@@ -175,7 +179,7 @@ class Follower:
         if tracker.config.output and len(tracker.log) > self._published:
             self._published = len(tracker.log)
             try:
-                write_model(tracker.config.output, self._result(), tracker.comm, overwrite=True)
+                write_model(tracker.config.output, self._names.carried_to(self._result()), tracker.comm, overwrite=True)
             except InputError as error:
                 self._listener.notify(f"{error} The stream goes on.")
 
