@@ -1,4 +1,4 @@
-"""Draws whole problems from a seed, and keeps their data as plain cells. It shares no code with the package's readers."""
+"""Draws whole problems from a seed, and keeps their data as dense arrays that no reader has seen."""
 
 from dataclasses import dataclass, field
 

@@ -14,6 +14,7 @@ from hpctensor.analysis.arguments import is_whole, one_tensor
 from hpctensor.analysis.data import read_data
 from hpctensor.analysis.prediction import Predictor, cell_finder, located, with_values
 from hpctensor.analysis.queries import CellFinder, Located
+from hpctensor.analysis.sources import tensor_and_data
 from hpctensor.backends.base import slices
 from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import khatri_rao_rows
@@ -225,12 +226,12 @@ def _known_cells(
     parts: list[Any] = []
     if comm.broadcast(exclude is None or exclude is False):
         return np.zeros(0, np.int64)
-    if comm.broadcast(_lists_cells(exclude, shape)):
+    if comm.broadcast(_lists_cells(model, exclude, shape)):
         lenient = replace(finder, argument="exclude", is_strict=False)
         with comm.agreement():
             parts = [located(exclude, lenient, set(range(len(shape))) - set(axes)).rows] if comm.is_root else []
     else:
-        data = None if comm.broadcast(exclude is True) else exclude
+        _, data = tensor_and_data(model, None if comm.broadcast(exclude is True) else exclude, name, comm)
         [known] = read_data(model, {name: data}, settings, comm, is_lenient=True)[1].dataset.tensors
         parts = [chunk[~np.isnan(chunk.values)].coords for chunk in known.chunks]
     keys = list(map(str, given))
@@ -243,10 +244,12 @@ def _known_cells(
     return np.unique(np.concatenate(comm.allgather(np.unique(np.concatenate(places)))))
 
 
-def _lists_cells(exclude: Any, shape: tuple[int, ...]) -> bool:
+def _lists_cells(model: FittedModel, exclude: Any, shape: tuple[int, ...]) -> bool:
     """Whether it names cells as `predict` takes them, and is no tensor."""
     if isinstance(exclude, str | os.PathLike):
         return not is_configuration(exclude) and format_of(Path(exclude)) in (None, "tns", *TABLE_FORMATS)
+    if isinstance(exclude, Mapping):
+        return "tensors" not in exclude and not exclude.keys() <= model.modes.keys() - model.factors.keys()
     if isinstance(exclude, np.ndarray):
         return exclude.shape != shape
-    return isinstance(exclude, Mapping | list | tuple) or any(hasattr(exclude, each) for each in ("columns", "levels"))
+    return isinstance(exclude, list | tuple) or any(hasattr(exclude, each) for each in ("columns", "levels"))

@@ -181,7 +181,9 @@ def check_whole_model(model, problem, subjects, rng):
     assert set(found[time]) <= {label}
 
     future = model.forecast(2, time)
-    assert all(np.isfinite(future.totals(time, name, **losses)["total"].to_numpy()).all() for name in future.modes)
+    for s in (s for s in subjects if time in s.tensor.modes):
+        m = dense([future.factors[mode] for mode in s.tensor.modes], future.weights[s.tensor.name])
+        close(future.totals(units="model", **s.keys)["total"], m.sum(), s.size + abs(m).sum())
     assert future.labels[time].tolist()[0] > model.labels[time].tolist()[-1]
     assert "Component" in model._repr_html_()
 

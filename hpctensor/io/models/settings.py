@@ -1,10 +1,10 @@
 """The settings that a model keeps of its fit: each tensor's source, loss and weight, and the penalties."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hpctensor.config import Config, validate
+from hpctensor.config import Config, TensorConfig, validate
 from hpctensor.cp.constraints import Constraint
 from hpctensor.errors import InputError
 from hpctensor.objective.losses import LOSSES, Loss
@@ -63,9 +63,20 @@ def restricted(config: Config, modes: Mapping[str, Sequence[str]]) -> Config:
             changes[key] = {mode: each for mode, each in value.items() if mode in names}
         elif isinstance(value, list):
             changes[key] = [mode for mode in value if mode in names]
-    changes["tensors"] = {name: config.tensors[name] for name in modes}
+    changes["tensors"] = {name: _nested_within(config.tensors[name], names) for name in modes}
     changes["private"] = config.private if len(modes) > 1 else None
     return config.model_copy(update=changes)
+
+
+def _nested_within(tensor: TensorConfig, modes: Collection[str]) -> TensorConfig:
+    """Returns the tensor's keys, in which a mode that is made of one outside `modes` stands on its own."""
+    if all(keys.of in (None, *modes) for keys in tensor.mode_keys.values()):
+        return tensor
+    tensor = tensor.model_copy(update={"data": None}).model_copy(deep=True)
+    for keys in tensor.mode_keys.values():
+        if keys.of not in modes:
+            keys.of = keys.through = None
+    return tensor
 
 
 def _loss_from_python(given: Any) -> Loss | None:
