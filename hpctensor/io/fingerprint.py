@@ -16,10 +16,10 @@ from hpctensor.backends.hashing import derive_key, uniform
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Array, Dataset, Entries, SparseTensor, StoredEntries, module_of, on_host
 
-# Far above the rounding error of pairwise sums in float64, and below one typical value among 10^10.
+# Far above the rounding error of blocked sums in float64, and below one typical value among 10^10.
 _TOLERANCE = 1e-11
 _DIGIT_BITS = 16
-_CELLS_AT_ONCE = 2**16
+_CELLS_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,19 @@ def fingerprint_of(tensor: SparseTensor, comm: Communicator) -> Fingerprint:
 def _sums_of_entries(chunk: Entries) -> np.ndarray:
     coords, values = chunk.coords, chunk.values
     xp = module_of(values)
-    weights = xp.ones(len(values))
-    for axis, index in enumerate(coords):
-        weights *= _row_weights(axis, index)
-    is_missing = xp.isnan(values)
-    products = xp.where(is_missing, 0.0, weights * values)
-    return on_host(xp.stack([products.sum(), abs(products).sum(), (weights * is_missing).sum()]))
+    sums = xp.zeros(3)
+    # On the host, a block's temporaries stay in the cache.
+    for part in slices(len(values), 1, _CELLS_AT_ONCE if xp is np else len(values)):
+        weights = _row_weights(0, coords[0][part])
+        for axis, index in enumerate(coords[1:], 1):
+            weights *= _row_weights(axis, index[part])
+        own = values[part].astype(float)
+        if xp is not np or np.isnan(own).any():
+            sums[2] += (weights * xp.isnan(own)).sum()
+            own = xp.where(xp.isnan(own), 0.0, own)
+        sums[0] += weights @ own
+        sums[1] += weights @ abs(own)
+    return on_host(sums)
 
 
 def _sums_of_array(array: np.ndarray) -> np.ndarray:

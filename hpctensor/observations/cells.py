@@ -165,15 +165,21 @@ class Observations:
 
     def _are_zeros(self, coords: Sequence[np.ndarray]) -> np.ndarray:
         """Returns whether each of these cells, which every process has to give alike, is neither listed nor missing."""
-        keys = cell_keys(coords)
+        keys = self._keys(coords)
         order = np.argsort(keys)
         ordered = keys[order]
         is_taken = np.zeros(len(keys), np.int8)
-        for cells in (cells for part in self._parts for cells in part if len(keys)):
-            own = np.sort(cell_keys(cells.coords))
-            if len(own):
-                is_taken[order] |= own[np.searchsorted(own, ordered).clip(max=len(own) - 1)] == ordered
+        for cells in (cells for part in self._parts for cells in part if len(cells) and len(keys)):
+            # This sort has nothing to do unless the keys are hashes.
+            own = np.sort(self._keys(cells.coords), kind="stable")
+            near = slice(np.searchsorted(ordered, own[0]), np.searchsorted(ordered, own[-1], "right"))
+            is_taken[order[near]] |= own[np.searchsorted(own, ordered[near])] == ordered[near]
         return self.comm.max(is_taken) == 0
+
+    def _keys(self, coords: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns each cell's linear index, or a hash where the tensor has too many cells for that."""
+        shape = list(map(len, self.factors))
+        return np.ravel_multi_index(tuple(coords), shape) if math.prod(shape) < 2**63 else cell_keys(coords)
 
     @cached_property
     def _parts(self) -> list[_Part]:

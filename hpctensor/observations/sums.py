@@ -11,6 +11,7 @@ from hpctensor.backends.base import slices
 from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.objective.losses import Loss, ZeroSum
+from hpctensor.tensor import Entries
 
 if TYPE_CHECKING:
     from hpctensor.observations.cells import Observations
@@ -35,6 +36,7 @@ class Groups:
         self._comm = observations.comm
         self._axes = axes
         self._chosen = coords
+        self._listed: np.ndarray | None = None
         self._shape = [len(observations.factors[axis]) for axis in axes]
         self._others = [axis for axis in range(len(observations.factors)) if axis not in axes]
 
@@ -50,13 +52,15 @@ class Groups:
 
     def listed(self) -> np.ndarray:
         """Returns the number of listed cells."""
-        return self._sum_of((self._own(cells.coords), np.ones(len(cells))) for cells in self._observations.entries())
+        if self._listed is None:
+            self._listed = self._count(self._observations.entries())
+        return self._listed
 
     def zeros(self) -> np.ndarray:
         """Returns the number of cells that are zero because they are not listed."""
         if self._observations.tensor.absent != "zero":
             return np.zeros(len(self))
-        missing = self._sum_of((self._own(cells.coords), np.ones(len(cells))) for cells in self._observations.missing())
+        missing = self._count(self._observations.missing())
         size = math.prod(float(len(self._observations.rows[axis])) for axis in self._others)
         return size * self._are_covered() - self.listed() - missing
 
@@ -157,6 +161,9 @@ class Groups:
 
     def _own(self, coords: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [coords[axis] for axis in self._axes]
+
+    def _count(self, batches: Iterable[Entries]) -> np.ndarray:
+        return self._sum_of((self._own(cells.coords), np.ones(len(cells))) for cells in batches)
 
     def _sum_of(self, batches: Iterable[tuple[Sequence[np.ndarray], np.ndarray]]) -> np.ndarray:
         """Adds up, over all processes, batches of values that come with their rows in the groups' axes."""

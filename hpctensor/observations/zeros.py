@@ -13,9 +13,9 @@ from hpctensor.tensor import Entries
 
 # A block's temporaries stay in the cache.
 _CELLS_IN_A_BLOCK = 2**16
-# With a relative standard deviation of about 1 for one draw, the sum's is from 0.3% to 0.1%.
+# With a relative standard deviation of about 1 for one draw, the sum's is from 0.3% to 0.14%.
 _FEWEST_DRAWS = 2**17
-_MOST_DRAWS = 2**20
+_MOST_DRAWS = 2**19
 # The uniform part of the proposal, which bounds the weight of a draw. A fit's sampler has the same.
 _UNIFORM_SHARE = 1 / 9
 

@@ -88,7 +88,7 @@ def busy_folder(tmp_path_factory):
 def test_a_command_is_refused_another_jobs_file(busy_folder, monkeypatch, line):
     monkeypatch.chdir(busy_folder)
     before = set(busy_folder.iterdir())
-    done = CliRunner().invoke(app, [*line.split(), "overwrite=True"])
+    done = CliRunner().invoke(app, [*line.split(), "--overwrite"])
     assert done.exit_code == 2 and "is being written by another job (process" in done.stderr
     assert set(busy_folder.iterdir()) == before
 

@@ -42,8 +42,8 @@ def test_each_mode_gets_the_plot_that_suits_it():
 
 
 def test_labels_alone_suggest_the_same_plots():
-    content = planted({"t": ("hour", "weekday", "week", "place")}, 1)
-    with_keys, without = (plot(replace(content, config=config), [1]).axes for config in (CONFIG, ""))
+    modes = {"t": ("hour", "weekday", "week", "place")}
+    with_keys, without = (plot(planted(modes, 1, config=config), [1]).axes for config in (CONFIG, ""))
     assert [list(ticks(axes.xaxis)) for axes in with_keys[:3]] == [list(ticks(axes.xaxis)) for axes in without[:3]]
     assert np.array_equal(with_keys[3].collections[1].get_offsets(), without[3].collections[1].get_offsets())
 

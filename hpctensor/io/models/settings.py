@@ -64,6 +64,12 @@ def restricted(config: Config, modes: Mapping[str, Sequence[str]]) -> Config:
         elif isinstance(value, list):
             changes[key] = [mode for mode in value if mode in names]
     changes["tensors"] = {name: _nested_within(config.tensors[name], names) for name in modes}
+    # Made-up events are for the modes of nonnegative models alone.
+    positive = {mode for name, own in modes.items() if config.tensors[name].loss.nonnegative for mode in own}
+    if isinstance(config.prior, dict):
+        changes["prior"] = {mode: events for mode, events in config.prior.items() if mode in positive}
+    elif not positive:
+        changes["prior"] = 0.0
     changes["private"] = config.private if len(modes) > 1 else None
     return config.model_copy(update=changes)
 
