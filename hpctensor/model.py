@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpctensor.analysis.arguments import checked_mode, one_tensor
+from hpctensor.analysis.arguments import as_list, checked_mode, checked_path, one_tensor
 from hpctensor.config.given_data import LabelledArray, as_fitted
 from hpctensor.config.request import messages_for_python
 from hpctensor.cp.ktensor import LocalRows, Rows
@@ -112,7 +112,7 @@ class Model:
             <Model of x(shop x item), rank 1, converged>
         """
         with self._job() as comm:
-            paths = model_paths(Path(path), self.modes)
+            paths = model_paths(checked_path(path), self.modes)
             with claimed_outputs(paths, self._content.inputs, overwrite, comm):
                 write_model(Path(path), self._content, comm, overwrite=True)
 
@@ -406,7 +406,7 @@ class Model:
         from hpctensor.analysis.explanation import Question, explain
 
         with self._job() as comm:
-            question = Question(component, count, at or {}, rows, columns, tensor)
+            question = Question(component, count, {} if at is None else at, rows, as_list(columns), tensor)
             return explain(self._content, question, data, settings, comm)
 
     def stability(
@@ -563,7 +563,7 @@ class Model:
             with comm.agreement():
                 if comm.is_root:
                     subject = subject_of(content, components, modes, attributes)
-                    write_report(Path(path), subject, Path(path).stem, forecast, read_data, [], overwrite)
+                    write_report(checked_path(path), subject, Path(path).stem, forecast, read_data, [], overwrite)
 
     @property
     def component_names(self) -> dict[int, str]:

@@ -10,6 +10,8 @@ from rigs import launch
 SOME = {
     3: [
         "io",
+        "observations",
+        "analysis/test_random_problems.py",
         "cp",
         "parallel",
         "fitting/test_process_counts.py",

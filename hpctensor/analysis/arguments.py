@@ -1,7 +1,9 @@
 """Checks the arguments that questions to a model have in common."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from hpctensor.cp.ktensor import Ktensors
@@ -38,6 +40,17 @@ def tensors_with(model: Ktensors, mode: str, tensor: str | None = None) -> list[
 
 def is_whole(number: Any, least: int, most: float) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool) and least <= int(number) <= most
+
+
+def checked_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path: give the name of a file, not {path!r}.")
+    return Path(path)
+
+
+def as_list(given: Any) -> list[Any]:
+    """Returns the items of a collection, or a list of the one item that was given in its place."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def check_count(count: Any) -> None:

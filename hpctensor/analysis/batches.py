@@ -23,7 +23,7 @@ _BYTES_FOR_A_LABEL, _LARGEST_BATCH = 16, 16 * BLOCK_BYTES
 
 
 class IndexFile:
-    """A .tns file of indices. They are as in the file that was fitted, or else count from 1 unless there is a 0."""
+    """A .tns file of cells. Indices count as in the file that was fitted, or else from 1 unless there is a 0."""
 
     def __init__(self, path: Path, finder: CellFinder) -> None:
         self._path, self._finder = path, finder
@@ -42,7 +42,7 @@ class IndexFile:
         return self._finder.at_indices(np.concatenate(parts, axis=1), bases, str(self._path))
 
     def bases(self) -> list[int]:
-        """The index of each mode's first row. It may take a pass over the file."""
+        """Returns the index of each mode's first row. That may take a pass over the file."""
         source, labels = self._finder.sources[self._finder.tensor], self._finder.model.labels
         as_fitted = source.path and not source.table_modes
         return [int(labels[m].item(0)) if as_fitted and labels[m].are_indices() else self._base for m in self._modes]
@@ -57,7 +57,7 @@ class IndexFile:
 
 
 def answers(path: Path, finder: CellFinder, answer: Callable[[Located], T], comm: Communicator) -> Iterator[T | None]:
-    """On process 0, the answer for each batch of a file's cells in turn; elsewhere, as many times None. Collective."""
+    """Yields the `answer` to each batch of a file's cells on process 0, and None on the others. Collective."""
     batches = (_IndexBatches if format_of(path) == "tns" else _TableBatches)(path, finder, comm)
     for batch, count in batches.rounds():
         found = batches.locate(batch)
@@ -66,7 +66,7 @@ def answers(path: Path, finder: CellFinder, answer: Callable[[Located], T], comm
 
 
 class _Batches:
-    """Where batches are cut does not depend on the number of processes. The methods are collective."""
+    """Deals a file out in batches, whose limits do not depend on the number of processes. Methods are collective."""
 
     _source: IndexFile | PieceReader
 
@@ -76,7 +76,7 @@ class _Batches:
         self._size = min(max(_BYTES_FOR_A_LABEL * labels, BLOCK_BYTES), _LARGEST_BATCH)
 
     def rounds(self) -> Iterator[tuple[list[Piece] | None, int]]:
-        """This process's batch in each round, if it has one, and how many processes do."""
+        """Yields, for each round, this process's batch or None, and the number of processes that have one."""
         comm, batches = self._comm, self._cut()
         while True:
             with comm.agreement():
@@ -86,7 +86,7 @@ class _Batches:
             yield batch, count
 
     def _cut(self) -> Iterator[list[Piece]]:
-        """There is always one, so that a table with no rows gets its header."""
+        """Yields the batches in order. There is always one, so that a table with no rows gets its header."""
         batch: list[Piece] = []
         size = 0
         for piece in self._source.pieces():
@@ -114,7 +114,7 @@ class _IndexBatches(_Batches):
 
 
 class _TableBatches(_Batches):
-    """All batches are read under one spelling, as the whole table would be."""
+    """Batches of a table, which are all read with one order of day and month and one decimal mark."""
 
     _source: PieceReader
 
@@ -136,7 +136,10 @@ class _TableBatches(_Batches):
         return self._settle(batch)[0]
 
     def _settle(self, batch: list[Piece] | None) -> tuple[Located | None, bool]:
-        """Reads a round until no process learns any more of the spelling, and says if one found it ambiguous."""
+        """Returns the cells of this process's batch, and whether any process found its batch's spelling ambiguous.
+
+        What one batch shows of a column's spelling holds for all, so the round is read again until none shows more.
+        """
         finder = self._finder
         while True:
             found, spelling, is_ambiguous = None, dict(self._spelling), False

@@ -61,7 +61,7 @@ class Question:
 def explain(
     model: FittedModel, question: Question, data: Any, settings: Mapping[str, Any], comm: Communicator
 ) -> pl.DataFrame:
-    """A line for each cell, or for each of its source rows, highest score first. Collective."""
+    """Returns the cells behind a component or an anomaly, or their source rows, highest score first. Collective."""
     question.check(model)
     model = model.gathered()
     among = _tensors_meant(model, question)
@@ -88,8 +88,7 @@ def explain(
     frame = with_values(labels_at(model, name, cells.coords), observed=cells.values, **values)
     if not source.table_modes:
         return frame
-    columns = [question.columns] if isinstance(question.columns, str) else question.columns
-    found = source_rows(model, name, source, cells, question.rows or _ROWS_CITED, columns, comm)
+    found = source_rows(model, name, source, cells, question.rows or _ROWS_CITED, question.columns, comm)
     if question.rows:
         # A column that has a mode's name, and that mode's labels, would say nothing new.
         plain = [mode.column for key, mode in source.table_modes.items() if _is_verbatim(key, mode)]
@@ -106,7 +105,7 @@ def _is_verbatim(name: str, mode: Any) -> bool:
 
 
 def _beside(frame: pl.DataFrame, columns: Sequence[pl.Series]) -> pl.DataFrame:
-    """A column whose name is taken gets underscores after it."""
+    """Returns the frame with more columns. One whose name is taken gets underscores after it."""
     for column in columns:
         name = column.name
         while name in frame.columns:
@@ -128,7 +127,7 @@ def _tensors_meant(model: FittedModel, question: Question) -> list[str]:
 
 
 def _rows_at(model: FittedModel, tensor: str, at: Mapping[str, Any]) -> dict[int, int]:
-    """For each axis that has a label, its row."""
+    """Returns the model's row for each label in `at`, by its axis in the tensor."""
     axes, rows = axes_of(model.modes[tensor], "_"), {}
     for axis, label in at.items():
         if axis not in axes:

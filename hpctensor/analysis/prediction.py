@@ -31,7 +31,7 @@ Unknown: TypeAlias = Literal["refuse", "nan"]
 
 @dataclass(frozen=True)
 class Predictor:
-    """One tensor's model, as whole factors. Its value at a cell is the `link` of the usual sum over components."""
+    """One tensor's model, with whole factors A_n. Its value at a cell is link(sum_r w_r prod_n A_n[i_n, r])."""
 
     factors: list[np.ndarray]
     weights: np.ndarray
@@ -39,7 +39,10 @@ class Predictor:
 
     @staticmethod
     def of(model: FittedModel, tensor: str, units: str, settings: Mapping[str, Any], comm: Communicator) -> "Predictor":
-        """In the data's units, a value is the expected datum, before any standardization. Collective."""
+        """Returns the predictor of the model's value, or in the data's units, of the expected datum. Collective.
+
+        The expected datum is the inverse link of the model's value, with any standardization undone.
+        """
         _check_choice("units", units, Units)
         factors = [model.factors[mode].whole() for mode in model.modes[tensor]]
         weights = model.weights[tensor].astype(float)
@@ -62,7 +65,7 @@ class Predictor:
         return plain._unstandardized(model.modes[tensor].index(standardization.mode), means, deviations)
 
     def _unstandardized(self, axis: int, means: np.ndarray, deviations: np.ndarray) -> "Predictor":
-        """The means are one more component, which is constant in the other modes."""
+        """Returns the predictor of deviation * value + mean. The means become one more component."""
         factors = [
             np.column_stack([own * deviations[:, None], means] if n == axis else [own, np.ones(len(own))])
             for n, own in enumerate(self.factors)
@@ -70,7 +73,7 @@ class Predictor:
         return Predictor(factors, np.append(self.weights, 1.0))
 
     def at(self, coords: Sequence[np.ndarray]) -> np.ndarray:
-        """NaN for a cell with a row of -1."""
+        """Returns the value at each cell, or NaN for one that has -1 among its coordinates."""
         values = values_at(self.factors, self.weights, coords)
         for index in coords:
             values[index < 0] = np.nan
@@ -127,7 +130,7 @@ def predicted(
     units: str,
     unknown: str,
 ) -> Any:
-    """On every process, the values at process 0's cells: an array, or for a DataArray, one like it. Collective."""
+    """Returns the values at process 0's cells, on every process. A DataArray gets one like it. Collective."""
     if not comm.broadcast(is_data_array(cells)):
         batches = predictions(model, cells, tensor, settings, comm, units, unknown, lambda table: table.to_series(-1))
         parts = [part.to_numpy() for part in batches if part is not None]
@@ -148,7 +151,7 @@ def _prepared(
 
 
 def _on_grid(grid: Any, finder: CellFinder, predictor: Predictor) -> Any:
-    """A DataArray's dimension goes by its coordinate, or if it has none, by position."""
+    """Returns the values at all the cells of a DataArray. A dimension with no coordinate goes by position."""
     modes = finder.model.modes[finder.tensor]
     order, rows = axis_order(finder.argument, list(map(str, grid.dims)), list(modes)), []
     for n, (heading, axis) in enumerate(zip(axes_of(modes, "_"), order, strict=True)):
@@ -168,12 +171,13 @@ def _on_grid(grid: Any, finder: CellFinder, predictor: Predictor) -> Any:
 
 
 def with_values(labels: list[pl.Series], **values: np.ndarray) -> pl.DataFrame:
+    """Returns a frame of the labels and the values. A value's name that a mode has gets an underscore."""
     taken = {column.name for column in labels}
     return pl.DataFrame([*labels, *(pl.Series(name + "_" * (name in taken), each) for name, each in values.items())])
 
 
 def located(cells: Any, finder: CellFinder, optional: Collection[int] = ()) -> Located:
-    """All the cells of a table, a .tns file or an array of indices. A table may lack the `optional` axes."""
+    """Returns all the cells of a table, a .tns file or an array of indices. A table may lack the `optional` axes."""
     order = len(finder.model.modes[finder.tensor])
     if isinstance(cells, str | os.PathLike) and format_of(Path(cells)) == "tns":
         file = IndexFile(Path(cells), finder)

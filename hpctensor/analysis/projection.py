@@ -35,6 +35,8 @@ _SOLVER = {"method": "lbfgs", "tolerance": 1e-12, "max_iterations": 2000}
 
 @dataclass(frozen=True)
 class Projection:
+    """One mode's factor rows for new data, with their labels and the solver's status."""
+
     mode: str
     labels: np.ndarray
     rows: np.ndarray
@@ -53,7 +55,7 @@ def project(
     comm: Communicator,
     observer: Observer,
 ) -> Projection:
-    """The rows of `mode` for new data. Collective."""
+    """Returns the rows of `mode` that minimise the model's objective on new data, given the others. Collective."""
     mode = _checked_mode(model, mode)
     model = model.gathered()
     tensors = tensors_with(model, mode, tensor)
@@ -87,7 +89,7 @@ def project(
 
 
 def with_rows(model: FittedModel, found: Projection) -> FittedModel:
-    """The model of the tensors that have the projection's mode, with its rows in place of that mode's own."""
+    """Returns the model of the tensors that have the projection's mode, with its rows in place of that mode's own."""
     if not isinstance(found, Projection) or found.mode not in model.factors or found.rows.shape[1] != model.rank:
         raise InputError("projection: give what this model's `project` returned.")
     return with_new_rows(model, found.mode, found.labels, found.rows, PROJECTED)
@@ -96,9 +98,11 @@ def with_rows(model: FittedModel, found: Projection) -> FittedModel:
 def _with_others_fixed(
     model: FittedModel, config: Config, mode: str, backend: Backend, comm: Communicator
 ) -> tuple[Structure, dict[str, np.ndarray], np.ndarray]:
-    """The structure of the tensors that have new data; the factors as they were fitted; and the way to unit columns.
+    """Returns the problem in which only `mode` is free, for the tensors that have new data. Collective.
 
-    The free factor's penalties keep the strengths that the whole model gave them, which new rows do not change.
+    That is its structure; every factor at the scale at which it was fitted; and the matrix that takes the free factor's
+    rows to the scale of the model's unit columns. The free factor's penalties keep the strengths that the whole model
+    gave them, which new rows do not change.
     """
     # A tensor's loss binds the mode even if there are no new data for that tensor.
     tensors = model.settings.tensors | config.tensors

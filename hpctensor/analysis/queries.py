@@ -16,7 +16,7 @@ from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.io.dataset import shown
-from hpctensor.io.files import find_files
+from hpctensor.io.files import TABLE_FORMATS, find_files, format_of
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.axes import ModeIndexer, distinct_rows
 from hpctensor.io.tables.bins import part_rows
@@ -35,7 +35,7 @@ Reader = TypeVar("Reader", bound=TableReader)
 
 @dataclass(frozen=True)
 class _AnyOf(Selection):
-    """Forgets the columns that a table does not have."""
+    """A selection of columns that are all optional. Those that a table turns out to lack are dropped from it."""
 
     columns: dict[str, str]
 
@@ -47,6 +47,8 @@ class _AnyOf(Selection):
 
 
 class Located(NamedTuple):
+    """The cells that a table or a list of indices names, by the model's rows."""
+
     rows: dict[int, np.ndarray]
     """For each axis that the table has columns for, each cell's row, or -1."""
     columns: list[pl.Series]
@@ -55,7 +57,7 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class CellFinder:
-    """Finds cells of one tensor of a model. `sources` are the model's recorded ones."""
+    """Finds the model's rows for cells of one tensor. `sources` say how the fit made labels of a table's columns."""
 
     model: FittedModel
     tensor: str
@@ -64,10 +66,12 @@ class CellFinder:
     """What messages call a table in memory."""
     is_strict: bool = True
     """Whether an unknown or empty label is refused."""
-    """They keep their indexes from one batch of cells to the next."""
 
     def in_table(self, cells: Any, needed: Collection[int], optional: Collection[int] = ()) -> Located:
-        """The rows in the axes that are `needed`, and in those `optional` ones that have columns."""
+        """Reads a file or a table in memory, and returns the model's rows for each of its lines.
+
+        The table must have columns for the axes that are `needed`, and may have some for the `optional` ones.
+        """
         reader = self.reader(TableReader, cells)
         read_shared(reader.tasks, Communicator())
         table, key = reader.table, f"tensors.{self.tensor}.data"
@@ -111,7 +115,7 @@ class CellFinder:
         return not cells.dtype.is_nested() and known.find_all(cell_texts(cells.drop_nulls())) is not None
 
     def at_indices(self, indices: np.ndarray, bases: Sequence[int], subject: str) -> Located:
-        """From a row of indices for each mode, which count from its base."""
+        """Returns the cells at `indices`, of modes x cells. Each mode's first row has the number in `bases`."""
         rows = []
         for index, base, mode in zip(indices, bases, self.model.modes[self.tensor], strict=True):
             last = base + len(self.model.labels[mode]) - 1
@@ -127,11 +131,13 @@ class CellFinder:
         return Located(dict(enumerate(rows)), columns)
 
     def reader(self, kind: type[Reader], cells: Any) -> Reader:
-        """One for the columns of a file or a table in memory that may name cells."""
+        """Returns a reader of the given class for those columns of a file or a table in memory that may name cells."""
         source, key, alone = self.sources[self.tensor], f"tensors.{self.tensor}", Communicator()
         raw_columns = [column for mode in source.table_modes.values() for column in mode.own_columns]
         headings = [*axes_of(self.model.modes[self.tensor], "_"), *source.written_names.values(), *raw_columns]
         paths = find_files([Path(cells)]) if isinstance(cells, str | os.PathLike) else []
+        if paths and format_of(paths[0]) not in (None, *TABLE_FORMATS):
+            raise InputError(f"{paths[0]} holds a tensor, with no columns of labels. Give a table, such as a CSV file.")
         # The questions are a file of their own, which need not have the form of the one that was fitted.
         update = {"data": None if paths else as_frame(cells, self.argument), "quotes": None, "sheet": None}
         columns = dict.fromkeys([*headings, *source.derived_from], key)
@@ -147,7 +153,11 @@ class CellFinder:
             raise InputError(str(error).replace(f"{key}.data", self.argument)) from None
 
     def _rows(self, axis: str, heading: str, raw: list[str], parser: ColumnParser) -> np.ndarray:
-        """From the `raw` columns that the fit read, or else from one with the mode's own name, which holds labels."""
+        """Returns the model's row in one axis for each line of the table, or -1.
+
+        It is found from the `raw` columns that the fit read, or if there are none, from the labels in the column
+        `heading`.
+        """
         table, mode, name, used = parser.table, parser.source.table_modes.get(axis), mode_of(axis), raw or [heading]
         for column in used if self.is_strict else []:
             if (empty := table.columns[column].is_null().arg_true()).len():
@@ -170,9 +180,8 @@ class CellFinder:
             # Names that are mistyped are not to be blamed on the table of names.
             with nullcontext() if raw and self.is_strict and (rows < 0).all() else suppress(InputError):
                 labels = shown(name, labels, self.sources, table.comm)
-                found = np.append(rows_of_labels(labels.gather(), self.model, name, parser.source, are_written), -1)[
-                    placed
-                ]
+                of_labels = rows_of_labels(labels.gather(), self.model, name, parser.source, are_written)
+                found = np.append(of_labels, -1)[placed]
                 rows = np.where(found < 0, rows, found)
         if self.is_strict:
             ends = f'whose labels run from "{self.model.labels[name].item(0)}" to "{self.model.labels[name].item(-1)}"'
@@ -180,7 +189,7 @@ class CellFinder:
         return rows
 
     def _placed(self, name: str, mode: Mode, parser: ColumnParser, kept: np.ndarray) -> tuple[Labels, np.ndarray]:
-        """The labels that the fit would have made of the columns, and each cell's place among them, or -1."""
+        """Returns the labels that the fit would have made of a mode's columns, and each line's label, or -1."""
         table, column = parser.table, mode.own_columns[0]
         if table.columns[column].dtype.is_temporal():
             mode = mode.model_copy(update={"format": None, "unit": None, "origin": None})
@@ -205,6 +214,7 @@ class CellFinder:
 
 
 def labels_at(model: FittedModel, tensor: str, rows: Any) -> list[pl.Series]:
+    """Returns a column of labels for each axis of the tensor, at the cells with these coordinates."""
     modes = model.modes[tensor]
     return [
         label_series(name, model.labels[m].take(own))

@@ -12,8 +12,8 @@ AGREEMENT = 0.9
 
 _ROUNDING_LOSS = 1e-6
 _LARGE_GAIN = 0.05
-# Of what the best rank explains beyond the data's mean. Real data go on yielding such crumbs at any rank.
-_CRUMB = 5e-4
+# Of what the best rank explains beyond the data's mean. Real data go on yielding smaller gains at any rank.
+_LEAST_GAIN = 5e-4
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,21 @@ class RankSelection:
 def recommend(
     trials: list[RankTrial], batches: list[np.ndarray], loss_of_mean: float, held_out_cells: dict[str, int]
 ) -> RankSelection:
-    """The lowest sound rank that no sound rank clearly beats. `batches` holds each one's held-out loss in parts."""
+    """Returns the lowest sound rank that no higher sound rank clearly beats.
+
+    A rank is sound if its fits agree and have no flawed components. `batches` holds each rank's held-out loss in random
+    parts, whose scatter gives its standard error.
+    """
     sound = [n for n, trial in enumerate(trials) if trial.is_sound]
     candidates = sound or list(range(len(trials)))
     best = min(candidates, key=lambda n: np.nan_to_num(trials[n].held_out_loss, nan=np.inf))
-    crumb = _CRUMB * max(loss_of_mean - trials[best].held_out_loss, 0)
+    least_gain = _LEAST_GAIN * max(loss_of_mean - trials[best].held_out_loss, 0)
 
     def is_beaten(n: int) -> bool:
-        rivals = [m for m in candidates if n < m <= best]
-        return any(_clearly_beats(batches[m], batches[n], trials[m].rank - trials[n].rank, crumb) for m in rivals)
+        higher_ranks = [m for m in candidates if n < m <= best]
+        return any(
+            _clearly_beats(batches[m], batches[n], trials[m].rank - trials[n].rank, least_gain) for m in higher_ranks
+        )
 
     chosen = next(n for n in candidates if not is_beaten(n))
     reason = "It has the lowest held-out loss" if chosen == best else "No higher rank has a clearly lower held-out loss"
@@ -81,12 +87,15 @@ def recommend(
     return RankSelection(trials[chosen].rank, reason, trials, held_out_cells)
 
 
-def _clearly_beats(higher: np.ndarray, lower: np.ndarray, extra_components: int, crumb: float) -> bool:
-    """By more than chance; and each extra component gains more than a crumb, or a third of the loss."""
+def _clearly_beats(higher: np.ndarray, lower: np.ndarray, extra_components: int, least_gain: float) -> bool:
+    """Returns whether the higher rank's held-out loss is lower by more than chance, and by enough to matter.
+
+    To matter, each extra component has to gain more than `least_gain`, or take a third off the loss.
+    """
     gains = lower - higher
     # Both were scored on the same cells, so only the error of the difference matters.
     error = gains.std(ddof=1) * len(gains) ** 0.5
     # A large gain that lies in a few cells has a large error too, so less is asked of it.
     if gains.sum() <= (1 if gains.sum() > _LARGE_GAIN * lower.sum() else 2) * error + _ROUNDING_LOSS:
         return False
-    return not gains.sum() <= crumb * extra_components or higher.sum() < lower.sum() * (2 / 3) ** extra_components
+    return not gains.sum() <= least_gain * extra_components or higher.sum() < lower.sum() * (2 / 3) ** extra_components

@@ -24,7 +24,7 @@ from hpctensor.tensor import Entries, mode_of
 
 @dataclass(frozen=True)
 class SourceRows:
-    """The first rows of each cell, in the order of the cells, the files and the lines."""
+    """The first rows of a table in each of some cells, sorted by cell, file and line."""
 
     cells: np.ndarray
     """The cell of each row, by its number."""
@@ -38,7 +38,7 @@ class SourceRows:
 def source_rows(
     model: FittedModel, name: str, source: Source, cells: Entries, most: int, columns: Sequence[str], comm: Communicator
 ) -> SourceRows:
-    """Reads the table again, with the `columns` besides, and keeps the `most` first rows of each cell. Collective."""
+    """Reads the table again, with more `columns`, and returns up to `most` rows of each cell. Collective."""
     key, selection = f"tensors.{name}", columns_of({name: source})
     known = selection.sought | set(map(plain, source.added_columns))
     more = {column: "the columns to show" for column in columns if plain(column) not in known}
@@ -62,7 +62,7 @@ def source_rows(
 def _hits(
     model: FittedModel, name: str, source: Source, reader: TableReader, cells: Entries, comm: Communicator
 ) -> tuple[np.ndarray, np.ndarray, dict[str, pl.Series]]:
-    """This process's rows that lie in the cells, the number of the cell of each, and the columns to show."""
+    """Returns this process's rows that lie in the cells, the number of each one's cell, and the columns to show."""
     parser, indexers, causes = sorted_out(f"tensors.{name}", source, reader)
     columns = {title: column for title, column in parser.table.columns.items() if not column.dtype.is_nested()}
     kept = ~np.any([applies for _, applies in causes], axis=0)
@@ -86,6 +86,6 @@ def _hits(
 
 
 def _first_of_each(origins: pl.DataFrame, most: int) -> pl.Series:
-    """The places of each cell's first rows."""
+    """Returns the positions in `origins` of each cell's first `most` rows."""
     ordered = origins.with_row_index().sort("cell", "number", "line")
     return ordered.filter(pl.int_range(pl.len()).over("cell") < most)["index"]

@@ -31,7 +31,10 @@ _MOST_REFITS = 1000
 _FEWEST_VALUES = 20
 # Ranks that are too high creep on for ever, and would take most of the time.
 _SEARCH = {"max_iterations": 200, "tolerance": 1e-5}
-_EMPTY, _FEWEST_EVENTS = 1e-8, 5
+# A share that is rounding error.
+_EMPTY = 1e-8
+# The usual least expected count for a test on counts.
+_FEWEST_EVENTS = 5
 # It keeps the cosines' matrices regular where two components are the same.
 _JITTER = 1e-6
 
@@ -67,7 +70,7 @@ def _with_new_starts(model: FittedModel, config: Config) -> Config:
 def _refitted(
     config: Config, dataset: Dataset, refits: int, comm: Communicator, observer: Observer
 ) -> Iterator[FittedModel]:
-    """Models of both halves of each split. A tensor that has too few values to spare any stays whole."""
+    """Yields a fit to each half of each random split. A tensor that has too few values to spare any stays whole."""
     backend = choose_backend(config, threads_per_process(comm), comm)
     listed = comm.sum([sum(map(len, tensor.chunks)) for tensor in dataset.tensors])
     if listed.max() < _FEWEST_VALUES:
@@ -90,10 +93,12 @@ def _refitted(
 
 
 def _reproduced(model: FittedModel, refit: FittedModel) -> np.ndarray:
-    """For each component the lesser of two cosines, in which components are vectors with an entry for each cell.
+    """Returns, for each component, how well a refit reproduces it: the lesser of two cosines.
 
-    One is with the refit's nearest component, which may have come back in two pieces. The other is between all that
-    the refit spans and what the component adds to the larger ones, for a piece of a true component adds only noise.
+    Take each component as a vector with an entry for each cell. The first cosine is between it and the plane of the
+    refit's two nearest components, since it may have come back in two pieces. The second is between the span of all the
+    refit's components and its part orthogonal to the model's larger ones, since a piece of a true component adds only
+    noise to them.
     """
     is_there = refit.shares > _EMPTY
     own = Congruence.of(model, model).terms.sum(axis=0)
@@ -112,7 +117,11 @@ def _reproduced(model: FittedModel, refit: FittedModel) -> np.ndarray:
 
 
 def _has_substance(model: FittedModel, config: Config) -> np.ndarray:
-    """A prior gives every refit the same flat component, which holds fewer events than it has rows in any mode."""
+    """Returns whether each component is more than an artefact of the prior, or empty.
+
+    A prior gives every refit the same flat component. That holds fewer events than the rows it spreads over in any
+    mode.
+    """
     has_any = np.zeros(model.rank, bool)
     for name, modes in model.modes.items():
         shares, fitted = model.shares_of(name), model.fitted_to(name)

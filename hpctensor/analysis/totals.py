@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hpctensor.analysis.arguments import is_whole, one_tensor
+from hpctensor.analysis.arguments import as_list, is_whole, one_tensor
 from hpctensor.analysis.data import read_data
 from hpctensor.analysis.prediction import Predictor, cell_finder, located, with_values
 from hpctensor.analysis.queries import CellFinder, Located
-from hpctensor.analysis.sources import tensor_and_data
+from hpctensor.analysis.sources import sources_with, tensor_and_data
 from hpctensor.backends.base import slices
 from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import khatri_rao_rows
@@ -43,9 +43,11 @@ def totals(
     settings: Mapping[str, Any],
     comm: Communicator,
 ) -> pl.DataFrame:
-    """A column of labels for each of `modes`, and `total`, with a row for each of their combinations. Collective."""
-    wanted = _as_list(modes)
+    """Returns the model's marginal sums: a column of labels for each of `modes`, and `total`. Collective."""
+    wanted = as_list(modes)
     name, kept = _axes_named(model, tensor, wanted)
+    # A misspelt keyword is refused, though only the loss matters here.
+    sources_with(model, settings, comm)
     spans = model.fitted_to(name).spans
     # The grand total is that of any mode's totals.
     *outer, along = kept or [0]
@@ -65,14 +67,10 @@ def totals(
 
 def is_quick_to_total(model: FittedModel, modes: Any, tensor: str | None, units: str) -> bool:
     """Returns whether one process gives these totals in about a second: there is no link, or there are few cells."""
-    name, _ = _axes_named(model, tensor, _as_list(modes))
+    name, _ = _axes_named(model, tensor, as_list(modes))
     loss = model.settings.tensors[name].loss
     cells = math.prod(map(len, model.fitted_to(name).spans))
-    return units == "model" or slope_of_mean(loss) is not None or cells <= _CELLS_IN_A_SECOND
-
-
-def _as_list(modes: Any) -> list[Any]:
-    return list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
+    return str(units) == "model" or slope_of_mean(loss) is not None or cells <= _CELLS_IN_A_SECOND
 
 
 def top(
@@ -86,9 +84,9 @@ def top(
     settings: Mapping[str, Any],
     comm: Communicator,
 ) -> pl.DataFrame:
-    """For each row of process 0's `given`: its columns, the labels of `mode` and `prediction`, largest first.
+    """Returns the `count` rows of `mode` with the largest values, for each line of process 0's `given`. Collective.
 
-    Collective.
+    The frame has the columns of `given`, the labels of `mode` and `prediction`. Other modes are summed over.
     """
     if not is_whole(count, 1, math.inf):
         raise InputError(f"count: give a whole number above 0, not {count!r}.")
@@ -118,7 +116,7 @@ def top(
 
 
 def _axes_named(model: FittedModel, tensor: str | None, names: list[str]) -> tuple[str, list[int]]:
-    """The tensor that is meant, and its axes by the names of their modes or by their keys under `modes`."""
+    """Returns the tensor that is meant, and its axis for each name of a mode or key under `modes`."""
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"Name a mode, not {names[0]!r}. Choose from {', '.join(model.factors)}.")
     axes = {}
@@ -145,7 +143,7 @@ def _check_length(rows: int, advice: str) -> None:
 
 
 def _cells(spans: Sequence[range], part: slice) -> list[np.ndarray]:
-    """Some consecutive cells of those that the spans make, with the last one running fastest."""
+    """Returns the coordinates of a `part` of the spans' cells, in lexicographic order."""
     shape = list(map(len, spans))
     places = np.unravel_index(np.arange(part.start, min(part.stop, math.prod(shape))), shape) if spans else ()
     return [span.start + index for span, index in zip(spans, places, strict=True)]
@@ -159,9 +157,11 @@ def _sums(
     along: int,
     comm: Communicator,
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """This process's share of the questions, in blocks: the first one's number, and questions x rows of `along`.
+    """Yields this process's share of the sums in blocks: the first question's number, and questions x rows.
 
-    A question fixes a row in each axis of `given`. The axes that are left are added up over.
+    A question fixes a row in each axis of `given`, and gets a sum over the remaining axes for each row of `along`. With
+    no link that is (w * given rows * column sums) A', for the weights w and the factor A of `along`. Under a link every
+    cell is visited.
     """
     factors, link = predictor.factors, predictor.link
     inner = [factor[span.start : span.stop] for factor, span in zip(factors, spans, strict=True)]
@@ -189,7 +189,10 @@ def _sums(
 
 
 def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places of each row's largest values other than NaN, in order. Ties go to the first."""
+    """Returns the row and column indices of each row's `count` largest values, largest first.
+
+    NaN is passed over, and ties go to the first column.
+    """
     bars = -np.partition(-values, count - 1, axis=1)[:, count - 1 : count]
     rows, columns = np.nonzero(values >= np.where(np.isnan(bars), -np.inf, bars))
     columns = columns[np.lexsort((-values[rows, columns], rows))]
@@ -198,6 +201,7 @@ def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _questions(given: Any, finder: CellFinder, along: int) -> Located:
+    """Returns the rows that `given` fixes, in any axes but `along`."""
     if given is None or (isinstance(given, Mapping) and not given):
         return Located({}, [])
     modes = finder.model.modes[finder.tensor]
@@ -220,7 +224,7 @@ def _known_cells(
     settings: Mapping[str, Any],
     comm: Communicator,
 ) -> np.ndarray:
-    """The places, in order, among questions x rows of `along`, at which `exclude` has a cell. Collective."""
+    """Returns the answers that `exclude` bars, as sorted linear indices into questions x rows. Collective."""
     model, name, axes = finder.model, finder.tensor, [*given, along]
     shape = tuple(len(model.labels[mode]) for mode in model.modes[name])
     parts: list[Any] = []
@@ -245,7 +249,7 @@ def _known_cells(
 
 
 def _lists_cells(model: FittedModel, exclude: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it names cells as `predict` takes them, and is no tensor."""
+    """Returns whether `exclude` is a list of cells, as `predict` takes them, and not a tensor's data."""
     if isinstance(exclude, str | os.PathLike):
         return not is_configuration(exclude) and format_of(Path(exclude)) in (None, "tns", *TABLE_FORMATS)
     if isinstance(exclude, Mapping):

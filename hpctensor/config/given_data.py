@@ -15,7 +15,7 @@ from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Share, axes_of
-from hpctensor.times import ISO_TIME
+from hpctensor.times import ISO_TIME, usual_step
 
 
 def is_data_array(data: Any) -> bool:
@@ -164,9 +164,9 @@ def _bins_or_labels(labels: GivenLabels) -> dict[str, Any]:
             times = np.array(labels, "M8[us]")
         except ValueError:
             return {"labels": labels}
-        for unit, word in (("M", "mo"), ("s", "s")):
-            starts = times.astype(f"M8[{unit}]")
-            step, *others = np.unique(np.diff(starts)).astype(int)
-            if step > 0 and not others and (starts == times).all():
-                return {"from": labels[0], "every": f"{step}{word}"}
+        step = usual_step(times)
+        unit, word = ("M", "mo") if np.asarray(step).dtype == "m8[M]" else ("s", "s")
+        width = np.asarray(step).astype(f"m8[{unit}]")
+        if width.astype(int) > 0 and (times[0].astype(f"M8[{unit}]") + width * np.arange(len(times)) == times).all():
+            return {"from": labels[0], "every": f"{width.astype(int)}{word}"}
     return {"labels": labels}

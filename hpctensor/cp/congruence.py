@@ -9,16 +9,27 @@ from hpctensor.cp.ktensor import Components
 _CANCELLING, _DUPLICATED, _EMPTY = -0.8, 0.98, 1e-8
 
 
-def match_score(one: Components, other: Components) -> float:
-    """The mean, over the best pairing of components, of the product over modes of absolute cosines. Collective."""
+def best_pairing(congruence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows and the columns of the one-to-one pairing of components with the highest total congruence."""
     from scipy.optimize import linear_sum_assignment
 
-    likeness = np.prod([abs(cosines) for cosines in _cosines(one, other).values()], axis=0)
-    return float(likeness[linear_sum_assignment(likeness, maximize=True)].mean())
+    return linear_sum_assignment(congruence, maximize=True)
+
+
+def match_score(one: Components, other: Components) -> float:
+    """Returns the factor match score: the mean congruence of two fits' best-paired components. Collective.
+
+    The congruence of two components is the product, over the modes, of the absolute cosines between their columns.
+    """
+    congruence = np.prod([abs(cosines) for cosines in _cosines(one, other).values()], axis=0)
+    return float(congruence[best_pairing(congruence)].mean())
 
 
 def flaws(fit: Components, modes: dict[str, tuple[str, ...]], least_share: float = 0.0) -> dict[str, list]:
-    """The signs of a rank that is too high for these tensors, with components numbered from 1. Collective."""
+    """Returns the signs of too high a rank: `degenerate` pairs, `duplicated` pairs and `empty` components.
+
+    Components are numbered from 1. Collective.
+    """
     cosines = {mode: table for mode, table in _cosines(fit, fit).items() if any(mode in own for own in modes.values())}
     is_empty = np.mean([fit.tensor_shares[name] for name in modes], axis=0) < max(_EMPTY, least_share)
     overlaps = [
@@ -29,12 +40,12 @@ def flaws(fit: Components, modes: dict[str, tuple[str, ...]], least_share: float
     norms = np.sqrt(np.where(is_empty, np.inf, overlap.diagonal()))
     congruence = overlap / np.outer(norms, norms)
     # Two components that agree in all modes but one are one component, cut in two.
-    likeness = np.sort(abs(np.array(list(cosines.values()))), axis=0)[1:].prod(axis=0)
+    collinearity = np.sort(abs(np.array(list(cosines.values()))), axis=0)[1:].prod(axis=0)
     pairs = list(combinations(np.flatnonzero(~is_empty).tolist(), 2))
     return {
         "degenerate": [[r + 1, s + 1] for r, s in pairs if congruence[r, s] < _CANCELLING],
         "duplicated": [
-            [r + 1, s + 1] for r, s in pairs if likeness[r, s] > _DUPLICATED and congruence[r, s] >= _CANCELLING
+            [r + 1, s + 1] for r, s in pairs if collinearity[r, s] > _DUPLICATED and congruence[r, s] >= _CANCELLING
         ],
         "empty": (np.flatnonzero(is_empty) + 1).tolist(),
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.analysis.arguments import as_list, checked_mode
 from hpctensor.backends.base import slices
 from hpctensor.config.modes import ListedMode, Mode
 from hpctensor.config.sources import Source
@@ -54,12 +55,16 @@ def subject_of(
 ) -> Subject:
     """Checks what was asked for, and reads the tables. Local: the model's factors have to be whole."""
     chosen: dict[int, None] = {}
-    for number in () if components is None else components:
+    # A range is checked as it goes, since it may be vast.
+    for number in () if components is None else components if isinstance(components, Iterable) else [components]:
         check_component(number, model.rank)
         chosen[int(number)] = None
-    modes, tables = [modes] if isinstance(modes, str) else modes, tables or {}
-    if unknown := [mode for mode in (*(modes or ()), *tables) if mode not in model.factors]:
-        raise InputError(f'The model has no mode "{unknown[0]}". Its modes are {", ".join(model.factors)}.')
+    if not isinstance(tables, Mapping | None):
+        raise InputError('attributes: give them by mode, as in {"item": {"table": "items.csv", "group": "aisle"}}.')
+    modes = None if modes is None else as_list(modes)
+    tables = tables or {}
+    for mode in (*(modes or ()), *tables):
+        checked_mode(model, mode)
     if hidden := [mode for mode in tables if modes and mode not in modes]:
         raise InputError(f"Mode {hidden[0]} has attributes, but is not among the modes to show. Add it to them.")
     sources = model.settings.tensors

@@ -14,6 +14,8 @@ def check_component(number: Any, rank: int) -> None:
 
 def with_names(names: Mapping[int, str], changes: Mapping[int, str | None], rank: int) -> dict[int, str]:
     """An empty name removes the one that was there."""
+    if not isinstance(changes, Mapping):
+        raise InputError('names: give them by the numbers of their components, as in {1: "Commuters"}.')
     for number, name in changes.items():
         check_component(number, rank)
         if not isinstance(name, str | None):

@@ -154,3 +154,10 @@ def test_a_coupled_model_is_one_csv_or_a_ktensor_for_each_tensor(in_any_job, fol
         np.testing.assert_allclose(reconstruct(ht.load(folder / f"m.{name}.ktensor")), reconstruct(model, name))
     with pytest.raises(ht.InputError, match=r"m\.a\.ktensor already exists"):
         model.save(folder / "m.ktensor", overwrite=False)
+
+
+def test_the_text_of_a_symmetric_model_with_a_negative_weight_is_that_model(tmp_path):
+    x = np.array([[0.0, 5], [5, 0]])
+    ht.fit(x, 2, modes=["person", "person"], backend="numpy", starts=3).save(tmp_path / "m.ktensor")
+    model = ht.load(tmp_path / "m.ktensor")
+    np.testing.assert_allclose(dense(list(model.factors.values()), model.weights["x"]), x, atol=1e-2)

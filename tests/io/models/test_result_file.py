@@ -1,9 +1,17 @@
+import json
+import shutil
+from pathlib import Path
+
 import h5py
 import numpy as np
+import polars as pl
 import pytest
-from oracles import dense, planted
+from marks import alone
+from oracles import dense, planted, reconstruct
+from typer.testing import CliRunner
 
 import hpctensor as ht
+from hpctensor.cli import app
 from hpctensor.parallel import ownership
 
 pytestmark = pytest.mark.usefixtures("in_any_job")
@@ -57,6 +65,51 @@ def test_a_file_in_format_1_opens(comm, folder):
     model = ht.load(comm.broadcast(folder) / "m.h5")
     assert dense([model.factors[mode] for mode in model.modes["x"]], model.weights["x"]).tolist() == [[3], [4]]
     assert (model.labels["b"].tolist(), model.status) == (["Zürich"], "stalled")
+
+
+STORED = Path(__file__).parent / "stored"
+DAYS = (np.datetime64("2023-01-02") + np.arange(16)).astype(str).tolist()
+COUNTS = np.fromfunction(lambda shop, item, day: 1 + (3 * shop + 5 * item + day * day) % 7, (3, 2, 16))
+
+
+def sales():
+    rows = [(["north", "south", "west"][i], ["jam", "tea"][j], DAYS[k], n) for (i, j, k), n in np.ndenumerate(COUNTS)]
+    return pl.DataFrame(rows, ["shop", "item", "day", "n"], orient="row")
+
+
+def weather():
+    return pl.DataFrame({"day": DAYS, "temp": np.arange(16.0) % 5, "rain": np.arange(16.0) ** 2 % 3})
+
+
+@alone
+@pytest.mark.parametrize("name", ["coupled", "forecast", "streamed"])
+def test_a_released_file_opens_whole_and_is_saved_whole(name, tmp_path):
+    with h5py.File(STORED / f"{name}.h5") as file:
+        summary, config, factor = json.loads(file.attrs["summary"]), file.attrs["config"], file["factors/day"][:]
+        assert file.attrs["format_version"] == 1
+    ht.load(STORED / f"{name}.h5").save(tmp_path / "m.h5")
+    for model in map(ht.load, (STORED / f"{name}.h5", tmp_path / "m.h5")):
+        assert (model.summary, model.config) == (summary, config)
+        np.testing.assert_array_equal(model.factors["day"], factor)
+        assert model.totals(tensor="sales")["total"][0] == pytest.approx(reconstruct(model, "sales").sum())
+    model.report(tmp_path / "m.html", components=[1], modes="item", forecast=None if name == "forecast" else 0)
+    words = {"coupled": "stability 0.58", "forecast": "the next 3 bins", "streamed": "16 slices, 10 of them"}
+    assert words[name] in (tmp_path / "m.html").read_text()
+
+
+@alone
+def test_a_released_file_has_no_fingerprint_and_answers_questions(tmp_path):
+    sales().write_csv(tmp_path / "sales.csv")
+    with h5py.File(shutil.copy(STORED / "coupled.h5", tmp_path / "m.h5"), "r+") as file:
+        file.attrs["config"] = file.attrs["config"].replace("  sales:\n", f"  sales:\n    path: {tmp_path}/sales.csv\n")
+    model = ht.load(tmp_path / "m.h5")
+    error = np.sqrt(np.mean((COUNTS - reconstruct(model, "sales")) ** 2))
+    assert model.score(tensor="sales")["rmse"] == pytest.approx(error)
+    assert model.score(weather(), "weather")["loss_value"] == pytest.approx(
+        model.summary["tensors"]["weather"]["loss_value"]
+    )
+    assert CliRunner().invoke(app, ["name", str(tmp_path / "m.h5"), "1="]).exit_code == 0
+    assert "name" not in ht.load(tmp_path / "m.h5").summary["components"][0]
 
 
 @pytest.mark.parametrize("name", ["absent.h5", "text.h5", "other.h5"])
