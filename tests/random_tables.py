@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import date, timedelta
 from urllib.parse import quote
@@ -34,6 +34,18 @@ class RandomTable:
         """The events in each cell, by the text of its labels."""
         return Counter((who, str(item), day.isoformat()) for _, rows in self.files for who, item, day, _ in rows)
 
+    def under(self, keys):
+        """The cells under `random_keys`, by the text of their labels, and how many rows are left out."""
+        groups, left_out = defaultdict(list), 0
+        for number, (_, rows) in enumerate(self.files):
+            for who, item, day, note in rows:
+                if "where" in keys and item == 3:
+                    left_out += 1
+                    continue
+                what = f"{number:02}" if "file_column" in keys else str(item)
+                groups[f"{who}/{day.day % 2}" if "derive" in keys else who, what, day.isoformat()].append(note)
+        return {cell: len(set(notes) if "value" in keys else notes) for cell, notes in groups.items()}, left_out
+
     def write(self, folder):
         """Writes the files under names that sort in their order, and returns their paths."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -61,13 +73,33 @@ def random_tables(draw, endings=ENDINGS, most_files=3):
     return RandomTable(files)
 
 
+@st.composite
+def random_keys(draw):
+    """A table, and keys for it: any of `header`, `file_column`, `derive` with `where`, and `distinct`."""
+    keys, modes = {}, {"who": "who", "what": "item", "day": MODES["day"]}
+    if draw(st.booleans()):
+        keys["header"] = list(COLUMNS)
+    if draw(st.booleans()):
+        keys["file_column"] = modes["what"] = "file"
+    if draw(st.booleans()):
+        keys["derive"] = {"last": "item + 1 > 3", "tagged": "who || '/' || (extract(day from day) % 2)"}
+        keys["where"], modes["who"] = {"last": False}, "tagged"
+    if draw(st.booleans()):
+        keys["value"] = {"distinct": "note"}
+    table = draw(
+        random_tables(["txt", "txt.gz"] if "header" in keys else ["csv", "tsv", "csv.gz", "jsonl", "parquet", "xlsx"])
+    )
+    return table, keys | {"modes": modes}
+
+
 def _write_delimited(path, rows):
+    """A .txt file gets no header."""
     text, is_tsv, is_quoted = io.StringIO(), path.suffix == ".tsv", ".quoted" in path.name
     separator = "\t" if is_tsv else ";" if is_quoted else ","
     quoting = csv.QUOTE_ALL if is_quoted else csv.QUOTE_MINIMAL
     # One of them writes whole numbers as pandas does in a column with gaps.
     rows = [(who, float(item) if is_tsv else item, day, note) for who, item, day, note in rows]
-    csv.writer(text, delimiter=separator, quoting=quoting).writerows([COLUMNS, *rows])
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([COLUMNS, *rows][".txt" in path.name :])
     with xopen(path, "wb", threads=0) as file:
         file.write(text.getvalue().encode())
 

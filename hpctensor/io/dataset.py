@@ -57,6 +57,7 @@ def read_dataset(
     by_file: bool = False,
     keep_spread: bool = False,
     file_labels: Mapping[Path, str] | None = None,
+    may_be_zero: bool = False,
 ) -> ReadDataset:
     """Each process reads its part of every tensor, on at most `threads` threads. Collective.
 
@@ -65,7 +66,8 @@ def read_dataset(
     mode that has no `names` of its own takes those of `named_as`. With `by_file`, one table of events gets
     `FILE_MODE`, with a row for each file in their natural order, and keeps the cells that add up to zero. With
     `keep_spread`, the labels of a long mode may be `SpreadLabels`, whose methods are collective.
-    `file_labels` replace those that `file_column` would make of the files' names.
+    `file_labels` replace those that `file_column` would make of the files' names. A tensor of zeros is refused,
+    unless it `may_be_zero`.
     """
     # Polars looks at this once, when it is imported, so the readers are imported no earlier.
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
@@ -74,7 +76,10 @@ def read_dataset(
     files = comm.broadcast(found)
     readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, file_labels, comm)
     for name, reading in readings.items():
-        _check_values(reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm)
+        if not may_be_zero:
+            _check_values(
+                reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm
+            )
         for axis in reading.axes:
             if (keys := sources[name].labelled_modes.get(mode_of(axis))) and (keys.labels or keys.every):
                 from hpctensor.io.labels.assigned import relabelled
@@ -103,6 +108,16 @@ def read_dataset(
             leave_out_diagonal(tensor, comm)
         _standardize(dataset, tensor, sources[tensor.name], (standardizations or {}).get(tensor.name), comm)
     return dataset
+
+
+def count_rows(name: str, source: Source, path: Path, comm: Communicator) -> int:
+    """The rows of one file of a table, whatever their cells hold. Collective."""
+    from hpctensor.io.tables.events import columns_of
+    from hpctensor.io.tables.reader import TableReader
+
+    reader = TableReader(f"tensors.{name}", [path], source, columns_of({name: source}), comm)
+    read_shared(reader.tasks, comm)
+    return int(comm.sum([reader.table.height])[0])
 
 
 def _files(name: str, source: Source) -> list[Path]:

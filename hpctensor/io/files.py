@@ -122,6 +122,12 @@ def find_files(patterns: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
+def fixed_folder(pattern: Path) -> Path:
+    """The folder under which lie all the files that a pattern can name."""
+    folders = (pattern, *pattern.parents) if pattern.is_dir() else pattern.parents
+    return next(folder for folder in folders if folder.is_dir() or not re.search(r"[*?[]", str(folder)))
+
+
 def _parquet_files(folder: Path) -> list[Path]:
     """Spark and Hive keep their own files, and unfinished ones, under names that start with _ or a full stop."""
     paths = [path for path in folder.rglob("*") if format_of(path) == "parquet" and path.is_file()]

@@ -19,7 +19,7 @@ TEXT_BYTES = 160
 FILE_MODE = "."
 """The last mode of a table that is read by file. No user's mode can have this name."""
 HASHES = "hashes"
-"""A `value` for followed streams, which no user can give: a cell is listed with the hash of each distinct value."""
+"""A `value` for followed streams, which no user can give: each row lists its cell, with a hash of its value."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,15 @@ class Reading:
 
 
 class NoRows(InputError):
-    """A table was read, and none of its rows is left. `left_out` counts them by cause."""
+    """A table was read, and none of its rows is left. The attributes are as in a `Reading`."""
 
-    def __init__(self, message: str, left_out: dict[str, int] | None = None) -> None:
+    def __init__(self, message: str, left_out: dict[str, int], unmatched: list[tuple[str, str]]) -> None:
         super().__init__(message)
-        self.left_out = left_out or {}
+        self.left_out = left_out
+        self.unmatched = unmatched
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return InputError, (str(self),)
 
 
 def unmatched_warnings(tensor: str, unmatched: Sequence[tuple[str, str]]) -> list[dict[str, str]]:

@@ -56,7 +56,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     unmatched: list[tuple[str, str]] = []
     parser, indexers, causes = sorted_out(key, source, reader, unmatched)
     numbers = parser.numbers(value_column) if value_column and statistic in ("sum", "mean", "max") else None
-    kept, left_out = _leave_out(causes, parser)
+    kept, left_out = _leave_out(causes, parser, unmatched)
     reader.refuse_units(kept, source, key)
 
     axes, coords = {}, {}
@@ -118,7 +118,9 @@ def sorted_out(
     return parser, indexers, causes
 
 
-def _leave_out(causes: list[Cause], parser: ColumnParser) -> tuple[np.ndarray, dict[str, int]]:
+def _leave_out(
+    causes: list[Cause], parser: ColumnParser, unmatched: list[tuple[str, str]]
+) -> tuple[np.ndarray, dict[str, int]]:
     """The rows that no cause applies to, and how many of the others each cause was the first to take."""
     kept, comm = np.ones(len(causes[0][1]), bool), parser.table.comm
     counts = dict.fromkeys((cause for cause, _ in causes), 0)
@@ -133,16 +135,16 @@ def _leave_out(causes: list[Cause], parser: ColumnParser) -> tuple[np.ndarray, d
         raise NoRows(
             f"{parser.table.name} leaves {parser.key} empty: {detail}. Check the file, `where`, `from` and `until`.",
             left_out,
+            unmatched,
         )
     return kept, left_out
 
 
 def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, comm: Communicator) -> list[Entries]:
-    if statistic in ("distinct", HASHES):
-        events = _each_value_once(events, comm)
-        if statistic == HASHES:
-            return [events] if len(events) else []
-        events, statistic = Entries(events.coords, np.ones(len(events), np.float32)), "count"
+    if statistic == HASHES:
+        return [events] if len(events) else []
+    if statistic == "distinct":
+        events, statistic = _one_row_for_each_value(events, comm), "count"
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
@@ -157,14 +159,13 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     return chunks
 
 
-def _each_value_once(events: Entries, comm: Communicator) -> Entries:
-    """The distinct pairs of a cell and a value, each on one process. Collective."""
+def _one_row_for_each_value(events: Entries, comm: Communicator) -> Entries:
+    """An entry of 1 for each distinct pair of a cell and a value, on one process or another. Collective."""
     pairs = pl.DataFrame([*events.coords, events.values], orient="col").unique()
     if comm.size > 1:
         delivery = Delivery((pairs.hash_rows() % comm.size).to_numpy().astype(np.uint32), comm)
         pairs = pl.concat(delivery.send(pairs)).unique()
-    *coords, values = (column.to_numpy() for column in pairs)
-    return Entries(tuple(coords), values)
+    return Entries(tuple(column.to_numpy() for column in pairs)[:-1], np.ones(len(pairs), np.float32))
 
 
 def _lasting_hashes(texts: pl.Series) -> np.ndarray:

@@ -193,7 +193,7 @@ class TableReader:
         top = top_of(text)
         if not top.data.strip() and all(block.data.isspace() for block in text.blocks()):
             return None
-        if re.match(rb'\s*\[?\s*\{\s*["}]', top.data):
+        if re.match(rb'\s*\[?\s*\{\s*("|\}\s*\n)', top.data):
             return formats.find_keys(text, self._selection)
         if source.header:
             return given_header(top, source.header, self._selection, source.quotes, self._key)

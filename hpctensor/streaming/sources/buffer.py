@@ -8,7 +8,14 @@ import numpy as np
 
 from hpctensor.io.cells import combined
 from hpctensor.streaming.slices import Slice, no_entries
-from hpctensor.streaming.sources.slicing import LONG_GAP, SlicedTensor, Timeline, typical_rows, without_strays
+from hpctensor.streaming.sources.slicing import (
+    LONG_GAP,
+    SlicedTensor,
+    Timeline,
+    each_once,
+    typical_rows,
+    without_strays,
+)
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Entries
 
@@ -26,7 +33,7 @@ class FilePiece:
     lengths: dict[str, int]
     """The rows that each mode had once the file was read."""
     entries: list[Entries]
-    """This process's values, or for a mean its sums and its counts."""
+    """This process's values: for a mean its sums and its counts, and for `distinct` the hashes in each cell."""
 
 
 @dataclass
@@ -164,6 +171,10 @@ class SliceBuffer:
         parts = [Entries.join([nothing, *own]) for own in zip(*(piece.entries for piece in pieces), strict=True)]
         if not parts or not len(parts[0]):
             return nothing
-        is_largest = self._tracker.config.tensors[name].statistic[0] in ("any", "max")
+        statistic, _ = self._tracker.config.tensors[name].statistic
+        if statistic == "distinct":
+            pairs = each_once(parts[0])
+            parts = [Entries(pairs.coords, np.ones(len(pairs)))]
+        is_largest = statistic in ("any", "max")
         cells, *counts = (combined(part, np.maximum if is_largest else np.add) for part in parts)
         return Entries(cells.coords, cells.values / counts[0].values) if counts else cells

@@ -1,9 +1,11 @@
 """Takes files as they arrive, each once, and gives their slices as those close."""
 
+import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ import numpy as np
 from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
-from hpctensor.io.dataset import ReadDataset, read_dataset
+from hpctensor.io.dataset import ReadDataset, count_rows, read_dataset
+from hpctensor.io.files import file_label, fixed_folder
+from hpctensor.io.reading import HASHES, NoRows
 from hpctensor.io.tables.header import plain
 from hpctensor.io.tables.spelling import AmbiguousSpelling, Spelling
 from hpctensor.labels import Labels, as_text
@@ -21,8 +25,15 @@ from hpctensor.objective.domain import check_values
 from hpctensor.streaming.slices import Slice
 from hpctensor.streaming.sources.buffer import BufferRecord, SliceBuffer
 from hpctensor.streaming.sources.read_ahead import ReadAhead
-from hpctensor.streaming.sources.slicing import Timeline, bins_of, outline_of, slice_tensor, without_empty_bins
-from hpctensor.streaming.sources.watch import FileLog, Match, Stamp, Watcher
+from hpctensor.streaming.sources.slicing import (
+    Timeline,
+    bins_of,
+    outline_of,
+    slice_hashes,
+    slice_tensor,
+    without_empty_bins,
+)
+from hpctensor.streaming.sources.watch import FileLog, Match, PassedFile, Stamp, Watcher
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset
 from hpctensor.words import counted
@@ -42,6 +53,8 @@ class FollowedTensorRecord:
     numeric_labels: dict[str, np.ndarray] = field(default_factory=dict)
     """For some modes, labels that are known only by their value, so that any spelling of it is the same label."""
     has_backlog: bool = False
+    unmatched: list[tuple[str, str]] | None = None
+    """The values of `where` that no row has had, or None before the first file."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,12 @@ class FollowedFiles:
         for name, tensor in self._tensors.items():
             for file in tensor.log.taken:
                 totals[name].update(file.left_out | {"for closed slices": file.late, "at stray times": file.stray})
+            for passed in tensor.log.passed.values():
+                totals[name].update(passed.left_out)
         return {name: dict(+counts) for name, counts in totals.items()}
+
+    def unmatched(self) -> dict[str, list[tuple[str, str]]]:
+        return {name: tensor.unmatched or [] for name, tensor in self._tensors.items()}
 
     def summary(self) -> dict[str, Any]:
         logs = [tensor.log for tensor in self._tensors.values()]
@@ -141,6 +159,7 @@ class _FollowedTensor:
         self.log = record.log
         self._spelling = record.spelling
         self._numeric_labels = record.numeric_labels
+        self.unmatched = (record.unmatched or []) if record.log.taken else None
         self._queue: deque[tuple[str, Stamp]] = deque()
         self._read_ahead = ReadAhead(source, streamed, lambda paths: self._read(*paths, by_file=True), self._comm)
         self.are_coming = False
@@ -148,7 +167,7 @@ class _FollowedTensor:
         """Whether files that were ready are still to be read. They may have rows for any open slice."""
 
     def to_record(self) -> FollowedTensorRecord:
-        return FollowedTensorRecord(self.log, self._spelling, self._numeric_labels, self.has_backlog)
+        return FollowedTensorRecord(self.log, self._spelling, self._numeric_labels, self.has_backlog, self.unmatched)
 
     def poll(self) -> None:
         ready = self._watcher.ready(self.log.stamps) if self._comm.is_root else []
@@ -163,7 +182,7 @@ class _FollowedTensor:
         held, deferred = 0, set()
         while self._queue:
             file, stamp = self._queue.popleft()
-            blocker, spelling = self._blocker, self._spelling
+            blocker, spelling, match = self._blocker, self._spelling, None
             try:
                 match = self._recognize(file)
                 # Log rotation renames several files at once, and the rest of the queue may show where one went.
@@ -176,15 +195,46 @@ class _FollowedTensor:
                 self._hold(file, stamp, str(error))
             except InputError as error:
                 if self._is_still_there(file, stamp):
-                    reason = str(error) if Path(file).name in str(error) else f"{file}: {error}"
-                    self.log.pass_over(file, stamp, reason)
-                    self._notify(f"{reason} The file is passed over, and the stream goes on.")
+                    self._pass_over(file, stamp, match, error)
             if held >= _MOST_ROWS_HELD * self._comm.size:
                 self._queue.clear()
             self.has_backlog = bool(self._queue)
             if self.log.waiting and (spelling != self._spelling or blocker not in (None, self._blocker)):
                 self._release()
             yield
+
+    def _pass_over(self, file: str, stamp: Stamp, match: Match | None, error: InputError) -> None:
+        """Leaves a file that has no row for the stream, or else is rejected, and counts its rows."""
+        reason = str(error) if Path(file).name in str(error) else f"{file}: {error}"
+        if isinstance(error, NoRows):
+            self.log.pass_over(file, stamp)
+            self._note_unmatched(error.unmatched)
+            left_out = error.left_out
+        else:
+            self.log.pass_over(file, stamp, reason)
+            # The first rows of a file that has grown are in the stream.
+            left_out = self._rows(file, "in rejected files") if match and match.relation != "grown" else {}
+        if match and left_out:
+            self._count_passed(file, match, left_out)
+        if left_out or file in self.log.rejected:
+            self._notify(f"{reason} The file is passed over, and the stream goes on.")
+
+    def _count_passed(self, file: str, match: Match, left_out: dict[str, int]) -> None:
+        gone = self._comm.broadcast([name for name in self.log.passed if name not in self._watcher.present])
+        self.log.count_passed(file, PassedFile(match.content.digest, left_out), gone)
+
+    def _rows(self, file: str, cause: str) -> dict[str, int]:
+        """A file's rows under a cause, if it is a table that can be cut into rows."""
+        with suppress(InputError):
+            return (
+                {cause: count_rows(self._name, self._source, Path(file), self._comm)}
+                if self._source.table_modes
+                else {}
+            )
+        return {}
+
+    def _note_unmatched(self, own: list[tuple[str, str]]) -> None:
+        self.unmatched = [each for each in own if self.unmatched is None or each in self.unmatched]
 
     @property
     def _blocker(self) -> str | None:
@@ -214,12 +264,21 @@ class _FollowedTensor:
         return self._comm.broadcast(match)
 
     def _partition(self, file: str) -> str:
-        """The folders called key=value that a file lies in. The same bytes are other events in another partition."""
+        """What a file's path says of its rows: its folders called key=value, and its label under `file_column`."""
         folders = Path(file).parent.parts[::-1]
         nearest = list(takewhile(lambda folder: "=" in folder, folders))
         columns = {plain(column) for mode in self._source.table_modes.values() for column in mode.own_columns}
+        columns |= set(map(plain, self._source.derived_from))
         further = (folder for folder in folders[len(nearest) :] if "=" in folder)
-        return "/".join([*nearest, *(folder for folder in further if plain(folder.split("=")[0]) in columns)])
+        named = [folder for folder in further if plain(folder.split("=")[0]) in columns]
+        return "/".join([*nearest, *named, *self._labels([Path(file)]).values()])
+
+    def _labels(self, paths: Sequence[Path]) -> dict[Path, str]:
+        """Those of `file_column`. Files in several folders may come to repeat their names, so the folders count."""
+        if not self._source.file_column:
+            return {}
+        top = os.path.commonpath(list(map(fixed_folder, self._source.path or [])))
+        return {path: file_label(Path(os.path.relpath(path, top))) for path in paths}
 
     def _is_still_there(self, file: str, stamp: Stamp) -> bool:
         """Whether the name has held one file since the poll. If not, the next poll finds what became of it."""
@@ -234,7 +293,9 @@ class _FollowedTensor:
         if match.relation in ("same", "part"):
             self.log.note(file, stamp, match)
             if original := self.log.duplicates.get(file):
-                self._notify(f"{file} repeats {original}, and its rows are not counted again.")
+                self._count_passed(file, match, self._rows(file, "in copies of files"))
+                advice = f"If it is another source's, name the sources with tensors.{self._name}.file_column."
+                self._notify(f"{file} repeats {original}, and its rows are not counted again. {advice}")
             return 0
         if match.relation == "replaces":
             datasets = self._read_replacement(file, match)
@@ -247,14 +308,14 @@ class _FollowedTensor:
         if self._blocker not in (None, file):
             self.log.hold(file, stamp, f"{file} waits behind {self._blocker}.")
             return 0
-        if match.is_copy:
-            self._notify(f"{file} begins with all of {self.log.taken[match.number].name}. Only the rest is counted.")
         tracker, [tensor] = self._tracker, datasets[0].tensors
         number = self.log.note(file, stamp, match)
         taken = self.log.taken[number]
         taken.last = self._span(datasets[0])[1]
         tracker.outlines[self._name] = outline_of(tensor, datasets[0], tracker)
-        parts = [slice_tensor(dataset.tensors[0], dataset, tracker) for dataset in datasets]
+        cut = slice_hashes if self._source.statistic[0] == "distinct" else slice_tensor
+        parts = [cut(dataset.tensors[0], dataset, tracker) for dataset in datasets]
+        self._note_unmatched(tensor.unmatched)
         spent = taken.rows and taken.rows - buffer.tensors[self._name].withdraw(number)
         late = buffer.add(self._name, number, parts, datasets[0].labels[tracker.settings.mode].gather()) - spent
         taken.rows = int(parts[0].rows.sum())
@@ -272,7 +333,7 @@ class _FollowedTensor:
         rewritten = f"{file} was rewritten after it was taken"
         try:
             datasets = self._read(Path(file))
-        except AmbiguousSpelling:
+        except (AmbiguousSpelling, NoRows):
             raise
         except InputError as error:
             raise InputError(f"{rewritten}, and cannot be read: {error}") from error
@@ -302,21 +363,22 @@ class _FollowedTensor:
                 source.model_copy(update={"value": {part: column} if column else part, "absent": "missing"})
                 for part in ("sum", "count")
             ]
-        threads = tracker.backend.threads
-        datasets = [
-            read_dataset({self._name: each}, self._comm, threads, spelling=self._spelling, by_file=by_file)
-            for each in sources
-        ]
+        elif statistic == "distinct":
+            sources = [source.model_copy(update={"value": {HASHES: column}})]
+        read = partial(read_dataset, spelling=self._spelling, by_file=by_file, file_labels=self._labels(paths))
+        datasets = [read({self._name: each}, self._comm, tracker.backend.threads, may_be_zero=True) for each in sources]
         for dataset in datasets:
             for mode in dataset.labels.keys() & self._numeric_labels.keys():
                 dataset.labels[mode] = _respelled_as(dataset.labels[mode], self._numeric_labels[mode])
         [tensor], labels = datasets[0].tensors, datasets[0].labels
         tensor.absent = source.absent or tensor.absent
+        if not self._comm.sum([sum(map(len, tensor.chunks))])[0]:
+            raise NoRows(f"{paths[-1]} has no value other than zero.", tensor.left_out, tensor.unmatched)
         if not by_file:
             outline_of(tensor, datasets[0], tracker)
         self.timeline.positions(labels[streamed].gather())
         with self._comm.agreement():
-            for chunk in tensor.chunks if statistic != "mean" else []:
+            for chunk in tensor.chunks if statistic not in ("mean", "distinct") else []:
                 check_values(str(paths[-1]), chunk, tensor.modes, self._source.loss, labels, tracker.config.dtype)
         return datasets
 

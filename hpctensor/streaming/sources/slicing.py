@@ -9,8 +9,10 @@ import numpy as np
 from hpctensor.config.modes import Mode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
+from hpctensor.io.cells import combined
 from hpctensor.io.tables.bins import bin_grid, on_clock
-from hpctensor.streaming.slices import Outline, cut_into_slices
+from hpctensor.parallel.delivery import by_destination
+from hpctensor.streaming.slices import Outline, cut_into_slices, no_entries, send_to_owners
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
@@ -73,6 +75,22 @@ def slice_tensor(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> Sl
     for row, entries in cells.items():
         rows[row] = entries.values.sum(dtype=float) if counts_rows else len(entries)
     return SlicedTensor(cells, tracker.comm.sum(rows))
+
+
+def slice_hashes(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> SlicedTensor:
+    """As `slice_tensor`, for a tensor that lists a cell once for each table row, with a hash for its value."""
+    chunks, shape = tracker.book.renumber(tensor, dataset, tracker.settings.mode)
+    entries = Entries.join([no_entries(len(shape)), *send_to_owners(chunks, len(shape) - 1, tracker.comm)])
+    *coords, times = entries.coords
+    rows = by_destination(times, shape[-1])
+    cells = {row: each_once(Entries(tuple(coords), entries.values)[own]) for row, own in enumerate(rows) if len(own)}
+    return SlicedTensor(cells, tracker.comm.sum(np.array(list(map(len, rows)))))
+
+
+def each_once(entries: Entries) -> Entries:
+    """Returns the entries less those that repeat both the cell and the value of another."""
+    *coords, values = combined(Entries((*entries.coords, entries.values), entries.values), np.maximum).coords
+    return Entries(tuple(coords), values)
 
 
 class Timeline:

@@ -18,7 +18,7 @@ from typing import IO, Any, Literal, NamedTuple
 import psutil
 
 from hpctensor.errors import InputError, reading
-from hpctensor.io.files import compression_of, find_files, format_of, open_bytes, packing_of
+from hpctensor.io.files import compression_of, file_label, find_files, format_of, open_bytes, packing_of
 from hpctensor.io.labels.order import natural_order
 
 QUIET_SECONDS = 1.0
@@ -29,7 +29,6 @@ PATIENCE_SECONDS = 60.0
 _DRAFT_ENDINGS = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".swp", "~")
 _HEAD_LINES = 4
 _HEAD_BYTES = 2**16
-_LONGER_FILES_COMPARED = 8
 
 
 class Stamp(NamedTuple):
@@ -136,6 +135,13 @@ class TakenFile:
     left_out: dict[str, int] = field(default_factory=dict)
 
 
+class PassedFile(NamedTuple):
+    """A file none of whose rows were taken."""
+
+    digest: str
+    left_out: dict[str, int]
+
+
 class Match(NamedTuple):
     """How a file stands to the taken file `number`: the `same`, a `part` from its start, `grown`, or in its place."""
 
@@ -143,7 +149,7 @@ class Match(NamedTuple):
     relation: Literal["new", "same", "part", "grown", "replaces"]
     number: int = -1
     is_copy: bool = False
-    """Whether the taken file is still there too."""
+    """Whether a file that is the `same` is a second one, and not the taken one under another name."""
     is_doubtful: bool = False
     """Whether finding a taken file under another name could change the answer."""
 
@@ -161,55 +167,83 @@ class FileLog:
     """A file that can be read in two ways, and then the files that came after it, each with the reason."""
     stamps: dict[str, Stamp | None] = field(default_factory=dict)
     """For each name, the file as it was last examined, or None if it is to be examined again."""
+    passed: dict[str, PassedFile] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A key such as `format` may have been put right since.
-        self.stamps |= dict.fromkeys([*self.rejected, *list(self.waiting)[:1]])
+        self.stamps |= dict.fromkeys([*self.rejected, *list(self.waiting)[:1], *(() if self.taken else self.passed)])
         self._by_digest: dict[str, int] = {}
         self._by_head: dict[str, set[int]] = defaultdict(set)
         for number in range(len(self.taken)):
             self._index(number)
 
     def recognize(self, name: str, place: str, present: Mapping[str, Stamp]) -> Match:
-        """Reads a file through, and compares it with those taken. `place` is what its path adds to its meaning."""
+        """Reads a file through, and compares it with those taken. `place` is what its path adds to its meaning.
+
+        Files of two sources may well begin alike. So short of being equal to a taken file in every byte, a file is
+        taken for that one only if their names show it too.
+        """
 
         def holds(other: str, number: int) -> bool:
             is_unchanged = other in present and present[other] == self.stamps.get(other)
             return other != name and self.numbers.get(other) == number and is_unchanged
 
-        def match(relation: Any, number: int) -> Match:
-            return Match(content, relation, number, holds(self.taken[number].name, number))
+        def starts_with(other: str, start: Content) -> bool:
+            with suppress(InputError):
+                return start.digest in _digests(Path(other), place, [start.size], to_end=False).values()
+            return False
+
+        def is_succeeded(number: int) -> bool:
+            """Whether another file has got its name, as when a log is rotated."""
+            former = self.taken[number]
+            return (
+                former.name in present
+                and not holds(former.name, number)
+                and not starts_with(former.name, former.content)
+            )
 
         path = Path(name)
         heads = _heads(path, place)
-        alike = {number for head in heads for number in self._by_head.get(head, ())}
         own = [self.numbers[name]] if name in self.numbers else []
-        digests = _digests(path, place, {self.taken[number].content.size for number in [*alike, *own]})
+        alike = [*own, *sorted({number for head in heads for number in self._by_head.get(head, ())}, reverse=True)]
+        digests = _digests(path, place, {self.taken[number].content.size for number in alike})
         content = Content(*max(digests.items()), heads[-1])
-        if (number := self._by_digest.get(content.digest)) is not None:
-            return match("same" if self.taken[number].content == content else "part", number)
-        for size, digest in sorted(digests.items(), reverse=True):
-            if digest in self._by_digest and self.taken[self._by_digest[digest]].content.size == size:
-                return match("grown", self._by_digest[digest])
+        renamed = [number for number in alike if self._is_renamed(self.taken[number].name, name, present)]
+        for number in [*renamed, *alike]:
+            start = self.taken[number].content
+            if digests.get(start.size) == start.digest and (number in renamed or is_succeeded(number)):
+                is_copy = holds(self.taken[number].name, number)
+                return Match(content, "same" if start == content else "grown", number, is_copy)
+        if (equal := self._by_digest.get(content.digest)) is not None:
+            return Match(content, "same" if self.taken[equal].content == content else "part", equal, is_copy=True)
         if found := self._recognize_by_crc(name):
-            return match(*found)
-        longer = sorted(number for number in alike if self.taken[number].content.size > content.size)
-        for number in longer[-_LONGER_FILES_COMPARED:]:
-            with suppress(InputError):
-                other = Path(self.taken[number].name)
-                if other != path and content.digest in _digests(other, place, [content.size], to_end=False).values():
-                    return match("part", number)
-        for number in sorted(alike):
-            if self.taken[number].is_edited:
+            return Match(content, *found)
+        for number in renamed:
+            if self.taken[number].name != name and starts_with(self.taken[number].name, content):
+                return Match(content, "part", number)
+        for number in (number for number in alike if self.taken[number].is_edited):
+            if any(self._is_renamed(old, name, present) for old, held in self.numbers.items() if held == number):
                 return Match(content, "replaces", number)
-        number = self.numbers.get(name, self._packed_by_crc(name))
+        number = None if name in self.duplicates else self.numbers.get(name, self._packed_by_crc(name))
         if number is not None:
             former = self.taken[number]
             has_moved = name in self.numbers and former.name != name
             # A copy may be a backup, made before an edit. Then the two begin alike.
             if former.content.head == content.head or not (has_moved or any(holds(n, number) for n in self.numbers)):
                 return Match(content, "replaces", number, is_doubtful=True)
-        return Match(content, "new", is_doubtful=bool(longer))
+        return Match(content, "new")
+
+    def _is_renamed(self, old: str, new: str, present: Mapping[str, Stamp]) -> bool:
+        """Whether a name is an older one, or what rotating, packing or moving a file makes of that."""
+        if _is_rotated(new, old):
+            return True
+        if old in present:
+            return False
+        before, now = self.stamps.get(old), present.get(new)
+        old_stem, new_stem = (file_label(Path(Path(each).name)) for each in (old, new))
+        is_near = Path(old).parent == Path(new).parent or not Path(old).parent.exists()
+        is_moved = is_near or (before is not None and now is not None and before.inode == now.inode)
+        return before == now or (is_moved and _is_rotated(new_stem, old_stem))
 
     def note(self, name: str, stamp: Stamp, match: Match) -> int:
         """Records that `name` holds a file whose rows are in the stream, and returns the file's number."""
@@ -226,7 +260,7 @@ class FileLog:
         if match.relation == "part":
             taken.parts = list({*taken.parts, match.content.digest})
         else:
-            if match.relation == "grown" and match.is_copy:
+            if match.relation == "grown" and number in map(self.numbers.get, self.duplicates):
                 taken.parts.append(taken.content.digest)
             elif match.relation == "grown":
                 self._by_digest.pop(taken.content.digest, None)
@@ -242,11 +276,20 @@ class FileLog:
     def pass_over(self, name: str, stamp: Stamp, reason: str | None = None) -> None:
         """Leaves a file alone until it changes."""
         self.stamps[name] = stamp
-        self.duplicates.pop(name, None)
+        if self.duplicates.pop(name, None):
+            self.numbers.pop(name, None)
         self.rejected.pop(name, None)
         self.waiting.pop(name, None)
+        self.passed.pop(name, None)
         if reason:
             self.rejected[name] = reason
+
+    def count_passed(self, name: str, passed: PassedFile, gone: Iterable[str]) -> None:
+        """Records the rows of a file that was passed over, in place of any record under a name that is `gone`."""
+        for other in gone:
+            if self.passed[other].digest == passed.digest:
+                del self.passed[other]
+        self.passed[name] = passed
 
     def hold(self, name: str, stamp: Stamp, reason: str) -> None:
         """Lets a file wait until it changes, or until `release` is called."""
@@ -265,7 +308,7 @@ class FileLog:
         self._by_head[taken.content.head].add(number)
         self._by_digest |= dict.fromkeys([taken.content.digest, *taken.parts], number)
 
-    def _recognize_by_crc(self, name: str) -> tuple[str, int] | None:
+    def _recognize_by_crc(self, name: str) -> tuple[Any, int] | None:
         """Looks among the taken files that are known only by the CRC-32 of their stored bytes."""
         path, unseen = Path(name), self._by_head[""]
         for numbers in (unseen & {self.numbers.get(name)}, unseen) if unseen else ():
@@ -332,8 +375,8 @@ def _running(digest: Any, file: IO[bytes], sizes: Iterable[int], to_end: bool = 
 
 
 def _is_rotated(name: str, log: str) -> bool:
-    """Whether a name is one such as events.csv.1, which comes after its log's although its rows come before."""
-    return name.startswith(log) and not name[len(log)].isalnum()
+    """Whether a name is a log's, or one such as events.csv.1, which comes after it although its rows come before."""
+    return name.startswith(log) and not name[len(log) : len(log) + 1].isalnum()
 
 
 def _is_quiet(path: Path, seconds_unchanged: float) -> bool:

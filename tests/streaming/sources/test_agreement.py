@@ -10,6 +10,8 @@ import numpy as np
 import polars as pl
 import pytest
 import xlsxwriter
+from hypothesis import assume, given, settings
+from random_tables import random_keys
 
 import hpctensor as ht
 from hpctensor.fitting import pipeline
@@ -102,7 +104,7 @@ def tensor_in(monkeypatch, comm):
 
     def tensor_in(run, config, **settings):
         seen.clear()
-        run(config, **settings)
+        tensor_in.left_out = run(config, **settings).summary["tensors"]["x"]["left_out"]
         tensor = Counter()
         for cell, value in (pair for own in comm.allgather(seen) for pair in own):
             tensor[cell] += value
@@ -135,3 +137,18 @@ def test_a_fit_a_replay_and_a_followed_stream_read_what_was_written(ending, seed
     assert tensor_in(ht.fit, config) == tensor
     assert tensor_in(ht.stream, config, mode="day") == tensor
     assert tensor_in(ht.stream, config, mode="day", idle=0) == tensor
+
+
+@pytest.mark.filterwarnings("ignore:.*every row was left out")
+@settings(max_examples=5)
+@given(case=random_keys())
+def test_they_count_or_leave_out_every_row_under_any_keys(case, tmp_path_factory, tensor_in):
+    table, keys = case
+    expected, left_out = table.under(keys)
+    assume(expected)
+    table.write(folder := tmp_path_factory.mktemp("table"))
+    config = {"rank": 1, "backend": "numpy", "starts": 1, "solver": {"max_iterations": 1}}
+    config["tensors"] = {"x": {"path": folder / "*", "loss": "poisson", **keys}}
+    for run, options in ((ht.fit, {}), (ht.stream, {"mode": "day"}), (ht.stream, {"mode": "day", "idle": 0})):
+        assert tensor_in(run, config, **options) == expected
+        assert sum(tensor_in.left_out.values()) == left_out

@@ -173,7 +173,7 @@ def test_a_log_that_is_kept_open_does_not_hold_back_its_rotated_files(tmp_path):
 
 def test_a_rewritten_file_is_named_and_not_counted_twice(folder, follow):
     model, notices = follow(
-        [("a.csv", HEADER + rows(0, 1, 2, 3)), lambda: (folder / "in/a.csv").write_text(HEADER * 999)]
+        [("a.csv", HEADER + rows(0, 1, 2, 3)), lambda: (folder / "in/a.csv").write_text(HEADER + rows(3, 2))]
     )
     assert "a.csv was rewritten" in notices[0] and model.summary["tensors"]["x"]["sum"] == 160
 
@@ -251,7 +251,7 @@ def test_a_backlog_that_is_read_together_gives_what_single_files_do(keys, folder
         together = ht.stream(config_for(folder, **keys), idle=0)
         monkeypatch.setattr(read_ahead, "_LARGEST_BYTES", 0)
         alone = ht.stream(config_for(folder, **keys), idle=0)
-    assert len(parts) >= 8 and len(alone.summary["stream"]["rejected_files"]) == 2
+    assert len(parts) >= 8 and len(alone.summary["stream"]["rejected_files"]) == 1
     assert together.summary["stream"]["rejected_files"] == alone.summary["stream"]["rejected_files"]
     assert together.summary["tensors"]["x"]["left_out"] == alone.summary["tensors"]["x"]["left_out"] != {}
     np.testing.assert_allclose(reconstruct(together), reconstruct(alone), rtol=1e-6, atol=1e-9)

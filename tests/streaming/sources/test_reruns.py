@@ -78,6 +78,7 @@ class Folder:
             self.model = ht.stream(config_for(self.path, **keys), idle=0, **(options or {}))
         self.notices = self.comm.broadcast([str(notice.message) for notice in notices])
         self.facts = self.model.summary["stream"]
+        self.left_out = self.model.summary["tensors"]["x"]["left_out"]
         return self.model.summary["tensors"]["x"]["sum"]
 
 
@@ -115,24 +116,74 @@ def test_a_log_that_is_copied_and_emptied_goes_on(logs):
     assert logs.run() == 80 and logs.notices == []
 
 
-def test_copies_are_named_and_not_counted(logs, in_any_job):
+def test_copies_are_named_and_their_rows_are_listed(logs, in_any_job):
     logs.write("b.csv", rows(1, 2, 3))
     logs.run()
-    logs.write("a.csv", rows(1, 2))
-    logs.write("c.csv", rows(1, 2, 3))
+    logs.write("a.csv", rows(1, 2, 3))
+    logs.write("b.csv.bak", rows(1, 2))
     assert logs.run() == 60 and len(logs.notices) == 2
-    assert logs.facts["duplicate_files"] == {str(logs / name): str(logs / "b.csv") for name in ("a.csv", "c.csv")}
-    logs.write("d.csv", rows(1, 2, 3, 4))
-    assert logs.run() == 80 and "Only the rest is counted" in logs.notices[0]
+    assert logs.facts["duplicate_files"] == {str(logs / name): str(logs / "b.csv") for name in ("a.csv", "b.csv.bak")}
+    logs.append("b.csv", rows(4))
+    logs.run()
     logs.move()
-    assert logs.run() == 80 and not logs.facts["late_rows"] and not logs.facts["rejected_files"]
+    assert logs.run() == 80 and logs.left_out == {"in copies of files": 100} and not logs.facts["rejected_files"]
 
 
-def test_files_that_only_begin_alike_both_count(logs):
-    logs.write("a.csv", rows(1, count=30))
-    logs.write("b.csv", rows(1, count=10) + rows(2))
-    logs.write("c.csv", rows(1, count=9) + rows(1, count=1))
-    assert logs.run() == 70 and logs.notices == []
+@pytest.mark.parametrize("is_first_removed", [False, True])
+@pytest.mark.parametrize("second", [rows(2, count=9), rows(2, count=30), rows(2, count=9) + rows(2, first=1)])
+@pytest.mark.parametrize("names", [("east.csv", "west.csv"), ("east/2.csv", "west/2.csv")])
+def test_a_file_that_begins_like_another_source_s_counts_in_full(logs, names, second, is_first_removed):
+    for name in names:
+        (logs / name).parent.mkdir(exist_ok=True)
+    logs.write("1.csv", rows(1))
+    logs.write(names[0], rows(2))
+    logs.run(path=logs / "**/*")
+    logs.write(names[1], second)
+    if is_first_removed:
+        (logs / names[0]).unlink()
+    assert logs.run(path=logs / "**/*") == 40 + second.count("\n") and logs.notices == []
+
+
+@pytest.mark.parametrize("east", [20, 10])
+def test_files_that_are_equal_for_a_while_both_count(logs, east):
+    logs.write("1.csv", rows(1))
+    logs.write("east.csv", rows(2, count=east))
+    logs.write("west.csv", rows(2))
+    logs.run()
+    logs.append("east.csv", rows(2, first=east, count=20 - east))
+    logs.append("west.csv", rows(3))
+    assert logs.run() == 80 and logs.left_out == {}
+
+
+def test_file_column_tells_equal_files_apart_and_outlasts_rotation(logs, in_any_job):
+    keys = {"file_column": "till", "modes": {"who": "till"}}
+    for name in ("east.csv", "west.csv"):
+        logs.write(name, rows(1, 2))
+    assert logs.run(**keys) == 80
+    logs.append("west.csv", rows(2, first=1))
+    logs.do(os.rename, logs / "west.csv", logs / "west.csv.1")
+    logs.write("west.csv", rows(3))
+    assert logs.run(**keys) == 120 and logs.model.labels["who"].tolist() == ["east", "west"]
+
+
+def test_distinct_values_count_once_over_files_and_runs(logs, in_any_job):
+    keys = {"value": {"distinct": "who"}, "modes": {"who": "what"}}
+    logs.write("a.csv", rows(1, 2, count=6))
+    assert logs.run(**keys) == 12
+    logs.write("b.csv", rows(2, count=50) + rows(1, count=50))
+    assert logs.run(**keys) == 6 + 21 and logs.left_out == {"for closed slices": 50}
+
+
+def test_the_rows_of_files_that_bring_none_are_listed(logs):
+    keys = {"where": {"who": {"not": ["bot", "u*"]}}, "value": {"mean": "what"}, "loss": "gaussian"}
+    logs.write("1.csv", rows(1, 2))
+    logs.write("2.csv", "2023-01-02,bot,1\n" * 3)
+    logs.write("3.csv", "2023-01-03,u1,0\n" * 20)
+    logs.write("4.csv", "2023-01-03,u1,1\nsoon,u1,1\n")
+    for _ in range(2):
+        logs.run(**keys)
+        assert logs.left_out == {"who excluded by where": 3, "in rejected files": 2} and logs.facts["files"] == 2
+        logs.move()
 
 
 @pytest.mark.parametrize("has_backup", [False, True])
