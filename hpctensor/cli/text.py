@@ -72,7 +72,13 @@ def slice_text(report: dict[str, Any]) -> str:
 
 
 def _anomaly(entry: dict[str, Any]) -> str:
-    return f"{entry['anomaly']:5.1f}  {'; '.join(filter(None, [entry.get('cause'), _cells(entry['cells'])]))}".rstrip()
+    rows = [
+        f"{row['mode']} {row['label']}: {row['observed']:.5g}"
+        + ("" if row["expected"] is None else f" for {row['expected']:.4g}")
+        for row in entry.get("rows", [])
+    ]
+    parts = entry.get("cause"), *rows, _cells(entry["cells"])
+    return f"{entry['anomaly']:5.1f}  {'; '.join(filter(None, parts))}".rstrip()
 
 
 def _cells(cells: list[dict[str, Any]]) -> str:

@@ -77,7 +77,8 @@ class Assessor:
 
     def assess(self, label: Any, objective: Objective, time_row: np.ndarray, is_warmup: bool = False) -> Assessment:
         """Returns a slice's assessment. The model has its time row, and the log does not have the slice yet."""
-        model, layout = self._model, self._layout
+        model = self._model
+        layout = self._layout
         losses = objective.losses(model.factors)
         comparisons = [SliceComparison(model, t, term, len(self._log)) for t, term in enumerate(objective.terms)]
         measures = [each.measures(loss) for each, loss in zip(comparisons, losses, strict=True)]
@@ -143,7 +144,8 @@ class Assessor:
         if result.cause < 0:
             return np.nan, None
         kind = self._layout.kinds[result.cause]
-        value, expected = observation.statistics[result.cause], result.expected[result.cause]
+        value = observation.statistics[result.cause]
+        expected = result.expected[result.cause]
         with np.errstate(all="ignore"):
             if kind == Kind.ROW_CELLS and (row := measures.row_cells.row):
                 return float(row.cells), row
@@ -152,7 +154,8 @@ class Assessor:
             return float(value / expected if kind <= Kind.TOTAL else np.exp(value - expected)), None
 
     def _subject(self, cause: int, row: Row | None) -> str:
-        model, labels = self._model, self._book.labels
+        model = self._model
+        labels = self._book.labels
         if row is not None:
             mode = model.structure.names[row.factor]
             return f"{mode} {labels[mode].item(int(row.row))}"
@@ -193,7 +196,8 @@ class Assessor:
         }
 
     def _described_cell(self, t: int, cell: Cell) -> dict[str, Any]:
-        name, labels = self._layout.tensors[t], self._book.labels
+        name = self._layout.tensors[t]
+        labels = self._book.labels
         rows = zip(self._model.structure.modes_of(name), cell.rows, strict=True)
         own = {mode: labels[mode].item(row) for mode, row in rows if mode in labels}
         return {"tensor": name, "labels": own, "value": cell.value, "expected": cell.model}

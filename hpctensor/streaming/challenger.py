@@ -1,4 +1,4 @@
-"""Fits a new model to a run of slices, as a warm-up is. It takes over if it predicts the latest clearly better."""
+"""Fits a challenger: a new model of a run of recent slices, which takes over if it predicts them clearly better."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,9 @@ from hpctensor.streaming.slices import Outline
 from hpctensor.streaming.warmup import cyclic_factors, dataset_of
 
 _STARTS = 3
+"""They are few, since the stream waits meanwhile, and a later challenger can try again."""
 _FEWEST_SLICES = 3
+"""To fit to, and to test on: a standard error needs as many."""
 _HELD_OUT = 0.25
 _LEAST_GAIN = 0.002
 """As a share of the deviance."""
@@ -33,16 +35,24 @@ _LEAST_CELLS_GAINED = 20
 
 @dataclass(frozen=True)
 class Successor:
+    """A challenger that has won."""
+
     learner: Learner
     between: np.ndarray
     """The inner products of the old components with its own."""
     gram: np.ndarray
+    """The inner products among its own components."""
     rows: dict[int, np.ndarray]
     """The time rows of the run's slices, by their numbers."""
 
     def carry_over(self, rows: np.ndarray) -> np.ndarray:
-        """The time rows with which its components come nearest to what the old ones made of each slice. Collective."""
-        model, host = self.learner.model, NumpyBackend(np.dtype(float))
+        """Returns new time rows for all slices so far, given the old model's. Collective.
+
+        Each minimises the squared distance between the old and the new model of its slice, under the streamed mode's
+        constraints. The run's slices get the rows that were fitted to their data.
+        """
+        model = self.learner.model
+        host = NumpyBackend(np.dtype(float))
         carried = rows @ self.between @ np.linalg.pinv(self.gram, 1e-10, hermitian=True)
         limits = tuple(
             each for each in model.structure.factors[model.time].constraints.nonsmooth if not each.is_penalty
@@ -62,11 +72,17 @@ def challenge(
     outlines: Mapping[str, Outline],
     labels: Mapping[str, Labels],
 ) -> Successor | None:
-    """The challenger, if it has won, brought up to the end of the run. Collective."""
-    old, comm = incumbent.model, incumbent.model.comm
+    """Fits a challenger, and returns it if it wins, updated to the end of the run. Collective.
+
+    It is fitted to the run's first slices, and then streams the last ones. It wins if its mean gain on those is more
+    than two standard errors, and more than the least gain.
+    """
+    old = incumbent.model
+    comm = incumbent.model.comm
     ordinary = [each for each in run if each.weight > OUTLIER_WEIGHT]
     cut = len(ordinary) - max(int(_HELD_OUT * len(ordinary)), _FEWEST_SLICES)
-    training, held_out = ordinary[:cut], ordinary[cut:]
+    training = ordinary[:cut]
+    held_out = ordinary[cut:]
     if cut < _FEWEST_SLICES:
         return None
     try:
@@ -86,7 +102,8 @@ def challenge(
     learner = Learner(model, settings, derive_key(warmup.seed))
     past = [SolvedSlice(each.number, row, each.piece) for each, row in zip(training, rows[:, order], strict=True)]
     learner.initialize(past)
-    found, losses = {seen.number: seen.time_row for seen in past}, {}
+    found = {solved.number: solved.time_row for solved in past}
+    losses = {}
     for each in run:
         if each.number not in found:
             objective, found[each.number] = learner.solve(each.piece, each.number)
@@ -101,7 +118,7 @@ def challenge(
 
 
 def _config(warmup: Config, model: StreamModel, number: int) -> Config:
-    """The keys of the warm-up, for a fit that starts afresh, keeps the tensors' weights, and runs to its end."""
+    """Returns the warm-up's keys for a fit that starts afresh, keeps the tensors' weights, and runs to its end."""
     keys = {
         "tensors": {
             own.name: warmup.tensors[own.name].model_copy(update={"weight": own.weight}) for own in model.tensors
@@ -129,7 +146,7 @@ def _own_rows(model: StreamModel) -> dict[str, np.ndarray]:
 
 
 def _overlaps(left: dict[str, np.ndarray], right: dict[str, np.ndarray], model: StreamModel) -> np.ndarray:
-    """The inner products between two models' components, from each process's rows of their factors. Collective."""
+    """Returns the inner products between two models' components, from each process's rows. Collective."""
     names = model.structure.names
     products = {}
     for n in model.spatial:
@@ -142,7 +159,7 @@ def _overlaps(left: dict[str, np.ndarray], right: dict[str, np.ndarray], model: 
 
 
 def _pairing(old: dict[str, np.ndarray], new: dict[str, np.ndarray], model: StreamModel) -> np.ndarray:
-    """The order of the new components in which each has the number of the old one that it is most like. Collective."""
+    """Returns the order of the new components that pairs them with the old ones by congruence. Collective."""
     from scipy.optimize import linear_sum_assignment
 
     norms = np.sqrt(np.outer(_overlaps(old, old, model).diagonal(), _overlaps(new, new, model).diagonal()))

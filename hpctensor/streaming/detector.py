@@ -165,7 +165,8 @@ class AnomalyDetector:
 
     def _residuals(self, observed: Observation, expected: np.ndarray, state: DetectorState) -> Residuals:
         """Returns the errors of the expectations of one slice or many, with their sampling variances."""
-        layout, amounts = self.layout, self._amounts
+        layout = self.layout
+        amounts = self._amounts
         value = observed.statistics - expected
         variance = np.full_like(value, RESOLUTION**2)
         is_positive = state.smoother.is_positive[amounts]
@@ -233,7 +234,8 @@ class AnomalyDetector:
 
     def _current_state(self, new: Observation) -> DetectorState:
         """Returns the state, after a search for seasons if one is due. Searches come ever more rarely."""
-        state, count = self.state, len(self._log)
+        state = self.state
+        count = len(self._log)
         if state is not None:
             interval = min(2 ** max(count.bit_length() - 3, 0), _LONGEST_BETWEEN_SEARCHES)
             likely = _calendar_seasons(state.every) or [7 * length for length in state.smoother.seasons]
@@ -265,7 +267,8 @@ class AnomalyDetector:
         if len(self._log):
             smoother, expected = smoothed(on_grid, is_positive, sorted(seasons - {1}))
         else:
-            smoother, expected = Smoother.starting(on_grid, is_positive, []), on_grid
+            smoother = Smoother.starting(on_grid, is_positive, [])
+            expected = on_grid
         expected = expected[bins]
         # The warm-up was fitted to its slices, and will fit no later one so closely.
         expected[np.flatnonzero(np.isnan(self._log.series.cause[-len(bins) :])), self._amounts.stop :] = np.nan

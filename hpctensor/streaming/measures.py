@@ -153,8 +153,10 @@ class SliceComparison:
 
     def _rows(self, m: Array) -> Row:
         """Returns the rows of all modes that list a cell, or of which the model expects as much as one."""
-        model, to_host = self._model, self._data.backend.to_host
-        listed, missing = self._cells.listed, self._cells.missing
+        model = self._model
+        to_host = self._data.backend.to_host
+        listed = self._cells.listed
+        missing = self._cells.missing
         m = to_host(m)
         mean = self._loss.mean(m)
         of_listed = [None, m, to_host(listed.values), mean, self._surprisal(mean)]
@@ -166,7 +168,9 @@ class SliceComparison:
             ids = model.layout.ownership[n].local
             [others] = model.backend.to_device(model.factors.moments.product(self._t, without=n)[1])
             table = np.zeros((10, len(ids)))
-            table[0], table[1], table[2] = n, ids, to_host(model.factors.local[n] @ others)
+            table[0] = n
+            table[1] = ids
+            table[2] = to_host(model.factors.local[n] @ others)
             for first, entries, columns in ((3, listed, of_listed), (8, missing, of_missing)):
                 index = to_host(entries.coords[k]).astype(np.intp)
                 for line, column in enumerate(columns, first):
@@ -222,7 +226,8 @@ class SliceComparison:
         """
         if not (is_count or (self._has_events and self._data.stats.zeros)):
             return None
-        x, mean = self._cells.listed.values, self._loss.mean(m)
+        x = self._cells.listed.values
+        mean = self._loss.mean(m)
         squares, size = self._data.comm.sum([float(np.square(x - mean).sum()), float(np.maximum(x, mean).sum())])
         return max(squares / size if size > 0 else 0.0, 1.0 if is_count else RESOLUTION**2 * self._usual_value)
 

@@ -77,7 +77,8 @@ def _congruence(earlier: FittedModel, model: FittedModel) -> np.ndarray:
     modes = [mode for mode in model.factors if mode in earlier.factors and mode != model.time.mode]
     product = np.full((earlier.rank, model.rank), float(bool(modes)))
     for mode in modes:
-        old, new = earlier.factors[mode].whole(), model.factors[mode].whole()
+        old = earlier.factors[mode].whole()
+        new = model.factors[mode].whole()
         rows = model.labels[mode].find(earlier.labels[mode].gather())
         new = new[rows] * (rows >= 0)[:, None]
         norms = np.outer(np.linalg.norm(old, axis=0), np.linalg.norm(new, axis=0))

@@ -1,4 +1,4 @@
-"""A stream's model in the standard form of any other."""
+"""Makes a result of a stream's present state, in the standard form of any other model."""
 
 import math
 from dataclasses import asdict, replace
@@ -28,10 +28,13 @@ def stream_result(
     global_losses: tuple[np.ndarray, np.ndarray] | None = None,
     seconds_reading: float = 0.0,
 ) -> FittedModel:
-    """`global_losses` are each slice's, normalised, and each tensor's in all. Collective."""
+    """Returns the model of all slices so far. Collective.
+
+    `global_losses` are the losses under the final factors: each slice's, normalised, and each tensor's in all.
+    """
     assert tracker.warmup is not None
     model, log = tracker.model, tracker.log
-    # A stream that has only just been resumed has no rows in focus.
+    # A stream that has only just been resumed has no working set.
     model.select_rows(Slice(None, {}, {}))
     components, labels, new_rows = _components(tracker)
     series = _series(tracker, components, new_rows)

@@ -1,4 +1,4 @@
-"""The rows of a stream's factors: who owns them, which of them a slice needs, and how the others keep up."""
+"""Who owns the rows of a stream's factors, which of them a slice needs, and the lazy update of the others."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -23,16 +23,18 @@ Matrix = SpreadRows | np.ndarray
 """A checkpoint's matrix with a row for each label: distributed cyclically, or whole on every process."""
 
 _SMALLEST_SCALE = 1e-9
+"""Below it the pending scale is applied, before dividing by it could overflow single precision."""
 _SPARE = 0.25
+"""The room that is added when the rows outgrow their array, which makes growth linear in time."""
 
 
 def own_ids(length: int, comm: Communicator) -> np.ndarray:
-    """Rows are dealt to the processes in turn, so a row keeps its owner as its factor grows."""
+    """Returns this process's rows. The distribution is cyclic, so a row keeps its owner as its factor grows."""
     return np.arange(comm.index, length, comm.size)
 
 
 def cyclic_share(rows: Rows | np.ndarray, comm: Communicator) -> np.ndarray:
-    """A copy of this process's rows of a matrix that it has whole, or that is spread in any way. Collective."""
+    """Returns a copy of this process's rows of a matrix that is whole, or distributed in any way. Collective."""
     if not isinstance(rows, SpreadRows) or rows.comm.size != comm.size:
         return np.array((rows if isinstance(rows, np.ndarray) else rows.whole())[comm.index :: comm.size])
     own = np.zeros((len(range(comm.index, rows.length, comm.size)), rows.shape[1]), rows.rows.dtype)
@@ -48,13 +50,13 @@ def rows_of(matrix: Matrix, comm: Communicator) -> np.ndarray:
 
 
 def own_rows(length: int, comm: Communicator) -> Ownership:
-    """Each process has its own rows, and no copies."""
+    """Returns the ownership in which each process has its own rows, and no copies of others'."""
     own = own_ids(length, comm)
     return Ownership(length, "alltoallv", own, own, np.broadcast_to(comm.index, len(own)))
 
 
 def touched_rows(length: int, touched: np.ndarray, turn: int | None, comm: Communicator) -> Ownership:
-    """The rows that any process's cells touch, and those whose turn it is. Collective."""
+    """Returns the ownership of the rows that any process's cells touch, and those whose turn it is. Collective."""
     first = 0 if turn is None else turn * ROWS_IN_TURN % length
     in_turn = (first + np.arange(0 if turn is None else ROWS_IN_TURN)) % length
     local = distinct([touched, in_turn[in_turn % comm.size == comm.index]])
@@ -63,8 +65,8 @@ def touched_rows(length: int, touched: np.ndarray, turn: int | None, comm: Commu
     return Ownership(length, "alltoallv", owned, local, owners)
 
 
-class FocusedLayout(Layout):
-    """The rows that one slice needs. Its moments are still those of whole factors."""
+class WorkingSetLayout(Layout):
+    """The layout of the rows that one slice needs. Its moments are still those of the whole factors."""
 
     def __init__(
         self, structure: Structure, ownership: Mapping[str, Ownership], backend: Backend, comm: Communicator
@@ -78,7 +80,8 @@ class FocusedLayout(Layout):
         return [each.length for each in self.ownership]
 
     def local_moments(self, buffer: Array, factors: Sequence[int] | None = None) -> list[Array]:
-        tables, costs = [], []
+        tables = []
+        costs = []
         for n in range(len(self.factors)) if factors is None else factors:
             own = super().local_moments(buffer, [n])
             table, *of_penalties = map(np.add, own, self.left_out[n]) if n in self.left_out else own
@@ -88,9 +91,10 @@ class FocusedLayout(Layout):
 
 
 class LazyRows:
-    """This process's rows of a matrix that grows. All of them can be scaled and shifted at no cost for each.
+    """This process's rows of a growing matrix, whose columns can be scaled and shifted in constant time.
 
-    Some are taken out by `open`, to be changed in place, and are put back by `close`.
+    The matrix is stored * scale + shift, as in the lazy updates of sparse stochastic gradient descent. `open` takes out
+    some rows to be changed, and `close` puts them back.
     """
 
     def __init__(self, rows: Array, backend: Backend) -> None:
@@ -107,16 +111,18 @@ class LazyRows:
         return self._count
 
     def whole(self) -> Array:
-        """A view of all the rows, none of which may be open."""
+        """Applies the pending scale and shift, and returns a view of all the rows. None may be open."""
         rows = self._stored[: self._count]
         if (self._scale != 1).any() or self._shift.any():
             scale, shift = self._backend.to_device(self._scale, self._shift)
             rows *= scale
             rows += shift
-            self._scale, self._shift = np.ones_like(self._scale), np.zeros_like(self._shift)
+            self._scale = np.ones_like(self._scale)
+            self._shift = np.zeros_like(self._shift)
         return rows
 
     def peek(self, positions: Array) -> Array:
+        """Returns a copy of the rows at some positions."""
         scale, shift = self._backend.to_device(self._scale, self._shift)
         rows = self._stored.take(positions, axis=0)
         rows *= scale
@@ -124,17 +130,18 @@ class LazyRows:
         return rows
 
     def open(self, positions: Array | None) -> Array:
-        """The rows at some positions, or with None all."""
+        """Takes out the rows at some positions, or with None all, and returns them."""
         self._positions = positions
         if positions is None:
             self._sums = None
             return self.whole()
-        sums, rows = self.sums(), self.peek(positions)
+        sums = self.sums()
+        rows = self.peek(positions)
         self._sums = sums - column_sums(rows)
         return rows
 
     def sums(self) -> Array:
-        """The column sums of all the rows but those that were opened by position."""
+        """Returns the column sums of all the rows but those that were opened by position."""
         if self._sums is None:
             self._sums = column_sums(self.whole())
         return self._sums
@@ -144,13 +151,15 @@ class LazyRows:
         if self._positions is None:
             return
         scale, shift = (np.broadcast_to(each, self._scale.shape) for each in (scale, shift))
-        self._scale, self._shift = self._scale * scale, self._shift * scale + shift
+        self._scale = self._scale * scale
+        self._shift = self._shift * scale + shift
         on_device = self._backend.xp.asarray(np.array([scale, shift * (self._count - len(self._positions))]))
         self._sums = self.sums() * on_device[0] + on_device[1]
         if self._scale.min() < _SMALLEST_SCALE:
             self.whole()
 
     def close(self, rows: Array) -> None:
+        """Puts back the rows that are open, with these values."""
         if self._positions is None:
             self._stored[: self._count] = rows
             self._sums = None
@@ -161,7 +170,7 @@ class LazyRows:
         self._positions = None
 
     def extend(self, count: int, fill: np.ndarray) -> None:
-        """Adds rows like `fill`, up to so many in all."""
+        """Appends copies of the row `fill` until there are `count` rows."""
         if count > len(self._stored):
             longer = self._backend.zeros((int(count * (1 + _SPARE)), len(fill)))
             longer[: self._count] = self._stored[: self._count]

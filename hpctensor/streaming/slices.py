@@ -1,4 +1,4 @@
-"""Slices of tensors, with each cell on the one process that its coordinates pick, and the labels of their rows."""
+"""Slices of tensors, whose cells are distributed by a hash of their coordinates, and the labels of their rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from hpctensor.tensor import Absent, Array, Dataset, Entries, SparseTensor, inde
 
 @dataclass(frozen=True)
 class Slice:
+    """One step of the streamed mode, in all the tensors."""
+
     label: Any
     entries: dict[str, Entries]
     """This process's cells of each tensor, without the streamed mode. A tensor that is left out is missing."""
@@ -53,7 +55,10 @@ def send_to_owners(chunks: list[Entries], order: int, comm: Communicator) -> lis
 
 
 def cut_into_slices(chunks: list[Entries], shape: Sequence[int], comm: Communicator) -> Iterator[tuple[int, Entries]]:
-    """Each row of the last mode of which this process has cells, and those cells, once each. Collective."""
+    """Yields each row of the last mode in which this process has cells, with those cells. Collective.
+
+    Cells go to their owners first, and duplicates are merged.
+    """
     *spatial, time = range(len(shape))
     chunks = send_to_owners(chunks, len(spatial), comm)
     arrangement = Arrangement((time,), tuple(spatial))
@@ -76,7 +81,7 @@ class LabelBook:
         return {mode: len(labels) for mode, labels in self.labels.items()}
 
     def enter(self, mode: str, labels: np.ndarray) -> np.ndarray:
-        """The row of each label."""
+        """Returns the row of each label, after giving new rows to those that the mode lacks."""
         rows, self.labels[mode] = self.labels.get(mode, Labels(labels[:0])).entered(labels)
         return rows
 
@@ -86,7 +91,7 @@ class LabelBook:
         self.enter(mode, np.arange(rows - len(known)) + (known.largest() + 1))
 
     def renumber(self, tensor: SparseTensor, dataset: Dataset, streamed: str) -> tuple[list[Entries], list[int]]:
-        """The tensor's chunks, which it uses up, and its shape: in the book's rows, and with the streamed mode last."""
+        """Returns a tensor's entries, which it uses up, and its shape: in the stream's rows, and with time last."""
         spatial = [mode for mode in tensor.modes if mode != streamed]
         moves = [self.enter(mode, dataset.labels[mode].gather()) for mode in spatial]
         shape = [len(self.labels[mode]) for mode in spatial]

@@ -14,6 +14,7 @@ from hpctensor.tensor import Entries, Standardization
 
 
 def standardized_mode(source: Source) -> str | None:
+    """Returns the mode whose rows a tensor's keys ask to standardize, if any."""
     return source.wide_mode if source.wide_mode and source.table_modes[source.wide_mode].standardize else None
 
 
@@ -39,23 +40,27 @@ class RunningStandardization:
         self.table = np.array([counts, saved.means[rows] * (rows >= 0), counts * squares[rows]])
 
     def add(self, pieces: Sequence[Slice], comm: Communicator) -> None:
-        """Counts the slices' cells in, by the formula of Chan, Golub and LeVeque. Collective."""
+        """Adds the slices' cells to the moments, by the formula of Chan, Golub and LeVeque (1979). Collective."""
         for piece in (piece for piece in pieces if self.tensor in piece.entries):
             rows = max(piece.lengths[self.mode], self.table.shape[1])
             entries = piece.entries[self.tensor]
             entries = entries[~np.isnan(entries.values)]
-            index, values = entries.coords[self.axis], entries.values.astype(float)
+            index = entries.coords[self.axis]
+            values = entries.values.astype(float)
             counts, sums = comm.sum(np.array([np.bincount(index, each, rows) for each in (None, values)], float))
             means = sums / np.maximum(counts, 1)
             squares = comm.sum(np.bincount(index, (values - means[index]) ** 2, rows).astype(float))
             before, mean, so_far = np.pad(self.table, ((0, 0), (0, rows - self.table.shape[1])))
-            share, step = counts / np.maximum(before + counts, 1), means - mean
+            share = counts / np.maximum(before + counts, 1)
+            step = means - mean
             self.table = np.array([before + counts, mean + share * step, so_far + squares + before * share * step**2])
 
     def applied(self, piece: Slice) -> Slice:
+        """Returns the slice with this tensor standardized by the present moments."""
         if not (entries := piece.entries.get(self.tensor)):
             return piece
-        now, rows = self.result(np.zeros(0)), entries.coords[self.axis]
+        now = self.result(np.zeros(0))
+        rows = entries.coords[self.axis]
         values = (entries.values - now.means[rows]) / now.deviations[rows]
         return replace(piece, entries=piece.entries | {self.tensor: Entries(entries.coords, values)})
 
@@ -67,7 +72,7 @@ class RunningStandardization:
 def standardized(
     pieces: Sequence[Slice], running: Mapping[str, RunningStandardization], comm: Communicator
 ) -> list[Slice]:
-    """Counts the slices in, and returns them standardized. Collective."""
+    """Adds the slices to the running moments, and returns them standardized. Collective."""
     for each in running.values():
         each.add(pieces, comm)
         pieces = list(map(each.applied, pieces))

@@ -1,4 +1,4 @@
-"""A slice's time row, with the other factors fixed: projected Newton steps on `rank` unknowns."""
+"""Solves for a slice's time row with the other factors fixed, by Newton's method on `rank` unknowns."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,13 +30,15 @@ _HOST = NumpyBackend(np.dtype(float))
 
 
 class _Quadratic(NamedTuple):
+    """A second-order model of the objective at one row."""
+
     value: float
     gradient: np.ndarray
     hessian: np.ndarray
 
 
 def solve_time_row(objective: Objective, model: StreamModel, usual: np.ndarray) -> np.ndarray:
-    """The row with the least objective, starting from `usual`. Collective."""
+    """Returns the time row that minimises the slice's objective, starting from the row `usual`. Collective."""
     if not model.structure.factors[model.time].fixes_scale and all(
         not term.data.stats.listed and (not term.data.stats.zeros or term.loss.favours_zero) for term in objective.terms
     ):
@@ -65,11 +67,13 @@ def _newton(
     at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints, is_positive: bool
 ) -> np.ndarray:
     """Projected Newton's method (Bertsekas, 1982), with a backtracking line search."""
-    row, here = usual, at(usual)
+    row = usual
+    here = at(usual)
     least_gain = _TOLERANCE * (row @ here.hessian @ row + abs(row) @ abs(here.gradient))
     for step in range(_MOST_STEPS):
         slope, low, high = constraints.piece(row, here.gradient)
-        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        low = -np.inf if low is None else low
+        high = np.inf if high is None else high
         if is_positive and step < _INTERIOR_STEPS:
             low = np.maximum(low, _LEAST_LEFT * row)
         gradient = here.gradient + slope
@@ -87,19 +91,20 @@ def _newton(
                 break
         else:
             break
-        row, here = moved, there
+        row = moved
+        here = there
     return row
 
 
 def _proximal_newton(at: Callable[[np.ndarray], _Quadratic], usual: np.ndarray, constraints: Constraints) -> np.ndarray:
-    """For a constraint that takes the whole row. Each step goes towards the minimum of the quadratic under it."""
-    corners = Constraints((), constraints.nonsmooth)
-    row = corners.where(lambda each: not each.is_penalty).prox(usual[None], 1.0)[0]
+    """Proximal Newton's method (Lee, Sun and Saunders, 2014), for a constraint that takes the whole row."""
+    nonsmooth = Constraints((), constraints.nonsmooth)
+    row = nonsmooth.where(lambda each: not each.is_penalty).prox(usual[None], 1.0)[0]
     here = at(row)
     least_gain = _TOLERANCE * (row @ here.hessian @ row + abs(row) @ abs(here.gradient))
     for _ in range(_MOST_STEPS):
         target = row[None].copy()
-        minimise_rows(target, here.hessian, (here.gradient - here.hessian @ row)[None], corners, _HOST)
+        minimise_rows(target, here.hessian, (here.gradient - here.hessian @ row)[None], nonsmooth, _HOST)
         trials = (row + (target[0] - row) / 2**trial for trial in range(_MOST_TRIALS))
         found = next(((moved, there) for moved in trials if (there := at(moved)).value <= here.value), None)
         if found is None or here.value - found[1].value <= least_gain:
@@ -112,7 +117,8 @@ class _RowObjective:
     """The objective as a function of the time row alone, up to a constant, with its derivatives."""
 
     def __init__(self, objective: Objective, model: StreamModel, constraints: Constraints) -> None:
-        self._model, self._constraints = model, constraints
+        self._model = model
+        self._constraints = constraints
         [segment] = model.layout.segments_of[model.time]
         self._quadratic, self._linear = objective.closed_form(segment, model.factors.moments)
         local = model.factors.local
@@ -127,8 +133,9 @@ class _RowObjective:
                     self._parts.append((term, tensor.typical, part, design, part.cells.values))
 
     def __call__(self, row: np.ndarray) -> _Quadratic:
-        """Where the loss is concave in a cell, that cell adds nothing to the Hessian. Collective."""
-        backend, rank = self._model.backend, len(row)
+        """Returns the value, gradient and Hessian. A cell whose loss is concave adds no curvature. Collective."""
+        backend = self._model.backend
+        rank = len(row)
         sums = backend.xp.zeros((rank + 2, rank))
         on_device = backend.xp.asarray(row)
         with np.errstate(all="ignore"):

@@ -111,7 +111,10 @@ class TrackerRecord:
 
 
 class Tracker:
-    """Its methods are collective. A source enters its tensors in `outlines`, and their labels in `book`."""
+    """Runs a stream, whatever its source: the warm-up, and then for each slice its score, the update and the log.
+
+    Its methods are collective. A source enters its tensors in `outlines`, and their labels in `book`.
+    """
 
     def __init__(
         self, config: Config, backend: Backend, stops: StopRequests, comm: Communicator, observer: Observer
@@ -146,7 +149,7 @@ class Tracker:
         return self.standardized_ahead | running
 
     def open_saved(self) -> None:
-        """A saved model's rows come first, so this is called before any labels are entered."""
+        """Reads the model to start from, if there is no warm-up. Its rows come first, so no label may precede it."""
         if not self.settings.warmup:
             self._saved = read_start(self.config.init, self.config.rank, self.comm)
             for mode, labels in self._saved.labels.items():
@@ -154,7 +157,7 @@ class Tracker:
                     self.book.enter(mode, labels.gather())
 
     def update(self, piece: Slice) -> list[Report]:
-        """Gives no report until the warm-up is over, and then one for each of its slices."""
+        """Takes a slice, and returns its report. In the warm-up it returns none, and at the end one for each."""
         listed = self.screen(piece)
         if self.warmup is None and not self.settings.warmup:
             self._check_all_seen()
@@ -180,7 +183,8 @@ class Tracker:
         counts = self.comm.sum([len(entries) for entries in piece.entries.values()]).tolist()
         with self.comm.agreement():
             for (name, entries), count in zip(piece.entries.items(), counts, strict=True):
-                subject, loss = f"Tensor {name}, {self.settings.mode} {piece.label}", self.config.tensors[name].loss
+                subject = f"Tensor {name}, {self.settings.mode} {piece.label}"
+                loss = self.config.tensors[name].loss
                 modes = [mode for mode in self.outlines[name].modes if mode != self.settings.mode]
                 check_values(subject, entries, modes, loss, self.book.labels, self.config.dtype)
                 if self.outlines[name].absent == "zero":
@@ -188,14 +192,15 @@ class Tracker:
         return [name for name, count in zip(piece.entries, counts, strict=True) if count]
 
     def warm_up(self) -> list[Report]:
-        """Fits the slices that wait, however few."""
+        """Fits the slices that wait, however few, and returns their reports."""
         if self.warmup is not None:
             return []
         if not self._filled:
             raise InputError("The stream has had no slice with any cell in it, so there is no model. Check the input.")
         self._check_all_seen()
         began = time.perf_counter()
-        config, comm = warmup_config(self.config), self.comm
+        config = warmup_config(self.config)
+        comm = self.comm
         self._running = self._standardizers()
         slices = standardized(self.waiting, self._running, comm)
         observed = [piece for piece in slices if piece.entries]
@@ -210,7 +215,7 @@ class Tracker:
         return self._begin(fitted, slices, search, time.perf_counter() - began)
 
     def losses(self, piece: Slice, number: int) -> tuple[Objective, np.ndarray]:
-        """A past slice's objective, and its losses under the factors as they are now. Zeros are sampled afresh."""
+        """Returns a past slice's objective, and its losses under the present factors, with zeros sampled anew."""
         objective = self._learner.objective_at(piece, self.log.series.time_rows[number], number, 1)
         return objective, objective.losses(self.model.factors)
 
@@ -296,12 +301,16 @@ class Tracker:
     def _begin(
         self, fitted: Ktensors, slices: list[Slice], search: dict[str, Any] | None = None, seconds: float = 0.0
     ) -> list[Report]:
-        """Starts from a model. `search` has the keys with which the warm-up found it, if it did."""
+        """Starts from a model, and returns the reports of the slices that it was fitted to, if any.
+
+        `search` has the keys with which the warm-up found it.
+        """
         structure = self._structure()
         factors, rows = cyclic_factors(fitted, structure, self.settings.mode, self.comm)
         facts = {}
         for name in self.outlines:
-            record, weight = fitted.fitted_to(name), self.config.tensors[name].weight
+            record = fitted.fitted_to(name)
+            weight = self.config.tensors[name].weight
             own = [factors[mode] for mode in structure.modes_of(name) if mode in factors]
             weight = record.weight if isinstance(weight, str) else weight
             if not self.comm.sum([abs(each).sum(axis=0) for each in (*own, rows)]).all(axis=0).any():
@@ -315,10 +324,12 @@ class Tracker:
         entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
         self.settings = resolve(self.settings, model, entries / len(rows))
         self._learner = Learner(model, self.settings, self._key)
-        self.waiting, self._filled = [], []
+        self.waiting = []
+        self._filled = []
         if slices:
             # A slice that no tensor has was left out of the fit, and gets no weights.
-            of_observed, rows = rows, np.zeros((len(slices), rows.shape[1]))
+            of_observed = rows
+            rows = np.zeros((len(slices), rows.shape[1]))
             rows[[bool(piece.entries) for piece in slices]] = of_observed
         past = [
             SolvedSlice(n, row, slices[n]) if slices else SolvedSlice(n - len(rows), row, None)
@@ -328,7 +339,8 @@ class Tracker:
         history = fitted.history if slices else {name: series[:0] for name, series in fitted.history.items()}
         self.warmup = Warmup(len(slices), seconds, history, search or {})
         self._assessor = Assessor(self.config, self.model, self.log, self.book)
-        reports, largest = [], 0.0
+        reports = []
+        largest = 0.0
         for number, piece in enumerate(slices):
             objective = self._learner.objective_at(piece, rows[number], number)
             largest = max(largest, weighted_size(objective))
@@ -338,6 +350,7 @@ class Tracker:
         return reports
 
     def _advance(self, piece: Slice) -> Report:
+        """Scores a slice after the warm-up, updates the model with it, and fits a challenger if one is due."""
         began = time.perf_counter()
         number = len(self.log)
         objective, row = self._learner.solve(piece, number)
@@ -375,6 +388,7 @@ class Tracker:
     def _record(
         self, piece: Slice, objective: Objective, row: np.ndarray, found: Assessment, began: float | None
     ) -> Report:
+        """Logs a slice, and returns its report. `began` is None in the warm-up."""
         losses = objective.losses(self.model.factors)
         report = {
             "slice": piece.label,

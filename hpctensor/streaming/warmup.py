@@ -22,7 +22,7 @@ from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 
 def warmup_config(config: Config) -> Config:
-    """A long warm-up has a checkpoint of its own, beside the stream's. Like the stream, it adds no penalty."""
+    """Returns the keys of the warm-up's fit. It has a checkpoint of its own and, like the stream, adds no penalty."""
     config = config.model_copy(update={key: 0.0 for key in ("ridge", "prior") if getattr(config, key) == "auto"})
     if not (config.checkpoint and (path := config.checkpoint_path)):
         return config
@@ -33,7 +33,7 @@ def warmup_config(config: Config) -> Config:
 
 
 def matrices_for_warmup(given: Matrices | Ktensors, config: Config, dataset: Dataset, streamed: str) -> Matrices:
-    """A start with no labels, less the streamed mode: its rows are not those of the warm-up's slices."""
+    """Returns a start that has no labels, without its streamed mode, whose rows are not the warm-up's slices."""
     if isinstance(given, Ktensors):
         given = Matrices([factor.whole() for factor in given.factors.values()])
     matrices = given.by_name(list(dict.fromkeys(mode for modes in dataset.modes.values() for mode in modes)))
@@ -45,7 +45,7 @@ def matrices_for_warmup(given: Matrices | Ktensors, config: Config, dataset: Dat
 def with_names(
     model: Ktensors, config: Config, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
 ) -> Ktensors:
-    """An imported model, under the names of the stream's one tensor. Its modes and rows go by position."""
+    """Returns an imported model under the names of the stream's one tensor. Its modes and rows go by position."""
     [(name, outline), *others] = outlines.items()
     if model.status != IMPORTED or others or len(outline.modes) != len(model.factors):
         return model
@@ -61,7 +61,7 @@ def with_names(
 
 
 def _check_positions(factors: Mapping[str, np.ndarray | Rows], config: Config, labels: Mapping[str, Labels]) -> None:
-    """A table's labels get their rows as they arrive, which need not be the order that a fit would give them."""
+    """Refuses factors without labels unless the stream's rows, in their order of arrival, are those of a fit."""
     advice = "Start from a model that hpctensor fitted, which has labels."
     for mode, factor in factors.items():
         if (rows := factor.shape[0]) != (known := len(labels[mode])):
@@ -76,7 +76,7 @@ def _check_positions(factors: Mapping[str, np.ndarray | Rows], config: Config, l
 def dataset_of(
     slices: Sequence[Slice], streamed: str, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
 ) -> Dataset:
-    """The slices as whole tensors."""
+    """Returns the slices stacked into whole tensors."""
     labels = {mode: Labels(labels[mode].gather()[:rows]) for mode, rows in slices[-1].lengths.items()}
     labels[streamed] = Labels(label_array([piece.label for piece in slices]))
     tensors = []
@@ -93,6 +93,7 @@ def dataset_of(
 
 
 def check_saved(config: Config, model: Ktensors, outlines: Mapping[str, Outline]) -> None:
+    """Refuses a saved model that lacks one of the stream's tensors, or has other modes for it."""
     for name, outline in outlines.items():
         if set(model.modes.get(name, ())) != set(outline.modes):
             has = "; ".join(f"{tensor} ({', '.join(modes)})" for tensor, modes in model.modes.items())
@@ -105,7 +106,7 @@ def check_saved(config: Config, model: Ktensors, outlines: Mapping[str, Outline]
 def cyclic_factors(
     model: Ktensors, structure: Structure, streamed: str, comm: Communicator
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """This process's rows of the factors as they were fitted, and the streamed mode's whole. Collective."""
+    """Returns this process's rows of each factor as it was fitted, and all of the streamed mode's. Collective."""
     factors = {}
     for factor, scale in zip(structure.factors, model.scales_for(structure), strict=True):
         units = np.ones((1, model.rank)) if factor.is_weights else model.factors[factor.name]
@@ -115,7 +116,10 @@ def cyclic_factors(
 
 
 def typical_value(factors: Sequence[np.ndarray], time_rows: np.ndarray, comm: Communicator) -> float:
-    """About what a model's value is at a listed cell, from each process's rows of its other factors. Collective."""
+    """Estimates the model's value at a listed cell, from each process's rows of the factors. Collective.
+
+    It is the model's total over its effective number of cells, exp(H), where H is the sum of the marginals' entropies.
+    """
     factors = [*factors, time_rows[comm.index :: comm.size]]
     sums = comm.sum([abs(rows).sum(axis=0) for rows in factors]) + 1e-300
     masses = sums.prod(axis=0)
@@ -127,6 +131,7 @@ def typical_value(factors: Sequence[np.ndarray], time_rows: np.ndarray, comm: Co
 
 
 def label_array(labels: Sequence) -> np.ndarray:
+    """Returns slices' labels as an array of numbers, or of `str` objects."""
     return np.array(labels, object if isinstance(labels[0], str) else None)
 
 

@@ -98,7 +98,7 @@ def test_the_history_term_is_the_published_one(comm):
     method._begin(now)
     a, b = (factor + rng.normal(size=factor.shape) for factor in old)
     model.factors.buffer[:] = model.layout.scatter([a, rows[:1], b])
-    model.moved()
+    model.invalidate()
     gradient = method._gradient(now, model.objective_of(Slice(3, {}, {}), 0), 0)
     expected = sum(
         2 * 2.0 * 0.5 ** (3 - h) * (dense([a, b], row) - dense(old, row)) @ (b * row) for h, row in enumerate(rows)

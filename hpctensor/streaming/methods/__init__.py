@@ -16,12 +16,13 @@ UPDATERS: dict[str, type[Updater]] = {
     "online_sgd": OnlineSGD,
 }
 
-_SHORTEST_MEMORY, _ENTRIES_PER_UNKNOWN = 100, 20
+_SHORTEST_MEMORY = 100
+_ENTRIES_PER_UNKNOWN = 20
 _FEWEST_WARMUP_SLICES = 10
 
 
 def stream_settings(config: Config) -> StreamConfig:
-    """The keys under `stream`, with the length of the warm-up settled."""
+    """Returns the keys under `stream` with the warm-up's length resolved. It refuses keys that a stream cannot heed."""
     if config.stream is None:
         raise InputError("stream.mode: this key is needed. Name the mode along which slices arrive, as in {mode: day}.")
     if config.exchange != "auto":
@@ -55,7 +56,11 @@ def stream_settings(config: Config) -> StreamConfig:
 
 
 def resolve(given: StreamConfig, model: StreamModel, entries_per_slice: float) -> StreamConfig:
-    """`auto` is the first method that suits the tensors and uses every key given."""
+    """Returns the keys with the method and its defaults filled in.
+
+    `auto` is the first method that suits the tensors and uses every key given. The default decay is 1 - 1/n, to one
+    digit, where n slices hold enough entries for each unknown.
+    """
     unsuited = [tensor.name for tensor in model.tensors if not can_be_summed(tensor)]
     if given.method == "running_sums" and unsuited:
         raise InputError(

@@ -1,11 +1,12 @@
-"""Updates the factors from decayed sums over all past slices, in closed form.
+"""Updates the factors in closed form, from decayed sums over all past slices.
 
-A slice's loss leaves, for each row `a`, a stand-in with the same gradient: `a Q a / 2 + L a` under least squares,
-and `L a - N log a` under a loss of nonnegative models. Stand-ins add up, so the past is three arrays. For least
-squares this is alternating least squares on the past, and for Poisson it is online EM.
+For each row `a` of a factor, a slice's loss is replaced by a surrogate with the same gradient: a Q a / 2 + L a under
+least squares, and L a - N log a under a loss of nonnegative models. Surrogates add up, so Q, L and N are sufficient
+statistics of the past. For least squares this is online alternating least squares, and for Poisson it is online EM
+(Cappé and Moulines, 2009).
 
-Of a long factor, only the rows in focus are solved for. The others had only zeros, and shrink by one number for each
-column until their turn comes.
+Of a long factor, only the working set is solved for. The other rows had only zeros, and are scaled by one number for
+each column until their turn comes.
 """
 
 import math
@@ -27,6 +28,7 @@ from hpctensor.streaming.rows import LazyRows, Matrix
 from hpctensor.tensor import Array
 
 _LEAST_LEFT = 1e-3
+"""The most that one slice shrinks a row that it does not touch. The pending scale must not reach 0."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,13 @@ class SumsRecord:
 
 
 def can_be_summed(tensor: StreamedTensor) -> bool:
+    """Returns whether the surrogate suits a tensor. Under least squares all rows share Q, so few may be missing."""
     return tensor.loss.nonnegative or (tensor.path == "closed form" and tensor.observed > 0.5)
 
 
 class RunningSums(Updater):
+    """Adds each slice's surrogate to the decayed sums, and minimises the sum, one factor after another."""
+
     needs_all_rows = False
 
     def __init__(self, model: StreamModel, options: Any, key: int) -> None:
@@ -56,9 +61,10 @@ class RunningSums(Updater):
         self._lengths = {n: model.lengths[n] for n in model.free}
 
     def initialize(self, past: Sequence[SolvedSlice]) -> None:
-        """Starts with the sums that the model itself implies, so that they leave it where it is."""
-        model, to_device = self.model, self.model.backend.to_device
-        rows = np.array([seen.time_row for seen in past])
+        """Starts with the sums whose minimum is the present model, at the weight of the past slices."""
+        model = self.model
+        to_device = self.model.backend.to_device
+        rows = np.array([solved.time_row for solved in past])
         shares = self.decay ** np.arange(len(past))[::-1]
         model.set_time_row(np.ones(model.rank))
         for n in model.free:
@@ -86,10 +92,10 @@ class RunningSums(Updater):
                 self._solve(n, own)
             self._sums[n] = {name: LazyRows(rows, model.backend) for name, rows in own.items()}
 
-    def update(self, seen: SolvedSlice, objective: Objective) -> None:
+    def update(self, solved: SolvedSlice, objective: Objective) -> None:
         model = self.model
-        if seen.weight < 1:
-            objective = replace(objective, terms=[replace(t, weight=t.weight * seen.weight) for t in objective.terms])
+        if solved.weight < 1:
+            objective = replace(objective, terms=[replace(t, weight=t.weight * solved.weight) for t in objective.terms])
         slopes, pulls = zip(*map(_split, objective.terms), strict=True)
         for n, lazy in self._sums.items():
             self._grow(n)
@@ -108,7 +114,7 @@ class RunningSums(Updater):
                     pull = objective.factor_gradient(pulls, model.factors, n)
                     sums["counts"] += model.factors[n] * np.maximum(pull, 0)
                 if n in model.positions:
-                    model.shrink_others(n, self._left_by_zeros(n, sums["linear"], quadratic, linear))
+                    model.scale_other_rows(n, self._left_by_zeros(n, sums["linear"], quadratic, linear))
                 self._solve(n, sums, lazy.get("counts") if n in model.positions else None)
             for name, rows in sums.items():
                 lazy[name].close(rows)
@@ -134,8 +140,9 @@ class RunningSums(Updater):
             }
 
     def _grow(self, n: int) -> None:
-        """A new row has been zero in the past, unless it has been missing."""
-        model, sums = self.model, self._sums[n]
+        """Gives the sums rows for factor n's new rows, as if those had been zero in the past, or else missing."""
+        model = self.model
+        sums = self._sums[n]
         if self._lengths[n] < model.lengths[n]:
             tensors = [tensor for tensor, modes in zip(model.tensors, model.structure.modes, strict=True) if n in modes]
             was_zero = any(tensor.loss.nonnegative and tensor.absent == "zero" for tensor in tensors)
@@ -145,21 +152,27 @@ class RunningSums(Updater):
             self._lengths[n] = model.lengths[n]
 
     def _left_by_zeros(self, n: int, rows: Array, quadratic: np.ndarray, linear: np.ndarray) -> np.ndarray:
-        """What is left of each entry in a row that had only zeros: the past's share of `L`, or else of `Q`."""
+        """Returns the factor by which a slice shrinks each column in a row of zeros: the past's share of L or Q."""
         if linear.any():
-            new, whole = linear, self.model.backend.to_host(self.model.column_means(rows, self._sums[n]["linear"]))
+            new = linear
+            whole = self.model.backend.to_host(self.model.column_means(rows, self._sums[n]["linear"]))
         else:
-            new, whole = quadratic.diagonal(), self._quadratics[n].diagonal()
+            new = quadratic.diagonal()
+            whole = self._quadratics[n].diagonal()
         return np.clip(1 - new / np.where(whole > 0, whole, np.inf), _LEAST_LEFT, 1)
 
     def _solve(self, n: int, sums: dict[str, Array], other_counts: LazyRows | None = None) -> None:
-        model, quadratic = self.model, self._quadratics[n]
-        factor, constraints = model.factors[n], model.penalty().constraints[n]
+        """Sets the working set of factor n to the minimum of its sums and penalties."""
+        model = self.model
+        quadratic = self._quadratics[n]
+        factor = model.factors[n]
+        constraints = model.penalty().constraints[n]
         if "counts" in sums:
             more_counts = FLOOR * model.column_means(sums["counts"], other_counts)
             more_linear = FLOOR * model.column_means(abs(sums["linear"]))
         for part in slices(len(factor), model.rank, NUMBERS_IN_A_PIECE):
-            rows, linear = factor[part], sums["linear"][part]
+            rows = factor[part]
+            linear = sums["linear"][part]
             if "counts" not in sums:
                 minimise_rows(rows, quadratic, linear, constraints, model.backend)
                 continue
@@ -167,14 +180,14 @@ class RunningSums(Updater):
             counts = sums["counts"][part] + more_counts
             _minimise_positive(rows, hessian, linear, counts, model.backend)
             if model.structure.factors[n].nonsmooth:
-                # The step is one over the stand-in's curvature.
+                # The step is one over the surrogate's curvature.
                 step = constraints.steps(np.maximum(rows * rows / np.maximum(counts, 1e-30), 1e-30))
                 rows[:] = constraints.prox(rows, step)
         model.factors.refresh(n)
 
 
 def _split(term: Term) -> tuple[list[Part], list[Part]]:
-    """The parts whose gradient goes into `L` beside the closed forms, and those whose gradient gives `N`."""
+    """Returns the parts of a term whose gradient goes into L beside the closed forms, and those that give N."""
     listed, *others = term.parts
     assert isinstance(listed, OverEntries)
     others = others if term.data.stats.missing or not term.zero_sum else []
@@ -196,7 +209,10 @@ def _minimise_positive(rows: Array, hessian: np.ndarray, linear: Array, counts: 
 
 
 def _positive_root(curvature: float, slope: Array, counts: Array, so_far: Array) -> Array:
-    """The minimum of `curvature a^2 / 2 + slope a - counts log a`. Sums that have decayed to nothing keep `so_far`."""
+    """Returns the a > 0 that minimises curvature a^2 / 2 + slope a - counts log a.
+
+    It is a root of a quadratic, in the form that does not cancel. Sums that have decayed to nothing keep `so_far`.
+    """
     with np.errstate(all="ignore"):
         root = np.sqrt(slope * slope + 4 * curvature * counts) if curvature else slope
         best = np.where(slope > 0, 2 * counts / (slope + root), (root - slope) / (2 * curvature))

@@ -19,8 +19,10 @@ from hpctensor.tensor import Absent, Entries
 
 
 def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
-    """Enters the slice's tensors and labels with the tracker. Collective."""
-    comm, tensors, streamed = tracker.comm, tracker.config.tensors, tracker.settings.mode
+    """Returns the data as a slice, after entering its tensors and labels with the tracker. Collective."""
+    comm = tracker.comm
+    tensors = tracker.config.tensors
+    streamed = tracker.settings.mode
     parts = dict(data) if isinstance(data, Mapping) else dict.fromkeys(tensors, data)
     names = comm.broadcast(list(parts) if isinstance(data, Mapping) or len(tensors) == 1 else None)
     if names is None or not set(names) <= set(tensors):
@@ -72,8 +74,9 @@ def _table(name: str, source: Source, tracker: Tracker) -> _Cells:
 
 
 def _labelled(name: str, source: Source, tracker: Tracker) -> _Cells:
-    """A DataArray or a Series, whose rows go by its labels."""
-    comm, streamed = tracker.comm, tracker.settings.mode
+    """Returns the cells of a DataArray or a Series, whose rows go by its labels."""
+    comm = tracker.comm
+    streamed = tracker.settings.mode
     known = tracker.outlines[name].modes if name in tracker.outlines else source.modes
     with comm.agreement():
         modes = [mode for mode in known or () if mode != streamed]
@@ -87,13 +90,16 @@ def _labelled(name: str, source: Source, tracker: Tracker) -> _Cells:
 
 
 def _array(name: str, source: Source, tracker: Tracker, labels: Mapping[str, np.ndarray]) -> _Cells:
-    """In a mode without `labels`, an array's rows are the model's, in order."""
-    comm, book, key = tracker.comm, tracker.book, f"tensors.{name}"
+    """Returns the cells of an array. In a mode without `labels`, its rows are the model's, in order."""
+    comm = tracker.comm
+    book = tracker.book
+    key = f"tensors.{name}"
     is_vector = comm.broadcast(getattr(source.data, "ndim", None) == 1)
     data = source.data[:, None] if is_vector and source.data is not None else source.data
     bare = source.model_copy(update={"data": data, "modes": None})
     tensor = given_array(key, bare, comm)
-    axes, absent = checked_modes(tensor.shape, f"{key}.data", key, bare, comm), source.absent or tensor.absent
+    axes = checked_modes(tensor.shape, f"{key}.data", key, bare, comm)
+    absent = source.absent or tensor.absent
     chunks = [chunk.on_host() for chunk in checked_chunks(tensor, axes, absent, f"{key}.data", comm)]
     shape = list(axes.values())[: 1 if is_vector else None]
     modes = [mode for mode in source.modes or list(axes)[: len(shape)] if mode != tracker.settings.mode]
@@ -117,6 +123,7 @@ def _array(name: str, source: Source, tracker: Tracker, labels: Mapping[str, np.
 
 
 def _checked(label: Any, tracker: Tracker) -> Any:
+    """Returns the slice's label as a number or as text, and refuses one that is closed or of another kind."""
     earlier = [piece.label for piece in tracker.waiting] or tracker.log.labels
     label = len(earlier) if label is None else label.item() if isinstance(label, np.number) else label
     label = label if isinstance(label, int | float) else getattr(label, "isoformat", label.__str__)()
