@@ -74,6 +74,7 @@ class Tensor:
     has_gaps: bool = False
     diagonal: bool = False
     bins: dict = field(default_factory=dict)
+    streamed: str = ""
     x: np.ndarray = None
 
     @property
@@ -145,8 +146,10 @@ class Tensor:
     def observed(self, x, labels, fitted=None):
         """`x` by a model's `labels`, with NaN for each missing cell; and the rows that the tensor spans."""
         rows = [[labels[mode].tolist().index(each) for each in own] for mode, own in zip(self.modes, self.labels)]  # noqa: B905
+        # Other data than those `fitted` cover only their own steps of a stream, too.
+        times = ["day", "week"] if fitted is None else ["day", "week", self.streamed]
         spans = [
-            np.arange(own[0], own[-1] + 1) if mode in ("day", "week") else np.arange(len(labels[mode]))
+            np.arange(own[0], own[-1] + 1) if mode in times else np.arange(len(labels[mode]))
             for mode, own in zip(self.modes, rows, strict=True)
         ]
         dense = np.full([len(labels[mode]) for mode in self.modes], np.nan)
@@ -186,6 +189,7 @@ def draw_problem(seed):
         source = pick(rng, sources or (LABELLED if is_labelled else UNLABELLED))
         loss = "gaussian" if source == "wide" else pick(rng, ["gaussian", "poisson", *LOSSES])
         own = Tensor(name, modes, [(labels | changes)[mode] for mode in modes], loss, source, bins=bins)
+        own.streamed = time if is_streamed else ""
         own.has_gaps = rng.random() < 0.4
         # Only arrays can mark a cell as missing among zeros, and a positive tensor has no zeros to fill in.
         can_mark = source not in (*TABLES, "tns")

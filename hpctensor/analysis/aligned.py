@@ -78,11 +78,16 @@ def read_aligned(
             else model_rows(dataset.labels[mode], model, name, mode, source)
             for mode in tensor.modes
         ]
+        is_streamed = name in own and bool(model.stream)
+        if is_streamed:
+            # The stream did not take the stray times in its files, nor what has been added to them since.
+            for mode, move, span in zip(tensor.modes, moves, model.fitted_to(name).spans, strict=True):
+                move[(mode != free) & ((move < span.start) | (move >= span.stop))] = -1
         moves_of |= zip(tensor.modes, moves, strict=True)
         rows = [move[span.start : span.stop] for move, span in zip(moves, tensor.spans, strict=True)]
         labelled[name] = [each[each >= 0] for each in rows]
         may_lose = bool(free and source.table_modes) or any(keys.of for keys in source.mode_keys.values())
-        moved = _moved(tensor, moves, dataset.labels, may_lose or is_lenient, comm)
+        moved = _moved(tensor, moves, dataset.labels, may_lose or is_lenient or is_streamed, comm)
         moved.spans = _spans(model, tensor, labelled[name], free)
         if source.diagonal == "missing":
             leave_out_diagonal(moved, comm)

@@ -62,7 +62,9 @@ class Statistics:
         kind = self.kinds[statistic]
         of = f" of {self.tensors[self.tensor_of(statistic)]}" if len(self.tensors) > 1 else ""
         if kind in (Kind.MISFIT, Kind.CELL):
-            return f"the {'shape' if kind == Kind.MISFIT else 'worst cell'}{of} is {ratio:.3g} times as far off as usual"
+            return (
+                f"the {'shape' if kind == Kind.MISFIT else 'worst cell'}{of} is {ratio:.3g} times as far off as usual"
+            )
         if kind == Kind.ROW_CELLS:
             return f"{subject} is active where that was not expected, in {counted(int(ratio), 'cell')}{of}"
         if kind != Kind.COMPONENT:

@@ -5,7 +5,7 @@ The fingerprint is linear in the values instead: the tensor's inner product with
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
@@ -14,7 +14,7 @@ import numpy as np
 from hpctensor.backends.base import slices
 from hpctensor.backends.hashing import derive_key, uniform
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Array, Dataset, Entries, SparseTensor, StoredEntries, module_of, on_host
+from hpctensor.tensor import Absent, Array, Dataset, Entries, SparseTensor, StoredEntries, module_of, on_host
 
 # Far above the rounding error of blocked sums in float64, and below one typical value among 10^10.
 _TOLERANCE = 1e-11
@@ -48,13 +48,23 @@ def fingerprints_of(dataset: Dataset, comm: Communicator) -> dict[str, Fingerpri
 
 def fingerprint_of(tensor: SparseTensor, comm: Communicator) -> Fingerprint:
     """Returns the same, but for rounding, however the entries are ordered, split or shared out. Collective."""
-    array = StoredEntries.array_of(tensor.chunks)
-    with np.errstate(over="ignore", invalid="ignore"):
-        own = sum(map(_sums_of_entries, tensor.chunks), np.zeros(3)) if array is None else _sums_of_array(array)
-    values, magnitudes, missing = comm.broadcast(comm.sum(own).tolist())
-    return Fingerprint(values, magnitudes, missing if tensor.absent == "zero" else 0.0)
+    if (array := StoredEntries.array_of(tensor.chunks)) is None:
+        return fingerprint_of_entries(tensor.chunks, tensor.absent, comm)
+    return _combined([_sums_of_array(array)], tensor.absent, comm)
 
 
+def fingerprint_of_entries(chunks: Iterable[Entries], absent: Absent, comm: Communicator) -> Fingerprint:
+    """Returns the fingerprint of a tensor whose entries come a chunk at a time. Collective."""
+    return _combined(map(_sums_of_entries, chunks), absent, comm)
+
+
+def _combined(sums: Iterable[np.ndarray], absent: Absent, comm: Communicator) -> Fingerprint:
+    values, magnitudes, missing = comm.broadcast(comm.sum(sum(sums, np.zeros(3))).tolist())
+    return Fingerprint(values, magnitudes, missing if absent == "zero" else 0.0)
+
+
+# Values that are too large are for the fit to refuse.
+@np.errstate(over="ignore", invalid="ignore")
 def _sums_of_entries(chunk: Entries) -> np.ndarray:
     coords, values = chunk.coords, chunk.values
     xp = module_of(values)
@@ -73,6 +83,7 @@ def _sums_of_entries(chunk: Entries) -> np.ndarray:
     return on_host(sums)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _sums_of_array(array: np.ndarray) -> np.ndarray:
     """Unfolds the array into a matrix that is about square, and multiplies it by a vector on each side."""
     vectors = [_row_weights(axis, np.arange(length)) for axis, length in enumerate(array.shape)]

@@ -12,6 +12,7 @@ from hpctensor.config import Config
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.driver import Observer, Progress
 from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
+from hpctensor.fitting.result import with_fingerprints
 from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.io.models.fitted import FittedModel
@@ -99,7 +100,8 @@ def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listen
         objective, losses = tracker.losses(piece, number)
         per_slice[number] = np.nan if (loss := normalised(objective, losses)) is None else loss
         totals += losses
-    return stream_result(tracker, replay.left_out, {}, (per_slice, totals), seconds_reading)
+    model = stream_result(tracker, replay.left_out, {}, (per_slice, totals), seconds_reading)
+    return with_fingerprints(model, replay.fingerprints_for(model))
 
 
 class Follower:

@@ -41,7 +41,9 @@ def test_each_kind_is_found_and_put_down_to_its_cause(how):
     assert top[49]["cause"] == "the total is at 0% of the expected" and top[49]["observed"] == 0
     assert top[49]["expected"] == pytest.approx(rates[..., 42].sum(), rel=0.05)
     evening = model.factors["hour"][4:].sum(axis=0).argmax() + 1
-    assert top[63]["cause"].startswith(f"component {evening} (") and top[91]["cause"].startswith(("the shape", "the worst cell", "station"))
+    assert top[63]["cause"].startswith(f"component {evening} (") and top[91]["cause"].startswith(
+        ("the shape", "the worst cell", "station")
+    )
     assert top[105]["cause"].startswith("the worst cell") and top[77]["observed"] == x[..., 77].sum()
     assert set(model.anomalies("day", fdr=0.01)["label"]) <= set(top)
 

@@ -140,3 +140,18 @@ if MPI.COMM_WORLD.rank == 1:
     print(model.factors["mode0"].shape, len(model.to_polars("mode1")), *totals)
 """
     assert launch("-c", script, processes=2, seconds=60).stdout == "(9, 1) 8 504 504\n"
+
+
+def test_a_replay_knows_the_cells_that_it_took(tmp_path):
+    days = np.datetime64("2023-01-02") + np.arange(300) % 30
+    days[days == np.datetime64("2023-01-20")] += 1
+    days[0] = "2021-05-01"
+    table = log(0).with_columns(day=days)
+    table.write_csv(tmp_path / "log.csv")
+    modes = {"day": {"column": "day", "every": "1d"}, "station": "station"}
+    model = ht.stream(tmp_path / "log.csv", 1, loss="poisson", modes=modes, mode="day", backend="numpy", starts=1)
+    assert model.summary["tensors"]["x"]["left_out"] == {"at stray times": 1}
+    assert model.score()["cells"] == 90 and model.row_fit("day")["cells"][18] == 0
+    table[:-1].write_csv(tmp_path / "log.csv")
+    with pytest.raises(ht.InputError, match="changed since the fit"):
+        model.score()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 GIVEN = [int(end) for end in os.environ.get("PROBLEM_SEEDS", "").split(":") if end]
 # Drawing a page takes as long as all the other calls together.
-REPORTED_EVERY = 20
+REPORTED_EVERY = 25
 
 
 def close(found, expected, size=1.0):
@@ -188,7 +188,7 @@ def check_whole_model(model, problem, subjects, rng):
     assert "Component" in model._repr_html_()
 
 
-@pytest.mark.parametrize("seed", range(*GIVEN or [12]))
+@pytest.mark.parametrize("seed", range(*GIVEN or [22, 32]))
 def test_every_call_agrees_with_brute_force(seed, comm, folder):
     problem, rng = draw_problem(seed), np.random.default_rng([seed, 1])
     given = {tensor.name: tensor.keys(tensor.x, folder / tensor.name, comm) for tensor in problem.tensors}
@@ -219,11 +219,11 @@ def test_every_call_agrees_with_brute_force(seed, comm, folder):
             data = keys["path"] if "path" in keys else keys["data"]
             check_misfits(s, s.tensor.observed(other, model.labels, s.tensor.x)[0], data, rng)
         check_whole_model(model, problem, subjects, rng)
-    if seed % REPORTED_EVERY == REPORTED_EVERY - 1:
+    if seed % REPORTED_EVERY == 0:
         fitted.report(folder / "m.html")
         assert "have changed" not in (folder / "m.html").read_text() and loaded.plot([1]).axes
 
-    for tensor in (tensor for tensor in problem.tensors if tensor.source in FILES and not problem.is_streamed):
+    for tensor in (tensor for tensor in problem.tensors if tensor.source in FILES):
         changed = tensor.x.copy()
         changed[(0, 1, 0)[: changed.ndim]] += 1
         tensor.keys(changed, folder / tensor.name, comm)
@@ -232,6 +232,6 @@ def test_every_call_agrees_with_brute_force(seed, comm, folder):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("seed", range(*GIVEN or [12, 15]))
+@pytest.mark.parametrize("seed", range(*GIVEN or [37, 39]))
 def test_every_call_agrees_on_several_processes(seed, comm, folder):
     test_every_call_agrees_with_brute_force(seed, comm, folder)

@@ -1,12 +1,15 @@
 """Plays tensors that exist already, slice by slice."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from hpctensor.backends.hashing import cell_keys, derive_key, scramble
+from hpctensor.cp.ktensor import Ktensors
 from hpctensor.io.dataset import read_dataset
+from hpctensor.io.fingerprint import Fingerprint, fingerprint_of_entries
 from hpctensor.io.reading import TEXT_BYTES, check_length
 from hpctensor.streaming.checkpoint import ReplayRecord
 from hpctensor.streaming.slices import Slice, no_entries
@@ -20,6 +23,7 @@ from hpctensor.streaming.sources.slicing import (
     without_strays,
 )
 from hpctensor.streaming.tracker import Tracker
+from hpctensor.tensor import Entries
 
 
 class Replay:
@@ -66,6 +70,29 @@ class Replay:
         """Changes with any cell's value or place, and not with the number of processes."""
         sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._sliced.items()}
         return ReplayRecord(len(self), self._slices[0][0], sums)
+
+    def fingerprints_for(self, model: Ktensors) -> dict[str, Fingerprint]:
+        """Returns the fingerprint of the cells that the stream has taken of each tensor, by its result's rows."""
+        book, streamed = self._tracker.book, self._tracker.settings.mode
+        rows = {
+            mode: own.find(book.labels[mode].gather(), by="text")
+            for mode, own in model.labels.items()
+            if mode != streamed
+        }
+
+        def cells_of(name: str) -> Iterator[Entries]:
+            modes = model.modes[name]
+            for number, piece in enumerate(islice(self.slices(), len(model.labels[streamed]))):
+                if entries := piece.entries.get(name):
+                    indices = iter(entries.coords)
+                    coords = (
+                        np.full(len(entries), number) if mode == streamed else rows[mode][next(indices)]
+                        for mode in modes
+                    )
+                    yield Entries(tuple(coords), entries.values)
+
+        outlines = self._tracker.outlines.items()
+        return {name: fingerprint_of_entries(cells_of(name), own.absent, self._tracker.comm) for name, own in outlines}
 
     def _lay_out(self, timelines: dict[str, Timeline], labels: np.ndarray) -> None:
         """Leaves stray times out, and puts the empty bins back."""
