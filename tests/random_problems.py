@@ -50,6 +50,11 @@ def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 
 
+def row_of(labels, label):
+    """A label is its text."""
+    return list(map(str, labels.tolist())).index(str(label))
+
+
 def labels_of(kind, length):
     if kind == "days":
         return (np.datetime64("2023-01-02") + np.arange(length)).astype(str).tolist()
@@ -74,6 +79,8 @@ class Tensor:
     has_gaps: bool = False
     diagonal: bool = False
     bins: dict = field(default_factory=dict)
+    statistic: str = "sum"
+    extras: tuple = ()
     streamed: str = ""
     x: np.ndarray = None
 
@@ -116,10 +123,7 @@ class Tensor:
             keys["modes"][self.axes[1]] = {"across": self.labels[1], "standardize": True}
             data = data.fill_nan(None)
         elif self.source in TABLES:
-            # Each value comes in two rows, which different processes may read.
-            halves = {axis: own * 2 for axis, own in columns.items()} | {"n": np.tile(values / 2, 2)}
-            data = pd.DataFrame(halves) if self.source == "pandas" else pl.DataFrame(halves)
-            keys["value"] = {"sum": "n"}
+            data = self.table(columns, values, keys)
         elif self.source == "xarray":
             data = xr.DataArray(x.copy(), dict(zip(self.axes, self.labels, strict=True)), self.axes)
         elif self.source == "series":
@@ -139,15 +143,40 @@ class Tensor:
             np.save(path, data)
         elif comm.is_root and self.source == "tns":
             np.savetxt(path, np.column_stack([cells, values]), ["%d"] * x.ndim + ["%.17g"])
+        elif comm.is_root and self.source == "parquet":
+            data.write_parquet(path)
         elif comm.is_root:
-            (data.write_parquet if self.source == "parquet" else data.write_csv)(path)
+            data.write_csv(path, include_header="header" not in keys)
         return keys | {"path": comm.broadcast(path)}
+
+    def rows_in(self, values):
+        """How many rows of a table each cell has. There are several, which different processes may read."""
+        return values.astype(int) if self.statistic in ("count", "distinct") else np.full(len(values), 2)
+
+    def table(self, columns, values, keys):
+        """The table of these cells. It adds the keys that read it to `keys`."""
+        cells = np.repeat(np.arange(len(values)), self.rows_in(values))
+        numbers = {"sum": values[cells] / 2, "distinct": np.arange(len(cells))}.get(self.statistic, values[cells])
+        table = pl.DataFrame(columns)[cells].with_columns(n=numbers, kept=1)
+        keys["value"] = self.statistic if self.statistic in ("count", "any") else {self.statistic: "n"}
+        if "where" in self.extras:
+            table = pl.concat([table, table[:5].with_columns(kept=0)])
+            keys["where"] = {"kept": 1}
+        if "derive" in self.extras:
+            axis = next(axis for axis in self.axes if axis in ("a", "v"))
+            keys["derive"] = {"copied": axis}
+            keys["modes"][axis]["column"] = "copied"
+        if "header" in self.extras and self.source == "csv":
+            keys["header"] = table.columns
+        table = table.sample(fraction=1, shuffle=True, seed=0)
+        return pd.DataFrame(table.to_dict(as_series=False)) if self.source == "pandas" else table
 
     def observed(self, x, labels, fitted=None):
         """`x` by a model's `labels`, with NaN for each missing cell; and the rows that the tensor spans."""
-        rows = [[labels[mode].tolist().index(each) for each in own] for mode, own in zip(self.modes, self.labels)]  # noqa: B905
-        # Other data than those `fitted` cover only their own steps of a stream, too.
-        times = ["day", "week"] if fitted is None else ["day", "week", self.streamed]
+        rows = [[row_of(labels[mode], each) for each in own] for mode, own in zip(self.modes, self.labels)]  # noqa: B905
+        # Of a stream's steps, a tensor spans only its own if it has no zeros, or if these are other data than those
+        # `fitted`.
+        times = ["day", "week"] if fitted is None and self.absent == "zero" else ["day", "week", self.streamed]
         spans = [
             np.arange(own[0], own[-1] + 1) if mode in times else np.arange(len(labels[mode]))
             for mode, own in zip(self.modes, rows, strict=True)
@@ -196,6 +225,9 @@ def draw_problem(seed):
         needs_missing = source == "wide" or LOSSES[loss][2] == "positive" or (own.has_gaps and not can_mark)
         own.absent = "missing" if needs_missing or rng.random() < 0.2 else "zero"
         own.diagonal = len(set(modes)) < len(modes) and rng.random() < 0.6
+        of_zeros = {"counts": ["count", "distinct"], "binary": ["any"]}.get(LOSSES[loss][2], [])
+        own.statistic = pick(rng, ["sum", *(of_zeros if own.absent == "zero" else ["mean", "max"])])
+        own.extras = tuple(key for key in ("where", "derive", "header") if rng.random() < 0.25)
         own.x = own.draw_values(rng)
         return own
 

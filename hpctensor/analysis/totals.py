@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from hpctensor.analysis.prediction import Predictor, cell_finder, located, with_
 from hpctensor.analysis.queries import CellFinder, Located
 from hpctensor.analysis.sources import sources_with, tensor_and_data
 from hpctensor.backends.base import slices
+from hpctensor.config.given_labels import column_names
 from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.errors import InputError
@@ -90,7 +91,8 @@ def top(
     """
     if not is_whole(count, 1, math.inf):
         raise InputError(f"count: give a whole number above 0, not {count!r}.")
-    name, [along] = _axes_named(model, tensor, [mode])
+    headings = comm.broadcast(list(given) if isinstance(given, Mapping) else column_names(given))
+    name, [along] = _axes_named(model, tensor, [mode], headings)
     modes, finder = model.modes[name], cell_finder(model, name, settings, comm)
     with comm.agreement():
         asked = _questions(given, replace(finder, argument="given"), along) if comm.is_root else Located({}, [])
@@ -115,8 +117,13 @@ def top(
     return with_values([*(each.gather(question) for each in columns if each.name != mode), labels], prediction=values)
 
 
-def _axes_named(model: FittedModel, tensor: str | None, names: list[str]) -> tuple[str, list[int]]:
-    """Returns the tensor that is meant, and its axis for each name of a mode or key under `modes`."""
+def _axes_named(
+    model: FittedModel, tensor: str | None, names: list[str], headings: Collection[str] = ()
+) -> tuple[str, list[int]]:
+    """Returns the tensor that is meant, and its axis for each name of a mode or key under `modes`.
+
+    Of several tensors that have those modes, it is the one that has most of the `headings` too.
+    """
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"Name a mode, not {names[0]!r}. Choose from {', '.join(model.factors)}.")
     axes = {}
@@ -128,6 +135,8 @@ def _axes_named(model: FittedModel, tensor: str | None, names: list[str]) -> tup
     if tensor is None and not able and len(axes) > 1:
         tensors = ", ".join(f"{name}({', '.join(modes)})" for name, modes in model.modes.items())
         raise InputError(f"No tensor has {' and '.join(map(str, names))}. The model has {tensors}.")
+    matches = {name: sum(heading in axes[name] for heading in headings) for name in able}
+    able = [name for name in able if matches[name] == max(matches.values())]
     tensor = one_tensor(model, tensor, able if tensor is None else None)
     for name in names:
         if name not in axes[tensor]:
@@ -208,6 +217,9 @@ def _questions(given: Any, finder: CellFinder, along: int) -> Located:
     others = {n: heading for n, heading in enumerate(axes_of(modes, "_")) if n != along}
     found = finder.in_table(given, (), others)
     used = {plain(column.name) for column in found.columns}
+    source = finder.sources[finder.tensor]
+    if not used.isdisjoint(map(plain, source.added_columns)):
+        used.update(map(plain, source.derived_from))
     # A mode that is not given is added up over, so a misspelt one would give a wrong answer.
     unused = [f'"{name}"' for name in given if plain(name) not in used] if isinstance(given, Mapping) else []
     if unused or not used:

@@ -108,10 +108,8 @@ def test_totals_and_top_are_commands_too(saved):
     found = json.loads(run("totals", "m.h5", "--mode", "hour", "--mode", "station", "--json").stdout)
     assert list(found) == ["hour", "station", "total"] and found["total"] == pytest.approx(m.T.ravel())
     pl.DataFrame({"station": ["B"], "hour": [m[1].argmax()]}).write_csv("seen.csv")
-    for given in (["--at", "station=B"], ["seen.csv"]):
-        done = run(
-            "top", "m.h5", "--mode", "hour", "--tensor", "log", *given, "--count", 2, "--exclude", "seen.csv", "--json"
-        )
+    for given in (["--at", "station=B"], ["seen.csv", "--tensor", "log"]):
+        done = run("top", "m.h5", "--mode", "hour", *given, "--count", 2, "--exclude", "seen.csv", "--json")
         assert json.loads(done.stdout)["hour"] == np.argsort(-m[1])[1:3].tolist()
     done = run("top", "m.h5", "--mode", "station", "--exclude-fitted", "--json")
     assert json.loads(done.stdout) == {"station": [], "prediction": []}

@@ -13,7 +13,7 @@ import pytest
 import pyttb
 import tensorly
 from oracles import dense
-from random_problems import FILES, LOSSES, SIGNED, TABLES, draw_problem, pick
+from random_problems import FILES, LOSSES, SIGNED, TABLES, draw_problem, pick, row_of
 
 import hpctensor as ht
 
@@ -48,7 +48,7 @@ class Subject:
         return tuple(np.array([self.row(mode, each) for each in frame[axis]], int) for axis, mode in pairs)
 
     def row(self, mode, label):
-        return self.model.labels[mode].tolist().index(label)
+        return row_of(self.model.labels[mode], label)
 
     def losses(self, x):
         """The loss and the deviance of each cell of `x`, with NaN for a missing one."""
@@ -120,7 +120,7 @@ def check_events(s, rng):
     found = s.model.events(int(r) + 1, 3, data=s.data, **s.keys)
     close(found["score"], np.sort(scores[is_listed])[::-1][:3], s.size**2)
     close(found["contribution"], own[s.cells(found)], s.size)
-    assert s.tensor.source not in TABLES or (found["rows"] == 2).all()
+    assert s.tensor.source not in TABLES or (found["rows"].to_numpy() == s.tensor.rows_in(x[s.cells(found)])).all()
 
 
 def check_projection(s, problem, rng):
@@ -225,7 +225,7 @@ def test_every_call_agrees_with_brute_force(seed, comm, folder):
 
     for tensor in (tensor for tensor in problem.tensors if tensor.source in FILES):
         changed = tensor.x.copy()
-        changed[(0, 1, 0)[: changed.ndim]] += 1
+        changed[(0, 1, 0)[: changed.ndim]] += -1 if tensor.statistic == "any" else 1
         tensor.keys(changed, folder / tensor.name, comm)
         with pytest.raises(ht.InputError, match="have changed since the fit"):
             fitted.score(tensor=tensor.name)

@@ -67,7 +67,7 @@ class TotalVariation(_AlongColumns):
         from hpctensor.backends.cpu.chains import fused
 
         # A component that has vanished has no penalty, and so no step.
-        reach = np.maximum(np.broadcast_to(self.strength * step, rows.shape), 1e-150)
+        reach = np.maximum(np.broadcast_to(self.strength * step, rows.shape), 1e-150, dtype=float)
         return np.column_stack([fused(column, 1 / own) for column, own in zip(rows.T, reach.T, strict=True)])
 
     def prox_with(self, others: Constraints, rows: Array, step: Array) -> Array:
