@@ -150,7 +150,7 @@ class Assessor:
             if kind == Kind.ROW_CELLS and (row := measures.row_cells.row):
                 return float(row.cells), row
             if kind == Kind.ROW_TOTAL and (row := measures.row_total.row):
-                return float(row.observed / row.expected), row
+                return float(row.observed / (max(row.expected, 0.0) if measures.is_count else row.expected)), row
             return float(value / expected if kind <= Kind.TOTAL else np.exp(value - expected)), None
 
     def _subject(self, cause: int, row: Row | None) -> str:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, stdtr
 
 from hpctensor.config.modes import Bins
 from hpctensor.expectation.calibration import (
@@ -38,6 +38,8 @@ _REFERENCE = 200
 """The slices whose residuals give the null. The quantile that it is matched at then has 30 beyond it."""
 _STRATUM = 20
 """The fewest slices of about one size that give a null of their own. Three then lie beyond its quantile."""
+_EFFICIENCY = 0.5
+"""The degrees of freedom that each residual adds to a null. Each tail is estimated from its own half of them."""
 _ORDINARY = 4.0
 """The normal score up to which a slice has full weight in the update. Chance exceeds it once in 30,000 slices."""
 _LEAST_WEIGHT = 1e-11
@@ -172,20 +174,19 @@ class AnomalyDetector:
         is_positive = state.smoother.is_positive[amounts]
         totals = observed.statistics[..., amounts] * observed.exposures
         means = expected[..., amounts] * observed.exposures
-        value[..., amounts], variance[..., amounts] = total_residuals(totals, means, is_positive, state.is_count)
-
         components = layout.of(Kind.COMPONENT)
+        typical = abs(means[..., components]).mean(axis=-1, keepdims=True)
+        # Components overlap, so each is seen against a background of the others, whose noise it shares.
+        totals[..., components] += typical
+        means[..., components] += typical
+        value[..., amounts], variance[..., amounts] = total_residuals(totals, means, is_positive, state.is_count)
         if self._is_least_squares:
             # A component's weight is a projection of the slice, so it is no noisier than the noisiest cell.
             noise = np.sqrt(np.exp(expected[..., layout.of(Kind.CELL)][..., :1]))
-            noise = np.maximum(noise, RESOLUTION * np.fmax.reduce(abs(means[..., components]), axis=-1, keepdims=True))
-            value[..., components] = (totals - means)[..., components] / noise
+            value[..., components] = (totals - means)[..., components] / np.maximum(noise, RESOLUTION * typical)
             variance[..., components] = 1
-        elif not state.is_count[0]:
-            # A component is found only to the precision of the largest.
-            sizes = abs(means[..., components])
-            least = RESOLUTION * np.fmax.reduce(sizes, axis=-1, keepdims=True) + np.finfo(float).tiny
-            variance[..., components] += np.where(is_positive[components], least / (sizes + least), least) ** 2
+        else:
+            variance[..., components] += np.square(RESOLUTION * typical) * ~is_positive[components]
 
         # The largest of n chi-squares has the relative variance of one with about log(n)^2 degrees of freedom.
         listed = np.maximum(observed.listed, 1)
@@ -210,7 +211,9 @@ class AnomalyDetector:
         return Residuals(*(np.concatenate(pair, axis=-1) for pair in zip(residuals, drops, strict=True)))
 
     def _p_values(self, null: EmpiricalNull, residuals: Residuals) -> np.ndarray:
-        p_values, of_drops = np.split(null.p_values(self._with_drops(residuals)), [len(self.layout.kinds)])
+        p_values, of_drops = np.split(
+            stdtr(_EFFICIENCY * null.count, -null.scores(self._with_drops(residuals))), [len(self.layout.kinds)]
+        )
         p_values[self._amounts] = np.minimum(2 * np.minimum(p_values[self._amounts], of_drops), 1)
         return p_values
 

@@ -234,7 +234,8 @@ class SliceComparison:
     def _total_residuals(self, rows: Row, event_size: float | None) -> Residuals:
         """Amounts are tested as counts of events of that size (quasi-Poisson). Other sums are scaled to one cell."""
         if event_size is not None:
-            expected = np.maximum(rows.expected / event_size, self._least_count)
+            # A negative total of least squares shows how far off its totals can be.
+            expected = np.maximum(abs(rows.expected) / event_size, self._least_count)
             return total_residuals(rows.observed / event_size, expected, True, True, given_any=True)
         if self._loss.nonnegative:
             value, variance = total_residuals(rows.observed, rows.expected, True, False)
