@@ -77,6 +77,13 @@ def beside_genten(share):
         )
 
 
+def time_of_a_slice(config):
+    """From the configuration, so that slices have dates. The first run compiles the kernels."""
+    for seed in range(4):
+        seconds = ht.stream(config, output=None, seed=seed).stream["seconds"][WARMUP:]
+        print(f"| seed {seed} | median {1e3 * np.median(seconds):.2f} ms | mean {1e3 * seconds.mean():.2f} ms |")
+
+
 def beside_static_fits(share):
     print("| loss | static | stream | frozen after the warm-up | ms a slice |")
     for loss in ("gaussian", "bernoulli", "poisson"):
@@ -149,7 +156,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("config", type=Path)
     parser.add_argument("--picture", type=Path, default=Path("losses.png"), help="of the losses at rank 50")
+    parser.add_argument("--time", action="store_true", help="only time a slice, of a configuration with `stream`")
     args = parser.parse_args()
+    if args.time:
+        return time_of_a_slice(args.config)
     share = table_of(args.config)
     over_a_long_stream()
     over_long_modes()

@@ -163,7 +163,8 @@ class Stream:
 
         Returns:
             None while the warm-up waits for more slices. After that, a dict with the `slice`'s label, its `nonzeros`,
-            its `local_loss`, its `anomaly` score, the `cells` that surprise the model most, and the `seconds` it took.
+            its `local_loss`, its `anomaly` score and `p_value`, the `cause` of a high score and the `rows` behind it,
+            the `cells` that surprise the model most, and the `seconds` it took.
 
         Raises:
             InputError: for a slice that cannot be taken, which leaves the model as it was.
@@ -182,11 +183,11 @@ class Stream:
             self._threads.limit(limits=1, user_api="blas"),
         ):
             tracker = self._tracker
-            known = dict(tracker.book.labels), dict(tracker.outlines)
+            known = dict(tracker.book.labels), dict(tracker.schemas)
             try:
                 tracker.screen(piece := slice_from_memory(data, label, tracker))
             except InputError:
-                tracker.book.labels, tracker.outlines = known
+                tracker.book.labels, tracker.schemas = known
                 raise
             reports = tracker.update(piece)
         return reports[-1] if reports else None

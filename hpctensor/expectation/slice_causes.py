@@ -28,9 +28,9 @@ class Kind(IntEnum):
     CELL = 3
     """The largest deviance of a listed cell."""
     ROW_TOTAL = 4
-    """The normal score of the row whose total lies furthest from the model's."""
+    """-log p of the row whose total lies furthest from the model's."""
     ROW_CELLS = 5
-    """The normal score of the row with the most listed cells that the model expects to be zero."""
+    """-log p of the row with the most listed cells that the model expects to be zero."""
 
 
 @dataclass(frozen=True)

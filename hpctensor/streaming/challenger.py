@@ -19,7 +19,7 @@ from hpctensor.solvers.als import minimise_rows
 from hpctensor.streaming.adaptation import BufferedSlice
 from hpctensor.streaming.learner import Learner
 from hpctensor.streaming.model import OUTLIER_WEIGHT, SolvedSlice, StreamModel
-from hpctensor.streaming.slices import Outline
+from hpctensor.streaming.slices import TensorSchema
 from hpctensor.streaming.warmup import cyclic_factors, dataset_of
 
 _STARTS = 3
@@ -69,7 +69,7 @@ def challenge(
     incumbent: Learner,
     warmup: Config,
     settings: StreamConfig,
-    outlines: Mapping[str, Outline],
+    schemas: Mapping[str, TensorSchema],
     labels: Mapping[str, Labels],
 ) -> Successor | None:
     """Fits a challenger, and returns it if it wins, updated to the end of the run. Collective.
@@ -86,7 +86,7 @@ def challenge(
     if cut < _FEWEST_SLICES:
         return None
     try:
-        dataset = dataset_of([each.piece for each in training], settings.mode, outlines, labels)
+        dataset = dataset_of([each.piece for each in training], settings.mode, schemas, labels)
         if not comm.sum([sum(map(len, tensor.chunks)) for tensor in dataset.tensors]).all():
             return None
         fitted, _ = fit_dataset(

@@ -145,7 +145,7 @@ class AnomalyDetector:
         p_values = self._p_values(null, residuals)
         # A row has to stand out from the slice's other rows, and not only from the extreme rows of the past.
         rows = self.layout.of(Kind.ROW_TOTAL, Kind.ROW_CELLS)
-        p_values[rows] = np.maximum(p_values[rows], ndtr(-new.statistics[rows]))
+        p_values[rows] = np.maximum(p_values[rows], np.exp(-new.statistics[rows]))
         p_value, cause = combined(*(p_values[self.layout.of(*kinds)] for kinds in _FAMILIES))
         # A row that would be notable by itself says more than the slice's sums and misfits do.
         of_rows, row_cause = combined(p_values[rows])

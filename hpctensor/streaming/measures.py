@@ -11,7 +11,6 @@ from hpctensor.expectation.calibration import (
     RESOLUTION,
     EmpiricalNull,
     Residuals,
-    normal_score,
     total_residuals,
 )
 from hpctensor.objective.term import Term
@@ -50,7 +49,7 @@ class Extreme(NamedTuple):
     """The row that stands out most in some respect."""
 
     score: float
-    """The normal score of its p-value, corrected for the number of rows, and at least 0. NaN if none was tested."""
+    """-log p, with Bonferroni's correction for the number of rows. NaN if none was tested."""
     row: Row | None = None
 
 
@@ -264,7 +263,7 @@ class SliceComparison:
         best = scores.argmax(axis=0)
         columns = np.arange(len(best))
         p_values = null.p_values(residuals.at((best, columns)))
-        corrected = normal_score(np.minimum(p_values * null.count * [2, 2, 1], 0.5))
+        corrected = -np.log(np.clip(p_values * null.count * [2, 2, 1], np.finfo(float).tiny, 1))
         rise, drop, cells = (
             Extreme(np.nan) if np.isnan(p) else Extreme(float(score), rows.at(index))
             for p, score, index in zip(p_values, corrected, best, strict=True)

@@ -42,7 +42,7 @@ def stream_result(
     tensors = []
     for t, tensor in enumerate(model.tensors):
         totals = log.totals[tensor.name]
-        modes = tracker.outlines[tensor.name].modes
+        modes = tracker.schemas[tensor.name].modes
         span = _span(log.series.observed, t)
         spans = tuple(span if mode == tracker.settings.mode else range(len(labels[mode])) for mode in modes)
         cells, listed = math.prod(map(len, spans)), int(totals.nonzeros)
@@ -129,7 +129,7 @@ def _alarms(
 ) -> list[dict[str, Any]]:
     """Returns the summary's entries for the slices with the highest scores. Collective."""
     log = tracker.log
-    modes = {name: outline.modes for name, outline in tracker.outlines.items()}
+    modes = {name: schema.modes for name, schema in tracker.schemas.items()}
     numbers = [alarm.number for alarm in log.alarms]
     others = [mode for mode in next(iter(modes.values())) if mode != tracker.settings.mode]
     largest_rows = {mode: components.factors[mode].largest(1)[0].ravel() for mode in others}

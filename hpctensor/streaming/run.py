@@ -95,7 +95,7 @@ def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listen
             break
     listener.report_all(tracker.warm_up())
     per_slice = np.full(len(tracker.log), np.nan)
-    totals = np.zeros(len(tracker.outlines))
+    totals = np.zeros(len(tracker.schemas))
     for number, piece in zip(range(len(per_slice)), replay.slices(), strict=False):
         objective, losses = tracker.losses(piece, number)
         per_slice[number] = np.nan if (loss := normalised(objective, losses)) is None else loss

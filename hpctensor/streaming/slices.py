@@ -30,8 +30,8 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What is known of a tensor before there is a model."""
+class TensorSchema:
+    """What all slices of a tensor have in common: its modes, and what an unlisted cell means."""
 
     modes: tuple[str, ...]
     absent: Absent

@@ -34,7 +34,7 @@ from hpctensor.streaming.log import Alarm, Series, SliceLog, normalised, weighte
 from hpctensor.streaming.methods import resolve, stream_settings
 from hpctensor.streaming.model import SolvedSlice, StreamedTensor, StreamModel
 from hpctensor.streaming.rows import rows_of
-from hpctensor.streaming.slices import LabelBook, Outline, Slice
+from hpctensor.streaming.slices import LabelBook, Slice, TensorSchema
 from hpctensor.streaming.standardizing import RunningStandardization, standardized, standardized_mode
 from hpctensor.streaming.warmup import (
     check_saved,
@@ -101,7 +101,7 @@ class ModelRecord:
 class TrackerRecord:
     """The state of a stream, apart from its source."""
 
-    tensors: dict[str, Outline]
+    tensors: dict[str, TensorSchema]
     labels: dict[str, np.ndarray]
     waiting: list[Slice]
     """The slices that wait for the warm-up."""
@@ -113,7 +113,7 @@ class TrackerRecord:
 class Tracker:
     """Runs a stream, whatever its source: the warm-up, and then for each slice its score, the update and the log.
 
-    Its methods are collective. A source enters its tensors in `outlines`, and their labels in `book`.
+    Its methods are collective. A source enters its tensors in `schemas`, and their labels in `book`.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class Tracker:
         self._stops = stops
         self._observer = observer
         self._key = derive_key(config.seed)
-        self.outlines: dict[str, Outline] = {}
+        self.schemas: dict[str, TensorSchema] = {}
         self.standardized_ahead: dict[str, Standardization] = {}
         """Set by a source that has all the data, and gives its slices standardized."""
         self._running: dict[str, RunningStandardization] = {}
@@ -161,8 +161,8 @@ class Tracker:
         listed = self.screen(piece)
         if self.warmup is None and not self.settings.warmup:
             self._check_all_seen()
-            saved = with_names(self._saved, self.config, self.outlines, self.book.labels)
-            check_saved(self.config, saved, self.outlines)
+            saved = with_names(self._saved, self.config, self.schemas, self.book.labels)
+            check_saved(self.config, saved, self.schemas)
             self._running = self._standardizers()
             for name, each in self._running.items():
                 if (record := saved.fitted_to(name)).standardization:
@@ -185,9 +185,9 @@ class Tracker:
             for (name, entries), count in zip(piece.entries.items(), counts, strict=True):
                 subject = f"Tensor {name}, {self.settings.mode} {piece.label}"
                 loss = self.config.tensors[name].loss
-                modes = [mode for mode in self.outlines[name].modes if mode != self.settings.mode]
+                modes = [mode for mode in self.schemas[name].modes if mode != self.settings.mode]
                 check_values(subject, entries, modes, loss, self.book.labels, self.config.dtype)
-                if self.outlines[name].absent == "zero":
+                if self.schemas[name].absent == "zero":
                     check_zeros(subject, count, [piece.lengths[mode] for mode in modes], loss)
         return [name for name, count in zip(piece.entries, counts, strict=True) if count]
 
@@ -204,7 +204,7 @@ class Tracker:
         self._running = self._standardizers()
         slices = standardized(self.waiting, self._running, comm)
         observed = [piece for piece in slices if piece.entries]
-        dataset = dataset_of(observed, self.settings.mode, self.outlines, self.book.labels)
+        dataset = dataset_of(observed, self.settings.mode, self.schemas, self.book.labels)
         given = read_start(config.init, config.rank, comm) if config.starts_from_model else config.init
         if isinstance(given, Matrices) or (isinstance(given, Ktensors) and given.status == IMPORTED):
             config = config.model_copy(update={"init": matrices_for_warmup(given, config, dataset, self.settings.mode)})
@@ -221,7 +221,7 @@ class Tracker:
 
     def to_record(self) -> TrackerRecord:
         labels = {mode: own.gather() for mode, own in self.book.labels.items()}
-        record = TrackerRecord(self.outlines, labels, self.waiting, self._filled, None)
+        record = TrackerRecord(self.schemas, labels, self.waiting, self._filled, None)
         if self.warmup is None:
             return record
         model = ModelRecord(
@@ -242,7 +242,7 @@ class Tracker:
 
     def restore(self, record: TrackerRecord) -> None:
         """Goes on from a checkpoint, whose arrays it takes over."""
-        self.outlines = record.tensors
+        self.schemas = record.tensors
         self.book.labels = {mode: Labels(own) for mode, own in record.labels.items()}
         self.waiting = record.waiting
         self._filled = record.filled
@@ -268,7 +268,7 @@ class Tracker:
                 refuse_new_row(factor.name, self.book.labels[factor.name].item(self.model.lengths[n]))
 
     def _check_all_seen(self) -> None:
-        if unseen := [name for name in self.config.tensors if name not in self.outlines]:
+        if unseen := [name for name in self.config.tensors if name not in self.schemas]:
             raise InputError(
                 f"Tensor {unseen[0]} has had no slice, and the stream cannot start without. Check its input."
             )
@@ -281,21 +281,21 @@ class Tracker:
                     raise InputError(
                         f"tensors.{name}.modes.{mode}: the streamed mode cannot be standardized. Remove that."
                     )
-                axes = [each for each in self.outlines[name].modes if each != self.settings.mode]
+                axes = [each for each in self.schemas[name].modes if each != self.settings.mode]
                 running[name] = RunningStandardization(name, mode, axes.index(mode))
         return running
 
     def _structure(self) -> Structure:
-        return structure_of(self.config, {name: outline.modes for name, outline in self.outlines.items()})
+        return structure_of(self.config, {name: schema.modes for name, schema in self.schemas.items()})
 
     def _model(
         self, structure: Structure, records: dict[str, TensorRecord], factors: dict[str, np.ndarray]
     ) -> StreamModel:
         tensors = []
-        for name, outline in self.outlines.items():
+        for name, schema in self.schemas.items():
             own = records[name]
             loss = self.config.tensors[name].loss.settled(**own.loss_parameters).for_models_of_size(own.typical)
-            tensors.append(StreamedTensor(name, outline.absent, loss, own.weight, own.typical, own.observed))
+            tensors.append(StreamedTensor(name, schema.absent, loss, own.weight, own.typical, own.observed))
         return StreamModel(structure, self.settings.mode, tensors, factors, self.backend, self.comm)
 
     def _begin(
@@ -308,7 +308,7 @@ class Tracker:
         structure = self._structure()
         factors, rows = cyclic_factors(fitted, structure, self.settings.mode, self.comm)
         facts = {}
-        for name in self.outlines:
+        for name in self.schemas:
             record = fitted.fitted_to(name)
             weight = self.config.tensors[name].weight
             own = [factors[mode] for mode in structure.modes_of(name) if mode in factors]
@@ -321,7 +321,7 @@ class Tracker:
             typical = typical_value(own, rows, self.comm)
             facts[name] = TensorRecord(weight, typical, record.observed, record.loss_parameters)
         model = self._model(structure, self.comm.broadcast(facts), factors)
-        entries = sum(fitted.fitted_to(name).nonzeros for name in self.outlines)
+        entries = sum(fitted.fitted_to(name).nonzeros for name in self.schemas)
         self.settings = resolve(self.settings, model, entries / len(rows))
         self._learner = Learner(model, self.settings, self._key)
         self.waiting = []
@@ -370,9 +370,7 @@ class Tracker:
 
     def _challenge(self, run: list[BufferedSlice]) -> bool:
         """Fits a challenger to the run, lets it take over if it wins, and returns whether it did."""
-        found = challenge(
-            run, self._learner, warmup_config(self.config), self.settings, self.outlines, self.book.labels
-        )
+        found = challenge(run, self._learner, warmup_config(self.config), self.settings, self.schemas, self.book.labels)
         if found is None:
             return False
         self._learner = found.learner

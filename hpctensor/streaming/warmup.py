@@ -17,7 +17,7 @@ from hpctensor.io.labels import sort_order
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.streaming.rows import cyclic_share
-from hpctensor.streaming.slices import Outline, Slice
+from hpctensor.streaming.slices import Slice, TensorSchema
 from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 
@@ -43,20 +43,20 @@ def matrices_for_warmup(given: Matrices | Ktensors, config: Config, dataset: Dat
 
 
 def with_names(
-    model: Ktensors, config: Config, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
+    model: Ktensors, config: Config, schemas: Mapping[str, TensorSchema], labels: Mapping[str, Labels]
 ) -> Ktensors:
     """Returns an imported model under the names of the stream's one tensor. Its modes and rows go by position."""
-    [(name, outline), *others] = outlines.items()
-    if model.status != IMPORTED or others or len(outline.modes) != len(model.factors):
+    [(name, schema), *others] = schemas.items()
+    if model.status != IMPORTED or others or len(schema.modes) != len(model.factors):
         return model
-    factors = dict(zip(outline.modes, model.factors.values(), strict=True))
+    factors = dict(zip(schema.modes, model.factors.values(), strict=True))
     _check_positions({mode: factors[mode] for mode in labels}, config, labels)
     return replace(
         model,
         factors=factors,
-        labels=dict(zip(outline.modes, model.labels.values(), strict=True)),
+        labels=dict(zip(schema.modes, model.labels.values(), strict=True)),
         weights={name: next(iter(model.weights.values()))},
-        modes={name: outline.modes},
+        modes={name: schema.modes},
     )
 
 
@@ -74,31 +74,31 @@ def _check_positions(factors: Mapping[str, np.ndarray | Rows], config: Config, l
 
 
 def dataset_of(
-    slices: Sequence[Slice], streamed: str, outlines: Mapping[str, Outline], labels: Mapping[str, Labels]
+    slices: Sequence[Slice], streamed: str, schemas: Mapping[str, TensorSchema], labels: Mapping[str, Labels]
 ) -> Dataset:
     """Returns the slices stacked into whole tensors."""
     labels = {mode: Labels(labels[mode].gather()[:rows]) for mode, rows in slices[-1].lengths.items()}
     labels[streamed] = Labels(label_array([piece.label for piece in slices]))
     tensors = []
-    for name, outline in outlines.items():
+    for name, schema in schemas.items():
         present = [n for n, piece in enumerate(slices) if name in piece.entries]
         if not present:
             raise InputError(f"Tensor {name} has no slice to warm up on. Check its input.")
-        at = outline.modes.index(streamed)
+        at = schema.modes.index(streamed)
         chunks = [_with_time(slices[n].entries[name], at, n) for n in present if len(slices[n].entries[name])]
-        spans = [range(len(labels[mode])) for mode in outline.modes]
+        spans = [range(len(labels[mode])) for mode in schema.modes]
         spans[at] = range(present[0], present[-1] + 1)
-        tensors.append(SparseTensor(name, outline.modes, chunks, outline.absent, tuple(spans)))
+        tensors.append(SparseTensor(name, schema.modes, chunks, schema.absent, tuple(spans)))
     return Dataset(tensors, labels)
 
 
-def check_saved(config: Config, model: Ktensors, outlines: Mapping[str, Outline]) -> None:
+def check_saved(config: Config, model: Ktensors, schemas: Mapping[str, TensorSchema]) -> None:
     """Refuses a saved model that lacks one of the stream's tensors, or has other modes for it."""
-    for name, outline in outlines.items():
-        if set(model.modes.get(name, ())) != set(outline.modes):
+    for name, schema in schemas.items():
+        if set(model.modes.get(name, ())) != set(schema.modes):
             has = "; ".join(f"{tensor} ({', '.join(modes)})" for tensor, modes in model.modes.items())
             raise InputError(
-                f"init: {name_of(config.init)} has no tensor {name} with the modes {', '.join(outline.modes)}, "
+                f"init: {name_of(config.init)} has no tensor {name} with the modes {', '.join(schema.modes)}, "
                 f"but {has}. Start from a model of the same configuration."
             )
 

@@ -101,7 +101,7 @@ class SliceBuffer:
 
     def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray) -> int:
         """Adds a file's values, or for a mean its sums and counts. Returns how many rows are for closed slices."""
-        buffer, modes = self.tensors[name], self._tracker.outlines[name].modes
+        buffer, modes = self.tensors[name], self._tracker.schemas[name].modes
         lengths = {mode: rows for mode, rows in self._tracker.book.lengths.items() if mode in modes}
         filled = np.flatnonzero(parts[0].rows)
         positions, rows = self._timelines[name].positions(labels[filled]), parts[0].rows[filled]
@@ -166,7 +166,7 @@ class SliceBuffer:
 
     def _merged(self, name: str, position: float) -> Entries:
         """A tensor's cells in a slice, each once."""
-        nothing = no_entries(len(self._tracker.outlines[name].modes) - 1)
+        nothing = no_entries(len(self._tracker.schemas[name].modes) - 1)
         pieces = self.tensors[name].pieces.get(position, [])
         parts = [Entries.join([nothing, *own]) for own in zip(*(piece.entries for piece in pieces), strict=True)]
         if not parts or not len(parts[0]):

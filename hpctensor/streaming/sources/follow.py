@@ -28,7 +28,7 @@ from hpctensor.streaming.sources.read_ahead import ReadAhead
 from hpctensor.streaming.sources.slicing import (
     Timeline,
     bins_of,
-    outline_of,
+    schema_of,
     slice_hashes,
     slice_tensor,
     without_empty_bins,
@@ -312,7 +312,7 @@ class _FollowedTensor:
         number = self.log.note(file, stamp, match)
         taken = self.log.taken[number]
         taken.last = self._span(datasets[0])[1]
-        tracker.outlines[self._name] = outline_of(tensor, datasets[0], tracker)
+        tracker.schemas[self._name] = schema_of(tensor, datasets[0], tracker)
         cut = slice_hashes if self._source.statistic[0] == "distinct" else slice_tensor
         parts = [cut(dataset.tensors[0], dataset, tracker) for dataset in datasets]
         self._note_unmatched(tensor.unmatched)
@@ -375,7 +375,7 @@ class _FollowedTensor:
         if not self._comm.sum([sum(map(len, tensor.chunks))])[0]:
             raise NoRows(f"{paths[-1]} has no value other than zero.", tensor.left_out, tensor.unmatched)
         if not by_file:
-            outline_of(tensor, datasets[0], tracker)
+            schema_of(tensor, datasets[0], tracker)
         self.timeline.positions(labels[streamed].gather())
         with self._comm.agreement():
             for chunk in tensor.chunks if statistic not in ("mean", "distinct") else []:

@@ -12,7 +12,7 @@ from hpctensor.errors import InputError
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.tensors.arrays import checked_chunks, checked_modes, given_array
 from hpctensor.labels import Labels
-from hpctensor.streaming.slices import Outline, Slice, cut_into_slices, no_entries
+from hpctensor.streaming.slices import Slice, TensorSchema, cut_into_slices, no_entries
 from hpctensor.streaming.sources.slicing import without_empty_bins
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Absent, Entries
@@ -31,8 +31,8 @@ def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
     for name in (name for name in tensors if name in names):
         source = tensors[name].model_copy(update={"data": parts.get(name), "path": None})
         if source.table_modes and not comm.max([0 if source.data is None else len(source.data)])[0]:
-            if name in tracker.outlines:
-                entries[name] = no_entries(len(tracker.outlines[name].modes) - 1)
+            if name in tracker.schemas:
+                entries[name] = no_entries(len(tracker.schemas[name].modes) - 1)
             continue
         if source.table_modes:
             cells = _table(name, source, tracker)
@@ -41,9 +41,9 @@ def slice_from_memory(data: Any, label: Any, tracker: Tracker) -> Slice:
         else:
             cells = _array(name, source, tracker, {})
         named = list(source.modes or cells.modes)
-        outline = Outline(tuple(named if streamed in named else [*named, streamed]), cells.absent)
-        if (known := tracker.outlines.setdefault(name, outline)) != outline:
-            raise InputError(f"Tensor {name}: a slice has {len(known.modes) - 1} modes, not {len(outline.modes) - 1}.")
+        schema = TensorSchema(tuple(named if streamed in named else [*named, streamed]), cells.absent)
+        if (known := tracker.schemas.setdefault(name, schema)) != schema:
+            raise InputError(f"Tensor {name}: a slice has {len(known.modes) - 1} modes, not {len(schema.modes) - 1}.")
         entries[name] = dict(cut_into_slices(cells.chunks, cells.shape, comm)).get(0) or no_entries(
             len(cells.shape) - 1
         )
@@ -77,7 +77,7 @@ def _labelled(name: str, source: Source, tracker: Tracker) -> _Cells:
     """Returns the cells of a DataArray or a Series, whose rows go by its labels."""
     comm = tracker.comm
     streamed = tracker.settings.mode
-    known = tracker.outlines[name].modes if name in tracker.outlines else source.modes
+    known = tracker.schemas[name].modes if name in tracker.schemas else source.modes
     with comm.agreement():
         modes = [mode for mode in known or () if mode != streamed]
         found: Any = (

@@ -17,7 +17,7 @@ from hpctensor.streaming.sources.slicing import (
     SlicedTensor,
     Timeline,
     bins_of,
-    outline_of,
+    schema_of,
     slice_tensor,
     without_empty_bins,
     without_strays,
@@ -34,7 +34,7 @@ class Replay:
         sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
         dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
         tracker.standardized_ahead = dataset.standardizations
-        tracker.outlines = {tensor.name: outline_of(tensor, dataset, tracker) for tensor in dataset.tensors}
+        tracker.schemas = {tensor.name: schema_of(tensor, dataset, tracker) for tensor in dataset.tensors}
         self._sliced = {tensor.name: slice_tensor(tensor, dataset, tracker) for tensor in dataset.tensors}
         self.left_out = {tensor.name: dict(tensor.left_out) for tensor in dataset.tensors}
         labels = dataset.labels[streamed].gather()
@@ -60,7 +60,7 @@ class Replay:
         for label, position, row in self._slices[first:]:
             entries = {
                 name: self._sliced[name].cells.get(-1 if row is None else row)
-                or no_entries(len(self._tracker.outlines[name].modes) - 1)
+                or no_entries(len(self._tracker.schemas[name].modes) - 1)
                 for name, (start, last) in self._spans.items()
                 if start <= position <= last
             }
@@ -91,8 +91,8 @@ class Replay:
                     )
                     yield Entries(tuple(coords), entries.values)
 
-        outlines = self._tracker.outlines.items()
-        return {name: fingerprint_of_entries(cells_of(name), own.absent, self._tracker.comm) for name, own in outlines}
+        schemas = self._tracker.schemas.items()
+        return {name: fingerprint_of_entries(cells_of(name), own.absent, self._tracker.comm) for name, own in schemas}
 
     def _lay_out(self, timelines: dict[str, Timeline], labels: np.ndarray) -> None:
         """Leaves stray times out, and puts the empty bins back."""

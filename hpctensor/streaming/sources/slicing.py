@@ -1,8 +1,7 @@
 """Cuts tensors into slices, places those in time, and tells which times are strays."""
 
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from hpctensor.errors import InputError
 from hpctensor.io.cells import combined
 from hpctensor.io.tables.bins import bin_grid, on_clock
 from hpctensor.parallel.delivery import by_destination
-from hpctensor.streaming.slices import Outline, cut_into_slices, no_entries, send_to_owners
+from hpctensor.streaming.slices import TensorSchema, cut_into_slices, no_entries, send_to_owners
 from hpctensor.streaming.tracker import Tracker
 from hpctensor.tensor import Dataset, Entries, SparseTensor
+from hpctensor.times import clock_times, usual_step
 
 LONG_GAP = 100
 """In slices: a longer gap has to be borne out."""
@@ -47,23 +47,23 @@ def without_empty_bins(source: Source, streamed: str) -> Source:
     return source.model_copy(update={"modes": modes})
 
 
-def outline_of(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> Outline:
-    streamed, outline = tracker.settings.mode, Outline(tensor.modes, tensor.absent)
+def schema_of(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> TensorSchema:
+    streamed, schema = tracker.settings.mode, TensorSchema(tensor.modes, tensor.absent)
     if streamed not in tensor.modes:
         raise InputError(
             f'stream.mode: tensor {tensor.name} has no mode "{streamed}". Its modes are {", ".join(tensor.modes)}.'
         )
-    if (known := tracker.outlines.get(tensor.name, outline)) != outline:
+    if (known := tracker.schemas.get(tensor.name, schema)) != schema:
         raise InputError(
             f"Tensor {tensor.name} has the modes {', '.join(known.modes)} and unlisted cells that are {known.absent}, "
-            f"but these data have {', '.join(outline.modes)} and {outline.absent}."
+            f"but these data have {', '.join(schema.modes)} and {schema.absent}."
         )
     for mode, span in zip(tensor.modes, tensor.spans, strict=True):
         if mode != streamed and len(span) < len(dataset.labels[mode]):
             raise InputError(
                 f"Tensor {tensor.name} covers only part of mode {mode}, and a stream allows that only in time."
             )
-    return outline
+    return schema
 
 
 def slice_tensor(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> SlicedTensor:
@@ -110,7 +110,7 @@ class Timeline:
         if labels.dtype != object:
             return labels.astype(float)
         try:
-            return self._numbers(np.array([datetime.fromisoformat(x).replace(tzinfo=None) for x in labels], "M8[us]"))
+            return self._numbers(clock_times(labels))
         except ValueError as error:
             raise InputError(
                 f"{self._key}: slices that arrive need labels that are numbers or times ({error}). "
@@ -126,7 +126,7 @@ class Timeline:
     def step(self, positions: np.ndarray) -> float:
         if self.has_bins:
             return self.following(positions[0]) - positions[0]
-        return float(np.median(np.diff(positions))) if len(positions) > 1 else np.inf
+        return cast(float, usual_step(positions)) if len(positions) > 1 else np.inf
 
     def _bin_of(self, position: float) -> np.ndarray:
         is_time = self._bins and self._bins.is_time
