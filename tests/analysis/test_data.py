@@ -82,6 +82,8 @@ def test_no_output_replaces_an_input(saved):
     for model in saved, ht.load("m.h5"), saved.with_rows(saved.project(log(1), "station")):
         with pytest.raises(ht.InputError, match="is an input"):
             model.save("log.csv")
+    with pytest.raises(ht.InputError, match="name of a configuration"):
+        saved.save("run.yaml")
     assert "is an input" in run("convert", "m.h5", "log.csv", "--overwrite").stderr
     assert pl.read_csv("log.csv").equals(text)
 

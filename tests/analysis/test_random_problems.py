@@ -37,6 +37,7 @@ class Subject:
         self.weights = model.weights[tensor.name].astype(float)
         self.m = dense(self.factors, self.weights)
         self.x, self.spans = tensor.observed(tensor.x, model.labels)
+        self.is_listed = ~np.isnan(self.x) & ((self.x != 0) | (tensor.absent == "missing"))
         self.size = 1 + dense(list(map(abs, self.factors)), abs(self.weights)).sum()
         self.loss = {"loss": given["loss"]} if is_saved and tensor.loss == "cauchy" else {}
         self.keys = {"tensor": tensor.name, **self.loss}
@@ -80,14 +81,24 @@ def check_values(s, rng):
     close(model.totals([tensor.axes[n] for n in kept], **s.keys)["total"], sums.ravel(), s.size)
 
 
+def check_summary(s, problem):
+    facts, (loss, _) = s.model.summary["tensors"][s.tensor.name], s.losses(s.x)
+    assert facts["nonzeros"] == s.is_listed.sum()
+    assert facts["sum"] == pytest.approx(np.nansum(s.x), abs=1e-5 * np.nansum(abs(s.x)))
+    assert facts["missing"] == np.isnan(s.x[np.ix_(*s.spans)]).sum()
+    precision = 1e-4 if problem.keys["dtype"] == "float32" else 1e-7
+    assert facts["loss_value"] == pytest.approx(
+        np.nansum(loss), abs=precision * (s.size + np.nansum(abs(loss) + s.x**2))
+    )
+
+
 def check_top(s, rng):
     along, fixed = rng.permutation(s.m.ndim)[:2]
     axes, row = s.tensor.axes, pick(rng, s.spans[fixed])
     given = {axes[fixed]: s.model.labels[s.tensor.modes[fixed]][[row]]}
     at = np.ix_(*({along: range(s.m.shape[n]), fixed: [row]}.get(n, span) for n, span in enumerate(s.spans)))
     values = np.einsum(s.m[at], range(s.m.ndim), [along])
-    is_listed = ~np.isnan(s.x) & ((s.x != 0) | (s.tensor.absent == "missing"))
-    is_barred = np.einsum(is_listed[at] * 1, range(s.m.ndim), [along]) > 0
+    is_barred = np.einsum(s.is_listed[at] * 1, range(s.m.ndim), [along]) > 0
     if s.tensor.diagonal and {along, fixed} == {0, 1}:
         is_barred[row] = True
     found = s.model.top(axes[along], given, 3, exclude=s.data or True, **s.keys)
@@ -113,12 +124,11 @@ def check_misfits(s, x, data, rng):
 
 
 def check_events(s, rng):
-    r, (formula, x) = rng.integers(s.model.rank), (LOSSES[s.tensor.loss][1], s.x)
+    r, formula, x = rng.integers(s.model.rank), LOSSES[s.tensor.loss][1], s.x
     own = dense([factor[:, [r]] for factor in s.factors], s.weights[r])
     scores = formula(x, s.m - own) - formula(x, s.m) if s.tensor.loss in SIGNED else x * own / np.maximum(s.m, 1e-300)
-    is_listed = ~np.isnan(x) & ((x != 0) | (s.tensor.absent == "missing"))
     found = s.model.events(int(r) + 1, 3, data=s.data, **s.keys)
-    close(found["score"], np.sort(scores[is_listed])[::-1][:3], s.size**2)
+    close(found["score"], np.sort(scores[s.is_listed])[::-1][:3], s.size**2)
     close(found["contribution"], own[s.cells(found)], s.size)
     assert s.tensor.source not in TABLES or (found["rows"].to_numpy() == s.tensor.rows_in(x[s.cells(found)])).all()
 
@@ -208,6 +218,7 @@ def test_every_call_agrees_with_brute_force(seed, comm, folder):
         subjects = [Subject(model, tensor, given[tensor.name], model is loaded) for tensor in problem.tensors]
         for s in subjects:
             check_values(s, rng)
+            check_summary(s, problem)
             check_top(s, rng)
             check_misfits(s, s.x, s.data, rng)
             check_events(s, rng)

@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 
+from hpctensor.config.request import is_configuration
 from hpctensor.cp.ktensor import IMPORTED
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_compression, compression_of, create_bytes, tensor_paths
@@ -54,6 +55,8 @@ def check_model_name(path: Path) -> None:
 def model_paths(output: Path, tensors: Collection[str]) -> list[Path]:
     """The files that `write_model` makes. `ktensor` text holds one tensor, so several get their names added."""
     form = _format_of(output)
+    if is_configuration(output):
+        raise InputError(f"{output} is the name of a configuration, which no model may replace. End the name in .h5.")
     if form not in ("csv", "ktensor") and compression_of(output):
         raise InputError(f"{output}: a result file cannot be compressed. End the name in .h5.")
     check_compression(output)
