@@ -58,7 +58,8 @@ def generate(folder, rows):
 
     times = np.datetime64("2023-01-01", "us") + rng.integers(90 * 86400, size=rows).astype("m8[s]")
     ports = pl.Series(rng.integers(200, size=rows)).replace(0, None)
-    table = pl.DataFrame([addresses(20_000), addresses(50_000), ports, rng.integers(10**5, size=rows), times], COLUMNS)
+    columns = addresses(20_000), addresses(50_000), ports, rng.integers(10**5, size=rows), times
+    table = pl.DataFrame(dict(zip(COLUMNS, columns, strict=True)))
     (folder / "sensors").mkdir(parents=True, exist_ok=True)
     form = {"datetime_format": "%F %T"}
     table.write_csv(folder / "flows.csv", **form)

@@ -183,14 +183,14 @@ class Source(Keys):
 
     @property
     def added_columns(self) -> list[str]:
-        """Those that the keys add to the table's own, in the order in which they are made."""
-        return [*filter(None, [self.file_column]), *(self.derive or ())]
+        """Those that the keys add to the table's own, in the order in which they are made. A frame has no files."""
+        return [*([self.file_column] if self.file_column and self.path else []), *(self.derive or ())]
 
     @property
     def derived_from(self) -> dict[str, str]:
         """The table's own columns that `derive` reads, each with the first derived column that does."""
         columns: dict[str, str] = {}
-        made = {self.file_column}
+        made = set(self.added_columns) - self.expressions.keys()
         for name, expression in self.expressions.items():
             columns = {column: name for column in expression.columns if column not in made} | columns
             made.add(name)

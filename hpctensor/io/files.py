@@ -86,8 +86,9 @@ def labels_of_files(paths: Sequence[Path]) -> dict[Path, str]:
     if len(set(map(file_label, relative.values()))) < len(paths):
         folder = os.path.commonpath([path.parent for path in paths])
         relative = {path: path.relative_to(folder) for path in paths}
-    uses = Counter(map(file_label, relative.values()))
-    return {path: file_label(own) if uses[file_label(own)] == 1 else own.as_posix() for path, own in relative.items()}
+    labels = {path: file_label(own) for path, own in relative.items()}
+    uses = Counter(labels.values())
+    return {path: label if uses[label] == 1 else relative[path].as_posix() for path, label in labels.items()}
 
 
 def tensor_paths(output: Path, names: Collection[str]) -> dict[str, Path]:

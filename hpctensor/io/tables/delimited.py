@@ -304,9 +304,10 @@ def given_header(top: TextBlock, names: list[str], selection: Selection, quotes:
     # Lists of edges often begin with comments.
     comments = next(re.finditer(rb"(?:(?:[#%]+(?:[ \t].*)?)?\n)*", top.data))[0].count(b"\n")
     readings = {each: Records(top.after(comments), Dialect(each, quotes), None) for each in _RAREST_FIRST}
-    separator = max(readings, key=lambda each: np.count_nonzero(readings[each].widths == len(names)))
+    full = {each: np.sum(own.widths >= len(names)) - len(own.filled_past(len(names))) for each, own in readings.items()}
+    separator = max(full, key=full.__getitem__)
     records, last_line = readings[separator], comments
-    if len(records.ends) and len(names) not in records.widths:
+    if len(records.ends) and not full[separator]:
         widths = max(each.widths[0] for each in readings.values())
         raise top.error(comments + 1, f"found {widths} fields, but {key}.header names {len(names)}. Name each column.")
     sample = _sample(records, list(range(len(records.ends)))[:SAMPLE_ROWS], len(names))

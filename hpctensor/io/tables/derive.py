@@ -17,7 +17,7 @@ import polars as pl
 from hpctensor.config.expressions import Expression, without_plus
 from hpctensor.config.modes import TimeFormat
 from hpctensor.errors import InputError
-from hpctensor.io.tables.columns import ColumnParser
+from hpctensor.io.tables.columns import ColumnParser, tidied
 from hpctensor.io.tables.first_rows import is_number
 from hpctensor.io.tables.formats import typed_cells
 from hpctensor.io.tables.table import ColumnCells, cell_texts
@@ -58,7 +58,12 @@ def _derived(parser: ColumnParser, name: str) -> ColumnCells:
         table = table.with_column(column, _field(parser.table.columns[path[0]], path, key)) if path[1:] else table
     own = replace(parser, table=table)
     options = tuple(_possible_types(own, column, expression, place) for place, column in enumerate(inputs))
-    types, parsed = _typing(expression, options, key)
+    try:
+        types, parsed = _typing(expression, options, key)
+    except InputError:
+        # A first cell may be wrong, and reading it as the expression needs it shows that best.
+        widened = (own if own[0].is_nested() else dict.fromkeys((*own, pl.Int64, pl.Datetime)) for own in options)
+        types, parsed = _typing(expression, tuple(map(tuple, widened)), key)
     frame = pl.DataFrame({"needed": np.broadcast_to(table.needed, table.height)}).with_columns(
         _as_type(own, column, dtype, key).alias(f"c{place}")
         for place, (column, dtype) in enumerate(zip(inputs, types, strict=True))
@@ -137,18 +142,22 @@ def _typings(options: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
 def _as_type(parser: ColumnParser, column: str, dtype: Any, key: str) -> pl.Series:
     """Collective."""
     cells = parser.table.columns[column]
-    if dtype == pl.Int64:
-        return parser.exact_numbers(column)
-    if dtype == pl.Boolean:
-        return pl.Series(parser.numbers(column), nan_to_null=True) != 0
-    if dtype != pl.Datetime:
-        return cell_texts(cells) if dtype == pl.String else cells
     try:
-        return pl.Series(parser.times(column, TimeFormat(), key))
+        if dtype == pl.Int64:
+            return parser.exact_numbers(column)
+        if dtype == pl.Boolean:
+            return pl.Series(parser.numbers(column), nan_to_null=True) != 0
+        if dtype == pl.Datetime:
+            return pl.Series(parser.times(column, TimeFormat(), key))
     except InputError as error:
-        advice = rf"its format in {key}, as in strptime({column}, '%d/%m/%Y')"
-        error.args = (str(error).replace(f"{key}.format", advice),)
+        message = str(error).replace(f"{key}.format", f"the format, as in strptime({column}, '%d/%m/%Y')")
+        error.args = (
+            f"{key}: " + message.replace(f"{key}.unit, such as s", f"the format, as in strptime({column}, '%s')"),
+        )
         raise
+    if dtype != pl.String:
+        return cells
+    return tidied(cells) if "untyped" in parser.table.kinds(column) else cell_texts(cells)
 
 
 def _reason(error: BaseException, inputs: Sequence[str]) -> str:

@@ -144,7 +144,7 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     if statistic == HASHES:
         return [events] if len(events) else []
     if statistic == "distinct":
-        events, statistic = _one_row_for_each_value(events, comm), "count"
+        return _distinct_counts(events, comm)
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
         events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
@@ -159,13 +159,15 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     return chunks
 
 
-def _one_row_for_each_value(events: Entries, comm: Communicator) -> Entries:
-    """An entry of 1 for each distinct pair of a cell and a value, on one process or another. Collective."""
-    pairs = pl.DataFrame([*events.coords, events.values], orient="col").unique()
+def _distinct_counts(events: Entries, comm: Communicator) -> list[Entries]:
+    """How many different values each cell has. Equal values meet on one process, so the counts add up. Collective."""
+    pairs = pl.DataFrame([*events.coords, events.values], orient="col")
+    cell = pairs.columns[:-1]
     if comm.size > 1:
-        delivery = Delivery((pairs.hash_rows() % comm.size).to_numpy().astype(np.uint32), comm)
-        pairs = pl.concat(delivery.send(pairs)).unique()
-    return Entries(tuple(column.to_numpy() for column in pairs)[:-1], np.ones(len(pairs), np.float32))
+        pairs = pairs.unique()
+        pairs = pl.concat(Delivery((pairs.hash_rows() % comm.size).to_numpy().astype(np.uint32), comm).send(pairs))
+    *coords, counts = (column.to_numpy() for column in pairs.group_by(cell).n_unique().sort(cell))
+    return [Entries(tuple(coords), counts.astype(float))] if len(counts) else []
 
 
 def _lasting_hashes(texts: pl.Series) -> np.ndarray:

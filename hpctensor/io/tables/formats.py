@@ -1,5 +1,6 @@
 """Tables whose cells have types: Parquet, JSON Lines, workbooks and data frames."""
 
+import io
 import json
 import os
 import re
@@ -87,27 +88,29 @@ class JsonKeys(NamedTuple):
     positions: Positions
 
     def parse(self, block: TextBlock) -> TableRows:
-        text = block.data.decode()
-        if "NaN" in text:  # which Python writes, though it is no JSON
-            text = re.sub(r'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or "null", text)
-        lines = pl.Series(text.split("\n"))
-        numbers = block.first_line + np.flatnonzero(lines.str.contains(r"\S").to_numpy())
+        data = block.data
+        if b"NaN" in data:  # which Python writes, though it is no JSON
+            data = re.sub(rb'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or b"null", data)
+        lines = pl.Series([data]).cast(pl.String).str.split("\n").explode().str.strip_chars_start()
+        numbers = block.first_line + np.flatnonzero(lines.str.len_bytes().to_numpy())
         schema = {self.names[position]: pl.String for position in self.positions.all}
         frame = None if len(numbers) else pl.DataFrame(schema=schema)
         with suppress(pl.exceptions.PolarsError):
-            frame = pl.read_ndjson(text.encode(), schema=schema) if frame is None else frame
-        if frame is None or frame.height != len(numbers) or lines.str.contains(r"^\s*[^\s{]").any():
+            frame = pl.read_ndjson(data, schema=schema) if frame is None else frame
+        if frame is None or not frame.height == len(numbers) == lines.str.starts_with("{").sum():
             list(_objects(block))
             raise block.error(block.first_line, "the JSON from here on cannot be read. Check it for Infinity.")
         cells = {}
         for position, series in zip(self.positions.all, frame, strict=True):
             keys = "|".join(re.escape(json.dumps(series.name, ensure_ascii=escaped)) for escaped in (False, True))
-            if series.str.contains(r"^[\[{]").any():
+            if (series.str.starts_with("{") | series.str.starts_with("[")).any():
                 lines_of_nested = (n for n, each in _objects(block) if isinstance(each.get(series.name), list | dict))
                 if line := next(lines_of_nested, None):
                     cells[position] = self._nested(series, position, block, line)
                     continue
-            cells[position] = ColumnCells(series, "string" if re.search(rf'(?:{keys})\s*:\s*"', text) else "value")
+            cells[position] = ColumnCells(
+                series, "string" if re.search(rf'(?:{keys})\s*:\s*"'.encode(), data) else "value"
+            )
         return TableRows(f"{block.path}, line", numbers, self.positions, cells)
 
     def _nested(self, texts: pl.Series, position: int, block: TextBlock, line: int) -> ColumnCells:
@@ -132,7 +135,7 @@ def find_keys(file: TextFile, selection: Selection) -> JsonKeys:
 
 
 def _objects(block: TextBlock) -> Iterator[tuple[int, dict[str, Any]]]:
-    for line, text in enumerate(block.data.splitlines(), block.first_line):
+    for line, text in enumerate(io.BytesIO(block.data), block.first_line):
         if text.strip():
             each = None
             with suppress(ValueError, RecursionError):

@@ -206,7 +206,11 @@ class TableReader:
             raise InputError(f"{self._name} is empty. It needs a line of column names, and a line for each event.")
         if self._source.encoding and not any(isinstance(each, Header | JsonKeys) for each in layouts):
             raise InputError(f"{self._key}.encoding has no effect on {self._name}. Remove it.")
-        if self._source.header and not any(isinstance(each, Header) or each == "workbook" for each in layouts):
+        if (
+            self._source.header
+            and layouts
+            and not any(isinstance(each, Header) or each == "workbook" for each in layouts)
+        ):
             raise InputError(f"{self._key}.header has no effect on {self._name}, which names its columns. Remove it.")
 
     def _task(self, path: Path, layout: Header | JsonKeys) -> Task:

@@ -146,8 +146,15 @@ def _strptime(text: pl.Series, form: str) -> pl.Series:
 
 def _in_usual_forms(table: Table, column: str, key: str) -> tuple[pl.Series, pl.Series]:
     """The times, and which of them had an offset and are now in UTC."""
-    text, places = factorize(table.columns[column].cast(pl.String))
-    is_number = number_in(first_cell(table, column)) is not None
+    text, first = table.columns[column].cast(pl.String), first_cell(table, column)
+    if iso := re.fullmatch(r"\d{4}-\d\d-\d\d([ T])\d\d:\d\d:\d\d", first):
+        # Logs have this form, and so many distinct times that it pays to try it alone.
+        times = text.str.to_datetime(f"%F{iso[1]}%T", time_unit="us", strict=False, cache=False)
+        is_iso = times.count() == text.count() == (times >= datetime(1000, 1, 1)).sum()
+        if not table.comm.max([int(not is_iso)])[0]:
+            return times, pl.repeat(False, len(times), eager=True)
+    text, places = factorize(text)
+    is_number = number_in(first) is not None
     text = text.str.strip_suffix(".0") if is_number else text  # 20230131 in a column of floats
     day, clock, offset = text.str.to_uppercase().str.extract_groups(TIME_PARTS).struct.unnest()
     since_midnight = _each_distinct(clock.fill_null("0:00"), _clock) - _each_distinct(offset.fill_null("Z"), _offset)

@@ -79,7 +79,7 @@ def _dataset(fields: dict[str, Any], subject: str) -> IndexedTensor:
     whole = array = _real(fields["data"], subject)
     modes = []
     for mode, length in enumerate(whole.shape):
-        texts = [str(text).strip() for text in _of_mode(fields.get("label"), mode)]
+        texts = ["".join(map(str, np.ravel(text))).strip() for text in _of_mode(fields.get("label"), mode)]
         scale = [number for number in _of_mode(fields.get("axisscale"), mode).tolist() if math.isfinite(number)]
         labels = next((own for own in (texts, scale) if len(own) == len({*own} - {""}) == length), None)
         included = _of_mode(fields.get("include", fields.get("includ")), mode).astype(int)

@@ -224,13 +224,13 @@ class FileLog:
         for number in (number for number in alike if self.taken[number].is_edited):
             if any(self._is_renamed(old, name, present) for old, held in self.numbers.items() if held == number):
                 return Match(content, "replaces", number)
-        number = None if name in self.duplicates else self.numbers.get(name, self._packed_by_crc(name))
-        if number is not None:
-            former = self.taken[number]
+        last = None if name in self.duplicates else self.numbers.get(name, self._packed_by_crc(name))
+        if last is not None:
+            former = self.taken[last]
             has_moved = name in self.numbers and former.name != name
             # A copy may be a backup, made before an edit. Then the two begin alike.
-            if former.content.head == content.head or not (has_moved or any(holds(n, number) for n in self.numbers)):
-                return Match(content, "replaces", number, is_doubtful=True)
+            if former.content.head == content.head or not (has_moved or any(holds(n, last) for n in self.numbers)):
+                return Match(content, "replaces", last, is_doubtful=True)
         return Match(content, "new")
 
     def _is_renamed(self, old: str, new: str, present: Mapping[str, Stamp]) -> bool:

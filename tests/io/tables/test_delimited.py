@@ -145,7 +145,7 @@ def test_a_first_row_that_is_data_or_is_left_out_anyway_is_not_refused(save, rea
 @pytest.mark.parametrize("separator", "\t|;, ")
 @pytest.mark.parametrize("top", ["", "# edges, of a graph\n%\n", "A,B,C\n"])
 def test_header_names_the_columns_of_a_file_that_has_none(save, counts, separator, top):
-    path = save("t.txt", (top + 'x,1,"p, q"\n#y,2,r\n' * 9 + "a,b,c\n").replace(",", separator))
+    path = save("t.txt", (top + 'x,1,"p, q"\n#y,2,r,\n' * 9 + "a,b,c\n").replace(",", separator))
     assert counts(path, header=list("abc")) == {"x": 9, "#y": 9, "a": 1}
 
 

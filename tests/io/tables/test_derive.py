@@ -119,7 +119,7 @@ def test_what_could_reach_beyond_the_row_never_gets_to_polars(expression, tmp_pa
         (r"E'\'' IN (FROM 'absent.csv') OR ''''", "derive.a"),
         ("nope(ip)", "unsupported function"),
         ("ipp || ''", 'no column "ipp". The nearest is "ip". Correct tensors.x.derive.a'),
-        ("ip + b", "derive.a"),
+        ("ip + b", 'line 2: ip "10.1.0.7" is not a number'),
         ("ip, b", "derive.a"),
         ("string_to_array(ip, '.')", "gives a list"),
         ("CAST(ip || '' AS INT)", "derive.a fails on"),
@@ -132,6 +132,11 @@ def test_a_wrong_expression_is_refused_with_its_name(save, refusal, expression, 
     except ValidationError as error:
         message = str(error)
     assert "derive.a" in message and complaint in message and "absent.csv:" not in message
+
+
+@alone
+def test_an_expression_gets_one_spelling_of_each_letter(files, counts):
+    assert counts(files(["Zoe\u0308", "Zo\u00eb"]), a="c", derive={"c": "upper(a)"}) == {"ZO\u00cb": 2}
 
 
 def test_an_expression_does_not_guess_the_order_of_day_and_month(save, counts, refusal):
