@@ -11,6 +11,7 @@ from hpctensor.expectation.slice_causes import Statistics, described_causes
 from hpctensor.fitting.result import TensorResult, assemble
 from hpctensor.io.labels import sort_order
 from hpctensor.io.models.fitted import FittedModel
+from hpctensor.io.reading import unmatched_warnings
 from hpctensor.labels import Labels
 from hpctensor.objective.data import TensorStats
 from hpctensor.parallel.ownership import SpreadRows
@@ -27,6 +28,7 @@ def stream_result(
     facts: dict[str, Any] | None = None,
     global_losses: tuple[np.ndarray, np.ndarray] | None = None,
     seconds_reading: float = 0.0,
+    unmatched: dict[str, list[tuple[str, str]]] | None = None,
 ) -> FittedModel:
     """Returns the model of all slices so far. Collective.
 
@@ -73,6 +75,7 @@ def stream_result(
             **(facts or {}),
         },
         "overlaps": {},
+        "warnings": [each for name, own in (unmatched or {}).items() for each in unmatched_warnings(name, own)],
         "seconds": {
             "reading": seconds_reading,
             "warming up": tracker.warmup.seconds,

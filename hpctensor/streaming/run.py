@@ -100,7 +100,7 @@ def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listen
         objective, losses = tracker.losses(piece, number)
         per_slice[number] = np.nan if (loss := normalised(objective, losses)) is None else loss
         totals += losses
-    model = stream_result(tracker, replay.left_out, {}, (per_slice, totals), seconds_reading)
+    model = stream_result(tracker, replay.left_out, {}, (per_slice, totals), seconds_reading, replay.unmatched)
     return with_fingerprints(model, replay.fingerprints_for(model))
 
 
@@ -190,4 +190,5 @@ class Follower:
 
     def _result(self) -> FittedModel:
         facts = self._files.summary() | {"rejected_slices": list(self._rejected_slices)}
-        return stream_result(self._tracker, self._files.left_out(), facts, None, self._seconds_reading)
+        left_out, unmatched = self._files.left_out(), self._files.unmatched()
+        return stream_result(self._tracker, left_out, facts, None, self._seconds_reading, unmatched)

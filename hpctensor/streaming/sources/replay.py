@@ -37,6 +37,7 @@ class Replay:
         tracker.schemas = {tensor.name: schema_of(tensor, dataset, tracker) for tensor in dataset.tensors}
         self._sliced = {tensor.name: slice_tensor(tensor, dataset, tracker) for tensor in dataset.tensors}
         self.left_out = {tensor.name: dict(tensor.left_out) for tensor in dataset.tensors}
+        self.unmatched = {tensor.name: tensor.unmatched for tensor in dataset.tensors}
         labels = dataset.labels[streamed].gather()
         self._slices: list[tuple[Any, float, int | None]] = list(
             zip(labels.tolist(), range(len(labels)), range(len(labels)), strict=True)

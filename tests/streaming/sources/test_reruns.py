@@ -183,7 +183,10 @@ def test_the_rows_of_files_that_bring_none_are_listed(logs):
     for _ in range(2):
         logs.run(**keys)
         assert logs.left_out == {"who excluded by where": 3, "in rejected files": 2} and logs.facts["files"] == 2
+        assert 'no row has "u*" in who' in logs.model.summary["warnings"][0]["message"]
         logs.move()
+    (logs / "4.csv").unlink()
+    assert replayed(logs, **keys).summary["warnings"] == logs.model.summary["warnings"]
 
 
 @pytest.mark.parametrize("has_backup", [False, True])
