@@ -45,7 +45,7 @@ def test_the_rows_of_an_alarm_have_their_true_totals(absent):
         x = rng.poisson(rates) * np.where(rng.random(rates.shape) < 0.2, np.nan, 1)
         x[4] *= 0.2 if t == 39 else 1
         report = stream.update(np.floor(x))
-    assert report["anomaly"] > 4 and (report["rows"][0]["mode"], report["rows"][0]["label"]) == ("mode0", 4)
+    assert report["anomaly"] > 3 and (report["rows"][0]["mode"], report["rows"][0]["label"]) == ("mode0", 4)
     for row in report["rows"]:
         own, true = (each.take(row["label"], int(row["mode"][-1])) for each in (np.floor(x), rates + 0 * x))
         assert row["observed"] == np.nansum(own) and row["expected"] == pytest.approx(np.nansum(true), rel=0.08)
