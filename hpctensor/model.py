@@ -313,7 +313,7 @@ class Model:
         return self._derived(with_rows(self._content, projection))
 
     def forecast(self, steps: int, mode: str | None = None, coverage: float = 0.9) -> "Model":
-        """Forecasts the next bins of time, from the level and the seasons of each component.
+        """Forecasts the next bins of time, from the level, the trend and the seasons of each component.
 
         Args:
             steps: how many bins to forecast.
@@ -336,24 +336,25 @@ class Model:
 
     def anomalies(
         self,
-        mode: str | None = None,
+        mode: str | Sequence[str] | None = None,
         data: Any = None,
         fdr: float | None = None,
         *,
         tensor: str | None = None,
         **settings: Any,
     ) -> "pl.DataFrame":
-        """Scores each row of a mode against what was to be expected of it.
+        """Scores each row of a mode, or each combination of rows in several, against what was to be expected of it.
 
         Args:
-            mode: the mode whose rows are scored. By default, time.
+            mode: the mode whose rows are scored, or a list such as `["host", "hour"]`. By default, time.
             data: by default, what was fitted.
             fdr: give only the rows that are discoveries at this false discovery rate.
             tensor: the one that the data belong to, in a coupled model.
             settings: keys that change how the data are read.
 
         Returns:
-            A Polars frame of `label`, `score`, `p_value`, `observed`, `expected`, `q_value` and `cause`, highest first.
+            A Polars frame of `label`, `score`, `p_value`, `observed`, `expected`, `q_value`, `cause` and `tensor`,
+            highest first. Several modes have a column each in place of `label`, and their 10,000 highest scores.
 
         Examples:
             >>> rates = np.full((5, 30), 100.0)

@@ -157,6 +157,8 @@ class SparseTensor:
     """What the values are known to be: counts of a table's rows or distinct values, or 1 where a cell has any row."""
     unmatched: list[tuple[str, str]] = field(default_factory=list)
     """The values under `where` that no row has, each after its column."""
+    uncovered: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For a mode of bins of time, the shares of the first and of the last that lie outside the table's times."""
 
 
 @dataclass(frozen=True)

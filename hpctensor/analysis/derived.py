@@ -27,7 +27,7 @@ def with_new_rows(
     for name, own in modes.items():
         fitted = model.fitted_to(name)
         spans = (range(len(labels)) if each == mode else span for each, span in zip(own, fitted.spans, strict=True))
-        records[name] = replace(fitted, spans=tuple(spans), totals=None)
+        records[name] = replace(fitted, spans=tuple(spans), totals=None, uncovered=(0.0, 0.0))
     content = Ktensors(
         factors={each: model.factors[each] for each in kept} | {mode: LocalRows(rows / np.where(norms > 0, norms, 1))},
         labels={each: model.labels[each] for each in kept} | {mode: Labels(labels)},

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hpctensor.analysis.anomalies import expected_rows
 from hpctensor.analysis.arguments import MOST_CELLS, check_count, checked_mode, is_whole, one_tensor
 from hpctensor.analysis.data import observations_of, read_data
 from hpctensor.analysis.prediction import with_values
 from hpctensor.analysis.queries import labels_at
 from hpctensor.analysis.source_rows import source_rows
 from hpctensor.analysis.sources import data_by_tensor
+from hpctensor.analysis.time_modes import expected_factor
 from hpctensor.cp.ktensor import FORECAST, values_at
 from hpctensor.errors import InputError, argument, by_front_end
 from hpctensor.io.models.fitted import FittedModel
@@ -76,7 +76,7 @@ def explain(
     if question.component is None:
         factors = list(observations.factors)
         for axis in at:
-            factors[axis] = expected_rows(model, model.modes[name][axis], settings, comm)
+            factors[axis] = expected_factor(model, model.modes[name][axis], comm)
         observations = observations.with_model(factors)
         cells = observations.worst(question.count)
         expected = observations.values_at(cells.coords)

@@ -291,7 +291,12 @@ def anomalies(
     data: Annotated[
         Path | None, typer.Argument(help="The data, as a file or a configuration. By default, what was fitted.")
     ] = None,
-    mode: Annotated[str | None, typer.Option(help="The mode whose rows are scored. By default, time.")] = None,
+    mode: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The mode whose rows are scored. By default, time. Repeat it for pairs, such as host and hour."
+        ),
+    ] = None,
     fdr: Annotated[float | None, typer.Option(help="List only the discoveries at this false discovery rate.")] = None,
     tensor: Tensor = None,
     output: CsvOutput = None,

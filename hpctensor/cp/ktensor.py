@@ -70,6 +70,8 @@ class FittedTensor:
     shares: np.ndarray | None = None
     """Each component's part of what was observed, if that was stored."""
     loss_parameters: dict[str, float] = field(default_factory=dict)
+    uncovered: tuple[float, float] = (0.0, 0.0)
+    """The shares of the first and of the last bin of the model's time mode that lie outside the table's times."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ The bracket is the square of logit(Phi(w)): its first term is exact for small w,
 that follow the model get the model's tails, and others get exponential tails, which on a logarithm are a power law's.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,12 @@ FEWEST_RESIDUALS = 6
 
 RESOLUTION = 1e-3
 """A relative difference that a fit's tolerance can leave. No residual is taken to be more precise than this."""
+
+_SMALLEST_STRATUM = 20
+"""It has three residuals above its `BULK` quantile."""
+
+_TAIL_SAMPLE = 400
+"""The largest sizes that a power law is fitted to. Its exponent is then known to a tenth."""
 
 _SMALLEST_P = np.finfo(float).tiny
 
@@ -130,11 +137,89 @@ class EmpiricalNull:
         return stdtr(self.count - 1, -self.scores(residuals))
 
 
+def one_sided(residuals: Residuals, reference: Residuals) -> np.ndarray:
+    """The p-value of each residual as a rise, under a null that is fitted to `reference`."""
+    return EmpiricalNull.fit(reference).p_values(residuals)
+
+
 def two_sided(residuals: Residuals, reference: Residuals) -> np.ndarray:
     """The p-value of each residual as a rise or as a drop. Each side has a null of its own, fitted to `reference`."""
-    rise = EmpiricalNull.fit(reference).p_values(residuals)
-    drop = EmpiricalNull.fit(reference.negated()).p_values(residuals.negated())
+    rise = one_sided(residuals, reference)
+    drop = one_sided(residuals.negated(), reference.negated())
     return np.minimum(2 * np.minimum(rise, drop), 1)
+
+
+def stratified(
+    test: Callable[[Residuals, Residuals], np.ndarray],
+    residuals: Residuals,
+    sizes: np.ndarray,
+    reference: tuple[Residuals, np.ndarray] | None = None,
+    fewest: int = _SMALLEST_STRATUM,
+) -> np.ndarray:
+    """Apply a test such as `two_sided` to a vector of residuals, each against those of about its size.
+
+    Quiet rows and busy ones vary differently. From the largest down, a stratum spans a factor of 4 in size, over
+    which a count's deviation doubles, or more to have the `fewest` members. `reference` has the residuals and
+    sizes that the nulls are fitted to, by default the same.
+    """
+    known, known_sizes = reference or (residuals, sizes)
+    is_known = ~np.isnan(known.value + known_sizes)
+    ordered = np.sort(known_sizes[is_known])
+    edges: list[float] = []
+    top = len(ordered)
+    while top >= 2 * fewest:
+        edge = min(ordered[top - 1] / 4, ordered[top - fewest])
+        top = int(np.searchsorted(ordered, edge))
+        if top >= fewest:
+            edges.insert(0, edge)
+    strata = np.searchsorted(edges, sizes, "right")
+    known_strata = np.where(is_known, np.searchsorted(edges, known_sizes, "right"), -1)
+    p_values = np.full(len(sizes), np.nan)
+    for stratum in range(len(edges) + 1):
+        p_values[strata == stratum] = test(residuals.at(strata == stratum), known.at(known_strata == stratum))
+    return p_values
+
+
+def heavy_tailed(residuals: Residuals, reference: Residuals) -> np.ndarray:
+    """`one_sided`, for a statistic whose spread no model of sampling noise explains.
+
+    All of that spread counts as excess, and its tail is exponential from the median on, as a power law's logarithm
+    is. For the same quantile q, its scale is logit(q) / -log(2 (1 - q)) times the logistic's.
+    """
+    null = EmpiricalNull.fit(Residuals(reference.value, np.zeros_like(reference.value)))
+    widening = np.log(BULK / (1 - BULK)) / np.log(2 * (1 - BULK))
+    return replace(null, excess=null.excess * widening**2).p_values(residuals)
+
+
+def size_p_values(residuals: Residuals) -> np.ndarray:
+    """Two-sided p-values for the totals of rows that may differ in size by nature, from their ratios to the median.
+
+    The upper tail is that of a power law through the largest rows.
+    """
+    known = np.sort(residuals.value[~np.isnan(residuals.value)])
+    largest = known[-_TAIL_SAMPLE:]
+    rise = heavy_tailed(residuals, Residuals(largest, largest)) * len(largest) / max(len(known), 1)
+    rise = np.where(residuals.value > quantile(largest, 0.5), rise, 1)
+    drop = one_sided(residuals.negated(), Residuals(-known, np.zeros_like(known)))
+    return np.minimum(2 * np.minimum(rise, drop), 1)
+
+
+def detrended(residuals: Residuals, log_sizes: np.ndarray) -> Residuals:
+    """Misfit residuals less the level that is usual at their rows' sizes.
+
+    That level is a broken line through the medians of groups of like size, which are smallest at the two ends. Past
+    the last it rises in proportion to the size, which is the fastest that multiplicative noise can make it.
+    """
+    known = np.flatnonzero(np.isfinite(residuals.value + log_sizes))
+    if len(known) < FEWEST_RESIDUALS:
+        return Residuals(np.full_like(log_sizes, np.nan), residuals.variance)
+    known = known[np.argsort(log_sizes[known], kind="stable")]
+    cuts = (FEWEST_RESIDUALS + 1) * 3 ** np.arange(len(known).bit_length() // 2)
+    cuts = cuts[3 * cuts <= len(known)]
+    groups = np.split(known, np.concatenate([cuts, len(known) - cuts[::-1]]))
+    knots, levels = np.array([np.median([log_sizes[rows], residuals.value[rows]], axis=1) for rows in groups]).T
+    usual = np.interp(log_sizes, knots, levels) + np.maximum(log_sizes - knots[-1], 0)
+    return Residuals(residuals.value - usual, residuals.variance)
 
 
 def combined(*families: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

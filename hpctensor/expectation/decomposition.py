@@ -2,11 +2,12 @@
 
 It is a seasonal-trend decomposition in the manner of STL (Cleveland and others, 1990), with each step left out of its
 own estimate, and with gaps. Running medians first find the outliers, which no estimate then uses. Seasonal indices are
-means over nearby cycles, and the level is a local line. The season and the line's span are chosen by the absolute
+means or lines over nearby cycles, and the level is a local line. The season and the rest are chosen by the absolute
 errors, which are already cross-validated.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
@@ -94,57 +95,78 @@ class _Series(NamedTuple):
             votes = np.column_stack([votes, np.where(sizes % 2, np.inf, simpler)])
         median = np.sort(votes, axis=1)[np.arange(count), sizes // 2]
         is_ordinary = ~self.are_outliers(median)
-        indices, cycles = np.full(count, float(self.is_positive)), np.full(count, np.inf)
+        profiles = [(np.full(count, float(self.is_positive)), np.zeros(count))]
         if simpler is not None:
             is_used = (windows >= 0) & is_ordinary[windows] & (windows != np.arange(count)[:, None])
-            indices, cycles = self._indices(
-                season, np.where(is_ordinary, self.values, median), windows, is_used, simpler
-            )
+            profiles = self._indices(season, np.where(is_ordinary, self.values, median), windows, is_used, simpler)
         fits = []
-        for span in _SPANS:
+        for (indices, uncertainty), span in product(profiles, _SPANS):
             mean, leverage = self._with_level(indices, is_ordinary, span, median)
-            fits.append(_Decomposition(mean, 1 + leverage + 1 / cycles, median, is_ordinary))
+            fits.append(_Decomposition(mean, 1 + leverage + uncertainty, median, is_ordinary))
         return min(fits, key=self.error)
 
     def _indices(
         self, season: int, cleaned: np.ndarray, windows: np.ndarray, is_used: np.ndarray, simpler: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each step's seasonal index, and the number of other cycles that it comes from."""
-        # The trend is the mean over one cycle's length about each step.
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each step's seasonal index and its relative variance: as a mean over other cycles, and as a line."""
+        # The trend is the mean over one cycle about each step. The phases' means allow for those that a gap leaves out.
         begin = np.clip(self.positions - season // 2, self.positions[0], self.positions[-1] + 1 - season)
         first, last = np.searchsorted(self.positions, [begin, begin + season])
-        running = np.concatenate([[0], np.cumsum(cleaned)])
-        trend = (running[last] - running[first]) / (last - first)
-        cycles = is_used.sum(axis=1)
-        sums = np.where(cycles, (cleaned[windows] * is_used).sum(axis=1), simpler)
-        trends = np.where(cycles, (trend[windows] * is_used).sum(axis=1), trend)
-        cycles = np.maximum(cycles, 1)
+        phases = self.positions % season
+        profile = np.bincount(phases, cleaned)[phases] / np.bincount(phases)[phases]
+        running = np.pad(np.cumsum([cleaned, profile], axis=1), ((0, 0), (1, 0)))
+        actual, usual = (running[:, last] - running[:, first]) / (last - first)
         if self.is_positive:
-            return np.divide(sums, trends, out=np.ones(len(sums)), where=trends > 0), cycles
-        return (sums - trends) / cycles, cycles
+            trend = np.divide(actual, usual, out=np.ones(len(usual)), where=usual > 0)
+            weights, weighted = trend, cleaned
+            fallback = np.divide(simpler, trend, out=profile.copy(), where=trend > 0)
+        else:
+            trend = actual - usual
+            weights, weighted, fallback = np.ones(len(trend)), cleaned - trend, simpler - trend
+        offsets = (self.positions[windows] - self.positions[:, None]) / season
+        sums = [
+            (each[windows] * is_used * offsets**power).sum(axis=1) for each in (weights, weighted) for power in range(3)
+        ]
+        profiles = []
+        for ridge in (1 / RESOLUTION**2, _REACH):
+            indices, leverage = self._line(np.array(sums), ridge, weights)
+            indices = np.where(np.isnan(indices), fallback, indices)
+            profiles.append((indices / (profile.mean() or 1) if self.is_positive else indices, leverage))
+        return profiles
 
     def _with_level(
         self, indices: np.ndarray, is_ordinary: np.ndarray, span: int, fallback: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The expectation under a line through the `span` steps on each side, and that line's relative variance.
 
-        It is weighted least squares. In a positive series a step weighs as much as its seasonal index, as for counts.
+        In a positive series a step weighs as much as its seasonal index, as it would for counts.
         """
-        weights = is_ordinary * (indices if self.is_positive else 1.0)
-        weighted = is_ordinary * (self.values if self.is_positive else self.values - indices)
+        weights = indices if self.is_positive else np.ones(len(indices))
+        weighted = self.values if self.is_positive else self.values - indices
         offsets = np.arange(-span, span + 1)
         kernel = (1 - abs(offsets) / (span + 1)) * (offsets != 0)
-        w0, w1, w2 = (correlate1d(weights, kernel * offsets**power, mode="constant") for power in range(3))
-        y0, y1 = (correlate1d(weighted, kernel * offsets**power, mode="constant") for power in range(2))
-        # A ridge on the slope keeps a few neighbours on one side from being extrapolated far.
-        w2 += span**2 / _REACH
-        determinant = w0 * w2 - w1**2
-        is_determined = w0 > RESOLUTION
+        sums = [
+            correlate1d(each * is_ordinary, kernel * offsets**power, mode="constant")
+            for each in (weights, weighted)
+            for power in range(3)
+        ]
+        level, leverage = self._line(np.array(sums), span**2 / _REACH, weights)
+        mean = level * indices if self.is_positive else level + indices
+        return np.where(np.isnan(mean), fallback, mean), leverage
+
+    def _line(self, sums: np.ndarray, ridge: float, own_weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The value at offset 0 of a line by weighted least squares, or NaN; and its variance over the step's own.
+
+        `sums` are those of w, w d and w d^2, and then of w y and w y d, for weights w at offsets d. The ridge on the
+        slope keeps a few neighbours on one side from being extrapolated far.
+        """
+        w0, w1, w2, y0, y1, _ = sums
+        w2 = w2 + ridge
         with np.errstate(all="ignore"):
-            level = (y0 * w2 - y1 * w1) / determinant
-            leverage = (indices if self.is_positive else 1) * w2 / determinant
-            mean = np.maximum(level, y0 / w0 / 2) * indices if self.is_positive else level + indices
-        return np.where(is_determined, mean, fallback), np.where(is_determined, np.minimum(leverage, 1), 1)
+            determinant = np.where(w0 > RESOLUTION, w0 * w2 - w1**2, np.nan)
+            value = (y0 * w2 - y1 * w1) / determinant
+            value = np.maximum(value, y0 / w0 / 2) if self.is_positive else value
+            return value, np.fmin(own_weight * w2 / determinant, 1)
 
 
 def _same_phase(phases: np.ndarray, reach: int) -> np.ndarray:

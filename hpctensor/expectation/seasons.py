@@ -10,11 +10,13 @@ LONGEST_SEASON = 2016
 """In bins: a week of five minutes."""
 
 _LEAST_RISE = 0.15
+"""A peak of the autocorrelation that rises less than this above its trough explains too little to be a season."""
 _USUAL_DAYS = 24, 48, 96, 144, 288
+"""A day in bins of 60, 30, 15, 10 and 5 minutes."""
 
 
 def calendar_seasons(every: str | float | None) -> list[int]:
-    """The day and the week, or for long bins the year, as numbers of bins of this width."""
+    """The lengths of the day and the week, or for long bins of the year, as numbers of bins of this width."""
     if months := counted_in(MONTHS, str(every)):
         lengths = [12 / months]
     elif seconds := counted_in(SECONDS, str(every)):
@@ -34,6 +36,7 @@ def seasons_in(series: np.ndarray) -> list[int]:
     # A trend makes every lag correlate, so a peak counts by its rise above the trough before it.
     rise = correlation - np.minimum.accumulate(correlation)
     is_peak = (correlation[lags] > correlation[lags - 1]) & (correlation[lags] >= correlation[lags + 1])
+    # This is about the largest of so many sample autocorrelations of white noise.
     noise = (1.6 + 0.35 * np.log(longest)) / np.sqrt(len(series) - lags)
     peaks = lags[is_peak & (rise[lags] > np.maximum(noise, _LEAST_RISE)) & (correlation[lags] > noise / 2)]
     if not len(peaks):
@@ -50,7 +53,7 @@ def seasons_in(series: np.ndarray) -> list[int]:
 
 
 def proposed_seasons(series: np.ndarray, calendar: Sequence[int]) -> list[int]:
-    """Those that the series show, and those of the calendar of which they hold a whole cycle."""
+    """The season lengths worth trying for steps x series: those that they show, and the calendar's that they span."""
     found = seasons_in(series)
     # With no calendar, what looks like a day is likely to have a week, which would take two more to show.
     likely = calendar or [7 * length for length in found if length in _USUAL_DAYS]
@@ -58,7 +61,7 @@ def proposed_seasons(series: np.ndarray, calendar: Sequence[int]) -> list[int]:
 
 
 def _autocorrelation(series: np.ndarray) -> np.ndarray:
-    """The mean over the columns, in which those that repeat most count most. Outliers are cut back first."""
+    """The autocorrelation at each lag of the winsorized columns, in a mean that favours those which repeat most."""
     is_known = ~np.isnan(series)
     ordered, last = np.sort(series, axis=0), np.maximum(is_known.sum(axis=0) - 1, 0)
     low, high = (ordered[np.rint(share * last).astype(int), np.arange(len(last))] for share in (0.02, 0.98))
@@ -69,11 +72,3 @@ def _autocorrelation(series: np.ndarray) -> np.ndarray:
     each = sums / np.maximum(sums[0], 1e-300) / (1 - np.arange(len(series)) / len(series))[:, None]
     weights = np.square(each[1 : len(series) // 2 + 1]).mean(axis=0)
     return each @ weights / max(weights.sum(), 1e-300)
-
-
-def has_memory(series: np.ndarray) -> bool:
-    """Whether the order of the steps clearly matters, as it does not for stations that happen to be numbered."""
-    if len(series) < 8:
-        return False
-    correlation = _autocorrelation(series)
-    return max(correlation[[1, *seasons_in(series)]]) > max(0.5, 3.5 / np.sqrt(len(series)))

@@ -25,6 +25,7 @@ from hpctensor.fitting.result import (
     row_totals,
     time_axis,
     with_fingerprints,
+    with_uncovered,
 )
 from hpctensor.fitting.sharing import with_private_components
 from hpctensor.fitting.starts import GivenStart, given_start
@@ -53,7 +54,7 @@ def run_fit(
     dataset = read_dataset(config.tensors, comm, threads, keep_on_device=on_device, keep_spread=True)
     fingerprints = fingerprints_of(dataset, comm)
     model, _ = fit_dataset(config, dataset, backend, record, stops, comm, observer, time.perf_counter() - began)
-    return with_fingerprints(model, fingerprints)
+    return with_fingerprints(with_uncovered(model, dataset.tensors), fingerprints)
 
 
 def fit_dataset(

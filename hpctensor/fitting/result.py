@@ -19,7 +19,7 @@ from hpctensor.objective.data import TensorStats
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
-from hpctensor.tensor import Array, Standardization
+from hpctensor.tensor import Array, SparseTensor, Standardization
 
 _TOP_LABELS = 4
 _ONES = Integrand(None, lambda x, m: 1.0)
@@ -133,6 +133,15 @@ def assemble(
 def with_fingerprints(model: FittedModel, fingerprints: dict[str, Fingerprint]) -> FittedModel:
     """Returns the model with the fingerprints that its data had when they were read."""
     return replace(model, fingerprints=fingerprints)
+
+
+def with_uncovered(model: FittedModel, tensors: Sequence[SparseTensor]) -> FittedModel:
+    """Returns the model with how much of the first and last bin of time each tensor's table left out."""
+    records = dict(model.tensors)
+    for tensor in tensors:
+        if model.time and model.time.mode in tensor.uncovered:
+            records[tensor.name] = replace(records[tensor.name], uncovered=tensor.uncovered[model.time.mode])
+    return replace(model, tensors=records)
 
 
 def components_of(objective: Objective, x: Array) -> Components:

@@ -275,7 +275,10 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
     own_modes = tuple(map(mode_of, reading.axes))
-    return SparseTensor(name, own_modes, chunks, reading.absent, spans, left_out, reading.measure, reading.unmatched)
+    uncovered = {mode_of(key): axis.uncovered for key, axis in reading.axes.items() if any(axis.uncovered)}
+    return SparseTensor(
+        name, own_modes, chunks, reading.absent, spans, left_out, reading.measure, reading.unmatched, uncovered
+    )
 
 
 def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:

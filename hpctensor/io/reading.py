@@ -33,6 +33,8 @@ class Axis:
     """How values were binned, in words. Bins of two widths can have a label in common by chance."""
     span: range | None = None
     """The rows that the tensor covers, if not all."""
+    uncovered: tuple[float, float] = (0.0, 0.0)
+    """For bins of time, the shares of the first and of the last that lie outside the table's times."""
 
 
 @dataclass

@@ -116,7 +116,7 @@ def _forecast_panel(model: FittedModel, tensor: str, facts: Forecast) -> Panel:
     ahead = np.array(facts.labels, object if labels.dtype == object else None)
     recent = slice(0) if model.status == FORECAST else slice(-_PAST_SHOWN * max(len(ahead), 8), None)
     scale = scale_of(joined(labels[recent], ahead))
-    past = totals_along(model, tensor, mode, models_mean=True)[recent]
+    past = totals_along(model, tensor, mode)[recent]
     totals = facts.tensors[tensor]
     total, low, high = (np.r_[past * np.nan, np.array(own, float)] for own in (totals.total, totals.low, totals.high))
     known = {

@@ -103,3 +103,18 @@ def test_a_series_that_wakes_up_is_not_forecast_far_above_its_peak():
     series = np.r_[np.zeros(59), 35, 50, 205, 275, 256, 231, 178, 142, 50, 204, 300][:, None]
     expected = forecast_series(series, np.array([True]), [7], 7).expected
     assert 50 < expected.mean() < expected.max() < 350
+
+
+def test_weekends_that_were_always_dropped_are_forecast_empty():
+    modes = MODES | {"day": MODES["day"] | {"empty_bins": "drop"}}
+    frame = trips().filter(pl.col("when").dt.weekday() < 6)
+    future = ht.fit(frame, modes=modes, loss="poisson", **QUICK | {"rank": 1}).forecast(4)
+    np.testing.assert_allclose(reconstruct(future).sum(axis=0), [0, 0, 300, 300], atol=30)
+
+
+def test_a_month_is_forecast_by_its_length():
+    days = np.arange("2022-06-01", "2023-02-01", dtype="M8[D]")
+    frame = pl.DataFrame({"when": days.repeat(2), "zone": ["a", "b"] * len(days)})
+    modes = {"zone": "zone", "month": {"column": "when", "every": "1mo", "until": "2023-02-01"}}
+    facts = ht.fit(frame, modes=modes, loss="poisson", **QUICK | {"rank": 1}).forecast(2).summary["forecast"]
+    np.testing.assert_allclose(facts["tensors"]["x"]["total"], [56, 62], rtol=1e-3)

@@ -186,6 +186,7 @@ def _read_tensor(stored: h5py.Group) -> FittedTensor:
         totals=stored["totals"][:] if "totals" in stored else None,
         shares=stored["shares"][:] if "shares" in stored else None,
         loss_parameters=json.loads(stored.attrs.get("loss_parameters", "{}")),
+        uncovered=tuple(np.asarray(stored.attrs.get("uncovered", (0.0, 0.0))).tolist()),
     )
 
 
@@ -202,6 +203,8 @@ def _write_fit(group: h5py.Group, model: FittedModel) -> None:
         stored.attrs.update(weight=tensor.weight, nonzeros=tensor.nonzeros, observed=tensor.observed)
         if name in model.fingerprints:
             stored.attrs["fingerprint"] = astuple(model.fingerprints[name])
+        if any(tensor.uncovered):
+            stored.attrs["uncovered"] = tensor.uncovered
         if tensor.totals is not None:
             stored["totals"] = tensor.totals
         stored.attrs["loss_parameters"] = json.dumps(tensor.loss_parameters)

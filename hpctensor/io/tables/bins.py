@@ -114,6 +114,12 @@ def bin_rows(
     first, last = grid.bin_of(np.array([low, high]))
     if until is not None and grid.starts(np.array([last]))[0] >= until:
         last = max(last - 1, grid.bin_of(extremes).max())
+    # A table whose times are all the starts of bins, as one of daily totals has, covers its bins whole.
+    uncovered = 0.0, 0.0
+    if isinstance(grid, TimeGrid) and len(extremes):
+        are_starts = all((grid.starts(grid.bin_of(some)) == some).all() for some in (extremes, values))
+        if not all(comm.allgather(are_starts)):
+            uncovered = _uncovered(grid, [first, last] if used is None else used, low, high)
     with comm.agreement():
         low, high = (limit.astype("datetime64[s]") if mode.is_time else limit for limit in (low, high))
         cause = f"{subject} every {mode.every} from {low} to {high}"
@@ -121,8 +127,15 @@ def bin_rows(
         _check_count(last - first + 1 if used is None else len(used), mode, cause, advice, comm)
         if max(abs(first), abs(last)) > 2**50:
             raise InputError(f"{cause} is finer than the numbers can tell apart. Widen `every`.")
-    axis = Axis(Labels(grid.labels(np.arange(first, last + 1) if used is None else used)), bins=f"bins of {mode.every}")
+    labels = Labels(grid.labels(np.arange(first, last + 1) if used is None else used))
+    axis = Axis(labels, bins=f"bins of {mode.every}", uncovered=uncovered)
     return axis, (bins - first if used is None else np.searchsorted(used, bins)).astype(np.uint32)
+
+
+def _uncovered(grid: TimeGrid, bins: Any, low: np.datetime64, high: np.datetime64) -> tuple[float, float]:
+    """The share of the first of these bins that lies before `low`, and of the last that lies after `high`."""
+    begin, second, latest, end = grid.starts(np.array([bins[0], bins[0] + 1, bins[-1], bins[-1] + 1])).astype("M8[us]")
+    return max(float((low - begin) / (second - begin)), 0.0), max(float((end - high) / (end - latest)), 0.0)
 
 
 def counted_bins(mode: Bins, start: Any, count: int, key: str, comm: Communicator) -> Axis:

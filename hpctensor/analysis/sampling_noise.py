@@ -1,0 +1,177 @@
+"""What a model leads one to expect of sums over a tensor's cells, and how much chance alone makes them vary."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln, softmax
+
+from hpctensor.backends.base import slices
+from hpctensor.backends.reference import NUMBERS_IN_CACHE
+from hpctensor.cp.ktensor import khatri_rao_rows, values_at
+from hpctensor.expectation.calibration import RESOLUTION, Residuals, total_residuals
+from hpctensor.objective.losses import Loss
+from hpctensor.observations import Observations, slope_of_mean
+from hpctensor.parallel.spread_array import own_share
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+_CELLS_VISITED = 2**22
+_FEWEST_FIBERS = 256
+"""A sum with no closed form visits about `_CELLS_VISITED` cells in all, but at least so many for each group."""
+
+_MEANS = np.geomspace(1e-12, 50, 100)
+_COUNTS = np.arange(1024.0)
+"""The table of a count's deviance. At the highest mean it has reached its limit, a chi-square's."""
+
+
+class Noise(NamedTuple):
+    """The least noise that a tensor's totals have."""
+
+    is_positive: bool
+    """Whether no value is negative."""
+    size: float
+    """If so, the size of one event: totals vary at least as Poisson counts of those. Otherwise a cell's variance."""
+
+    @classmethod
+    def of(cls, observations: Observations) -> "Noise":
+        """Estimate it from the nonzero cells, by geometric means, which outliers hardly move. Collective.
+
+        An event's size is that of (x - m)^2 / max(x, m). It is near x where events are rare, and near the ratio of
+        variance to mean where they are many. For counts it is at least 1.
+        """
+        loss = observations.loss
+        sums = np.zeros(6)
+        for cells, modelled in observations.listed():
+            is_nonzero = cells.values != 0
+            x, mean = cells.values[is_nonzero], loss.mean(modelled[is_nonzero])
+            log_squares = 2 * np.log(np.maximum(abs(x - mean), RESOLUTION * abs(x)))
+            log_sizes = np.log(np.maximum(abs(x), mean))
+            sums += [len(x), len(cells) - len(x), np.sum(x < 0), np.sum(x % 1 != 0), log_squares.sum(), log_sizes.sum()]
+        nonzeros, listed_zeros, negatives, fractions, log_squares, log_sizes = observations.comm.sum(sums)
+        has_zeros = listed_zeros + observations.counts()[1] > 0
+        if negatives:
+            # The mean logarithm of a chi-square with one degree of freedom is -log(2) - Euler's constant.
+            return cls(False, 2 * math.exp(log_squares / nonzeros + np.euler_gamma))
+        are_counts = not fractions and (loss.counts_events or has_zeros)
+        return cls(True, max(math.exp((log_squares - log_sizes) / max(nonzeros, 1)), float(are_counts)))
+
+    def residuals(
+        self, observed: np.ndarray, expected: np.ndarray, cells: np.ndarray, given_any: bool = False
+    ) -> Residuals:
+        """Compare totals, each over so many cells, with their expectations. See `total_residuals`."""
+        if self.is_positive:
+            return total_residuals(observed / self.size, expected / self.size, True, True, given_any)
+        value, variance = total_residuals(observed, expected, False, False)
+        return Residuals(value, variance + cells * self.size)
+
+
+def sum_over_cells(
+    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], function: Function, groups: int
+) -> np.ndarray:
+    """For groups with these rows in `axes`, the sum of `function(m)` over all their cells. It is not collective.
+
+    `groups` is their number in the whole job. Where the other axes have too many combinations, all groups share one
+    sample of them. For a nonnegative model it is drawn from each component in turn, and the sum is
+
+        sum over r of (component r's total in the group) * (the mean of function(m) / m over its draws),
+
+    which is exact where the function is linear. For any other model the sample is uniform.
+    """
+    weights = observations.weights.astype(float)
+    others = [n for n in range(len(observations.factors)) if n not in axes]
+    matrices = [observations.factors[n][observations.rows[n]].astype(float) for n in others]
+    shape = [len(matrix) for matrix in matrices]
+    fibers, rank = math.prod(shape), len(weights)
+    draws = -(-max(_CELLS_VISITED // max(groups, 1), _FEWEST_FIBERS) // rank)
+    rng = np.random.default_rng(observations.seed)
+    by_component = fibers > draws * rank and observations.loss.nonnegative
+    if by_component:
+        sample = [_drawn_by_column(matrix, draws, rng) for matrix in matrices]
+    elif fibers > draws * rank:
+        sample = [rng.integers(length, size=draws * rank) for length in shape]
+    else:
+        sample = list(np.indices(shape).reshape(len(shape), fibers))
+    products = khatri_rao_rows(matrices, sample).T if others else np.ones((rank, 1))
+    column_sums = np.prod([matrix.sum(axis=0) for matrix in matrices], axis=0)
+    sums = np.zeros(len(coords[0]))
+    for part in slices(len(sums), products.shape[1], NUMBERS_IN_CACHE) if len(sums) else ():
+        own = khatri_rao_rows([observations.factors[n] for n in axes], [index[part] for index in coords]) * weights
+        modelled = own @ products
+        if by_component:
+            ratios = np.divide(function(modelled), modelled, out=np.zeros_like(modelled), where=modelled > 0)
+            sums[part] = (own * column_sums * ratios.reshape(len(own), rank, draws).mean(axis=2)).sum(axis=1)
+        else:
+            sums[part] = function(modelled).mean(axis=1) * float(fibers)
+    return sums
+
+
+def _drawn_by_column(matrix: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
+    """For each column in turn, so many rows in proportion to its entries, by systematic sampling."""
+    quantiles = (np.arange(draws) + rng.random()) / draws
+    rows = [np.searchsorted(running, quantiles * running[-1]) for running in np.cumsum(matrix, axis=0).T]
+    return rng.permuted(rows, axis=1).ravel()
+
+
+def expected_totals(
+    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], groups: int
+) -> np.ndarray:
+    """The expected sum of the data over all the cells of each group, observed or not. It is not collective."""
+    slope = slope_of_mean(observations.loss)
+    if slope is None:
+        return sum_over_cells(observations, axes, coords, observations.loss.mean, groups)
+    weights = slope * marginal_weights(observations, axes)
+    return values_at([observations.factors[n] for n in axes], weights, coords) if len(coords[0]) else np.zeros(0)
+
+
+def marginal_weights(observations: Observations, axes: Sequence[int]) -> np.ndarray:
+    """The weights of the model's sum over all other axes, which is a CP model with the factors of `axes`."""
+    weights = observations.weights.astype(float)
+    for n, (factor, rows) in enumerate(zip(observations.factors, observations.rows, strict=True)):
+        if n not in axes:
+            weights = weights * factor[rows].sum(axis=0, dtype=float)
+    return weights
+
+
+def sum_over_rows(observations: Observations, axis: int, function: Function) -> np.ndarray:
+    """For each row of an axis, the sum of `function(m)` over its observed cells, zeros included. Collective."""
+    if not observations.counts()[1]:
+        return observations.grouped([axis]).sum(lambda x, m: function(m))
+    covered = observations.rows[axis]
+    rows = covered[own_share(len(covered), observations.comm)]
+    sums = np.zeros(len(observations.factors[axis]))
+    sums[rows] = sum_over_cells(observations, [axis], [rows], function, len(covered))
+    for cells in observations.missing():
+        np.subtract.at(sums, cells.coords[axis], function(observations.values_at(cells.coords)))
+    return observations.comm.sum(sums)
+
+
+def deviance_moments(loss: Loss, event: float) -> tuple[Function, Function]:
+    """The mean and the variance of a cell's deviance, as functions of m, if the data were drawn from the model.
+
+    The loss has to count events. Poisson counts are taken to be of events of the given size.
+    """
+    if not loss.admits(np.array([2.0])).all():
+
+        def variance(m: np.ndarray) -> np.ndarray:
+            return loss.mean(m) * (1 - loss.mean(m)) * np.square(loss.value(1.0, m) - loss.value(0.0, m))
+
+        return lambda m: loss.value(0.0, m) + loss.mean(m) * (loss.value(1.0, m) - loss.value(0.0, m)), variance
+
+    model = loss.best_fit(_MEANS)[:, None]
+    # A loss is a negative log-likelihood, but for a term in the count alone.
+    log_base = -gammaln(_COUNTS + 1)
+    if shape := loss.parameters.get("r"):
+        log_base += gammaln(_COUNTS + shape)
+        event = 1.0
+    chances = softmax(log_base - loss.value(_COUNTS, model), axis=1)
+    deviances = loss.deviance(_COUNTS, model)
+    means = (chances * deviances).sum(axis=1)
+    variances = (chances * np.square(deviances - means[:, None])).sum(axis=1)
+
+    def interpolated(table: np.ndarray) -> Function:
+        logs = np.log(table)
+        return lambda m: np.exp(np.interp(np.log(loss.mean(m) / event + 1e-300), np.log(_MEANS), logs, -np.inf))
+
+    return interpolated(event * means), interpolated(event**2 * variances)
