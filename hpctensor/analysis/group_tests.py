@@ -25,7 +25,6 @@ MOST_LISTED = 10_000
 """The most combinations in an answer."""
 _SAMPLE = 2**17
 """About so many combinations are gathered to fit the nulls to, and at least so many of the empty ones are tested."""
-_MOST_ROUNDS = 3
 _STRATUM = 200
 """The fewest combinations that share a null. They are many, so it is used far out, where its own error counts."""
 
@@ -50,13 +49,14 @@ def tested_groups(observations: Observations, axes: Sequence[int], sequence: int
         expected, p_value = groups.p_values(groups.expected, 0.0)
     else:
         # A burst raises its row's weights, and so what is expected at every other time. Later rounds leave it out.
+        # Until then those other times look like drops, so the first round sets only rises aside.
         is_ordinary = np.ones(len(groups.observed), bool)
-        for _ in range(_MOST_ROUNDS):
+        for is_later in (False, True, True):
             expected, p_value = groups.p_values(*groups.by_own_history(sequence, is_ordinary))
-            is_outlier = is_ordinary & (p_value * groups.count < 1)
-            if not comm.sum([is_outlier.sum()])[0]:
+            is_outlier = p_value * groups.count < 1
+            if not comm.sum([np.sum(is_outlier == is_ordinary)])[0]:
                 break
-            is_ordinary &= ~is_outlier
+            is_ordinary = ~(is_outlier & (is_later | (groups.observed > expected)))
     table = np.array([*groups.coords, groups.observed, expected, p_value])
     table = _least(np.hstack(comm.gather(_least(table)) or [table]))
     *coords, observed, expected, p_value = comm.broadcast(table)
