@@ -39,7 +39,7 @@ def log(start, seconds, rng):
 def test_each_kind_is_found_and_put_down_to_its_cause(how):
     factors, rng = weekly()
     factors[2][49] = 0
-    factors[2][63, 1] *= 0.05
+    factors[2][63] *= [1.08, 0.05]
     factors[2][77] *= 2
     rates = dense(factors)
     rates[..., 91] = rates[::-1, :, 91]
@@ -52,7 +52,8 @@ def test_each_kind_is_found_and_put_down_to_its_cause(how):
     assert top[49]["expected"] == pytest.approx(rates[..., 42].sum(), rel=0.05)
     evening = model.factors["hour"][4:].sum(axis=0).argmax() + 1
     assert top[63]["cause"].startswith(f"component {evening} (") and top[77]["observed"] == x[..., 77].sum()
-    assert how == "stream" or top[91]["cause"].startswith("the shape")
+    causes = ("the shape", "the worst cell", "station") if how == "stream" else "the shape"
+    assert top[91]["cause"].startswith(causes) and top[105]["cause"].startswith(causes)
     assert set(model.anomalies("day", fdr=0.01)["label"]) <= set(top)
 
 
