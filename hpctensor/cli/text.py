@@ -33,6 +33,7 @@ def summary_text(summary: dict[str, Any]) -> str:
             lines += [f"  left unexplained: {shares}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"], list(summary["tensors"]))]
+    lines += [f"Warning: {warning['message']}" for warning in summary.get("warnings", [])]
     lines += _stream_lines(summary["stream"]) if "stream" in summary else _solver_lines(summary)
     lines += [
         f"Back end: {summary['backend']} ({summary['hardware']}) on {counted(summary['processes'], 'process', 'es')}.",
@@ -91,7 +92,6 @@ def _cells(cells: list[dict[str, Any]]) -> str:
 
 def _solver_lines(summary: dict[str, Any]) -> list[str]:
     lines, solver = [], summary["solver"]
-    lines += [f"Warning: {warning['message']}" for warning in summary.get("warnings", [])]
     settings = summary.get("penalties", {}) | {
         f"{key} of {name}": value
         for name, own in summary["tensors"].items()
@@ -131,7 +131,8 @@ def _stream_lines(stream: dict[str, Any]) -> list[str]:
         f"Method: {stream['method']} ({choices}).",
     ]
     if "files" in stream:
-        lines += [f"Took {counted(stream['files'], 'file')}, and passed over {len(stream['rejected_files'])}."]
+        passed = len(stream["rejected_files"]) + len(stream.get("duplicate_files", {}))
+        lines += [f"Took {counted(stream['files'], 'file')}, and passed over {passed}."]
         lines += [f"  {reason}" for reason in stream["rejected_files"].values()]
         if waiting := list(stream.get("waiting_files", {}).values()):
             lines += [f"  {counted(len(waiting), 'file')} waiting: {waiting[0]}"]

@@ -20,7 +20,7 @@ _SYNTAX = (
     r"(?:::|as\b)\s*\w+(?:\s+(?:precision|varying)\b)?"  # a type
     r"|extract\s*\(\s*\w+"  # a part of a time
     r"|\w++(?=\s*[('])"  # a function, or the type of a constant
-    r"|array(?=\s*\[)|\d[\w.]*|[-+*/%<>=!|~^&:.,()\[\]\s]"
+    r"|similar\s+to\b|array(?=\s*\[)|\d[\w.]*|[-+*/%<>=!|~^&:.,()\[\]\s]"
 )
 _BEYOND_THE_ROW = {
     "a subquery": r"\bselect\b|\(\s*(from|with|table|values|insert|update|delete|merge)\b|\bread_\w+\s*\(",

@@ -184,6 +184,12 @@ class Header:
     def is_zeek(self) -> bool:
         return self.zeek_types is not None
 
+    @property
+    def epoch_columns(self) -> list[str]:
+        """The wanted columns that hold seconds since 1970."""
+        types = dict(enumerate(self.zeek_types or ()))
+        return [column for column, at in self.positions.columns.items() if types.get(at) == "time"]
+
     def parse(self, block: TextBlock) -> tuple[np.ndarray, dict[int, pl.Series]]:
         """The line number of each row, and the wanted columns by their position."""
         records = Records(block.after(self.last_line), self.dialect, self.key)

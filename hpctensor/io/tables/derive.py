@@ -85,9 +85,10 @@ def _derived(parser: ColumnParser, name: str) -> ColumnCells:
 
 def _field(series: pl.Series, path: Sequence[str], key: str) -> ColumnCells:
     for depth, name in enumerate(path[1:], 1):
-        if not isinstance(series.dtype, pl.Struct) or name not in series.struct.fields:
-            fields = ", ".join(series.struct.fields) if isinstance(series.dtype, pl.Struct) else "none"
-            raise InputError(f'{key}: {".".join(path[:depth])} has no field "{name}". It has {fields}. Correct it.')
+        fields = series.struct.fields if series.dtype == pl.Struct else []
+        if name not in fields:
+            owner, others = ".".join(path[:depth]), ", ".join(fields) or "none"
+            raise InputError(f'{key}: {owner} has no field "{name}". It has {others}. Correct it.')
         series = series.struct.field(name)
     return typed_cells(series)
 
@@ -116,10 +117,7 @@ def _typing(expression: Expression, options: tuple[tuple[Any, ...], ...], key: s
             parsed = pl.sql_expr(text)
             # Polars would join two texts for +.
             row.select(parsed, pl.sql_expr(without_plus(text)).alias("with -"))
-            is_one_value = parsed.meta.is_length_preserving(schema=row.schema) or parsed.meta.is_scalar(
-                schema=row.schema
-            )
-            if is_one_value and parsed.meta.is_row_separable(schema=row.schema):
+            if _is_of_the_row(parsed, row.schema):
                 return types, parsed
         except _FAULTS as error:
             faults.append(error)
@@ -130,6 +128,12 @@ def _typing(expression: Expression, options: tuple[tuple[Any, ...], ...], key: s
         )
     reason = _reason(faults[0], [".".join(path) for path in expression.paths])
     raise InputError(f"{key}: {reason}. Correct it, or CAST its columns to the types that it needs.")
+
+
+def _is_of_the_row(parsed: pl.Expr, schema: pl.Schema) -> bool:
+    """Whether an expression gives one value for each row, and the same whatever the other rows are."""
+    is_one_value = parsed.meta.is_length_preserving(schema=schema) or parsed.meta.is_scalar(schema=schema)
+    return is_one_value and parsed.meta.is_row_separable(schema=schema)
 
 
 def _typings(options: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
@@ -151,13 +155,14 @@ def _as_type(parser: ColumnParser, column: str, dtype: Any, key: str) -> pl.Seri
             return pl.Series(parser.times(column, TimeFormat(), key))
     except InputError as error:
         message = str(error).replace(f"{key}.format", f"the format, as in strptime({column}, '%d/%m/%Y')")
-        error.args = (
-            f"{key}: " + message.replace(f"{key}.unit, such as s", f"the format, as in strptime({column}, '%s')"),
-        )
+        message = message.replace(f"{key}.unit, such as s", f"the format, as in strptime({column}, '%s')")
+        error.args = (f"{key}: {message}",)
         raise
     if dtype != pl.String:
         return cells
-    return tidied(cells) if "untyped" in parser.table.kinds(column) else cell_texts(cells)
+    if "untyped" not in parser.table.kinds(column):
+        return cell_texts(cells)
+    return cells if cells.str.len_bytes().equals(cells.str.len_chars()) else tidied(cells)
 
 
 def _reason(error: BaseException, inputs: Sequence[str]) -> str:

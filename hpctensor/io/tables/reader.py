@@ -100,26 +100,20 @@ class TableReader:
             by_number = pl.Series([labels[path] for path in self._order])
             table = replace(table, file_names=by_number.gather(self.file_of_row[0]))
         headers = [each for each in self._layouts.values() if isinstance(each, Header)]
-        times = [
-            column
-            for each in headers
-            for column, at in each.positions.columns.items()
-            if each.zeek_types and each.zeek_types[at : at + 1] == ["time"]
-        ]
+        times = frozenset(column for each in headers for column in each.epoch_columns)
         has_semicolons = any(each.dialect.separator == ";" for each in headers)
-        return replace(table, has_semicolons=has_semicolons, epoch_columns=frozenset(times))
+        return replace(table, has_semicolons=has_semicolons, epoch_columns=times)
 
     def refuse_units(self, kept: np.ndarray, source: Source, key: str) -> None:
         """Refuses a row that is kept and looks like one of units, unless the keys explain its words. Collective."""
-        as_text = {plain(column) for mode in source.table_modes.values() if mode.type for column in mode.own_columns}
+        gaps = source.missing_values or ()
+        typed = {plain(column) for mode in source.table_modes.values() if mode.type for column in mode.own_columns}
         start = 0
         with self._comm.agreement():
             for origin in origins_of(self._batches):
                 for line, words in origin.units.items():
                     rows = start + np.flatnonzero(np.equal(origin.numbers, line))
-                    is_explained = as_text & set(map(plain, words)) or {*words.values()} & {
-                        *(source.missing_values or ())
-                    }
+                    is_explained = any(plain(column) in typed or word in gaps for column, word in words.items())
                     if kept[rows].any() and not is_explained:
                         raise InputError(f"{origin.place} {line}: {self._about_units(words, int(rows[0]), key)}")
                 start += len(origin.numbers)
@@ -206,11 +200,8 @@ class TableReader:
             raise InputError(f"{self._name} is empty. It needs a line of column names, and a line for each event.")
         if self._source.encoding and not any(isinstance(each, Header | JsonKeys) for each in layouts):
             raise InputError(f"{self._key}.encoding has no effect on {self._name}. Remove it.")
-        if (
-            self._source.header
-            and layouts
-            and not any(isinstance(each, Header) or each == "workbook" for each in layouts)
-        ):
+        takes_header = not layouts or any(isinstance(each, Header) or each == "workbook" for each in layouts)
+        if self._source.header and not takes_header:
             raise InputError(f"{self._key}.header has no effect on {self._name}, which names its columns. Remove it.")
 
     def _task(self, path: Path, layout: Header | JsonKeys) -> Task:

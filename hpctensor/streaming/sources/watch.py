@@ -188,19 +188,11 @@ class FileLog:
             is_unchanged = other in present and present[other] == self.stamps.get(other)
             return other != name and self.numbers.get(other) == number and is_unchanged
 
-        def starts_with(other: str, start: Content) -> bool:
-            with suppress(InputError):
-                return start.digest in _digests(Path(other), place, [start.size], to_end=False).values()
-            return False
-
         def is_succeeded(number: int) -> bool:
             """Whether another file has got its name, as when a log is rotated."""
             former = self.taken[number]
-            return (
-                former.name in present
-                and not holds(former.name, number)
-                and not starts_with(former.name, former.content)
-            )
+            is_changed = former.name in present and not holds(former.name, number)
+            return is_changed and not _starts_with(former.name, place, former.content)
 
         path = Path(name)
         heads = _heads(path, place)
@@ -219,7 +211,7 @@ class FileLog:
         if found := self._recognize_by_crc(name):
             return Match(content, *found)
         for number in renamed:
-            if self.taken[number].name != name and starts_with(self.taken[number].name, content):
+            if self.taken[number].name != name and _starts_with(self.taken[number].name, place, content):
                 return Match(content, "part", number)
         for number in (number for number in alike if self.taken[number].is_edited):
             if any(self._is_renamed(old, name, present) for old, held in self.numbers.items() if held == number):
@@ -359,6 +351,12 @@ def _heads(path: Path, place: str) -> list[str]:
 def _digests(path: Path, place: str, sizes: Iterable[int], to_end: bool = True) -> dict[int, str]:
     with reading(path), _open_content(path) as file:
         return _running(hashlib.sha256(place.encode()), file, sizes, to_end)
+
+
+def _starts_with(name: str, place: str, start: Content) -> bool:
+    with suppress(InputError):
+        return start.digest in _digests(Path(name), place, [start.size], to_end=False).values()
+    return False
 
 
 def _running(digest: Any, file: IO[bytes], sizes: Iterable[int], to_end: bool = True) -> dict[int, str]:
