@@ -61,7 +61,8 @@ class Assessor:
             if source.table_modes and source.statistic[0] in ("count", "sum")
         }
         """The time zones of the tensors whose values grow with a slice's length, where those lengths may differ."""
-        self.detector = AnomalyDetector(self._layout, log, self._every, model.tensors[0].loss.zero_sum == "squares")
+        loss = model.tensors[0].loss
+        self.detector = AnomalyDetector(self._layout, log, self._every, loss.models_mean and not loss.nonnegative)
 
     def restore(self, state: DetectorState | None) -> None:
         """Takes a checkpoint's state. With None, it starts from the log's time rows under the present components."""

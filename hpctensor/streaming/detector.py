@@ -97,7 +97,9 @@ class AnomalyDetector:
     """Its methods are local. Every process keeps the same state, up to rounding."""
 
     def __init__(self, layout: Statistics, log: SliceLog, every: str | None, is_least_squares: bool) -> None:
-        """`every` is the width of a slice, if the configuration gives one. The flag is about the first tensor."""
+        """`every` is the width of a slice, if the configuration gives one. The flag is about the first tensor,
+        and holds under Huber's loss too.
+        """
         self.layout = layout
         self.state: DetectorState | None = None
         """With None, the next test starts from the log."""
@@ -192,7 +194,8 @@ class AnomalyDetector:
         listed = np.maximum(observed.listed, 1)
         freedom = np.concatenate([listed, np.square(1 + np.log(listed))], axis=-1)
         misfits = layout.of(Kind.MISFIT, Kind.CELL)
-        value[..., misfits], variance[..., misfits] = misfit_residuals(np.exp(value[..., misfits]), np.ones(1), freedom)
+        ratios = np.exp(np.minimum(value[..., misfits], np.log(np.finfo(float).max) / 2))
+        value[..., misfits], variance[..., misfits] = misfit_residuals(ratios, np.ones(1), freedom)
         return Residuals(value, variance)
 
     def _reference_for(self, sizes: np.ndarray, state: DetectorState) -> Residuals:

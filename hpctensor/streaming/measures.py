@@ -193,6 +193,8 @@ class SliceComparison:
         """
         if not (self._loss.models_mean or self._loss.nonnegative):
             return np.where(zeros > 0, np.nan, 0.0)
+        if self._loss.nonnegative:
+            model_sums = np.maximum(model_sums, 0)
         return zeros * self._loss.mean(model_sums / np.maximum(zeros, 1))
 
     def _surprisal(self, mean: np.ndarray) -> np.ndarray:

@@ -55,7 +55,10 @@ def run_stream(
     comm: Communicator,
     listener: Listener,
 ) -> FittedModel:
-    """With `idle`, follows files until none has come for so many seconds. Collective."""
+    """Runs a stream to its end, writes its result, and returns that. Collective.
+
+    With `idle`, it follows files until none has come for so many seconds. Otherwise it replays the tensors.
+    """
     tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
     with claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None) as record:
         is_replay = idle is None and not is_followed(record)
@@ -81,6 +84,7 @@ def run_stream(
 
 
 def _replay(tracker: Tracker, checkpointer: StreamCheckpointer, listener: Listener) -> FittedModel:
+    """Streams the tensors that exist, and then measures every slice's loss under the final factors."""
     began = time.perf_counter()
     listener.progress(Progress("reading"))
     replay = Replay(tracker)

@@ -22,6 +22,8 @@ _DIFFERENCE = 1e-5
 """The relative step of the finite difference that gives a loss's curvature."""
 _REACH = 10
 """In usual time rows: how far a step may go where the loss has next to no curvature."""
+_LEAST_CURVATURE = 1e-200
+"""Keeps the inverse finite where a logit has saturated."""
 _INTERIOR_STEPS = 3
 _LEAST_LEFT = 0.3
 """The first steps leave this share of each entry. Under a logarithm, an entry that has overshot to 0 only doubles with
@@ -81,7 +83,7 @@ def _newton(
         direction = np.where(gradient < 0, high, low) - row
         with np.errstate(invalid="ignore"):
             free = ~(abs(direction) * here.hessian.diagonal() <= abs(gradient))
-        damping = np.diag(abs(gradient) / (_REACH * (abs(usual).max() + abs(row))))
+        damping = np.diag(abs(gradient) / (_REACH * (abs(usual).max() + abs(row))) + _LEAST_CURVATURE)
         direction[free] = -damped_inverse((here.hessian + damping)[free][:, free], 1e-12) @ gradient[free]
         for trial in range(_MOST_TRIALS):
             moved = np.minimum(np.maximum(row + direction / 2**trial, low), high)

@@ -61,7 +61,8 @@ class TensorBuffer:
     def advance(self, positions: np.ndarray, rows: np.ndarray, timeline: Timeline) -> None:
         """Moves the watermark for a file with so many rows at ascending positions."""
         self.sizes = [*self.sizes[1 - _RECENT_FILES :], typical_rows(rows)]
-        step, typical = timeline.step(positions), sorted(self.sizes)[len(self.sizes) // 2]
+        step = timeline.step(positions)
+        typical = sorted(self.sizes)[len(self.sizes) // 2]
         if not len(kept := positions[without_strays(positions, rows, step, typical)].tolist()):
             return
         reached = kept[-1]
@@ -101,10 +102,12 @@ class SliceBuffer:
 
     def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray) -> int:
         """Adds a file's values, or for a mean its sums and counts. Returns how many rows are for closed slices."""
-        buffer, modes = self.tensors[name], self._tracker.schemas[name].modes
+        buffer = self.tensors[name]
+        modes = self._tracker.schemas[name].modes
         lengths = {mode: rows for mode, rows in self._tracker.book.lengths.items() if mode in modes}
         filled = np.flatnonzero(parts[0].rows)
-        positions, rows = self._timelines[name].positions(labels[filled]), parts[0].rows[filled]
+        positions = self._timelines[name].positions(labels[filled])
+        rows = parts[0].rows[filled]
         for row, position, count in zip(filled.tolist(), positions.tolist(), rows.tolist(), strict=True):
             if position > self._closed:
                 entries = [part.cells.get(row) or no_entries(len(modes) - 1) for part in parts]
@@ -115,7 +118,7 @@ class SliceBuffer:
         return int(rows[positions <= self._closed].sum())
 
     def next_slice(self, is_over: bool) -> Slice | None:
-        """The next slice that can close. It stays until `close` is called, so that a checkpoint holds it."""
+        """Returns the next slice that can close. It stays until `close` is called, so that a checkpoint holds it."""
         watermarks = [own.watermark for own in self.tensors.values() if own.watermark is not None]
         if not watermarks or (len(watermarks) < len(self.tensors) and not is_over):
             return None
@@ -156,16 +159,17 @@ class SliceBuffer:
         return strays
 
     def _starts(self) -> dict[str, Any]:
+        """Returns the position at which each tensor that has had rows begins."""
         starts = {name: self._timelines[name].start for name, own in self.tensors.items() if own.first is not None}
         return {name: self.tensors[name].first if start is None else start for name, start in starts.items()}
 
     def _covering(self, position: float) -> list[str]:
-        """The tensors that have begun by a position, and have reached it."""
+        """Returns the tensors that have begun by a position, and have reached it."""
         ends = {name: own.watermark for name, own in self.tensors.items() if own.watermark is not None}
         return [name for name, start in self._starts().items() if start <= position <= ends[name]]
 
     def _merged(self, name: str, position: float) -> Entries:
-        """A tensor's cells in a slice, each once."""
+        """Returns a tensor's cells in a slice, with the files' pieces combined as its `value` says."""
         nothing = no_entries(len(self._tracker.schemas[name].modes) - 1)
         pieces = self.tensors[name].pieces.get(position, [])
         parts = [Entries.join([nothing, *own]) for own in zip(*(piece.entries for piece in pieces), strict=True)]

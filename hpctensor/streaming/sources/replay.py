@@ -30,7 +30,9 @@ class Replay:
     """Reads whole tensors and gives their slices in order. Every process makes each call."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker, config, streamed = tracker, tracker.config, tracker.settings.mode
+        self._tracker = tracker
+        config = tracker.config
+        streamed = tracker.settings.mode
         sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
         dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
         tracker.standardized_ahead = dataset.standardizations
@@ -57,6 +59,7 @@ class Replay:
         return len(self._slices)
 
     def slices(self, first: int = 0) -> Iterator[Slice]:
+        """Yields the slices from number `first` on."""
         lengths = self._tracker.book.lengths
         for label, position, row in self._slices[first:]:
             entries = {
@@ -68,13 +71,14 @@ class Replay:
             yield Slice(label, entries, lengths)
 
     def fingerprint(self) -> ReplayRecord:
-        """Changes with any cell's value or place, and not with the number of processes."""
+        """Returns checksums that change with any cell's value or place, and not with the number of processes."""
         sums = {name: self._tracker.comm.sum([_checksum(own)]).item() for name, own in self._sliced.items()}
         return ReplayRecord(len(self), self._slices[0][0], sums)
 
     def fingerprints_for(self, model: Ktensors) -> dict[str, Fingerprint]:
         """Returns the fingerprint of the cells that the stream has taken of each tensor, by its result's rows."""
-        book, streamed = self._tracker.book, self._tracker.settings.mode
+        book = self._tracker.book
+        streamed = self._tracker.settings.mode
         rows = {
             mode: own.find(book.labels[mode].gather(), by="text")
             for mode, own in model.labels.items()
@@ -107,18 +111,22 @@ class Replay:
             kept = filled
             if labels.dtype == object:
                 kept = filled[without_strays(positions[filled], own.rows[filled], timeline.step(positions))]
-            start, until = timelines[name].start, timelines[name].until
+            start = timelines[name].start
+            until = timelines[name].until
             start, last = self._spans[name] = (
                 positions[kept[0]] if start is None else start,
                 positions[kept[-1]] if until is None else np.nextafter(until, -np.inf),
             )
             if strays := int(own.rows[(positions < start) | (positions > last)].sum()):
                 self.left_out[name]["at stray times"] = strays
-        position, last = min(span[0] for span in self._spans.values()), max(span[1] for span in self._spans.values())
+        position = min(span[0] for span in self._spans.values())
+        last = max(span[1] for span in self._spans.values())
         with self._tracker.comm.agreement():
-            cause, advice = f"Mode {self._tracker.settings.mode}", "Narrow it with `from` and `until`."
+            cause = f"Mode {self._tracker.settings.mode}"
+            advice = "Narrow it with `from` and `until`."
             check_length((last - position) / timeline.step(positions), TEXT_BYTES, cause, advice, self._tracker.comm)
-        rows, self._slices = {at: row for row, at in enumerate(positions.tolist())}, []
+        rows = {at: row for row, at in enumerate(positions.tolist())}
+        self._slices = []
         while position <= last:
             self._slices.append((timeline.label(position), position, rows.get(position)))
             position = timeline.following(position)

@@ -1,4 +1,4 @@
-"""Cuts tensors into slices, places those in time, and tells which times are strays."""
+"""Cuts tensors into slices, places those in time, and finds the stray times: outliers at either end of the data."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -20,7 +20,8 @@ LONG_GAP = 100
 """In slices: a longer gap has to be borne out."""
 
 _THIN = 0.05
-_FEW_ROWS, _FEW_SHARE = 3, 0.01
+_FEW_ROWS = 3
+_FEW_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class SlicedTensor:
 
 
 def bins_of(source: Source, streamed: str) -> Mode | None:
-    """The streamed mode, if it is made of consecutive bins."""
+    """Returns the keys of the streamed mode, if it is made of consecutive bins."""
     mode = source.table_modes.get(streamed)
     return mode if mode and mode.every and mode.column and not mode.part else None
 
 
 def without_empty_bins(source: Source, streamed: str) -> Source:
-    """So that a stray time costs nothing. The stream puts back the empty slices that it needs."""
+    """Returns the source with empty bins dropped, so that a stray time costs nothing. The stream puts them back."""
     if not (bins := bins_of(source, streamed)):
         return source
     modes = source.table_modes | {streamed: bins.model_copy(update={"empty_bins": "drop"})}
@@ -48,7 +49,9 @@ def without_empty_bins(source: Source, streamed: str) -> Source:
 
 
 def schema_of(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> TensorSchema:
-    streamed, schema = tracker.settings.mode, TensorSchema(tensor.modes, tensor.absent)
+    """Returns a tensor's schema, and refuses one that cannot be streamed or that differs from its earlier slices."""
+    streamed = tracker.settings.mode
+    schema = TensorSchema(tensor.modes, tensor.absent)
     if streamed not in tensor.modes:
         raise InputError(
             f'stream.mode: tensor {tensor.name} has no mode "{streamed}". Its modes are {", ".join(tensor.modes)}.'
@@ -67,10 +70,11 @@ def schema_of(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> Tenso
 
 
 def slice_tensor(tensor: SparseTensor, dataset: Dataset, tracker: Tracker) -> SlicedTensor:
-    """Enters the tensor and its labels with the tracker, and uses up its chunks. Collective."""
+    """Returns a tensor cut into slices. It enters its labels with the tracker, and uses up its chunks. Collective."""
     source = tracker.config.tensors[tensor.name]
     chunks, shape = tracker.book.renumber(tensor, dataset, tracker.settings.mode)
-    cells, rows = dict(cut_into_slices(chunks, shape, tracker.comm)), np.zeros(shape[-1], np.int64)
+    cells = dict(cut_into_slices(chunks, shape, tracker.comm))
+    rows = np.zeros(shape[-1], np.int64)
     counts_rows = isinstance(source.modes, dict) and source.statistic[0] == "count"
     for row, entries in cells.items():
         rows[row] = entries.values.sum(dtype=float) if counts_rows else len(entries)
@@ -94,10 +98,11 @@ def each_once(entries: Entries) -> Entries:
 
 
 class Timeline:
-    """A slice's position is where it starts: a number, or a time in seconds. Without bins, no slice is empty."""
+    """Converts between slices' labels and their positions: the number, or the time in seconds, at which each starts."""
 
     def __init__(self, bins: Mode | None, zone: str | None, key: str) -> None:
-        self._bins, self._key = bins, key
+        self._bins = bins
+        self._key = key
         start, until = (on_clock(at, zone, key) for at in (bins.start, bins.until)) if bins else (None, None)
         self._grid: Any = bin_grid(bins, start) if bins else None
         self.start, self.until = (None if at is None else self._numbers(np.array([at]))[0] for at in (start, until))
@@ -118,12 +123,14 @@ class Timeline:
             ) from None
 
     def following(self, position: float) -> float:
+        """Returns the position of the next bin."""
         return self._numbers(self._grid.starts(self._bin_of(position) + 1))[0]
 
     def label(self, position: float) -> Any:
         return self._grid.labels(self._bin_of(position)).item(0)
 
     def step(self, positions: np.ndarray) -> float:
+        """Returns the width of a bin, or without bins the usual distance between these ascending positions."""
         if self.has_bins:
             return self.following(positions[0]) - positions[0]
         return cast(float, usual_step(positions)) if len(positions) > 1 else np.inf
@@ -138,16 +145,23 @@ class Timeline:
 
 
 def typical_rows(rows: np.ndarray) -> float:
-    """The size of the slice that a typical row is in."""
+    """Returns the median size of a slice, weighted by size: that of the slice that a typical row is in."""
     sizes = np.sort(rows)
     return float(sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)])
 
 
 def without_strays(positions: np.ndarray, rows: np.ndarray, step: float, typical: float = 0.0) -> slice:
-    """The ascending positions without the strays at either end: a few rows far off, or a trickle beside the rest."""
-    total, before, after = rows.sum(), np.cumsum(rows), np.cumsum(rows[::-1])
+    """Returns the part of some ascending positions that is left without the strays at either end.
+
+    `rows` is the number of rows at each. Strays are a few rows beyond a long gap, or so few that together they are a
+    small share of a `typical` slice.
+    """
+    total = rows.sum()
+    before = np.cumsum(rows)
+    after = np.cumsum(rows[::-1])
     few = max(_FEW_SHARE * total, min(_FEW_ROWS, total // 4))
-    first, last = np.searchsorted(before, few, "right"), len(rows) - 1 - np.searchsorted(after, few, "right")
+    first = np.searchsorted(before, few, "right")
+    last = len(rows) - 1 - np.searchsorted(after, few, "right")
     gaps = np.flatnonzero(np.diff(positions) > max(LONG_GAP * step, 2 * (positions[last] - positions[first])))
     trickle = _THIN * max(typical, typical_rows(rows))
     start = max(np.searchsorted(before, trickle), (gaps[gaps < first] + 1).max(initial=0))
