@@ -11,7 +11,7 @@ from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, quantile
 from hpctensor.expectation.decomposition import Expectation, leave_one_out, stabilized
 from hpctensor.expectation.seasons import calendar_seasons, proposed_seasons
 from hpctensor.expectation.smoothing import HISTORY
-from hpctensor.expectation.timeline import Timeline
+from hpctensor.expectation.timeline import PEAK_RATE, Timeline
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.labels import Labels
 from hpctensor.objective.losses import Loss
@@ -21,8 +21,6 @@ from hpctensor.times import ISO_TIME, read_time
 
 _ALIKE = 1 / 2
 """Rows are alike if the bulk of them differ from their median by less than this share of it."""
-_PEAK_RATE = 3
-"""The part of a bin that a log does not cover is taken to hold events at up to so many times the bin's mean rate."""
 
 
 def bins_of(model: FittedModel, mode: str) -> Mode | None:
@@ -67,7 +65,7 @@ class Exposure(NamedTuple):
         span = fitted.spans[model.modes[tensor].index(mode)]
         if model.time and model.time.mode == mode:
             for row, uncovered in zip((span[0], span[-1]), fitted.uncovered, strict=True):
-                least[row] *= max(1 - _PEAK_RATE * uncovered, 0)
+                least[row] *= max(1 - PEAK_RATE * uncovered, 0)
         return cls(length, least, np.maximum(length, nominal))
 
     def rates(self, totals: np.ndarray) -> np.ndarray:

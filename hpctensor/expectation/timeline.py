@@ -11,7 +11,10 @@ from hpctensor.config.modes import Bins
 from hpctensor.io.tables.bins import NumberGrid, TimeGrid, bin_grid
 from hpctensor.times import DAY, clock_times, usual_step
 
-_MEAN_MONTH = 365.2425 / 12 * DAY
+PEAK_RATE = 3
+"""The part of a bin that a log does not cover is taken to hold events at up to so many times the bin's mean rate."""
+
+MEAN_MONTH = 365.2425 / 12 * DAY
 """Seconds, in the Gregorian calendar."""
 _SECOND, _HOUR = np.timedelta64(1, "s"), np.timedelta64(1, "h")
 
@@ -93,7 +96,7 @@ def _exposure(edges: np.ndarray, bins: Bins, zone: str | None) -> np.ndarray:
     for start, end, times in _clock_changes(edges.min().item(), edges.max().item(), ZoneInfo(zone)) if zone else []:
         overlap = np.minimum(edges[1], np.datetime64(end)) - np.maximum(edges[0], np.datetime64(start))
         seconds += (times - 1) * np.maximum(overlap / _SECOND, 0)
-    return seconds / (bins.seconds or bins.months * _MEAN_MONTH)
+    return seconds / (bins.seconds or bins.months * MEAN_MONTH)
 
 
 def _clock_changes(first: datetime, last: datetime, zone: ZoneInfo) -> list[tuple[datetime, datetime, int]]:

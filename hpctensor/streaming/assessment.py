@@ -9,7 +9,7 @@ from scipy.special import ndtr
 from hpctensor.config import Config
 from hpctensor.expectation.calibration import RESOLUTION
 from hpctensor.expectation.slice_causes import NOTABLE, Kind, Statistics, component_name
-from hpctensor.expectation.timeline import bin_exposure
+from hpctensor.expectation.timeline import PEAK_RATE, bin_exposure
 from hpctensor.fitting.result import time_axis
 from hpctensor.objective.objective import Objective
 from hpctensor.solvers.preconditioner import damped_inverse
@@ -76,7 +76,7 @@ class Assessor:
             activities = series.time_rows * self._component_sizes() / exposures
             series.statistics[:, components] = np.where(is_known[:, None], activities, np.nan)
 
-    def assess(self, label: Any, objective: Objective, time_row: np.ndarray, is_warmup: bool = False) -> Assessment:
+    def assess(self, piece: Slice, objective: Objective, time_row: np.ndarray, is_warmup: bool = False) -> Assessment:
         """Returns a slice's assessment. The model has its time row, and the log does not have the slice yet."""
         model = self._model
         layout = self._layout
@@ -86,8 +86,9 @@ class Assessor:
         is_present = any(term.data.stats.observed for term in objective.terms)
         sizes = self._component_sizes()
         activities = time_row * (sizes if is_present else np.nan)
-        observation = self.detector.observe(activities, measures, self._lengths(label))
-        result = self.detector.untested() if is_warmup else self.detector.test(label, observation)
+        lengths, limits = self._lengths(piece)
+        observation = self.detector.observe(activities, measures, lengths)
+        result = self.detector.untested() if is_warmup else self.detector.test(piece.label, observation, limits)
         chance = [each.zero_sum == "total" for each in (tensor.loss for tensor in model.tensors)]
         deviances = [
             np.fmax(each.deviance, is_count * min(each.listed, each.size) / 2)
@@ -132,13 +133,21 @@ class Assessor:
         inflation = damped_inverse(grams, RESOLUTION**2).diagonal()
         return 1 / np.sqrt(np.where(inflation > 0, inflation, np.inf))
 
-    def _lengths(self, label: Any) -> np.ndarray:
-        """Returns for each tensor the slice's length over the nominal one."""
+    def _lengths(self, piece: Slice) -> tuple[np.ndarray, np.ndarray]:
+        """Returns for each tensor the slice's length over the nominal one, and 2 x tensors limits as shares of that.
+
+        Where the clocks change, the hour may or may not be busy. Where a table ends, the rest may hold many events.
+        """
         lengths = np.ones(len(self._layout.tensors))
+        limits = np.ones((2, len(lengths)))
         for t, zone in self._uneven.items():
             assert self._every is not None
-            lengths[t] = bin_exposure(label, self._every, zone)
-        return lengths
+            lengths[t] = bin_exposure(piece.label, self._every, zone)
+            if lengths[t] and not counted_in(MONTHS, self._every):
+                limits[:, t] = sorted([1, 1 / lengths[t]])
+        for name, share in piece.uncovered.items():
+            limits[0, self._layout.tensors.index(name)] *= max(1 - PEAK_RATE * share, 0)
+        return lengths, limits
 
     def _ratio(self, result: TestResult, observation: Observation, measures: Measures) -> tuple[float, Row | None]:
         """Returns the number with which the cause is described, and the row that it is about."""

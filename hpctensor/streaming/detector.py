@@ -15,6 +15,7 @@ from scipy.special import ndtr, stdtr
 
 from hpctensor.config.modes import Bins
 from hpctensor.expectation.calibration import (
+    BULK,
     FEWEST_RESIDUALS,
     RESOLUTION,
     EmpiricalNull,
@@ -27,12 +28,11 @@ from hpctensor.expectation.calibration import (
 from hpctensor.expectation.seasons import calendar_seasons, proposed_seasons
 from hpctensor.expectation.slice_causes import NOTABLE, Kind, Statistics
 from hpctensor.expectation.smoothing import HISTORY, Smoother, smoothed
-from hpctensor.expectation.timeline import Timeline
+from hpctensor.expectation.timeline import MEAN_MONTH, Timeline
 from hpctensor.labels import Labels
 from hpctensor.streaming.log import SliceLog
 from hpctensor.streaming.measures import Measures
 from hpctensor.streaming.warmup import label_array
-from hpctensor.times import DAY
 
 _REFERENCE = 200
 """The slices whose residuals give the null. The quantile that it is matched at then has 30 beyond it."""
@@ -135,13 +135,18 @@ class AnomalyDetector:
         unknown = np.full(len(self.layout.kinds), np.nan)
         return TestResult(0.0, -1, unknown, unknown)
 
-    def test(self, label: Any, new: Observation) -> TestResult:
-        """Tests the slice that follows those of the log, and learns from it."""
+    def test(self, label: Any, new: Observation, limits: np.ndarray) -> TestResult:
+        """Tests the slice that follows those of the log, and learns from it.
+
+        `limits` are 2 x tensors: the least and the most of its exposure that the slice may really have had.
+        """
         state = self._current_state(new)
         if gap := self._gap_before(label, state.every):
             state.smoother.skip(gap)
         settled = state.smoother.settled()
         expected = state.smoother.update(new.statistics)
+        if (limits != 1).any():
+            new, expected = self._within(limits, new, expected)
         residuals = self._residuals(new, expected, state)
         null = EmpiricalNull.fit(self._with_drops(self._reference_for(expected[self._amounts], state)))
         p_values = self._p_values(null, residuals)
@@ -166,6 +171,18 @@ class AnomalyDetector:
         )
         state.sizes = np.vstack([state.sizes[1 - _REFERENCE :], expected[self._amounts]])
         return TestResult(float(normal_score(p_value)), int(cause), expected, p_values, lasting_misfit, weight)
+
+    def _within(self, limits: np.ndarray, new: Observation, expected: np.ndarray) -> tuple[Observation, np.ndarray]:
+        """Moves each expected amount towards the observed one, as far as the limits of the exposure allow.
+
+        A slice that may lack much of its events has the shape of only a part, so that and its rows' totals go untested.
+        """
+        tensors = self.layout.tensor_of(np.arange(len(expected)))
+        low, high = np.sort(limits[:, tensors] * expected, axis=0)
+        is_amount = (self.layout.kinds <= Kind.TOTAL) & ~np.isnan(new.statistics)
+        is_untested = np.isin(self.layout.kinds, [Kind.MISFIT, Kind.ROW_TOTAL]) & (limits[0, tensors] < BULK)
+        new = new._replace(statistics=np.where(is_untested, np.nan, new.statistics))
+        return new, np.where(is_amount, np.clip(new.statistics, low, high), expected)
 
     def _residuals(self, observed: Observation, expected: np.ndarray, state: DetectorState) -> Residuals:
         """Returns the errors of the expectations of one slice or many, with their sampling variances."""
@@ -262,7 +279,7 @@ class AnomalyDetector:
         is_positive = np.zeros(len(self.layout.kinds), bool)
         is_positive[self._amounts] = ~(np.vstack([past.statistics, new.statistics])[:, self._amounts] < 0).any(axis=0)
         totals = (past.statistics[:, self._amounts] * past.exposures)[:, self.layout.of(Kind.TOTAL)]
-        are_whole = ~(abs(totals - np.rint(totals)) > RESOLUTION).any(axis=0)
+        are_whole = ~(abs(totals - np.rint(totals)) > RESOLUTION**3 * abs(totals)).any(axis=0)
         is_count = np.append([are_whole[0]] * self.layout.rank, are_whole) & is_positive[self._amounts]
         if state is not None:
             is_same = (is_positive == state.smoother.is_positive).all() and (is_count == state.is_count).all()
@@ -323,4 +340,4 @@ def _bins_between(earlier: Any, later: Any, every: str | float) -> int:
 @cache
 def _nominal_seconds(every: str) -> float:
     bins = Bins.model_validate({"every": every})
-    return bins.seconds or bins.months * 365.2425 / 12 * DAY
+    return bins.seconds or bins.months * MEAN_MONTH

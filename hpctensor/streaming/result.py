@@ -90,9 +90,11 @@ def stream_result(
         keys |= {"starts": search["starts"], "solver": SolverConfig.model_validate(search["solver"])}
         keys |= {"init": "mixed"} if tracker.config.init == "auto" else {}
     config, history = tracker.config.model_copy(update=keys), tracker.warmup.history
-    return replace(
-        assemble(config, model.layout, components, labels, tensors, "streamed", history, summary), stream=series
-    )
+    result = assemble(config, model.layout, components, labels, tensors, "streamed", history, summary)
+    records = {
+        name: replace(own, uncovered=(0.0, tracker.uncovered.get(name, 0.0))) for name, own in result.tensors.items()
+    }
+    return replace(result, tensors=records, stream=series)
 
 
 def _series(tracker: Tracker, components: Components, new_rows: dict[int, np.ndarray]) -> dict[str, np.ndarray]:

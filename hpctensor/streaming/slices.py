@@ -1,7 +1,7 @@
 """Slices of tensors, whose cells are distributed by a hash of their coordinates, and the labels of their rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,8 @@ class Slice:
     """This process's cells of each tensor, without the streamed mode. A tensor that is left out is missing."""
     lengths: dict[str, int]
     """The rows that each mode has so far."""
+    uncovered: dict[str, float] = field(default_factory=dict)
+    """For each tensor whose table ends within the slice, the share of the slice that lies after that."""
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,8 @@ class Tracker:
         self.warmup: Warmup | None = None
         """None until there is a model."""
         self.takeovers: list[Takeover] = []
+        self.uncovered: dict[str, float] = {}
+        """For each tensor, `Slice.uncovered` of the latest slice that had it."""
 
     @property
     def model(self) -> StreamModel:
@@ -344,7 +346,7 @@ class Tracker:
         for number, piece in enumerate(slices):
             objective = self._learner.objective_at(piece, rows[number], number)
             largest = max(largest, weighted_size(objective))
-            found = self._assessor.assess(piece.label, objective, rows[number], is_warmup=True)
+            found = self._assessor.assess(piece, objective, rows[number], is_warmup=True)
             reports.append(self._record(piece, objective, rows[number], found, None))
         self._change_detector = ChangeDetector(self.comm.broadcast(largest) or math.inf)
         return reports
@@ -354,7 +356,7 @@ class Tracker:
         began = time.perf_counter()
         number = len(self.log)
         objective, row = self._learner.solve(piece, number)
-        found = self._assessor.assess(piece.label, objective, row)
+        found = self._assessor.assess(piece, objective, row)
         self._learner.learn(SolvedSlice(number, row, piece, found.result.weight), objective)
         report = self._record(piece, objective, row, found, began)
         if report["nonzeros"] and may_adapt(self.settings, self.model):
@@ -409,5 +411,6 @@ class Tracker:
             row=np.array(found.row),
             ratio=np.array(found.ratio),
         )
+        self.uncovered |= {name: piece.uncovered.get(name, 0.0) for name in piece.entries}
         self.log.add(piece.label, entry, objective.terms, losses, Alarm(len(self.log), report["rows"], report["cells"]))
         return report

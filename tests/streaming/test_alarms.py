@@ -6,6 +6,7 @@ import pytest
 from oracles import dense
 
 import hpctensor as ht
+from hpctensor.streaming.sources import watch
 
 QUICK = {"rank": 2, "backend": "numpy", "starts": 1, "max_iterations": 30, "loss": "poisson"}
 
@@ -83,3 +84,18 @@ def test_an_hour_that_the_clocks_repeat_or_skip_is_expected_to_be_so(start, leng
     keys = {"value": {"sum": "n"}, "modes": {"t": {"column": "t", "every": "1h"}, "shop": "shop"}}
     series = ht.stream(table, **QUICK | {"rank": 1}, mode="t", timezone="Europe/Paris", **keys).stream
     assert series["expected"][50] == pytest.approx(900 * length, rel=0.05) and series["anomaly"].max() < 3.5
+
+
+@pytest.mark.parametrize("how", [{}, {"idle": 0}], ids=["replayed", "followed"])
+@pytest.mark.parametrize(("hours", "share", "is_alarm"), [(9, 1, False), (24, 0.4, True)])
+def test_a_log_that_ends_early_in_its_last_day_is_no_drop(hours, share, is_alarm, how, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(watch, "_open_for_writing", set)
+    rng = np.random.default_rng(5)
+    seconds = np.sort(rng.integers(30 * 86400, size=9000))
+    seconds = seconds[(seconds < 29 * 86400) | (seconds % 86400 < 3600 * hours) & (rng.random(9000) < share)]
+    table = pd.DataFrame({"t": pd.to_datetime(seconds, unit="s"), "shop": rng.integers(5, size=len(seconds))})
+    table.to_csv(tmp_path / "log.csv", index=False)
+    modes = {"day": {"column": "t", "every": "1d"}, "hour": {"column": "t", "part": "hour"}, "shop": "shop"}
+    model = ht.stream(tmp_path / "log.csv", **QUICK | {"rank": 1}, mode="day", modes=modes, **how)
+    assert model.stream["observed"][29] < 150 and (model.stream["anomaly"][29] > 2.5) == is_alarm

@@ -34,6 +34,8 @@ class FilePiece:
     """The rows that each mode had once the file was read."""
     entries: list[Entries]
     """This process's values: for a mean its sums and its counts, and for `distinct` the hashes in each cell."""
+    uncovered: float = 0.0
+    """If this is the file's last slice, the share of it that lies after the file's times."""
 
 
 @dataclass
@@ -100,7 +102,7 @@ class SliceBuffer:
     def to_record(self) -> BufferRecord:
         return BufferRecord(self.tensors, self._closed, self._lengths)
 
-    def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray) -> int:
+    def add(self, name: str, file: int, parts: list[SlicedTensor], labels: np.ndarray, uncovered: float) -> int:
         """Adds a file's values, or for a mean its sums and counts. Returns how many rows are for closed slices."""
         buffer = self.tensors[name]
         modes = self._tracker.schemas[name].modes
@@ -111,7 +113,7 @@ class SliceBuffer:
         for row, position, count in zip(filled.tolist(), positions.tolist(), rows.tolist(), strict=True):
             if position > self._closed:
                 entries = [part.cells.get(row) or no_entries(len(modes) - 1) for part in parts]
-                piece = FilePiece(file, count, labels.item(row), lengths, entries)
+                piece = FilePiece(file, count, labels.item(row), lengths, entries, uncovered * (row == len(labels) - 1))
                 buffer.pieces.setdefault(position, []).append(piece)
         ascending = np.argsort(positions)
         buffer.advance(positions[ascending], rows[ascending], self._timelines[name])
@@ -140,7 +142,12 @@ class SliceBuffer:
             label = label if timeline.has_bins else piece.label
             self._lengths |= {mode: max(rows, self._lengths.get(mode, 0)) for mode, rows in piece.lengths.items()}
         entries = {name: self._merged(name, position) for name in self._covering(position)}
-        return Slice(label, entries, self._tracker.book.lengths | self._lengths)
+        uncovered = {
+            name: min(piece.uncovered for piece in own.pieces[position])
+            for name, own in self.tensors.items()
+            if position == own.watermark and own.pieces.get(position)
+        }
+        return Slice(label, entries, self._tracker.book.lengths | self._lengths, uncovered)
 
     def close(self) -> Counter[tuple[str, int]]:
         """Closes the slice that `next_slice` gave, and returns the strays that it leaves behind."""

@@ -317,7 +317,9 @@ class _FollowedTensor:
         parts = [cut(dataset.tensors[0], dataset, tracker) for dataset in datasets]
         self._note_unmatched(tensor.unmatched)
         spent = taken.rows and taken.rows - buffer.tensors[self._name].withdraw(number)
-        late = buffer.add(self._name, number, parts, datasets[0].labels[tracker.settings.mode].gather()) - spent
+        _, uncovered = tensor.uncovered.get(tracker.settings.mode, (0.0, 0.0))
+        late = buffer.add(self._name, number, parts, datasets[0].labels[tracker.settings.mode].gather(), uncovered)
+        late -= spent
         taken.rows = int(parts[0].rows.sum())
         taken.left_out = tensor.left_out
         if late > 0:

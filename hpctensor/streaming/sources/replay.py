@@ -46,6 +46,12 @@ class Replay:
         )
         """Each one's label, its position, and its row as read."""
         spans = {tensor.name: tensor.spans[tensor.modes.index(streamed)] for tensor in dataset.tensors}
+        self._ends = {
+            tensor.name: (spans[tensor.name][-1], tensor.uncovered[streamed][1])
+            for tensor in dataset.tensors
+            if streamed in tensor.uncovered
+        }
+        """For each table of times, its last row as read, and the share of that bin which it does not reach."""
         self._spans: dict[str, tuple[float, float]] = {name: (span[0], span[-1]) for name, span in spans.items()}
         timelines = {
             name: Timeline(bins, source.timezone, f"tensors.{name}.modes.{streamed}")
@@ -68,7 +74,8 @@ class Replay:
                 for name, (start, last) in self._spans.items()
                 if start <= position <= last
             }
-            yield Slice(label, entries, lengths)
+            uncovered = {name: share for name, (last_row, share) in self._ends.items() if row == last_row}
+            yield Slice(label, entries, lengths, uncovered)
 
     def fingerprint(self) -> ReplayRecord:
         """Returns checksums that change with any cell's value or place, and not with the number of processes."""
