@@ -100,21 +100,13 @@ class Observations:
         listed, missing = self.comm.sum(own).tolist()
         return listed, math.prod(map(len, self.rows)) - listed - missing if self.tensor.absent == "zero" else 0
 
-    def grouped(self, axes: Sequence[int] = (), coords: Sequence[np.ndarray] | None = None) -> Groups:
+    def grouped(self, axes: Sequence[int] = ()) -> Groups:
         """Returns the cells in groups that have the same rows in `axes`, to be summed over the other axes.
 
-        `coords` has the rows of the groups that are wanted, as an array for each of `axes`. By default there is a
-        group for every combination of the factors' rows, with the last axis running fastest. It is not collective.
+        There is a group for every combination of the factors' rows, with the last axis running fastest. It is not
+        collective.
         """
-        return Groups(self, tuple(axes), coords)
-
-    def occupied(self, axes: Sequence[int]) -> tuple[np.ndarray, ...]:
-        """Returns the `coords` of the groups that have a listed cell, in lexicographic order."""
-        marks = [Entries(tuple(part.listed.coords[n] for n in axes), part.listed.values) for part in self._parts]
-        shape = [len(self.factors[n]) for n in axes]
-        rounds = [self.comm.allgather(cells) for cells in distinct_cells(marks, shape, self.comm)]
-        found = [cells for gathered in rounds for cells in gathered if cells]
-        return Entries.join([_no_cells(len(axes)), *found]).coords
+        return Groups(self, tuple(axes))
 
     def has_few_zeros(self) -> bool:
         """Returns whether `each_zero` gives all the zeros, and not a sample."""

@@ -31,23 +31,20 @@ class Groups:
     Below, x is a cell's value and m the model's.
     """
 
-    def __init__(self, observations: "Observations", axes: tuple[int, ...], coords: Sequence[np.ndarray] | None):
+    def __init__(self, observations: "Observations", axes: tuple[int, ...]) -> None:
         self._observations = observations
         self._comm = observations.comm
         self._axes = axes
-        self._chosen = coords
-        self._listed: np.ndarray | None = None
         self._shape = [len(observations.factors[axis]) for axis in axes]
         self._others = [axis for axis in range(len(observations.factors)) if axis not in axes]
+        self._listed: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return math.prod(self._shape) if self._chosen is None else len(self._chosen[0])
+        return math.prod(self._shape)
 
     @cached_property
     def coords(self) -> Sequence[np.ndarray]:
         """For each of the axes, the row of each group."""
-        if self._chosen is not None:
-            return self._chosen
         return np.unravel_index(np.arange(len(self)), self._shape) if self._axes else ()
 
     def listed(self) -> np.ndarray:
@@ -72,12 +69,6 @@ class Groups:
         """Returns the sum of x."""
         return self.sum(lambda x, m: x)
 
-    def expected(self) -> np.ndarray:
-        """Returns the sum over the observed cells of the datum that m leads one to expect."""
-        loss = self._observations.loss
-        closed_form: ZeroSum = None if slope_of_mean(loss) is None else "total"
-        return self.sum(lambda x, m: loss.mean(m)) + self.sum_over_zeros(loss.mean, closed_form)
-
     def loss(self) -> np.ndarray:
         """Returns the sum over the observed cells of the loss f(x, m)."""
         return self.sum(self._observations.loss.value) + self._loss_of_zeros()
@@ -95,14 +86,6 @@ class Groups:
         if not loss.admits(np.zeros(1)).all() and self._observations.counts()[1]:
             self._observations.refuse_values()
         return self.sum_over_zeros(lambda m: loss.value(0.0, m), loss.zero_sum)
-
-    def worst(self) -> np.ndarray:
-        """Returns the highest deviance of a listed cell, or 0."""
-        worst = np.zeros(len(self) + 1)
-        for cells, modelled in self._observations.listed():
-            deviance = self._observations.loss.deviance(cells.values, modelled)
-            np.maximum.at(worst, self._numbers(self._own(cells.coords), len(cells)), deviance)
-        return self._comm.max(worst[:-1])
 
     def sum(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """Returns the sum of `function(x, m)` over the listed cells."""
@@ -146,7 +129,7 @@ class Groups:
         if not self._axes:
             return np.array([moments.sum()])
         sums = np.zeros(len(self))
-        for part in slices(len(self), len(weights), NUMBERS_IN_CACHE) if len(self) else ():
+        for part in slices(len(self), len(weights), NUMBERS_IN_CACHE):
             own = khatri_rao_rows([factors[axis] for axis in self._axes], [index[part] for index in self.coords])
             sums[part] = np.einsum("gr,gr->g", own @ moments, own) if power == 2 else own @ moments
         return sums
@@ -167,28 +150,11 @@ class Groups:
 
     def _sum_of(self, batches: Iterable[tuple[Sequence[np.ndarray], np.ndarray]]) -> np.ndarray:
         """Adds up, over all processes, batches of values that come with their rows in the groups' axes."""
-        sums = np.zeros(len(self) + 1)
+        sums = np.zeros(len(self))
         for coords, values in batches:
             if self._axes:
-                np.add.at(sums, self._numbers(coords, len(values)), values.astype(float, copy=False))
+                groups = coords[0] if len(coords) == 1 else np.ravel_multi_index(tuple(coords), self._shape)
+                np.add.at(sums, groups, values.astype(float, copy=False))
             else:
                 sums[0] += values.sum()
-        return self._comm.sum(sums[:-1])
-
-    def _numbers(self, coords: Sequence[np.ndarray], count: int) -> np.ndarray:
-        """Returns the group of each of `count` cells, or the number of groups for a cell that lies in none."""
-        if not self._axes:
-            return np.zeros(count, np.intp)
-        places = coords[0] if len(coords) == 1 else np.ravel_multi_index(tuple(coords), self._shape)
-        if self._chosen is None:
-            return places
-        ordered, numbers = self._index
-        nearest = np.searchsorted(ordered[:-1], places)
-        return np.where(ordered[nearest] == places, numbers[nearest], len(self))
-
-    @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """The chosen groups' linear indices in ascending order, and their numbers; each with a sentinel at its end."""
-        places = np.ravel_multi_index(tuple(self.coords), self._shape)
-        order = np.argsort(places)
-        return np.append(places[order], -1), np.append(order, len(self))
+        return self._comm.sum(sums)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpctensor.config import Config, TensorConfig, validate
-from hpctensor.cp.constraints import Constraint
+from hpctensor.cp.constraints import CONSTRAINTS, Constraint
 from hpctensor.errors import InputError
 from hpctensor.objective.losses import LOSSES, Loss
 from hpctensor.tensor import Array
@@ -86,13 +86,17 @@ def _nested_within(tensor: TensorConfig, modes: Collection[str]) -> TensorConfig
 
 
 def _loss_from_python(given: Any) -> Loss | None:
-    """Returns the loss if it needs no parsing: it is an object, or the name of a class that the package lacks."""
-    if isinstance(given, str) and given not in LOSSES:
-        return type(given, (UnsavedLoss,), {})()
-    return given if isinstance(given, Loss) else None
+    """Returns the loss if it needs no parsing: it is an object, or has a name that this package lacks."""
+    if isinstance(given, Loss):
+        return given
+    name = given["name"] if isinstance(given, Mapping) else given
+    return None if name in LOSSES else type(name, (UnsavedLoss,), {})()
 
 
 def _constraint(given: Any) -> Any:
-    if isinstance(given, str) and " from Python: " in given:
-        return type(given.removeprefix("<").split()[0], (UnsavedConstraint,), {})()
-    return given
+    """Returns a constraint as it was given, or a placeholder for one whose name this package lacks."""
+    if isinstance(given, Constraint):
+        return given
+    name = next(iter(given)) if isinstance(given, Mapping) else given
+    # One that is in no table is written as <Name from Python: digest>.
+    return given if name in CONSTRAINTS else type(name.removeprefix("<").split()[0], (UnsavedConstraint,), {})()

@@ -112,6 +112,19 @@ def test_a_released_file_has_no_fingerprint_and_answers_questions(tmp_path):
     assert "name" not in ht.load(tmp_path / "m.h5").summary["components"][0]
 
 
+@alone
+def test_a_model_opens_without_the_loss_and_the_constraint_that_were_added_to_the_package(tmp_path):
+    with h5py.File(shutil.copy(STORED / "coupled.h5", tmp_path / "m.h5"), "r+") as file:
+        config = file.attrs["config"].replace("loss: gaussian", "loss: {name: cauchy, scale: 2}")
+        file.attrs["config"] = config.replace("constraints: {}", "constraints: {day: [{negativity: 5}]}")
+    model = ht.load(tmp_path / "m.h5")
+    assert model.score(sales(), "sales")["cells"] == COUNTS.size
+    with pytest.raises(ht.InputError, match=r"cauchy. Pass it again as loss="):
+        model.score(weather(), "weather")
+    with pytest.raises(ht.InputError, match=r"negativity. Pass it again as constraints="):
+        model.project(sales(), "shop")
+
+
 @pytest.mark.parametrize("name", ["absent.h5", "text.h5", "other.h5"])
 def test_a_file_that_is_no_model_is_named(tmp_path, name):
     (tmp_path / "text.h5").write_text("1 1 1")
