@@ -60,10 +60,13 @@ class Placement:
     def visits_zeros_of(self, tensor: SparseTensor) -> bool:
         return self.visit_zeros and tensor.absent == "zero"
 
+    def keeps_empty_rows(self, tensor: SparseTensor, mode: str, span: range, load: RowLoads) -> bool:
+        is_filled = mode in self.filled_modes and len(span) <= max(2 * load.total, _ROWS_ALWAYS_FILLED)
+        return is_filled or tensor.name in self.keep_empty_rows or mode in self.whole_modes
+
     def mark_kept(self, kept: Mapping[str, SpreadArray], tensor: SparseTensor, loads: Sequence[RowLoads]) -> None:
         for mode, span, load in zip(tensor.modes, tensor.spans, loads, strict=True):
-            is_filled = mode in self.filled_modes and len(span) <= max(2 * load.total, _ROWS_ALWAYS_FILLED)
-            if is_filled or tensor.name in self.keep_empty_rows or mode in self.whole_modes:
+            if self.keeps_empty_rows(tensor, mode, span, load):
                 kept[mode].part(span).fill(True)
             kept[mode].own[load.counts.own > 0] = True
 
@@ -87,8 +90,21 @@ class Touched(NamedTuple):
     counts: np.ndarray
 
 
-def fit_grid(tensor: SparseTensor, loads: Sequence[RowLoads], processes: int, comm: Communicator) -> Grid:
-    return even_out(plan_grid(loads, processes, comm), loads, tensor.chunks, comm)
+def fit_grid(
+    tensor: SparseTensor,
+    loads: Sequence[RowLoads],
+    processes: int,
+    comm: Communicator,
+    placement: Placement | None = None,
+) -> Grid:
+    """Returns the tensor's grid for a job of so many processes. Collective."""
+    whole_rows = None
+    if placement and placement.visits_zeros_of(tensor):
+        whole_rows = [
+            len(span) if placement.keeps_empty_rows(tensor, mode, span, load) else load.busy_rows
+            for mode, span, load in zip(tensor.modes, tensor.spans, loads, strict=True)
+        ]
+    return even_out(plan_grid(loads, processes, comm, whole_rows), loads, tensor.chunks, comm)
 
 
 def distribute(placement: Placement, comm: Communicator) -> tuple[list[Block], dict[str, Ownership]]:
@@ -131,7 +147,7 @@ def _place(
     shape, chunks = placement.shape(tensor), tensor.chunks
     touched = touched_rows(chunks, shape)
     loads = [RowLoads.of(totals) for totals in total_counts(touched, shape, comm)]
-    grid = fit_grid(tensor, loads, comm.size, comm)
+    grid = fit_grid(tensor, loads, comm.size, comm, placement)
     placement.mark_kept(kept, tensor, loads)
     if comm.size > 1:
         touched.clear()

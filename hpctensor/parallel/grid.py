@@ -7,7 +7,7 @@ squared block loads.
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -99,6 +99,17 @@ class RowLoads:
     def effective_length(self) -> float:
         return effective_length(self.sizes, self.rows)
 
+    @property
+    def busy_rows(self) -> int:
+        """How many rows have an entry."""
+        return int(self.rows[self.sizes > 0].sum())
+
+    def with_cost_of_rows(self, rows: int) -> "RowLoads":
+        """Returns loads in which the `rows`, which are all or the busy ones, weigh what the entries do. Collective."""
+        own = self.counts.own
+        counts = True if rows > self.busy_rows else own > 0
+        return RowLoads.of(replace(self.counts, own=own + counts * math.ceil(self.total / max(rows, 1))))
+
     def heaviest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """So many rows and their counts, from the fullest down and then by id. Collective."""
         counts, comm = self.counts.own, self.counts.comm
@@ -131,28 +142,50 @@ class Grid:
         return list(map(int, np.unravel_index(process, self.shape)))
 
 
-def plan_grid(loads: Sequence[RowLoads], processes: int, comm: Communicator) -> Grid:
-    """The grid that moves the fewest rows and splits the fewest fibers, with equal entries in its slabs. Collective."""
+def plan_grid(
+    loads: Sequence[RowLoads], processes: int, comm: Communicator, whole_rows: Sequence[int] | None = None
+) -> Grid:
+    """Returns the grid that moves the fewest rows and splits the fewest fibers, with equal loads in its slabs.
+
+    Where a block needs every row of its slabs, `whole_rows` says how many rows each mode has. Collective.
+    """
+    lengths = [load.effective_length for load in loads]
+    fiber_mode = np.argmax(lengths)
+    fibers = math.prod(sorted(lengths)[:-1])
+
+    def cost(mode: int, slabs: int) -> float:
+        load = loads[mode]
+        sharers = processes // slabs
+        moved = whole_rows[mode] * sharers if whole_rows else _rows_moved(load.sizes, load.rows, sharers)
+        cut_fibers = _ROWS_PER_FIBER * min(fibers * slabs, load.total) if mode == fiber_mode else 0
+        return moved + _overload(load.sizes, load.rows, slabs) + cut_fibers
+
     # Chosen once: on other processors, grids of equal cost would round to another winner.
-    shape = comm.broadcast(_cheapest_shape(loads, processes) if comm.is_root else ())
+    shape = comm.broadcast(_cheapest_shape(cost, len(loads), processes) if comm.is_root else ())
+    if whole_rows:
+        # Where ids follow popularity, a slab with its share of the entries could have nearly all the rows.
+        loads = [load.with_cost_of_rows(rows) for load, rows in zip(loads, whole_rows, strict=True)]
     return Grid(shape, tuple(map(_slabs, loads, shape)))
 
 
-def _cheapest_shape(loads: Sequence[RowLoads], processes: int) -> tuple[int, ...]:
+def rows_of_whole_slabs(rows: Sequence[int], processes: int) -> list[int]:
+    """Returns about how many of each mode's rows a block has, on the grid that gives it the fewest in all."""
+    shape = _cheapest_shape(lambda mode, slabs: rows[mode] / slabs, len(rows), processes)
+    return [math.ceil(count / slabs) for count, slabs in zip(rows, shape, strict=True)]
+
+
+def _cheapest_shape(cost: Callable[[int, int], float], order: int, processes: int) -> tuple[int, ...]:
+    """Returns each mode's slabs, with the product `processes`, for which the sum of `cost(mode, slabs)` is least."""
     divisors = [n for n in range(1, processes + 1) if processes % n == 0]
     # For each number of blocks, the cheapest way to get it from the modes seen so far.
     best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0.0, ())}
-    lengths = [load.effective_length for load in loads]
-    fiber_mode, fibers = np.argmax(lengths), math.prod(sorted(lengths)[:-1])
-    for mode, load in enumerate(loads):
+    for mode in range(order):
         options: dict[int, list] = {}
         for slabs in divisors:
-            cost = _rows_moved(load.sizes, load.rows, processes // slabs) + _overload(load.sizes, load.rows, slabs)
-            if mode == fiber_mode:
-                cost += _ROWS_PER_FIBER * min(fibers * slabs, load.total)
+            own = cost(mode, slabs)
             for blocks, (so_far, shape) in best.items():
                 if processes % (blocks * slabs) == 0:
-                    options.setdefault(blocks * slabs, []).append((so_far + cost, (*shape, slabs)))
+                    options.setdefault(blocks * slabs, []).append((so_far + own, (*shape, slabs)))
         best = {blocks: min(ways) for blocks, ways in options.items()}
     return best[processes][1]
 

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import tracemalloc
 from functools import reduce
 
 import numpy as np
@@ -76,6 +77,28 @@ def test_sum_and_gradients_match_dense_arithmetic(backend_name, case, integrand,
             np.testing.assert_allclose(
                 backend.to_host(gradients[n]), expected, atol=tolerance * abs(expected).max(), rtol=0
             )
+
+
+@pytest.mark.parametrize("arrangement", [Arrangement((0,), (2, 1)), Arrangement((0, 1), (2,)), Arrangement.unsorted(3)])
+def test_many_threads_copy_only_the_rows_that_they_touch(monkeypatch, arrangement):
+    for module in ("tiling", "cpu.backend"):
+        monkeypatch.setattr(f"hpctensor.backends.{module}.ENTRIES_WORTH_A_THREAD", 10)
+    rng, backend = np.random.default_rng(2), make_backend("cpu", "float64", threads=8)
+    backend.tile_entries = 100
+    x = rng.uniform(1, 2, (20, 3, 20_000)) * (rng.random((20, 3, 20_000)) < 0.002)
+    factors = [rng.uniform(0.1, 1, (rows, 8)) for rows in x.shape]
+    tiles = packed(backend, x, arrangement)
+    gradients = [backend.zeros(factor.shape) for factor in factors]
+    backend.mttkrp(tiles, factors, gradients, CURVED, 0.5)
+    backend._recycler._spare.clear()
+    tracemalloc.start()
+    backend.mttkrp(tiles, factors, gradients, CURVED, 0.5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < gradients[2].nbytes / 2
+    slopes = CURVED.slope(x, dense(factors)) * (x != 0)
+    for n, gradient in enumerate(gradients):
+        np.testing.assert_allclose(gradient, dense_mttkrp(slopes, factors, n), atol=1e-10)
 
 
 @pytest.mark.parametrize("case", ["fibers", "unsorted"])

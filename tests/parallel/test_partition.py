@@ -15,7 +15,7 @@ from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW
 from hpctensor.parallel.blocks import Placement, distribute, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
-from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid
+from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid, rows_of_whole_slabs
 from hpctensor.parallel.ownership import assign_rows
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Entries, SparseTensor
@@ -27,10 +27,10 @@ def skewed(shape, count, rng):
     return Entries(coords, np.ones(count))
 
 
-def grid_of(entries, shape, processes, comm=None):
+def grid_of(entries, shape, processes, comm=None, whole_rows=None):
     comm = comm or Communicator()
     totals = total_counts(touched_rows([entries], shape), shape, comm)
-    return plan_grid(list(map(RowLoads.of, totals)), processes, comm)
+    return plan_grid(list(map(RowLoads.of, totals)), processes, comm, whole_rows)
 
 
 @given(st.lists(st.integers(1, 900), min_size=2, max_size=4), st.integers(1, 24), st.integers(0, 99))
@@ -55,6 +55,17 @@ def test_blocks_are_balanced_by_counts(processes):
 def test_the_longest_mode_is_cut_so_that_the_fewest_rows_move():
     shape = 20, 9000, 30
     assert grid_of(skewed(shape, 200_000, np.random.default_rng(0)), shape, 4).shape == (1, 4, 1)
+
+
+def test_where_blocks_need_whole_slabs_the_grid_spreads_the_rows():
+    """Few rows have entries, and the lowest ids have most. Every process needs each row of its slabs all the same."""
+    shape, rng = (40_000, 30_000, 50_000), np.random.default_rng(0)
+    coords = tuple((rows * rng.random(5000) ** 8).astype(np.int64) for rows in shape)
+    grid = grid_of(Entries(coords, np.ones(5000)), shape, 64, whole_rows=shape)
+    assert grid.shape == (4, 4, 4)
+    for slabs, rows, even in zip(grid.slab_of_row, shape, rows_of_whole_slabs(shape, 64), strict=True):
+        assert even == rows / 4
+        assert np.bincount(slabs.take(np.arange(rows))).max() < 2 * even
 
 
 @pytest.mark.parametrize("length", [1000, 2**18, 3_000_001])

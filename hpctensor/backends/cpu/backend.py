@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,8 @@ from hpctensor.words import counted
 
 _PREFETCH_ABOVE_BYTES = 2**18
 _PIECES_WORTH_A_THREAD = 2
+# At rank 16, so many entries take about the memory of a row. Whole copies may take as much as the entries do.
+_ENTRIES_WORTH_A_COPIED_ROW = 8
 # By the size of a vector. Wider rows would spill from the registers, and their factors from the cache.
 _VECTORS_IN_A_SLAB = {64: 4, 32: 4, 16: 8}
 _NUMBERS_WORTH_COMPILING = 2**20
@@ -57,14 +60,11 @@ class CpuBackend(HostArrays):
         return CompiledProducts(self._machine) if is_worth_it else Products()
 
     def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
-        kernel = self._machine.kernel(write_add_rows, TYPE_NAMES[self.dtype], self._lanes(width := target.shape[1]))
         rows = np.ascontiguousarray(rows, self.dtype)
         positions, picks = (np.ascontiguousarray(index, np.int64) for index in (positions, picks))
-
-        def of_piece(part: slice) -> None:
-            kernel(len(picks[part]), width, *map(address, (positions[part], picks[part], target, rows)))
-
-        self.over_pieces(of_piece, len(picks), width)
+        self.over_pieces(
+            lambda part: self._add_rows(target, positions[part], rows, picks[part]), len(picks), target.shape[1]
+        )
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not len(entries):
@@ -117,30 +117,74 @@ class CpuBackend(HostArrays):
     def _add_slab(
         self, tiles: Sequence[Runs], factors: list[np.ndarray], gradients: list, integrand: Integrand, scale: float
     ) -> float:
-        """Threads share the rows of the first outer mode, which no two tiles do, and add to copies of the others."""
+        """Threads share the rows of the first outer mode, which no two tiles do, and add to copies of the others.
+
+        Where whole copies would be large, each tile adds to a copy of just the rows that it touches.
+        """
         shared = [
             gradient if gradient is None or self._is_padded(gradient) else self.zeros(factor.shape)
             for factor, gradient in zip(factors, gradients, strict=True)
         ]
-        lead, threads = tiles[0].arrangement.outer[:1], min(self.threads, len(tiles))
+        threads = min(self.threads, len(tiles))
+        if threads == 1:
+            total, copies = self._run(tiles, factors, shared, integrand, scale), [shared]
+        else:
+            total, copies = self._run_on_threads(tiles, factors, shared, integrand, scale, threads)
+        for gradient, own in zip(gradients, zip(*copies, strict=True), strict=True):
+            if addends := [copy for copy in own if copy is not None and copy is not gradient]:
+                self._add_into(gradient, addends)
+        return total
 
+    def _run_on_threads(
+        self, tiles: Sequence[Runs], factors: list, shared: list, integrand: Integrand, scale: float, threads: int
+    ) -> tuple[float, list[list]]:
+        """Returns the sum, and for each thread the whole copies that it added to. The first thread's are `shared`."""
+        entries = sum(len(tile.values) for tile in tiles)
+        copied = [n for n, rows in enumerate(shared) if rows is not None and n not in tiles[0].arrangement.outer[:1]]
+        # One copy is always quicker whole.
+        compact = [n for n in copied if (threads - 2) * len(shared[n]) * _ENTRIES_WORTH_A_COPIED_ROW > entries]
+        copies = [shared, *([None] * len(shared) for _ in range(1, threads))]
         # Not this class's own, which would wait for the threads that are at work here.
         own_zeros = super().zeros
 
-        def work(thread: int) -> tuple[float, list]:
-            sums = [
-                rows if rows is None or thread == 0 or mode in lead else own_zeros(rows.shape)
-                for mode, rows in enumerate(shared)
-            ]
-            mine = tiles[thread::threads]
-            model = None if integrand is INNER_PRODUCT else np.empty(max(len(tile.values) for tile in mine))
-            return self._run(mine, factors, sums, integrand, scale, model), sums
+        def work(batch: Sequence[Runs], thread: int) -> tuple[float, list]:
+            if not thread:
+                return self._run(batch[::threads], factors, shared, integrand, scale), shared
+            sums = list(shared)
+            for n in copied:
+                if n in compact:
+                    sums[n] = own_zeros((len(batch[thread].compacted(n)[0]), shared[n].shape[1]))
+                elif copies[thread][n] is None:
+                    sums[n] = copies[thread][n] = own_zeros(shared[n].shape)
+                else:
+                    sums[n] = copies[thread][n]
+            return self._run(batch[thread::threads], factors, sums, integrand, scale, compact), sums
 
-        totals, sums = zip(*self._on_threads(work, threads), strict=True)
-        for gradient, copies in zip(gradients, zip(*sums, strict=True), strict=True):
-            if addends := list({id(copy): copy for copy in copies if copy is not gradient}.values()):
-                self._add_into(gradient, addends)
-        return sum(totals)
+        def of_batch(batch: Sequence[Runs]) -> float:
+            totals, sums = zip(*self._on_threads(partial(work, batch), min(threads, len(batch))), strict=True)
+            for n in compact:
+                addends = [(tile.compacted(n)[0], own[n]) for tile, own in zip(batch[1:], sums[1:], strict=True)]
+                self._add_compact(shared[n], addends, threads)
+            return sum(totals)
+
+        step = threads if compact else len(tiles)
+        return sum(of_batch(tiles[start : start + step]) for start in range(0, len(tiles), step)), copies
+
+    def _add_compact(self, target: np.ndarray, addends: list[tuple[np.ndarray, np.ndarray]], threads: int) -> None:
+        """Adds rows at ascending positions. Each thread takes a range of the target, so the order of a sum is fixed."""
+
+        def work(thread: int) -> None:
+            bounds = len(target) * thread // threads, len(target) * (thread + 1) // threads
+            for positions, rows in addends:
+                start, stop = positions.searchsorted(bounds)
+                self._add_rows(target, positions[start:stop], rows, np.arange(start, stop))
+
+        self._on_threads(work, threads)
+
+    def _add_rows(self, target: np.ndarray, positions: np.ndarray, rows: np.ndarray, picks: np.ndarray) -> None:
+        width = target.shape[1]
+        kernel = self._machine.kernel(write_add_rows, TYPE_NAMES[self.dtype], self._lanes(width))
+        kernel(len(picks), width, address(positions), address(picks), address(target), address(rows))
 
     def _add_boxes(
         self, boxes: Sequence[Box], factors: Sequence[Array], gradients: Sequence, integrand: Integrand, scale: float
@@ -203,8 +247,9 @@ class CpuBackend(HostArrays):
         gradients: Sequence[np.ndarray | None],
         integrand: Integrand,
         scale: float,
-        model: np.ndarray | None,
+        compact: Sequence[int] = (),
     ) -> float:
+        model = None if integrand is INNER_PRODUCT else np.empty(max(len(tile.values) for tile in tiles))
         modes, outer_modes = tiles[0].arrangement.modes, len(tiles[0].arrangement.outer)
         factors, gradients = [factors[mode] for mode in modes], [gradients[mode] for mode in modes]
         width = factors[0].shape[1]
@@ -225,12 +270,16 @@ class CpuBackend(HostArrays):
                     slope=spell(integrand.slope),
                     linear=integrand is INNER_PRODUCT,
                     value_lanes=self._machine.vector_bytes // 8,
+                    compact=tuple(map(modes.index, compact)),
                 ),
             )
             for types in {tile.types for tile in tiles}
         }
         arrays = [address(array) for array in (*factors, *gradients, model)]
-        return sum(kernels[tile.types](*tile.arguments, *arrays, scale) for tile in tiles)
+        return sum(
+            kernels[tile.types](*tile.arguments, *arrays, *(address(tile.compacted(n)[1]) for n in compact), scale)
+            for tile in tiles
+        )
 
     def _on_threads(self, work: Callable[[int], T], threads: int) -> list[T]:
         # Each thread inherits the caller's context, in which NumPy keeps its error settings.

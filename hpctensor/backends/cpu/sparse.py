@@ -6,7 +6,7 @@ into the outer rows' gradients when the run ends. So one pass gives the gradient
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
 import numpy as np
@@ -31,6 +31,7 @@ class Runs:
     ends: np.ndarray
     indices: tuple[np.ndarray, ...]
     values: np.ndarray
+    _compacted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def of(entries: Entries, arrangement: Arrangement) -> "Runs":
@@ -53,6 +54,18 @@ class Runs:
             for mode, index in zip(modes, self.indices, strict=True)
         ]
         return Entries(tuple(indices[modes.index(mode)] for mode in sorted(modes)), self.values)
+
+    def compacted(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ascending rows that the tile touches in a mode, and each index's position among them."""
+        if mode not in self._compacted:
+            index = self.indices[self.arrangement.modes.index(mode)]
+            is_touched = np.zeros(int(index.max()) + 1, bool)
+            is_touched[index] = True
+            rows = np.flatnonzero(is_touched)
+            positions = np.empty(len(is_touched), np.uint32)
+            positions[rows] = np.arange(len(rows))
+            self._compacted[mode] = rows, positions.take(index)
+        return self._compacted[mode]
 
     @cached_property
     def types(self) -> tuple[tuple[str, ...], str]:
@@ -81,6 +94,8 @@ class CpuVariant:
     slope: str
     linear: bool
     value_lanes: int
+    compact: tuple[int, ...] = ()
+    """The modes whose gradient has only the rows that the tile touches."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +123,11 @@ class _Writer:
             {"runs": "int64", "entries": "int64", "ends": "int64[]", "data": f"{variant.data_type}[]"}
             | {f"index{n}": f"{variant.index_types[n]}[]" for n in modes}
             | {f"{kind}{n}": f"{variant.dtype}[]" for kind in ("factor", "gradient") for n in modes}
-            | {"model": "float64[]", "scale": "float64"}
+            | {"model": "float64[]"}
+            | {f"position{n}": "uint32[]" for n in variant.compact}
+            | {"scale": "float64"}
         )
+        self._gradient_index = [self._code[f"position{n}" if n in variant.compact else f"index{n}"] for n in modes]
 
     def write(self) -> Function:
         code, variant = self._code, self._variant
@@ -136,8 +154,9 @@ class _Writer:
         ahead = entry + _PREFETCH_DISTANCE * min(len(self._inner), 2)
         ahead = (ahead < code["entries"]).choose(ahead, entry)
         for n in variant.prefetched:
-            for kind in ("factor", "gradient")[: 1 + (n in variant.wanted)]:
-                self._prefetch(code[f"{kind}{n}"], code[f"index{n}"][ahead])
+            self._prefetch(code[f"factor{n}"], code[f"index{n}"][ahead])
+            if n in variant.wanted:
+                self._prefetch(code[f"gradient{n}"], self._gradient_index[n][ahead])
         rows = {n: self._load(n, entry) for n in self._inner}
         v, slope = product(rows.values()), code["data"][entry]
         if not variant.linear:
@@ -152,7 +171,7 @@ class _Writer:
         for n in rows.keys() & self._variant.wanted:
             addend = product([common, *(row for other, row in rows.items() if other != n)])
             gradient = self._code[f"gradient{n}"]
-            for at, vector in zip(self._places(self._code[f"index{n}"][position]), addend.vectors, strict=True):
+            for at, vector in zip(self._places(self._gradient_index[n][position]), addend.vectors, strict=True):
                 gradient[at] = gradient.load(at, self._variant.lanes) + vector
 
     def _sum_of_values(self, formula: str) -> Value:
