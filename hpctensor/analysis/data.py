@@ -48,7 +48,7 @@ def read_data(
             raise
         raise _changed_since(model, mismatch.tensor) from None
     for tensor in aligned.dataset.tensors:
-        if tensor.name in checked and not model.fingerprints[tensor.name].matches(fingerprint_of(tensor, comm)):
+        if tensor.name in checked and not _is_fitted(model, tensor, comm):
             raise _changed_since(model, tensor.name)
     for name, source in config.tensors.items():
         _check_signs(model, name, source.loss)
@@ -111,9 +111,10 @@ def _rows_covered(
     A zone that a table never names had no trips. But other data than those fitted say nothing of other times than
     their own, nor a labelled array of other rows.
     """
-    rows = [np.arange(span.start, span.stop) for span in tensor.spans]
+    spanned = [np.arange(span.start, span.stop) for span in tensor.spans]
     if tensor.name in aligned.own:
-        return rows
+        return spanned
+    rows = list(spanned)
     for axis, mode in enumerate(tensor.modes):
         is_time = model.time is not None and model.time.mode == mode
         if is_time or (mode in source.labelled_modes and not source.path):
@@ -122,7 +123,14 @@ def _rows_covered(
             # Its bins run from the fit's `from` to its `until`, wherever these data lie.
             used = rows_with_values(tensor, axis, comm)
             rows[axis] = rows[axis][(rows[axis] >= used.start) & (rows[axis] < used.stop)]
-    return rows
+    # The fitted data get the same answer when they are passed again, as they must be after a model is loaded.
+    is_narrower = list(map(len, rows)) != list(map(len, spanned))
+    return spanned if is_narrower and _is_fitted(model, tensor, comm) else rows
+
+
+def _is_fitted(model: FittedModel, tensor: SparseTensor, comm: Communicator) -> bool:
+    """Returns whether the tensor has the fingerprint of the data that were fitted. Collective."""
+    return tensor.name in model.fingerprints and model.fingerprints[tensor.name].matches(fingerprint_of(tensor, comm))
 
 
 def _within(tensor: SparseTensor, rows: Sequence[np.ndarray]) -> SparseTensor:

@@ -26,7 +26,7 @@ from hpctensor.io.tables.header import plain
 from hpctensor.labels import label_series
 from hpctensor.observations import slope_of_mean
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.spread_array import own_share
+from hpctensor.parallel.spread_array import distinct, own_share
 from hpctensor.tensor import axes_of
 
 MOST_ROWS = 5 * 10**7
@@ -257,7 +257,7 @@ def _known_cells(
         cells = pl.DataFrame({str(n): coords[n].astype(np.int64) for n in axes}).filter(pl.col(str(along)) >= 0)
         cells = cells.unique().join(asked, keys) if given else cells.unique().with_columns(question=0)
         places.append(cells["question"].to_numpy().astype(np.int64) * shape[along] + cells[str(along)].to_numpy())
-    return np.unique(np.concatenate(comm.allgather(np.unique(np.concatenate(places)))))
+    return distinct(comm.allgather(distinct(places)))
 
 
 def _lists_cells(model: FittedModel, exclude: Any, shape: tuple[int, ...]) -> bool:
