@@ -100,19 +100,18 @@ class Records:
     def __init__(self, block: TextBlock, dialect: Dialect, key: str | None) -> None:
         self.data = dialect.regular(block, key)
         self._dialect = dialect
-        codes = np.frombuffer(self.data, np.uint8)
-        breaks = np.flatnonzero(codes == _LINE_FEED)
-        self._separators = np.flatnonzero(codes == ord(dialect.separator))
-        self._breaks, self._all_separators = breaks, self._separators
+        self._codes = codes = np.frombuffer(self.data, np.uint8)
+        self._breaks = breaks = np.flatnonzero(codes == _LINE_FEED)
+        self._is_separator = codes == ord(dialect.separator)
         last_lines = np.arange(len(breaks))
         if dialect.quotes is not False and b'"' in self.data:
             is_outside = ~np.logical_xor.accumulate(codes == _QUOTE)
             last_lines = last_lines[is_outside[breaks]]
-            self._separators = self._separators[is_outside[self._separators]]
+            self._is_separator &= is_outside
         self.ends = breaks[last_lines]
         self.heights = np.diff(last_lines, prepend=-1)
         self.lines = block.first_line + last_lines - self.heights + 1
-        self._separators_so_far = np.searchsorted(self._separators, self.ends)
+        self._separators_so_far = _count_before(self._is_separator, self.ends)
         self.widths = np.diff(self._separators_so_far, prepend=0) + 1
 
     def text(self, row: int) -> bytes:
@@ -121,10 +120,17 @@ class Records:
     def columns(self, width: int, positions: list[int]) -> pl.DataFrame:
         """Some columns, without the spaces round their cells."""
         frame = self._parse(self.data, width, positions)
-        # As signed bytes, every kind of space is at most 32. Clean files have none but the ends of their rows.
-        spaces = np.count_nonzero(np.frombuffer(self.data, np.int8) <= ord(" "))
-        is_bare = spaces == len(self.ends) + len(self._separators) * self._dialect.separator.isspace()
-        return frame if is_bare else frame.select(pl.all().str.strip_chars())
+        return frame.select(pl.all().str.strip_chars()) if self._may_be_padded() else frame
+
+    def _may_be_padded(self) -> bool:
+        # As signed bytes, every kind of space is at most 32.
+        is_edge = self._is_separator.copy()
+        is_edge[self.ends] = True
+        is_space = (self._codes.view(np.int8) <= ord(" ")) & ~is_edge
+        if not is_space.any():
+            return False
+        is_edge |= self._codes == _QUOTE
+        return bool(is_space[0] or (is_space[1:] & is_edge[:-1]).any() or (is_space[:-1] & is_edge[1:]).any())
 
     def cells(self, rows: list[int], width: int) -> Iterator[list[str]]:
         """Some records, each cut to `width` cells."""
@@ -135,8 +141,10 @@ class Records:
     def filled_past(self, width: int) -> np.ndarray:
         """The records that hold anything after so many fields."""
         rows = np.flatnonzero(self.widths > width)
+        if not len(rows):
+            return rows
         extra = self.widths[rows] - width
-        starts, ends = self._separators[self._separators_so_far[rows] - extra], self.ends[rows]
+        starts, ends = np.flatnonzero(self._is_separator)[self._separators_so_far[rows] - extra], self.ends[rows]
         padding = b' "' + self._dialect.separator.encode()
         longer = np.flatnonzero(ends - starts > extra)
         return rows[[at for at in longer if self.data[starts[at] : ends[at]].strip(padding)]]
@@ -145,7 +153,7 @@ class Records:
         """The records in which two or more lines would each have `width` fields, if quotes were text."""
         if len(self.ends) == len(self._breaks):
             return self.ends[:0]
-        line_widths = np.diff(np.searchsorted(self._all_separators, self._breaks), prepend=0) + 1
+        line_widths = np.diff(_count_before(self._codes == ord(self._dialect.separator), self._breaks), prepend=0) + 1
         full_so_far = np.cumsum(line_widths >= width)[np.cumsum(self.heights) - 1]
         return np.flatnonzero(np.diff(full_so_far, prepend=0) > 1)
 
@@ -354,10 +362,15 @@ def _has_row_names(records: Records, rows: list[int], width: int, separator: str
     return len(set(names)) == len(names) and (is_marked or is_counted)
 
 
+def _count_before(flags: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """How many flags are set before each offset. To count them 64 at a time is far quicker than to find them."""
+    packed = np.packbits(flags, bitorder="little")
+    words = np.pad(packed, (0, -len(packed) % 8)).view("<u8")
+    word, bit = offsets >> 6, (offsets & 63).astype(np.uint64)
+    return np.cumsum(np.bitwise_count(words), dtype=np.int64)[word] - np.bitwise_count(words[word] >> bit)
+
+
 def _are_blank(frame: pl.DataFrame) -> np.ndarray:
-    is_blank = np.ones(frame.height, bool)
-    for cells in map(frame.to_series, range(frame.width)):
-        is_blank &= (cells.str.len_bytes().fill_null(0) == 0).to_numpy()
-        if not is_blank.any():
-            break
-    return is_blank
+    if any(not cells.has_nulls() and cells.str.len_bytes().min() for cells in frame):
+        return np.zeros(frame.height, bool)
+    return np.logical_and.reduce([(cells.fill_null("") == "").to_numpy() for cells in frame], initial=True)

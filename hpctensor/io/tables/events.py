@@ -166,7 +166,7 @@ def _distinct_counts(events: Entries, comm: Communicator) -> list[Entries]:
     if comm.size > 1:
         pairs = pairs.unique()
         pairs = pl.concat(Delivery((pairs.hash_rows() % comm.size).to_numpy().astype(np.uint32), comm).send(pairs))
-    *coords, counts = (column.to_numpy() for column in pairs.group_by(cell).n_unique().sort(cell))
+    *coords, counts = (column.to_numpy() for column in pairs.group_by(cell, maintain_order=True).n_unique())
     return [Entries(tuple(coords), counts.astype(float))] if len(counts) else []
 
 

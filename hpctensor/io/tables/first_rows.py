@@ -13,6 +13,7 @@ SAMPLE_ROWS = 12
 _MOST_UNIT_ROWS = 3
 _NUMBER = re.compile(r"[-+\u2212]?[.,]?\d+(?:[.,' \u00a0\u202f]\d{3})*(?:[.,]\d*)?(?:E[-+]?\d+)?", re.IGNORECASE)
 _TIME = re.compile(TIME_PARTS, re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d]|%")
 _TYPE_NAME = re.compile(
     r"<[a-z]+>|:?-{3,}:?|(u?int|float|[ifu](?=\d))\d*|(var)?char(\(\d+\))?|str(ing)?|text|character|integer|bigint|long"
     r"|double|real|decimal|number|numeric|bool(ean)?|logical|date(time)?|time(stamp)?|categorical|category|factor|object",
@@ -36,8 +37,9 @@ def pattern_of(cells: Sequence[str]) -> str:
     """A letter for each cell: `n` for a number or a time, `w` for a word, and `-` for neither."""
 
     def letter(cell: str) -> str:
-        is_word = cell not in MISSING_VALUES and re.search(r"[^\W\d]|%", cell)
-        return "n" if is_number(cell) or _TIME.fullmatch(cell) else "w" if is_word else "-"
+        if is_number(cell) or _TIME.fullmatch(cell):
+            return "n"
+        return "w" if cell not in MISSING_VALUES and _WORD.search(cell) else "-"
 
     return "".join(map(letter, cells))
 

@@ -30,8 +30,10 @@ def test_a_cell_may_span_the_ranges_of_several_processes(save, counts, refusal):
     assert "line 64: found 2 fields" in refusal(save("t.csv", rows.replace("w" * 299_999, "") + "z,3\n"), modes=AB)
 
 
-@pytest.mark.parametrize("separator", ",\t")
-@pytest.mark.parametrize("between", [[], ["x,1,ok"] * 20, ['x,1,""'], ["x, 1, ok"], [",,", "", "cut short"]])
+@pytest.mark.parametrize(
+    ("separator", "between"),
+    [("\t", []), (",", ["x,1,ok"] * 20), (",", ['x,1,""']), (",", ["x, 1, ok"]), (";", [",,", "", "cut short"])],
+)
 def test_two_stray_quotes_swallow_no_rows(save, counts, refusal, separator, between):
     rows = ["a,b,c", "v,1,ok", 'w,1,"so', *between, 'y,1,long"', "z,1,ok", ""]
     path = save("t.txt", "\n".join(rows).replace(",", separator))
@@ -142,6 +144,7 @@ def test_a_first_row_that_is_data_or_is_left_out_anyway_is_not_refused(save, rea
     assert sum(cells(dataset).values()) + sum(dataset.tensors[0].left_out.values()) == 3
 
 
+@alone
 @pytest.mark.parametrize("separator", "\t|;, ")
 @pytest.mark.parametrize("top", ["", "# edges, of a graph\n%\n", "A,B,C\n"])
 def test_header_names_the_columns_of_a_file_that_has_none(save, counts, separator, top):

@@ -155,6 +155,7 @@ def test_distinct_values_are_counted_over_all_files(files, read, cells):
     assert (dataset.tensors[0].left_out, dataset.tensors[0].measure) == ({"empty a": 9}, "count")
 
 
+@alone
 @pytest.mark.parametrize(
     ("names", "labels"),
     [

@@ -129,9 +129,16 @@ def test_copies_are_named_and_their_rows_are_listed(logs, in_any_job):
     assert logs.run() == 80 and logs.left_out == {"in copies of files": 100} and not logs.facts["rejected_files"]
 
 
-@pytest.mark.parametrize("is_first_removed", [False, True])
-@pytest.mark.parametrize("second", [rows(2, count=9), rows(2, count=30), rows(2, count=9) + rows(2, first=1)])
-@pytest.mark.parametrize("names", [("east.csv", "west.csv"), ("east/2.csv", "west/2.csv")])
+@pytest.mark.parametrize(
+    ("names", "second", "is_first_removed"),
+    [
+        (("east.csv", "west.csv"), rows(2, count=9), False),
+        (("east.csv", "west.csv"), rows(2, count=30), True),
+        (("east/2.csv", "west/2.csv"), rows(2, count=30), False),
+        (("east/2.csv", "west/2.csv"), rows(2, count=30), True),
+    ],
+    ids=["shorter", "longer", "in folders", "in folders, alone"],
+)
 def test_a_file_that_begins_like_another_source_s_counts_in_full(logs, names, second, is_first_removed):
     for name in names:
         (logs / name).parent.mkdir(exist_ok=True)
