@@ -42,7 +42,7 @@ def test_purchases_in_a_windows_encoding_with_the_month_first(shared, read, refu
     keys["modes"] = {"place": "location", "day": {"column": "timestamp", "every": "1d"}}
     assert "tensors.x.encoding" in refusal(**keys)
     labels = read(**keys, encoding="cp1252").labels
-    assert (labels["day"][0], labels["day"][-1]) == ("2014-01-06", "2014-01-19")
+    assert (labels["day"].item(0), labels["day"].gather()[-1]) == ("2014-01-06", "2014-01-19")
 
 
 def test_zipped_flights(read, cells):
