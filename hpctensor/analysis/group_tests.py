@@ -26,7 +26,7 @@ MOST_LISTED = 10_000
 _SAMPLE = 2**17
 """About so many combinations are gathered to fit the nulls to, and at least so many of the empty ones are tested."""
 _STRATUM = 200
-"""The fewest combinations that share a null. They are many, so it is used far out, where its own error counts."""
+"""Enough combinations for a null. They are many, so it is used far out in its tail, where its own error counts."""
 
 
 class TestedGroups(NamedTuple):

@@ -154,23 +154,23 @@ def stratified(
     residuals: Residuals,
     sizes: np.ndarray,
     reference: tuple[Residuals, np.ndarray] | None = None,
-    fewest: int = _SMALLEST_STRATUM,
+    enough: int = _SMALLEST_STRATUM,
 ) -> np.ndarray:
     """Apply a test such as `two_sided` to a vector of residuals, each against those of about its size.
 
     Quiet rows and busy ones vary differently. From the largest down, a stratum spans a factor of 4 in size, over
-    which a count's deviation doubles, or more to have the `fewest` members. `reference` has the residuals and
-    sizes that the nulls are fitted to, by default the same.
+    which a count's deviation doubles. It spans more until it has as many members as all above it, or `enough`.
+    `reference` has the residuals and sizes that the nulls are fitted to, by default the same.
     """
     known, known_sizes = reference or (residuals, sizes)
     is_known = ~np.isnan(known.value + known_sizes)
     ordered = np.sort(known_sizes[is_known])
     edges: list[float] = []
     top = len(ordered)
-    while top >= 2 * fewest:
-        edge = min(ordered[top - 1] / 4, ordered[top - fewest])
+    while top >= 2 * (members := min(max(len(ordered) - top, _SMALLEST_STRATUM), enough)):
+        edge = min(ordered[top - 1] / 4, ordered[top - members])
         top = int(np.searchsorted(ordered, edge))
-        if top >= fewest:
+        if top >= members:
             edges.insert(0, edge)
     strata = np.searchsorted(edges, sizes, "right")
     known_strata = np.where(is_known, np.searchsorted(edges, known_sizes, "right"), -1)
