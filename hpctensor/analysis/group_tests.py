@@ -123,6 +123,11 @@ class _Groups:
             observations, axes, noise, totals.coords, totals.values, expected[kept], cells[kept], share[kept], bar
         )
 
+    @property
+    def _is_least_squares(self) -> bool:
+        """Whether the model is a mean that may be negative, which says little about small totals."""
+        return self.observations.loss.models_mean and not self.observations.loss.nonnegative
+
     @cached_property
     def _margins(self) -> list[RowTotals]:
         return [RowTotals.measured(self.observations, axis, self.noise) for axis in self.axes]
@@ -139,10 +144,10 @@ class _Groups:
         The rows are those of the first axis that is not time. A row for which the model expects too much is scaled
         down. What it expects too little, and one event more, is spread in proportion to the other axes' totals.
 
-        It also returns the least that a rise is measured from. Least squares says little about small counts, so
-        under a loss that allows signs, that is all of the row's total, spread in this way.
+        It also returns the least that a rise is measured from: under least squares all of the row's total, spread in
+        this way.
         """
-        loss, comm = self.observations.loss, self.observations.comm
+        comm = self.observations.comm
         own = next(k for k, axis in enumerate(self.axes) if axis != sequence)
         rows = self.coords[own]
 
@@ -164,8 +169,7 @@ class _Groups:
                 spread *= (totals / totals.sum())[index]
         scale = np.minimum((observed + event) / (modelled + event), 1)
         expected = expected * scale[rows] + (np.maximum(observed - modelled, 0) + event)[rows] * spread
-        is_additive = loss.models_mean and not loss.nonnegative
-        return expected, is_additive * observed[rows] * spread
+        return expected, self._is_least_squares * observed[rows] * spread
 
     def p_values(self, expected: np.ndarray, least: Any) -> tuple[np.ndarray, np.ndarray]:
         """What each total was compared with, and its two-sided p-value. A rise is measured from `least` at least."""
@@ -190,9 +194,8 @@ class _Groups:
 
         # Half an event turns a mid-p-value into the chance of a total as extreme as this one.
         corrected = np.maximum(observed - side * self.noise.size / 2, observed / 2)
-        return stratified(
-            one_sided, residuals(corrected), expected, self._sample(residuals(observed), expected), _STRATUM
-        )
+        reference = self._sample(residuals(observed), expected)
+        return stratified(one_sided, residuals(corrected), expected, reference, _STRATUM)
 
     def _sample(self, residuals: Residuals, sizes: np.ndarray) -> tuple[Residuals, np.ndarray]:
         """Those of a sample of the combinations, which does not depend on which process has which."""

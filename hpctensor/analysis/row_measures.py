@@ -1,8 +1,10 @@
 """What each row of a mode holds, and how well a model explains it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import xlogy
 
 from hpctensor.analysis.sampling_noise import Noise, deviance_moments, expected_totals, sum_over_rows
 from hpctensor.backends.base import slices
@@ -10,6 +12,7 @@ from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.cp.ktensor import khatri_rao_rows
 from hpctensor.expectation.calibration import (
     RESOLUTION,
+    Residuals,
     detrended,
     heavy_tailed,
     misfit_residuals,
@@ -18,8 +21,12 @@ from hpctensor.expectation.calibration import (
     stratified,
 )
 from hpctensor.io.models.fitted import FittedModel
+from hpctensor.objective.losses import Poisson
 from hpctensor.observations import Observations, slope_of_mean
 from hpctensor.parallel.spread_array import own_share
+
+_LEAST_RATE = 0.01
+"""Least squares may give a count no rate, or a negative one. It then gets this share of the tensor's mean."""
 
 
 def sizes_of(model: FittedModel, tensor: str, mode: str, as_totals: bool = True) -> np.ndarray:
@@ -165,31 +172,51 @@ class Misfits(NamedTuple):
 def row_misfits(observations: Observations, axis: int, totals: RowTotals) -> Misfits:
     """Test each row's deviance against those of rows of like size. Collective.
 
-    Under a loss that counts events, the deviance is first divided by its mean under the fitted model, so rows with
-    different components are comparable. Under any other it is divided by the number of listed cells.
+    The deviance of counts is first divided by its mean under the fitted model, so that rows with different components
+    are comparable. Any other is divided by the number of listed cells.
     """
-    loss, rows = observations.loss, observations.grouped([axis])
-    if loss.zero_sum or observations.has_few_zeros():
-        deviance = rows.deviance()
-    else:
-        deviance = rows.sum(lambda x, m: loss.deviance(x, m) - loss.deviance(np.zeros(1), m))
-        deviance += sum_over_rows(observations, axis, lambda m: loss.deviance(np.zeros(1), m))
+    loss, noise, rows = observations.loss, totals.noise, observations.grouped([axis])
     listed = rows.listed()
     # A signed row's own size would grow with its noise, and so excuse it.
-    mass = totals.observed if totals.noise.is_positive else rows.sum(lambda x, m: abs(m))
+    mass = totals.observed + noise.size if noise.is_positive else rows.sum(lambda x, m: abs(m))
     with np.errstate(all="ignore"):
-        log_sizes = np.log((mass + totals.noise.size * totals.noise.is_positive) / totals.cells)
-        if loss.counts_events:
-            mean, variance = (sum_over_rows(observations, axis, f) for f in deviance_moments(loss, totals.noise.size))
-            residuals = misfit_residuals(deviance, mean, np.where(variance > 0, 2 * mean**2 / variance, np.nan))
+        log_sizes = np.log(mass / totals.cells)
+        if loss.counts_events or (noise.are_counts and loss.models_mean):
+            residuals = _count_misfits(observations, axis, totals)
             # A fit has spent parameters on its rows, which lowers the deviance of small ones. That makes none unusual.
             residuals = residuals._replace(value=np.minimum(residuals.value, detrended(residuals, log_sizes).value))
-        else:
-            # An exact fit leaves only rounding error, which is no anomaly.
-            least = rows.sum(lambda x, m: loss.deviance(x, loss.best_fit(x) * (1 + RESOLUTION)))
-            deviance = np.maximum(deviance, least)
-            residuals = misfit_residuals(deviance, listed * np.exp(quantile(np.log(deviance / listed), 0.5)), listed)
-            residuals = detrended(residuals, log_sizes * (1 if loss.nonnegative else 2))
-    # The noise of nonnegative data grows with their values, which least squares knows nothing of.
-    test = heavy_tailed if totals.noise.is_positive and not loss.counts_events else one_sided
-    return Misfits(stratified(test, residuals, listed), np.exp(residuals.value))
+            return Misfits(stratified(one_sided, residuals, listed), np.exp(residuals.value))
+        # An exact fit leaves only rounding error, which is no anomaly.
+        least = rows.sum(lambda x, m: loss.deviance(x, loss.best_fit(x) * (1 + RESOLUTION)))
+        deviance = np.maximum(_deviances(observations, axis), least)
+        residuals = misfit_residuals(deviance, listed * np.exp(quantile(np.log(deviance / listed), 0.5)), listed)
+        residuals = detrended(residuals, log_sizes * (1 if loss.nonnegative else 2))
+    if not noise.is_positive:
+        return Misfits(stratified(one_sided, residuals, listed), np.exp(residuals.value))
+    # The noise of amounts grows with their values, so a few cells may decide, and a chi-square explains nothing.
+    reference = residuals._replace(variance=np.zeros(len(listed))), listed
+    return Misfits(stratified(heavy_tailed, residuals, listed, reference), np.exp(residuals.value))
+
+
+def _count_misfits(observations: Observations, axis: int, totals: RowTotals) -> Residuals:
+    """Counts that were fitted by least squares get Poisson's deviance, in which an event counts where none is due."""
+    loss = observations.loss
+    if loss.counts_events:
+        deviance = _deviances(observations, axis)
+    else:
+        loss = Poisson()
+        least = _LEAST_RATE * np.nansum(totals.observed) / totals.cells.sum()
+        rows = observations.grouped([axis])
+        deviance = rows.sum(lambda x, m: xlogy(x, x / np.maximum(m, least)) - x)
+        deviance += sum_over_rows(observations, axis, lambda m: np.maximum(m, 0))
+    mean, variance = (sum_over_rows(observations, axis, each) for each in deviance_moments(loss, totals.noise.size))
+    return misfit_residuals(deviance, mean, np.where(variance > 0, 2 * mean**2 / variance, np.nan))
+
+
+def _deviances(observations: Observations, axis: int) -> np.ndarray:
+    """Each row's. Where its zeros have to be sampled, every row gets a sample of its own cells."""
+    loss, rows = observations.loss, observations.grouped([axis])
+    if loss.zero_sum or observations.has_few_zeros():
+        return rows.deviance()
+    as_zero = partial(loss.deviance, np.zeros(1))
+    return rows.sum(lambda x, m: loss.deviance(x, m) - as_zero(m)) + sum_over_rows(observations, axis, as_zero)

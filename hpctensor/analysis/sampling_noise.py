@@ -33,6 +33,8 @@ class Noise(NamedTuple):
     """Whether no value is negative."""
     size: float
     """If so, the size of one event: totals vary at least as Poisson counts of those. Otherwise a cell's variance."""
+    are_counts: bool = False
+    """Whether the values are whole numbers, and either have zeros among them or were fitted as counts."""
 
     @classmethod
     def of(cls, observations: Observations) -> "Noise":
@@ -55,7 +57,9 @@ class Noise(NamedTuple):
             # The mean logarithm of a chi-square with one degree of freedom is -log(2) - Euler's constant.
             return cls(False, 2 * math.exp(log_squares / nonzeros + np.euler_gamma))
         are_counts = not fractions and (loss.counts_events or has_zeros)
-        return cls(True, max(math.exp((log_squares - log_sizes) / max(nonzeros, 1)), float(are_counts)))
+        return cls(
+            True, max(math.exp((log_squares - log_sizes) / max(nonzeros, 1)), float(are_counts)), bool(are_counts)
+        )
 
     def residuals(
         self, observed: np.ndarray, expected: np.ndarray, cells: np.ndarray, given_any: bool = False
@@ -73,11 +77,12 @@ def sum_over_cells(
     """For groups with these rows in `axes`, the sum of `function(m)` over all their cells. It is not collective.
 
     `groups` is their number in the whole job. Where the other axes have too many combinations, all groups share one
-    sample of them. For a nonnegative model it is drawn from each component in turn, and the sum is
+    sample of them. Under a logarithmic link it is uniform. Otherwise it is drawn from each component in turn. With M
+    the sum of the components' absolute values, and function(0) = 0, the sum is then
 
-        sum over r of (component r's total in the group) * (the mean of function(m) / m over its draws),
+        sum over r of (component r's absolute total in the group) * (the mean of function(m) / M over its draws),
 
-    which is exact where the function is linear. For any other model the sample is uniform.
+    which for a nonnegative model is exact where the function is linear.
     """
     weights = observations.weights.astype(float)
     others = [n for n in range(len(observations.factors)) if n not in axes]
@@ -86,22 +91,23 @@ def sum_over_cells(
     fibers, rank = math.prod(shape), len(weights)
     draws = -(-max(_CELLS_VISITED // max(groups, 1), _FEWEST_FIBERS) // rank)
     rng = np.random.default_rng(observations.seed)
-    by_component = fibers > draws * rank and observations.loss.nonnegative
+    by_component = fibers > draws * rank and observations.loss.mean(np.zeros(1))[0] == 0
     if by_component:
-        sample = [_drawn_by_column(matrix, draws, rng) for matrix in matrices]
+        sample = [_drawn_by_column(abs(matrix), draws, rng) for matrix in matrices]
     elif fibers > draws * rank:
         sample = [rng.integers(length, size=draws * rank) for length in shape]
     else:
         sample = list(np.indices(shape).reshape(len(shape), fibers))
     products = khatri_rao_rows(matrices, sample).T if others else np.ones((rank, 1))
-    column_sums = np.prod([matrix.sum(axis=0) for matrix in matrices], axis=0)
+    column_sums = np.prod([abs(matrix).sum(axis=0) for matrix in matrices], axis=0)
     sums = np.zeros(len(coords[0]))
     for part in slices(len(sums), products.shape[1], NUMBERS_IN_CACHE) if len(sums) else ():
         own = khatri_rao_rows([observations.factors[n] for n in axes], [index[part] for index in coords]) * weights
         modelled = own @ products
         if by_component:
-            ratios = np.divide(function(modelled), modelled, out=np.zeros_like(modelled), where=modelled > 0)
-            sums[part] = (own * column_sums * ratios.reshape(len(own), rank, draws).mean(axis=2)).sum(axis=1)
+            sizes = modelled if observations.loss.nonnegative else abs(own) @ abs(products)
+            ratios = np.divide(function(modelled), sizes, out=np.zeros_like(sizes), where=sizes > 0)
+            sums[part] = (abs(own) * column_sums * ratios.reshape(len(own), rank, draws).mean(axis=2)).sum(axis=1)
         else:
             sums[part] = function(modelled).mean(axis=1) * float(fibers)
     return sums
@@ -172,6 +178,8 @@ def deviance_moments(loss: Loss, event: float) -> tuple[Function, Function]:
 
     def interpolated(table: np.ndarray) -> Function:
         logs = np.log(table)
-        return lambda m: np.exp(np.interp(np.log(loss.mean(m) / event + 1e-300), np.log(_MEANS), logs, -np.inf))
+        return lambda m: np.exp(
+            np.interp(np.log(np.maximum(loss.mean(m) / event, 1e-300)), np.log(_MEANS), logs, -np.inf)
+        )
 
     return interpolated(event * means), interpolated(event**2 * variances)

@@ -181,12 +181,12 @@ def stratified(
 
 
 def heavy_tailed(residuals: Residuals, reference: Residuals) -> np.ndarray:
-    """`one_sided`, for a statistic whose spread no model of sampling noise explains.
+    """`one_sided`, for a statistic whose noise the fit's loss does not describe.
 
-    All of that spread counts as excess, and its tail is exponential from the median on, as a power law's logarithm
-    is. For the same quantile q, its scale is logit(q) / -log(2 (1 - q)) times the logistic's.
+    The tail of its excess is exponential from the median on, as a power law's logarithm is. For the same quantile q,
+    its scale is logit(q) / -log(2 (1 - q)) times the logistic's.
     """
-    null = EmpiricalNull.fit(Residuals(reference.value, np.zeros_like(reference.value)))
+    null = EmpiricalNull.fit(reference)
     widening = np.log(BULK / (1 - BULK)) / np.log(2 * (1 - BULK))
     return replace(null, excess=null.excess * widening**2).p_values(residuals)
 
@@ -194,11 +194,11 @@ def heavy_tailed(residuals: Residuals, reference: Residuals) -> np.ndarray:
 def size_p_values(residuals: Residuals) -> np.ndarray:
     """Two-sided p-values for the totals of rows that may differ in size by nature, from their ratios to the median.
 
-    The upper tail is that of a power law through the largest rows.
+    Sampling noise explains none of that spread. The upper tail is that of a power law through the largest rows.
     """
     known = np.sort(residuals.value[~np.isnan(residuals.value)])
     largest = known[-_TAIL_SAMPLE:]
-    rise = heavy_tailed(residuals, Residuals(largest, largest)) * len(largest) / max(len(known), 1)
+    rise = heavy_tailed(residuals, Residuals(largest, np.zeros_like(largest))) * len(largest) / max(len(known), 1)
     rise = np.where(residuals.value > quantile(largest, 0.5), rise, 1)
     drop = one_sided(residuals.negated(), Residuals(-known, np.zeros_like(known)))
     return np.minimum(2 * np.minimum(rise, drop), 1)

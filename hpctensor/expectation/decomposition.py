@@ -95,15 +95,22 @@ class _Series(NamedTuple):
             votes = np.column_stack([votes, np.where(sizes % 2, np.inf, simpler)])
         median = np.sort(votes, axis=1)[np.arange(count), sizes // 2]
         is_ordinary = ~self.are_outliers(median)
-        profiles = [(np.full(count, float(self.is_positive)), np.zeros(count))]
-        if simpler is not None:
-            is_used = (windows >= 0) & is_ordinary[windows] & (windows != np.arange(count)[:, None])
-            profiles = self._indices(season, np.where(is_ordinary, self.values, median), windows, is_used, simpler)
-        fits = []
-        for (indices, uncertainty), span in product(profiles, _SPANS):
-            mean, leverage = self._with_level(indices, is_ordinary, span, median)
-            fits.append(_Decomposition(mean, 1 + leverage + uncertainty, median, is_ordinary))
-        return min(fits, key=self.error)
+
+        def fitted(is_ordinary: np.ndarray) -> _Decomposition:
+            profiles = [(np.full(count, float(self.is_positive)), np.zeros(count))]
+            if simpler is not None:
+                is_used = (windows >= 0) & is_ordinary[windows] & (windows != np.arange(count)[:, None])
+                profiles = self._indices(season, np.where(is_ordinary, self.values, median), windows, is_used, simpler)
+            fits = []
+            for (indices, uncertainty), span in product(profiles, _SPANS):
+                mean, leverage = self._with_level(indices, is_ordinary, span, median)
+                fits.append(_Decomposition(mean, 1 + leverage + uncertainty, median, is_ordinary))
+            return min(fits, key=self.error)
+
+        # A median lags a trend at the ends, so what the first fit explains is no outlier after all.
+        first = fitted(is_ordinary)
+        is_explained = is_ordinary | ~self.are_outliers(first.mean)
+        return first if (is_explained == is_ordinary).all() else fitted(is_explained)
 
     def _indices(
         self, season: int, cleaned: np.ndarray, windows: np.ndarray, is_used: np.ndarray, simpler: np.ndarray
