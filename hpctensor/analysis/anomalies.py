@@ -80,8 +80,7 @@ def _groups(
     frames, tests = [], 0.0
     for number, (tensor, observations) in enumerate(data.items()):
         axes = [axes_of(model.modes[tensor]).index(axis) for axis in axes_of(modes)]
-        observations, sequence = _beside_expected_model(model, observations, axes)
-        found = tested_groups(observations, axes, sequence)
+        found = tested_groups(observations, axes, _sequence_among(model, observations, axes))
         with np.errstate(all="ignore"):
             ratios = found.observed / found.expected
         statistic = statistics.of(Kind.TOTAL).start + number
@@ -100,22 +99,16 @@ def _groups(
     return pl.concat(frames), tests
 
 
-def _beside_expected_model(
-    model: FittedModel, observations: Observations, axes: list[int]
-) -> tuple[Observations, int | None]:
-    """The data beside a model in which one of the axes, a sequence, has its expected factor; and that axis.
-
-    A fit takes part of an anomaly into its bin's row. Time is preferred, and then the last axis that is a sequence.
-    """
+def _sequence_among(model: FittedModel, observations: Observations, axes: list[int]) -> tuple[int, np.ndarray] | None:
+    """The axis that is time, or else the last whose rows are a sequence, with its expected factor. Collective."""
     name, comm = observations.tensor.name, observations.comm
     modes = model.modes[name]
     for axis in sorted(axes, key=lambda n: (is_time(model, modes[n]), n), reverse=True):
         totals = RowTotals.measured(observations, axis)
         found = expected_rows(model, modes[axis], [name], [totals]) if comm.is_root else None
         if (factor := comm.broadcast(found.factor if found else None)) is not None:
-            factors = [factor if n == axis else own for n, own in enumerate(observations.factors)]
-            return observations.with_model(factors), axis
-    return observations, None
+            return axis, factor
+    return None
 
 
 def _frame(labels: list[pl.Series], columns: Mapping[str, Any]) -> pl.DataFrame:

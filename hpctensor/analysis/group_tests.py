@@ -38,13 +38,16 @@ class TestedGroups(NamedTuple):
     """How many combinations there are in all."""
 
 
-def tested_groups(observations: Observations, axes: Sequence[int], sequence: int | None) -> TestedGroups:
+def tested_groups(fitted: Observations, axes: Sequence[int], sequence: tuple[int, np.ndarray] | None) -> TestedGroups:
     """The `MOST_LISTED` combinations of rows in `axes` with the least p-values. Collective.
 
-    `sequence` is the one of the axes that is time, if any. Its factor in `observations` has to be the expected one.
+    `sequence` is the one of the axes that is time, if any, with its expected factor. That replaces the fitted one,
+    into which a fit takes part of an anomaly.
     """
-    comm = observations.comm
-    groups = _Groups.of(observations, axes)
+    comm, factors = fitted.comm, list(fitted.factors)
+    if sequence:
+        factors[sequence[0]] = sequence[1]
+    groups = _Groups.of(fitted.with_model(factors), axes)
     if sequence is None:
         expected, p_value = groups.p_values(groups.expected, 0.0)
     else:
@@ -52,7 +55,7 @@ def tested_groups(observations: Observations, axes: Sequence[int], sequence: int
         # Until then those other times look like drops, so the first round sets only rises aside.
         is_ordinary = np.ones(len(groups.observed), bool)
         for is_later in (False, True, True):
-            expected, p_value = groups.p_values(*groups.by_own_history(sequence, is_ordinary))
+            expected, p_value = groups.p_values(*groups.by_own_history(fitted, sequence[0], is_ordinary))
             is_outlier = p_value * groups.count < 1
             if not comm.sum([np.sum(is_outlier == is_ordinary)])[0]:
                 break
@@ -123,11 +126,6 @@ class _Groups:
             observations, axes, noise, totals.coords, totals.values, expected[kept], cells[kept], share[kept], bar
         )
 
-    @property
-    def _is_least_squares(self) -> bool:
-        """Whether the model is a mean that may be negative, which says little about small totals."""
-        return self.observations.loss.models_mean and not self.observations.loss.nonnegative
-
     @cached_property
     def _margins(self) -> list[RowTotals]:
         return [RowTotals.measured(self.observations, axis, self.noise) for axis in self.axes]
@@ -138,14 +136,15 @@ class _Groups:
             return math.prod(float(len(self.observations.rows[n])) for n in self.axes)
         return float(self.observations.comm.sum([len(self.observed)])[0])
 
-    def by_own_history(self, sequence: int, is_ordinary: np.ndarray) -> tuple[np.ndarray, Any]:
+    def by_own_history(self, fitted: Observations, sequence: int, is_ordinary: np.ndarray) -> tuple[np.ndarray, Any]:
         """The expected totals, made to add up to the observed ones over each row's ordinary combinations.
 
         The rows are those of the first axis that is not time. A row for which the model expects too much is scaled
         down. What it expects too little, and one event more, is spread in proportion to the other axes' totals.
 
-        It also returns the least that a rise is measured from: under least squares all of the row's total, spread in
-        this way.
+        It also returns the least that a rise is measured from. Least squares says little about small totals, and its
+        components mix, which makes their weights hard to predict. Under it the least is all of the row's total, spread
+        in this way, or the fitted value up to twice the expected.
         """
         comm = self.observations.comm
         own = next(k for k, axis in enumerate(self.axes) if axis != sequence)
@@ -169,7 +168,10 @@ class _Groups:
                 spread *= (totals / totals.sum())[index]
         scale = np.minimum((observed + event) / (modelled + event), 1)
         expected = expected * scale[rows] + (np.maximum(observed - modelled, 0) + event)[rows] * spread
-        return expected, self._is_least_squares * observed[rows] * spread
+        if fitted.loss.nonnegative or not fitted.loss.models_mean:
+            return expected, 0.0
+        modelled = self.share * scale[rows] * expected_totals(fitted, self.axes, self.coords, len(rows))
+        return expected, np.maximum(observed[rows] * spread, np.minimum(modelled, 2 * expected))
 
     def p_values(self, expected: np.ndarray, least: Any) -> tuple[np.ndarray, np.ndarray]:
         """What each total was compared with, and its two-sided p-value. A rise is measured from `least` at least."""

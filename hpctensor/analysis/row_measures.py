@@ -209,7 +209,7 @@ def _count_misfits(observations: Observations, axis: int, totals: RowTotals) -> 
         rows = observations.grouped([axis])
         deviance = rows.sum(lambda x, m: xlogy(x, x / np.maximum(m, least)) - x)
         deviance += sum_over_rows(observations, axis, lambda m: np.maximum(m, 0))
-    mean, variance = (sum_over_rows(observations, axis, each) for each in deviance_moments(loss, totals.noise.size))
+    mean, variance = sum_over_rows(observations, axis, deviance_moments(loss, totals.noise.size))
     return misfit_residuals(deviance, mean, np.where(variance > 0, 2 * mean**2 / variance, np.nan))
 
 

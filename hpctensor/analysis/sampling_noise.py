@@ -17,12 +17,13 @@ from hpctensor.parallel.spread_array import own_share
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-_CELLS_VISITED = 2**22
+_FEWEST_CELLS = 2**19
 _FEWEST_FIBERS = 256
-"""A sum with no closed form visits about `_CELLS_VISITED` cells in all, but at least so many for each group."""
+"""A sum with no closed form visits as many cells as are listed, so that its error is below the data's own noise. It
+visits at least so many in all, and so many for each group."""
 
-_MEANS = np.geomspace(1e-12, 50, 100)
-_COUNTS = np.arange(1024.0)
+_MEANS = np.geomspace(1e-12, 30, 200)
+_COUNTS = np.arange(512.0)
 """The table of a count's deviance. At the highest mean it has reached its limit, a chi-square's."""
 
 
@@ -72,13 +73,13 @@ class Noise(NamedTuple):
 
 
 def sum_over_cells(
-    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], function: Function, groups: int
+    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], function: Function, draws: int
 ) -> np.ndarray:
     """For groups with these rows in `axes`, the sum of `function(m)` over all their cells. It is not collective.
 
-    `groups` is their number in the whole job. Where the other axes have too many combinations, all groups share one
-    sample of them. Under a logarithmic link it is uniform. Otherwise it is drawn from each component in turn. With M
-    the sum of the components' absolute values, and function(0) = 0, the sum is then
+    The function may give several values, along a first axis. Where the other axes have more combinations than
+    `draws`, all groups share one sample of them. Under a logarithmic link it is uniform. Otherwise it is drawn from
+    each component in turn. With M the sum of the components' absolute values, and function(0) = 0, the sum is then
 
         sum over r of (component r's absolute total in the group) * (the mean of function(m) / M over its draws),
 
@@ -89,7 +90,7 @@ def sum_over_cells(
     matrices = [observations.factors[n][observations.rows[n]].astype(float) for n in others]
     shape = [len(matrix) for matrix in matrices]
     fibers, rank = math.prod(shape), len(weights)
-    draws = -(-max(_CELLS_VISITED // max(groups, 1), _FEWEST_FIBERS) // rank)
+    draws = -(-draws // rank)
     rng = np.random.default_rng(observations.seed)
     by_component = fibers > draws * rank and observations.loss.mean(np.zeros(1))[0] == 0
     if by_component:
@@ -100,17 +101,23 @@ def sum_over_cells(
         sample = list(np.indices(shape).reshape(len(shape), fibers))
     products = khatri_rao_rows(matrices, sample).T if others else np.ones((rank, 1))
     column_sums = np.prod([abs(matrix).sum(axis=0) for matrix in matrices], axis=0)
-    sums = np.zeros(len(coords[0]))
-    for part in slices(len(sums), products.shape[1], NUMBERS_IN_CACHE) if len(sums) else ():
+    sums = np.zeros((*function(np.ones(1)).shape[:-1], len(coords[0])))
+    for part in slices(len(coords[0]), products.shape[1], NUMBERS_IN_CACHE) if len(coords[0]) else ():
         own = khatri_rao_rows([observations.factors[n] for n in axes], [index[part] for index in coords]) * weights
         modelled = own @ products
         if by_component:
             sizes = modelled if observations.loss.nonnegative else abs(own) @ abs(products)
-            ratios = np.divide(function(modelled), sizes, out=np.zeros_like(sizes), where=sizes > 0)
-            sums[part] = (abs(own) * column_sums * ratios.reshape(len(own), rank, draws).mean(axis=2)).sum(axis=1)
+            ratios = function(modelled) / (sizes + np.finfo(float).tiny)
+            means = ratios.reshape(*ratios.shape[:-1], rank, draws).mean(axis=-1)
+            sums[..., part] = (abs(own) * column_sums * means).sum(axis=-1)
         else:
-            sums[part] = function(modelled).mean(axis=1) * float(fibers)
+            sums[..., part] = function(modelled).mean(axis=-1) * float(fibers)
     return sums
+
+
+def draws_for(observations: Observations, groups: float) -> int:
+    """How many cells of each group `sum_over_cells` is to visit, for so many groups in the whole job. Collective."""
+    return max(int(max(observations.counts()[0], _FEWEST_CELLS) / max(groups, 1)), _FEWEST_FIBERS)
 
 
 def _drawn_by_column(matrix: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
@@ -121,12 +128,12 @@ def _drawn_by_column(matrix: np.ndarray, draws: int, rng: np.random.Generator) -
 
 
 def expected_totals(
-    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], groups: int
+    observations: Observations, axes: Sequence[int], coords: Sequence[np.ndarray], groups: float
 ) -> np.ndarray:
-    """The expected sum of the data over all the cells of each group, observed or not. It is not collective."""
+    """The expected sum over all the cells of this process's groups, of so many in the job. Collective."""
     slope = slope_of_mean(observations.loss)
     if slope is None:
-        return sum_over_cells(observations, axes, coords, observations.loss.mean, groups)
+        return sum_over_cells(observations, axes, coords, observations.loss.mean, draws_for(observations, groups))
     weights = slope * marginal_weights(observations, axes)
     return values_at([observations.factors[n] for n in axes], weights, coords) if len(coords[0]) else np.zeros(0)
 
@@ -142,29 +149,33 @@ def marginal_weights(observations: Observations, axes: Sequence[int]) -> np.ndar
 
 def sum_over_rows(observations: Observations, axis: int, function: Function) -> np.ndarray:
     """For each row of an axis, the sum of `function(m)` over its observed cells, zeros included. Collective."""
-    if not observations.counts()[1]:
-        return observations.grouped([axis]).sum(lambda x, m: function(m))
-    covered = observations.rows[axis]
-    rows = covered[own_share(len(covered), observations.comm)]
-    sums = np.zeros(len(observations.factors[axis]))
-    sums[rows] = sum_over_cells(observations, [axis], [rows], function, len(covered))
-    for cells in observations.missing():
-        np.subtract.at(sums, cells.coords[axis], function(observations.values_at(cells.coords)))
+    sums = np.zeros((*function(np.ones(1)).shape[:-1], len(observations.factors[axis])))
+    if observations.counts()[1]:
+        covered = observations.rows[axis]
+        rows = covered[own_share(len(covered), observations.comm)]
+        sums[..., rows] = sum_over_cells(observations, [axis], [rows], function, draws_for(observations, len(covered)))
+        parts = [(cells, -function(observations.values_at(cells.coords))) for cells in observations.missing()]
+    else:
+        parts = [(cells, function(modelled)) for cells, modelled in observations.listed()]
+    for cells, values in parts:
+        for total, addends in zip(np.atleast_2d(sums), np.atleast_2d(values), strict=True):
+            np.add.at(total, cells.coords[axis], addends)
     return observations.comm.sum(sums)
 
 
-def deviance_moments(loss: Loss, event: float) -> tuple[Function, Function]:
-    """The mean and the variance of a cell's deviance, as functions of m, if the data were drawn from the model.
+def deviance_moments(loss: Loss, event: float) -> Function:
+    """The function of m that gives the mean and the variance of a cell's deviance, were the data drawn from the model.
 
     The loss has to count events. Poisson counts are taken to be of events of the given size.
     """
+
+    def of_yes_or_no(m: np.ndarray) -> np.ndarray:
+        chance, of_no = loss.mean(m), loss.value(0.0, m)
+        step = loss.value(1.0, m) - of_no
+        return np.stack([of_no + chance * step, chance * (1 - chance) * step**2])
+
     if not loss.admits(np.array([2.0])).all():
-
-        def variance(m: np.ndarray) -> np.ndarray:
-            return loss.mean(m) * (1 - loss.mean(m)) * np.square(loss.value(1.0, m) - loss.value(0.0, m))
-
-        return lambda m: loss.value(0.0, m) + loss.mean(m) * (loss.value(1.0, m) - loss.value(0.0, m)), variance
-
+        return of_yes_or_no
     model = loss.best_fit(_MEANS)[:, None]
     # A loss is a negative log-likelihood, but for a term in the count alone.
     log_base = -gammaln(_COUNTS + 1)
@@ -175,11 +186,14 @@ def deviance_moments(loss: Loss, event: float) -> tuple[Function, Function]:
     deviances = loss.deviance(_COUNTS, model)
     means = (chances * deviances).sum(axis=1)
     variances = (chances * np.square(deviances - means[:, None])).sum(axis=1)
+    # Both are tabulated per event, which is smooth in the logarithm of the mean.
+    table = np.array([event * means, event**2 * variances]) / _MEANS
+    steps = np.diff(table, append=table[:, -1:])
 
-    def interpolated(table: np.ndarray) -> Function:
-        logs = np.log(table)
-        return lambda m: np.exp(
-            np.interp(np.log(np.maximum(loss.mean(m) / event, 1e-300)), np.log(_MEANS), logs, -np.inf)
-        )
+    def of_counts(m: np.ndarray) -> np.ndarray:
+        mean = np.clip(loss.mean(m) / event, 0, _MEANS[-1])
+        place = np.log(np.maximum(mean / _MEANS[0], 1)) / np.log(_MEANS[1] / _MEANS[0])
+        below = place.astype(np.intp)
+        return mean * (table.take(below, axis=1) + (place - below) * steps.take(below, axis=1))
 
-    return interpolated(event * means), interpolated(event**2 * variances)
+    return of_counts

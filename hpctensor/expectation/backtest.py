@@ -51,9 +51,11 @@ class SeriesForecast:
         """The share of past values that lay within the intervals of the time, made from the errors known by then."""
         errors, _ = self._scaled_errors(column)
         arrivals = self.origins[:, None] + np.arange(errors.shape[1])
+        # Each origin needs quantiles of its own, so a long backtest uses every fifth.
+        stride = 5 if len(self.origins) > _MOST_ORIGINS // 2 else 1
         margins = [
             _half_widths(np.where(arrivals < origin, errors, np.nan), coverage, len(own)) - own
-            for origin, own in zip(self.origins, errors, strict=True)
+            for origin, own in zip(self.origins[::-stride], errors[::-stride], strict=True)
         ]
         known = np.compress(~np.isnan(margins).ravel(), margins)
         return float(np.mean(known >= 0)) if len(known) else None

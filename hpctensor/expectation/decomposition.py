@@ -12,7 +12,7 @@ from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import correlate1d
+from scipy.ndimage import correlate1d, median_filter
 from scipy.special import ndtri
 
 from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
@@ -88,12 +88,14 @@ class _Series(NamedTuple):
     def decomposed(self, season: int, simpler: np.ndarray | None) -> _Decomposition:
         """With a season of this length. Where too few cycles decide, the `simpler` expectation does."""
         count = len(self.values)
-        windows = _same_phase(self.positions % season, _REACH if season > 1 else max(_REACH, isqrt(min(count, 1024))))
-        votes = np.append(self.values, np.inf)[windows]
-        sizes = (windows >= 0).sum(axis=1)
-        if simpler is not None:
-            votes = np.column_stack([votes, np.where(sizes % 2, np.inf, simpler)])
-        median = np.sort(votes, axis=1)[np.arange(count), sizes // 2]
+        if simpler is None:
+            reach = min(max(_REACH, isqrt(count)), (count - 1) // 2)
+            median = np.pad(median_filter(self.values, 2 * reach + 1)[reach:-reach], reach, "edge")
+        else:
+            windows = _same_phase(self.positions % season)
+            sizes = (windows >= 0).sum(axis=1)
+            votes = np.column_stack([np.append(self.values, np.inf)[windows], np.where(sizes % 2, np.inf, simpler)])
+            median = np.sort(votes, axis=1)[np.arange(count), sizes // 2]
         is_ordinary = ~self.are_outliers(median)
 
         def fitted(is_ordinary: np.ndarray) -> _Decomposition:
@@ -176,10 +178,10 @@ class _Series(NamedTuple):
             return value, np.fmin(own_weight * w2 / determinant, 1)
 
 
-def _same_phase(phases: np.ndarray, reach: int) -> np.ndarray:
-    """For each step, the 2 reach + 1 nearest steps of its phase, itself among them, and -1 for those that it lacks."""
+def _same_phase(phases: np.ndarray) -> np.ndarray:
+    """For each step, itself and the nearest steps of its phase, `_REACH` a side if it can. -1 is one that it lacks."""
     order = np.argsort(phases, kind="stable")
     first, last = (np.searchsorted(phases[order], phases, side) for side in ("left", "right"))
-    start = np.maximum(np.minimum(np.argsort(order) - reach, last - 2 * reach - 1), first)
-    places = start[:, None] + np.arange(2 * reach + 1)
+    start = np.maximum(np.minimum(np.argsort(order) - _REACH, last - 2 * _REACH - 1), first)
+    places = start[:, None] + np.arange(2 * _REACH + 1)
     return np.where(places < last[:, None], order[np.minimum(places, len(order) - 1)], -1)

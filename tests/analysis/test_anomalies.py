@@ -73,7 +73,7 @@ def test_ordinary_days_raise_no_more_alarms_than_their_p_values_say(how, noise):
 @pytest.mark.parametrize("is_sampled", [False, True])
 def test_odd_stations_are_found_whatever_their_size(tmp_path, monkeypatch, is_sampled):
     if is_sampled:
-        monkeypatch.setattr(sampling_noise, "_CELLS_VISITED", 1)
+        monkeypatch.setattr(sampling_noise, "_FEWEST_CELLS", 1)
     factors, rng = weekly(70, stations=150)
     rates = dense(factors) / 10
     rates[[20, 90]] = np.roll(rates[[20, 90]], 2, axis=1)
