@@ -28,6 +28,7 @@ from hpctensor.report.attributes import Grouping
 from hpctensor.report.overview import leading_rows
 from hpctensor.report.subject import Subject
 from hpctensor.report.units import Unit
+from hpctensor.times import usual_step
 from hpctensor.words import printable, rounded
 
 _UPWARDS = re.compile(r"(?<![a-z])lat|latitude|north|(?<![a-z])y$|^first$", re.IGNORECASE)
@@ -125,7 +126,7 @@ class Weeks:
     @staticmethod
     def of(times: np.ndarray) -> "Weeks | None":
         days, day_of_row = np.unique(times.astype("M8[D]"), return_inverse=True)
-        if len(days) < _FEWEST_DAYS_OF_A_TREND or np.median(np.diff(days).astype(int)) >= _MOST_DAYS_A_ROW:
+        if len(days) < _FEWEST_DAYS_OF_A_TREND or usual_step(days.astype(int)) >= _MOST_DAYS_A_ROW:
             return None
         # Times count from a Thursday.
         hours = (times.astype("M8[h]").astype(np.int64) + 3 * 24) % (7 * 24)
