@@ -174,7 +174,7 @@ class _Groups:
         return expected, np.maximum(observed[rows] * spread, np.minimum(modelled, 2 * expected))
 
     def p_values(self, expected: np.ndarray, least: Any) -> tuple[np.ndarray, np.ndarray]:
-        """What each total was compared with, and its two-sided p-value. A rise is measured from `least` at least."""
+        """Each expected total, and the two-sided p-value. A rise is measured from `least`, if that is higher."""
         noise = self.noise
         if not noise.is_positive:
             residuals = noise.residuals(self.observed, expected, self.cells)
@@ -185,7 +185,7 @@ class _Groups:
         rise = self._tail(1, np.where(self.observed > 0, self.observed, np.nan), high)
         rise = np.where(self.observed > 0, rise * -np.expm1(-high / noise.size), 1)
         drop = self._tail(-1, np.where(self.expected >= self.bar, self.observed, np.nan), low)
-        return np.where(self.observed > high, high, low), np.minimum(2 * np.fmin(rise, drop), 1)
+        return low, np.minimum(2 * np.fmin(rise, drop), 1)
 
     def _tail(self, side: int, observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """The p-values of a rise given that there is any event, for side 1, or of a drop, for side -1."""
