@@ -8,6 +8,7 @@ import atexit
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hpctensor.parallel.launcher import limit_blas_threads
 from hpctensor.parallel.rendezvous import mark_exit
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ _HOMES = {
 
 # Also in a process that never makes a call, since another may be waiting for it in one.
 atexit.register(mark_exit)
+limit_blas_threads()
 
 
 def __getattr__(name: str) -> Any:

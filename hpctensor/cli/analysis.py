@@ -345,12 +345,14 @@ def opened_model(
     from hpctensor.config.request import is_configuration
     from hpctensor.io.files import check_compression, format_of
     from hpctensor.io.models import read_model
-    from hpctensor.io.outputs import claimed_outputs
+    from hpctensor.io.outputs import claimed_outputs, with_matches
+    from hpctensor.io.same_files import check_same_files
     from hpctensor.model import Model
 
+    inputs = [path, *filter(None, data)]
+    check_same_files(with_matches(inputs), comm)
     with comm.agreement():
         content = read_model(path)
-    inputs = [path, *filter(None, data)]
     if output:
         for configuration in list(filter(is_configuration, inputs[1:])):
             inputs += [file for source in sources_of(configuration, None, comm).values() for file in source.inputs]

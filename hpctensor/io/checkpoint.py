@@ -15,9 +15,10 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from hpctensor.cp.ktensor import LocalRows, Rows
 from hpctensor.errors import InputError, argument
 from hpctensor.io.files import check_format_version
-from hpctensor.io.hdf5 import open_hdf5, write_matrices
+from hpctensor.io.hdf5 import open_hdf5, read_matrix, rows_in_a_piece, write_matrices
+from hpctensor.io.same_files import check_same_files
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE, SpreadRows
+from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Entries
 
 FORMAT_VERSION = 2
@@ -92,7 +93,7 @@ def read_tree(
             return list(map(decode, node)) if isinstance(node, list | tuple) else node
         if _ARRAY in node:
             length = node["shape"][0]
-            rows = _read(file, node[_ARRAY], slice(comm.index, None, comm.size))
+            rows = _read(file, node[_ARRAY], comm.index, comm.size)
             return SpreadRows(rows, np.arange(comm.index, length, comm.size), length, comm)
         if _ENTRIES in node:
             *coords, values = _read(file, node[_ENTRIES]).reshape(-1, node["order"] + 1).T
@@ -100,12 +101,14 @@ def read_tree(
             return entries[is_own(entries.coords)]
         return {key: decode(value) for key, value in node.items()}
 
+    check_same_files([path], comm)
     with comm.agreement(), _intact(path), open_hdf5(path) as file:
         return TypeAdapter(kind).validate_python(decode(tree))
 
 
 def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) -> list[np.ndarray]:
     """The rows with the given ascending ids, of each matrix. Collective."""
+    check_same_files([path], comm)
     with ExitStack() as stack:
         with comm.agreement(), _intact(path):
             file = stack.enter_context(open_hdf5(path))
@@ -145,19 +148,23 @@ def _with_array(file: h5py.File, node: dict[str, Any]) -> Any:
     return node
 
 
-def _read(file: h5py.File, name: str, rows: slice = slice(None)) -> np.ndarray:
-    """Returns some rows of a matrix. An empty one is not stored."""
-    return file["rows"][name][rows] if f"rows/{name}" in file else np.zeros(0)
+def _read(file: h5py.File, name: str, first: int = 0, stride: int = 1) -> np.ndarray:
+    """Returns the rows `first`, `first + stride`, ... of a matrix. An empty one is not stored."""
+    if (stored := file.get(f"rows/{name}")) is None:
+        return np.zeros(0)
+    step = rows_in_a_piece(stored)
+    starts = range(0, max(len(stored), 1), step)
+    return np.concatenate([read_matrix(stored, at, at + step)[(first - at) % stride :: stride].copy() for at in starts])
 
 
 def _fetch(path: Path, stored: h5py.Dataset, ids: np.ndarray, comm: Communicator) -> np.ndarray:
     """In each round every process reads one piece, and hands its rows to those who ask."""
-    step, received = max(NUMBERS_IN_A_PIECE // stored.shape[1], 1), []
+    step, received = rows_in_a_piece(stored), []
     for first in range(0, len(stored), step * comm.size):
         edges = first + step * np.arange(comm.size + 1)
         requests = comm.alltoall(np.split(ids, np.searchsorted(ids, edges))[1:-1])
         with comm.agreement(), _intact(path):
-            piece = stored[edges[comm.index] : edges[comm.index + 1]]
+            piece = read_matrix(stored, edges[comm.index], edges[comm.index + 1])
         received += comm.alltoall([piece[request - edges[comm.index]] for request in requests])
     return np.concatenate(received)
 

@@ -16,13 +16,15 @@ from hpctensor.io.cells import row_statistics
 from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.io.files import find_files
 from hpctensor.io.labels.coupling import JoinedMode, join_all, user_of
-from hpctensor.io.reading import FILE_MODE, Reading
+from hpctensor.io.reading import FILE_MODE, NUMBER_BYTES, TEXT_BYTES, Reading, check_length
+from hpctensor.io.same_files import check_same_files
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.io.tensors import check_tensor_files, tensor_reader
 from hpctensor.io.tensors.arrays import read_array
 from hpctensor.io.text import Task, read_shared
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.parallel.labels import SpreadLabels
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import (
     CHUNK_ENTRIES,
@@ -74,6 +76,8 @@ def read_dataset(
     with comm.agreement():
         found = {name: _files(name, source) for name, source in sources.items()} if comm.is_root else {}
     files = comm.broadcast(found)
+    if any(files.values()):
+        check_same_files([path for paths in files.values() for path in paths], comm)
     readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, file_labels, comm)
     for name, reading in readings.items():
         if not may_be_zero:
@@ -93,7 +97,7 @@ def read_dataset(
     for mode, joined in modes.items():
         uses = [use for use in _uses(mode, sources).values() if hasattr(use, "names")]
         borrows = uses and not any(use.names for use in uses)
-        own = joined.labels if keep_spread else joined.labels.gathered()
+        own = joined.labels if keep_spread else _gathered(mode, joined.labels, comm)
         labels[mode] = shown(mode, own, named_as if named_as and borrows else sources, comm)
     dataset = ReadDataset(
         tensors=[_coupled(name, reading, modes, comm) for name, reading in readings.items()],
@@ -118,6 +122,15 @@ def count_rows(name: str, source: Source, path: Path, comm: Communicator) -> int
     reader = TableReader(f"tensors.{name}", [path], source, columns_of({name: source}), comm)
     read_shared(reader.tasks, comm)
     return int(comm.sum([reader.table.height])[0])
+
+
+def _gathered(mode: str, labels: Labels, comm: Communicator) -> Labels:
+    """Returns a mode's labels whole on every process, if there is room for that. Collective."""
+    if isinstance(labels, SpreadLabels):
+        label_bytes = TEXT_BYTES if labels.dtype == object else NUMBER_BYTES
+        with comm.agreement():
+            check_length(len(labels), label_bytes, f"Mode {mode}", "Use fewer processes on a node.", comm)
+    return labels.gathered()
 
 
 def _files(name: str, source: Source) -> list[Path]:

@@ -8,13 +8,17 @@ import glob
 import io
 import os
 import secrets
+import socket
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 from weakref import WeakKeyDictionary
+
+import psutil
 
 from hpctensor.errors import InputError, argument
 from hpctensor.io.files import find_files
@@ -29,6 +33,8 @@ P = ParamSpec("P")
 # Every release has to use the same length of lease, or filelock refuses to compare them.
 _LEASE_SECONDS = 60
 _HEARTBEAT_SECONDS = 1
+# Where its process is not on this node's list. It may still live in another container of the same name.
+_HEARTBEATS_MISSED_BY_THE_DEAD = 5
 
 _claiming_threads: WeakKeyDictionary["SoftFileLease", int] = WeakKeyDictionary()
 
@@ -142,14 +148,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class ShieldedFile(io.FileIO):
-    """A file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
+    """An existing file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
 
     The failure is raised by `check`, and on closing.
     """
 
     def __init__(self, path: Path) -> None:
         self._failure: OSError | None = None
-        super().__init__(path, "w+")
+        super().__init__(path, "r+")
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
@@ -212,11 +218,16 @@ def _leased(path: Path) -> Iterator["SoftFileLease"]:
             thread_local=False,
         )
         heartbeats = set()
+        began = time.monotonic()
 
         def shows_life() -> bool:
+            has_lapsed = time.monotonic() - began > _seconds_to_lapse(lease)
             # Opening the file makes NFS ask its server, where `stat` would answer from a cache.
             with suppress(OSError), marker.open("rb") as file:
                 heartbeats.add(os.fstat(file.fileno()).st_mtime_ns)
+            if has_lapsed and len(heartbeats) == 1:
+                # filelock takes over by an atomic exchange of names, which Lustre and NFS refuse.
+                marker.unlink(missing_ok=True)
             return len(heartbeats) > 1
 
         try:
@@ -228,6 +239,15 @@ def _leased(path: Path) -> Iterator["SoftFileLease"]:
     finally:
         with suppress(OSError):
             lease.release()
+
+
+def _seconds_to_lapse(lease: "SoftFileLease") -> float:
+    """Returns how long the present holder may show no life. filelock, whose way is safer, has had its turn by then."""
+    grace = _HEARTBEATS_MISSED_BY_THE_DEAD * _HEARTBEAT_SECONDS
+    owner = lease.owner
+    if owner and owner.hostname.partition("?")[0] == socket.gethostname() and not psutil.pid_exists(owner.pid):
+        return grace
+    return _LEASE_SECONDS + grace
 
 
 def _taken(path: Path, lease: "SoftFileLease") -> InputError:

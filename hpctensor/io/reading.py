@@ -88,10 +88,16 @@ def mode_names(given: object, order: int, subject: object, key: str) -> list[str
     return list(axes_of(given))
 
 
-def check_length(rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator) -> None:
-    """Refuses a mode before its labels are made. Local: nodes may differ in memory."""
-    # Every process may come to hold every label, and most of the memory has to be left for the factors.
-    most = min(MAX_ROWS, free_host_bytes(comm.size_on_node) // (4 * label_bytes))
+def check_length(
+    rows: float, label_bytes: int, cause: str, advice: str, comm: Communicator, spread: bool = False
+) -> None:
+    """Refuses a mode before its labels are made: all on each process, or `spread` evenly over the job.
+
+    It is local, since nodes may differ in memory.
+    """
+    # Most of the memory has to be left for the factors.
+    each = free_host_bytes(comm.size_on_node) // (4 * label_bytes)
+    most = min(MAX_ROWS, each * (comm.size if spread else 1))
     if rows > most:
         limit = "a mode can have" if most == MAX_ROWS else "there is memory for"
         raise InputError(f"{cause} makes {rows:,.0f} rows, and {limit} at most {most:,}. {advice}")

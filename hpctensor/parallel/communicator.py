@@ -8,8 +8,9 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,8 +26,9 @@ T = TypeVar("T")
 _SECONDS_TO_AGREE = 30
 _SECONDS_TO_PASS_ON = 0.5
 _MPIX_GPU_SUPPORT_CUDA = 0
+_CRAY_GPU_SWITCH = "MPICH_GPU_SUPPORT_ENABLED"
 # These libraries need their own switch on as well, whatever they answer.
-_CUDA_SWITCHES = {"CRAY MPICH": ["MPICH_GPU_SUPPORT_ENABLED"], "MVAPICH": ["MV2_USE_CUDA", "MVP_USE_CUDA"]}
+_CUDA_SWITCHES = {"CRAY MPICH": [_CRAY_GPU_SWITCH], "MVAPICH": ["MV2_USE_CUDA", "MVP_USE_CUDA"]}
 
 
 class Communicator:
@@ -128,6 +130,18 @@ class Communicator:
         self._count(send, len(send) - send_counts[self.index])
         with self._timed(), self._row_type(send) as row:
             self._mpi.Alltoallv([send, send_counts, row], [receive, receive_counts, row])
+
+    def send_rows(self, matrices: Sequence[np.ndarray], counts: np.ndarray) -> list[np.ndarray]:
+        """Sends `counts[p]` consecutive rows of each matrix to process `p`, and returns the rows that came here."""
+        if self.size == 1:
+            return list(matrices)
+        arriving = np.empty(self.size, np.int64)
+        with self._timed():
+            self._mpi.Alltoall(counts.astype(np.int64), arriving)
+        received = [np.empty((arriving.sum(), matrix.shape[1]), matrix.dtype) for matrix in matrices]
+        for matrix, room in zip(matrices, received, strict=True):
+            self.alltoallv(np.ascontiguousarray(matrix), counts, room, arriving)
+        return received
 
     def allgatherv(self, send: Array, receive: Array, counts: Array) -> None:
         """The second half of an Allreduce: every process gets every process's rows."""
@@ -266,10 +280,8 @@ def library_facts() -> dict[str, Any] | None:
     """The MPI library in use, if one can be loaded, however the job was launched."""
     if (mpi := _start_mpi()) is None:
         return None
-    import psutil
-
     vendor, version = mpi.get_vendor()
-    loaded = [area.path for area in getattr(psutil.Process(), "memory_maps", list)()]
+    loaded = _loaded_files()
     return {
         "vendor": vendor,
         "version": ".".join(map(str, version)),
@@ -286,10 +298,32 @@ def _start_mpi() -> Any:
 
         # Worker threads never call MPI, and Open MPI gives up UCX where that lacks mpi4py's default, MULTIPLE.
         mpi4py.rc.thread_level = "funneled"
+        _drop_unusable_gpu_support()
         from mpi4py import MPI
     except (ImportError, RuntimeError):
         return None
     return MPI
+
+
+def _drop_unusable_gpu_support() -> None:
+    """Cray sites switch GPU support on for everyone, and `MPI_Init` then aborts unless Cray's GTL library is loaded.
+
+    Without that support, rows pass through the host.
+    """
+    if os.environ.get(_CRAY_GPU_SWITCH) != "1" or "mpi4py.MPI" in sys.modules:
+        return
+    if (extension := find_spec("mpi4py.MPI")) and extension.origin:
+        # This loads what mpi4py was linked with, and does not start MPI.
+        with suppress(OSError):
+            ctypes.CDLL(extension.origin)
+    if not any("libmpi_gtl" in path for path in _loaded_files()):
+        os.environ[_CRAY_GPU_SWITCH] = "0"
+
+
+def _loaded_files() -> list[str]:
+    import psutil
+
+    return [area.path for area in getattr(psutil.Process(), "memory_maps", list)()]
 
 
 class _Attachment(NamedTuple):

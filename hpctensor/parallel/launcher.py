@@ -53,6 +53,15 @@ def this_launch() -> Launch:
     return Launch(launcher.name, index, processes, is_alone=stated == processes == 1)
 
 
+def limit_blas_threads() -> None:
+    """Under a launcher, keeps OpenBLAS to one thread unless the user has set a number. It must not be loaded yet.
+
+    NumPy's copy and SciPy's each start a thread for every core on loading, in each of a node's processes.
+    """
+    if not this_launch().is_alone and "OMP_NUM_THREADS" not in os.environ:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 

@@ -1,5 +1,6 @@
 """Which job may write a file."""
 
+import errno
 import os
 import signal
 import socket
@@ -141,6 +142,17 @@ def test_a_job_killed_here_blocks_nothing_and_its_litter_goes(tmp_path):
 @pytest.mark.usefixtures("short_leases")
 def test_a_job_on_another_node_blocks_only_while_it_lives(tmp_path):
     with rival(tmp_path / "m.h5", host="node7"), pytest.raises(ht.InputError, match=r"process \d+ on node7\)"):
+        ht.fit(X, 1, output=tmp_path / "m.h5", **QUICK)
+    ht.fit(X, 1, output=tmp_path / "m.h5", **QUICK)
+    assert [path.name for path in tmp_path.iterdir()] == ["m.h5"]
+
+
+@pytest.mark.usefixtures("short_leases")
+@pytest.mark.parametrize("host", [None, "node7"])
+def test_a_claim_lapses_where_names_cannot_be_exchanged(monkeypatch, tmp_path, host):
+    """Lustre and NFS refuse every flag of renameat2."""
+    monkeypatch.setattr("filelock._filesystem._exchange._rename_call", lambda: (lambda *_: errno.EINVAL, 2))
+    with rival(tmp_path / "m.h5", host=host), pytest.raises(ht.InputError, match="another job"):
         ht.fit(X, 1, output=tmp_path / "m.h5", **QUICK)
     ht.fit(X, 1, output=tmp_path / "m.h5", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["m.h5"]

@@ -16,6 +16,7 @@ from hpctensor.config.sources import MISSING_VALUES, Condition, Source
 from hpctensor.errors import InputError
 from hpctensor.io.files import find_files
 from hpctensor.io.reading import Axis
+from hpctensor.io.same_files import check_same_files
 from hpctensor.io.tables.bins import counted_bins
 from hpctensor.io.tables.columns import ColumnParser, labels_of_file
 from hpctensor.io.tables.header import Selection
@@ -115,6 +116,7 @@ def read_lookup(
     source = Source.model_construct(
         data=table, encoding=encoding, where={by: Condition.model_validate({"in": MISSING_VALUES})}
     )
+    check_same_files(paths, comm)
     reader = TableReader(key, comm.broadcast(paths), source, Selection(columns), comm)
     read_shared(reader.tasks, comm)
     parser = ColumnParser(reader.table, source, key)

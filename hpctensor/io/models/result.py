@@ -17,7 +17,7 @@ from hpctensor.cp.ktensor import FittedTensor, Ktensors, LocalRows, TimeAxis
 from hpctensor.errors import InputError, reading
 from hpctensor.io.files import check_format_version
 from hpctensor.io.fingerprint import Fingerprint
-from hpctensor.io.hdf5 import open_hdf5, write_matrices
+from hpctensor.io.hdf5 import mapped_matrix, open_hdf5, read_matrix, write_matrices
 from hpctensor.io.models import migrations
 from hpctensor.io.models.fitted import FittedModel, Forecast, Run, annotated, typed
 from hpctensor.io.models.names import with_names
@@ -26,6 +26,8 @@ from hpctensor.io.outputs import ShieldedFile, claimed_outputs, whole_file
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.labels import SpreadLabels
+from hpctensor.parallel.launcher import this_launch
+from hpctensor.parallel.ownership import NUMBERS_IN_A_PIECE
 from hpctensor.parallel.spread_array import SpreadArray
 from hpctensor.tensor import Standardization
 
@@ -33,7 +35,7 @@ FORMAT_VERSION = 2
 
 
 def write_result(path: Path, model: FittedModel, comm: Communicator) -> None:
-    """Writes the file from the first process, to which the others send their rows."""
+    """Writes a result file, whole or not at all. Collective."""
     spread: dict[str, Any] = {}
     with comm.agreement():
         for mode, labels in model.labels.items():
@@ -158,8 +160,8 @@ def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
         tensors = {name: _read_tensor(stored) for name, stored in fit["tensors"].items()}
         time = TimeAxis(**fit["time"].attrs) if "time" in fit else None
     return Ktensors(
-        factors={mode: LocalRows(factor[:]) for mode, factor in file["factors"].items()},
-        labels={mode: Labels(_read_labels(stored)) for mode, stored in file["labels"].items()},
+        factors={mode: LocalRows(_read_factor(factor)) for mode, factor in file["factors"].items()},
+        labels={mode: Labels(_read_labels(file["labels"][mode])) for mode in file["factors"]},
         weights={name: stored[:] for name, stored in weights.items()},
         modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
         losses={name: stored.attrs["loss"] for name, stored in weights.items()},
@@ -169,6 +171,12 @@ def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
         tensors=tensors,
         time=time,
     )
+
+
+def _read_factor(stored: h5py.Dataset) -> np.ndarray:
+    """Under a launcher a long factor is mapped, so that a node holds it once, and not once for each process."""
+    is_shared = stored.size > NUMBERS_IN_A_PIECE and not this_launch().is_alone
+    return mapped_matrix(stored) if is_shared else read_matrix(stored)
 
 
 def _read_tensor(stored: h5py.Group) -> FittedTensor:
@@ -219,13 +227,16 @@ def _write_fit(group: h5py.Group, model: FittedModel) -> None:
 
 
 def _read_labels(stored: h5py.Dataset) -> np.ndarray:
-    return (stored.asstr() if h5py.check_string_dtype(stored.dtype) else stored)[:]
+    return stored.asstr()[:] if h5py.check_string_dtype(stored.dtype) else read_matrix(stored)
 
 
 def _write_labels(group: h5py.Group, name: str, labels: Labels) -> None:
-    """Those that are spread only get their room."""
+    """Those that are spread are left to `write_matrices`, which needs the room for text."""
     dtype = h5py.string_dtype() if labels.dtype == object else labels.dtype
-    group.create_dataset(name, (len(labels),), dtype, None if isinstance(labels, SpreadLabels) else labels.own)
+    if not isinstance(labels, SpreadLabels):
+        group.create_dataset(name, (len(labels),), dtype, labels.own)
+    elif labels.dtype == object:
+        group.create_dataset(name, (len(labels),), dtype)
 
 
 @contextmanager

@@ -186,7 +186,7 @@ def checked_modes(
     modes = dict(zip(mode_names(source.modes, len(shape), subject, key), shape, strict=True))
     with comm.agreement():
         for mode, rows in modes.items():
-            check_length(rows, NUMBER_BYTES, f"{subject}: {mode}", "Number its rows without gaps.", comm)
+            check_length(rows, NUMBER_BYTES, f"{subject}: {mode}", "Number its rows without gaps.", comm, spread=True)
     return modes
 
 

@@ -72,7 +72,7 @@ def _read_labels(stored: h5py.Dataset, span: range, path: Path, comm: Communicat
     """Of labels that are to be spread, this process's share."""
     is_text = h5py.check_string_dtype(stored.dtype) is not None
     label_bytes = TEXT_BYTES if is_text else stored.dtype.itemsize
-    check_length(len(stored), label_bytes, f"{path}: {stored.name}", "Use fewer processes on a node.", comm)
+    check_length(len(stored), label_bytes, f"{path}: {stored.name}", "Use more nodes.", comm, spread=True)
     if stored.ndim != 1 or not 0 <= span.start < span.stop <= len(stored):
         raise _damaged(path, f"{stored.name} {_NO_LABELS}")
     rows = held_rows(len(stored), comm)

@@ -107,7 +107,9 @@ class CoordinateReader:
                         f"{found} is outside {base} to {rows + base - 1}{why}. Correct it, or {keys}index_base."
                     )
                 cause = f"{self._key}.shape" if source.shape else found
-                check_length(rows, NUMBER_BYTES, cause, "Correct it, or number the rows without gaps.", comm)
+                check_length(
+                    rows, NUMBER_BYTES, cause, "Correct it, or number the rows without gaps.", comm, spread=True
+                )
         for chunk in self._chunks:
             for indices in chunk.coords:
                 indices -= base
