@@ -218,11 +218,15 @@ class AnomalyDetector:
     def _reference_for(self, sizes: np.ndarray, state: DetectorState) -> Residuals:
         """Returns the reference, in which an amount keeps only the slices within a factor of 2 of the expected size.
 
-        Quiet slices and busy ones vary differently. An amount that has too few such slices keeps all.
+        Quiet slices and busy ones vary differently. An amount that has too few such slices keeps the others too. But
+        a component never keeps those in which it was much smaller, since its background damped its errors there.
         """
-        is_like = (state.sizes <= 2 * sizes) & (sizes <= 2 * state.sizes)
+        is_smaller = 2 * state.sizes < sizes
+        is_like = ~is_smaller & (state.sizes <= 2 * sizes)
+        is_component = self.layout.kinds[self._amounts] == Kind.COMPONENT
+        is_dropped = np.where(is_like.sum(axis=0) >= _STRATUM, ~is_like, is_smaller & is_component)
         value = state.reference.value.copy()
-        value[:, self._amounts][~is_like & (is_like.sum(axis=0) >= _STRATUM)] = np.nan
+        value[:, self._amounts][is_dropped & state.smoother.is_positive[self._amounts]] = np.nan
         return Residuals(value, state.reference.variance)
 
     def _with_drops(self, residuals: Residuals) -> Residuals:
