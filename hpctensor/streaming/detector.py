@@ -149,17 +149,17 @@ class AnomalyDetector:
             new, expected = self._within(limits, new, expected)
         residuals = self._residuals(new, expected, state)
         null = EmpiricalNull.fit(self._with_drops(self._reference_for(expected[self._amounts], state)))
-        p_values = self._p_values(null, residuals)
+        both_sides = self._with_drops(residuals)
+        p_values = self._p_values(null, both_sides)
         # A row has to stand out from the slice's other rows, and not only from the extreme rows of the past.
         rows = self.layout.of(Kind.ROW_TOTAL, Kind.ROW_CELLS)
         p_values[rows] = np.maximum(p_values[rows], np.exp(-new.statistics[rows]))
         p_value, cause = combined(*(p_values[self.layout.of(*kinds)] for kinds in _FAMILIES))
         # A row that would be notable by itself says more than the slice's sums and misfits do.
-        of_rows, row_cause = combined(p_values[rows])
-        if of_rows * len(_FAMILIES) < ndtr(-NOTABLE):
-            cause = rows.start + row_cause
+        of_rows = np.nan_to_num(p_values[rows], nan=1.0)
+        if of_rows.min() * len(of_rows) * len(_FAMILIES) < ndtr(-NOTABLE):
+            cause = rows.start + of_rows.argmin()
 
-        both_sides = self._with_drops(residuals)
         from_settled = both_sides._replace(value=both_sides.value.copy())
         misfits = self.layout.of(Kind.MISFIT)
         from_settled.value[misfits] = new.statistics[misfits] - settled[misfits]
@@ -234,10 +234,11 @@ class AnomalyDetector:
         drops = residuals.at((..., self._amounts)).negated()
         return Residuals(*(np.concatenate(pair, axis=-1) for pair in zip(residuals, drops, strict=True)))
 
-    def _p_values(self, null: EmpiricalNull, residuals: Residuals) -> np.ndarray:
-        p_values, of_drops = np.split(
-            stdtr(_EFFICIENCY * null.count, -null.scores(self._with_drops(residuals))), [len(self.layout.kinds)]
-        )
+    def _p_values(self, null: EmpiricalNull, both_sides: Residuals) -> np.ndarray:
+        """Returns each statistic's p-value. Student's t allows for the null's being an estimate."""
+        tails = stdtr(_EFFICIENCY * null.count, -null.scores(both_sides))
+        p_values = tails[: len(self.layout.kinds)]
+        of_drops = tails[len(self.layout.kinds) :]
         p_values[self._amounts] = np.minimum(2 * np.minimum(p_values[self._amounts], of_drops), 1)
         return p_values
 

@@ -16,7 +16,7 @@ from hpctensor.streaming.model import StreamModel
 
 _MOST_STEPS = 60
 _MOST_TRIALS = 25
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-7
 """The predicted gain, relative to the size of the objective's terms, at which the last step is taken."""
 _DIFFERENCE = 1e-5
 """The relative step of the finite difference that gives a loss's curvature."""
