@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctensor.analysis.row_measures import RowTotals
-from hpctensor.analysis.sampling_noise import Noise, expected_totals, marginal_weights
+from hpctensor.analysis.sampling_noise import FEWEST_DRAWS, Noise, expected_totals, marginal_weights
 from hpctensor.backends.hashing import cell_keys
-from hpctensor.expectation.calibration import Residuals, one_sided, stratified, two_sided
+from hpctensor.expectation.calibration import LARGE_SAMPLE, Residuals, one_sided, stratified, two_sided
 from hpctensor.io.cells import distinct_cells
 from hpctensor.observations import Observations, slope_of_mean
 from hpctensor.observations.peaks import peaks
@@ -23,10 +23,6 @@ from hpctensor.tensor import Entries
 
 MOST_LISTED = 10_000
 """The most combinations in an answer."""
-_SAMPLE = 2**17
-"""About so many combinations are gathered to fit the nulls to, and at least so many of the empty ones are tested."""
-_STRATUM = 200
-"""Enough combinations for a null. They are many, so it is used far out in its tail, where its own error counts."""
 
 
 class TestedGroups(NamedTuple):
@@ -178,7 +174,9 @@ class _Groups:
         noise = self.noise
         if not noise.is_positive:
             residuals = noise.residuals(self.observed, expected, self.cells)
-            return expected, stratified(two_sided, residuals, self.cells, self._sample(residuals, self.cells), _STRATUM)
+            return expected, stratified(
+                two_sided, residuals, self.cells, self._sample(residuals, self.cells), LARGE_SAMPLE
+            )
         # A model can expect nothing at all, but the data cannot show a rate below one event in a whole row.
         low = np.maximum(expected, noise.size * min(len(self.observations.rows[n]) for n in self.axes) / self.count)
         high = np.maximum(low, least)
@@ -196,14 +194,15 @@ class _Groups:
 
         # Half an event turns a mid-p-value into the chance of a total as extreme as this one.
         corrected = np.maximum(observed - side * self.noise.size / 2, observed / 2)
+        # Among so many tests a null is used far out in its tail, where its own error counts: so strata are large.
         reference = self._sample(residuals(observed), expected)
-        return stratified(one_sided, residuals(corrected), expected, reference, _STRATUM)
+        return stratified(one_sided, residuals(corrected), expected, reference, LARGE_SAMPLE)
 
     def _sample(self, residuals: Residuals, sizes: np.ndarray) -> tuple[Residuals, np.ndarray]:
         """Those of a sample of the combinations, which does not depend on which process has which."""
         comm = self.observations.comm
         is_known = ~np.isnan(residuals.value)
-        stride = max(int(comm.sum([is_known.sum()])[0]) // _SAMPLE, 1)
+        stride = max(int(comm.sum([is_known.sum()])[0]) // FEWEST_DRAWS, 1)
         is_drawn = is_known & (cell_keys(self.coords) % np.uint64(stride) == 0)
         value, variance, sizes = np.hstack(comm.allgather(np.array([*residuals, sizes])[:, is_drawn]))
         return Residuals(value, variance), sizes
@@ -213,12 +212,12 @@ def _most_expected(observations: Observations, axes: Sequence[int]) -> tuple[tup
     """The combinations whose expected total is above a bar, on the first process, and that bar. Collective.
 
     They have to be tested though they be empty. The bar admits no more of them than there are listed cells, or than
-    `_SAMPLE`. Under a link that is not linear the totals have no closed form, and so it admits all or none.
+    `FEWEST_DRAWS`. Under a link that is not linear the totals have no closed form, and so it admits all or none.
     """
     comm = observations.comm
     listed, zeros = observations.counts()
     rows = [observations.rows[n] for n in axes]
-    most, slope = max(listed, _SAMPLE), slope_of_mean(observations.loss)
+    most, slope = max(listed, FEWEST_DRAWS), slope_of_mean(observations.loss)
     none = tuple(np.zeros(0, np.int64) for _ in axes)
     if not zeros:
         return none, -np.inf

@@ -10,17 +10,15 @@ from scipy.special import gammaln, softmax
 from hpctensor.backends.base import slices
 from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.cp.ktensor import khatri_rao_rows, values_at
-from hpctensor.expectation.calibration import RESOLUTION, Residuals, total_residuals
+from hpctensor.expectation.calibration import LARGE_SAMPLE, RESOLUTION, Residuals, total_residuals
 from hpctensor.objective.losses import Loss
 from hpctensor.observations import Observations, slope_of_mean
 from hpctensor.parallel.spread_array import own_share
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-_FEWEST_CELLS = 2**19
-_FEWEST_FIBERS = 256
-"""A sum with no closed form visits as many cells as are listed, so that its error is below the data's own noise. It
-visits at least so many in all, and so many for each group."""
+FEWEST_DRAWS = 2**18
+"""The least size of a sample of cells or of groups. It takes a few milliseconds, so a smaller one saves nothing."""
 
 _MEANS = np.geomspace(1e-12, 30, 200)
 _COUNTS = np.arange(512.0)
@@ -116,8 +114,11 @@ def sum_over_cells(
 
 
 def draws_for(observations: Observations, groups: float) -> int:
-    """How many cells of each group `sum_over_cells` is to visit, for so many groups in the whole job. Collective."""
-    return max(int(max(observations.counts()[0], _FEWEST_CELLS) / max(groups, 1)), _FEWEST_FIBERS)
+    """How many cells of each group `sum_over_cells` is to visit, for so many groups in the whole job. Collective.
+
+    In all they are as many as are listed, so that the sample's error is below the data's own noise.
+    """
+    return max(int(max(observations.counts()[0], FEWEST_DRAWS) / max(groups, 1)), LARGE_SAMPLE)
 
 
 def _drawn_by_column(matrix: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:

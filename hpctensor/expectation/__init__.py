@@ -1,1 +1,1 @@
-"""What to expect of a slice, given the others, and how surprising it is. It works on short series, on the host."""
+"""Time series and p-values: seasons, forecasts, expectations from both sides, and empirical nulls. It is all local."""

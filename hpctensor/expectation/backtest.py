@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from hpctensor.expectation.calibration import FEWEST_RESIDUALS, quantile
+from hpctensor.expectation.calibration import FEWEST_RESIDUALS, LARGE_SAMPLE, quantile
 from hpctensor.expectation.seasons import proposed_seasons
 from hpctensor.expectation.smoothing import Smoother
 
-_MOST_ORIGINS = 200
 _LONGEST_TRIAL = 400
 """The most steps that are forecast from an earlier origin. With the origins, it bounds the backtest's cost."""
 _CYCLES_IN_THE_MEAN = 4
@@ -52,7 +51,7 @@ class SeriesForecast:
         errors, _ = self._scaled_errors(column)
         arrivals = self.origins[:, None] + np.arange(errors.shape[1])
         # Each origin needs quantiles of its own, so a long backtest uses every fifth.
-        stride = 5 if len(self.origins) > _MOST_ORIGINS // 2 else 1
+        stride = 5 if len(self.origins) > LARGE_SAMPLE // 2 else 1
         margins = [
             _half_widths(np.where(arrivals < origin, errors, np.nan), coverage, len(own)) - own
             for origin, own in zip(self.origins[::-stride], errors[::-stride], strict=True)
@@ -101,8 +100,8 @@ def forecast_series(series: np.ndarray, is_positive: np.ndarray, calendar: Seque
     # No forecast is tried from the steps that the smoother was started from.
     first = int(min(max(smoother.settings[1].max(), FEWEST_RESIDUALS), count // 2))
     # A stride of 6k + 1 does not keep meeting the same hour of the day.
-    stride = (count - first) // _MOST_ORIGINS // 6 * 6 + 1
-    origins = np.arange(count - 1, first - 1, -stride)[:_MOST_ORIGINS][::-1]
+    stride = (count - first) // LARGE_SAMPLE // 6 * 6 + 1
+    origins = np.arange(count - 1, first - 1, -stride)[:LARGE_SAMPLE][::-1]
     horizon = min(steps, max((count - origins[0]) // 2, 1), _LONGEST_TRIAL)
     predicted = []
     wanted = set(origins.tolist())

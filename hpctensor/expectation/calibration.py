@@ -21,17 +21,17 @@ BULK = 0.85
 """The quantile at which the null is matched to the data, so 15% may be outliers on each side. For normal data the
 distance from the median to this quantile is close to the most efficient such measure of scale."""
 
-FEWEST_RESIDUALS = 6
+FEWEST_RESIDUALS = int(1 / (1 - BULK))
 """With fewer, the `BULK` quantile would be the largest residual."""
 
 RESOLUTION = 1e-3
 """A relative difference that a fit's tolerance can leave. No residual is taken to be more precise than this."""
 
-_SMALLEST_STRATUM = 20
+_SMALLEST_STRATUM = round(3 / (1 - BULK))
 """It has three residuals above its `BULK` quantile."""
 
-_TAIL_SAMPLE = 400
-"""The largest sizes that a power law is fitted to. Its exponent is then known to a tenth."""
+LARGE_SAMPLE = 200
+"""So many values give a scale to about a tenth, which is all that an estimate here needs."""
 
 _SMALLEST_P = np.finfo(float).tiny
 
@@ -197,7 +197,7 @@ def size_p_values(residuals: Residuals) -> np.ndarray:
     Sampling noise explains none of that spread. The upper tail is that of a power law through the largest rows.
     """
     known = np.sort(residuals.value[~np.isnan(residuals.value)])
-    largest = known[-_TAIL_SAMPLE:]
+    largest = known[-2 * LARGE_SAMPLE :]
     rise = heavy_tailed(residuals, Residuals(largest, np.zeros_like(largest))) * len(largest) / max(len(known), 1)
     rise = np.where(residuals.value > quantile(largest, 0.5), rise, 1)
     drop = one_sided(residuals.negated(), Residuals(-known, np.zeros_like(known)))

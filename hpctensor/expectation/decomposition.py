@@ -18,9 +18,8 @@ from scipy.special import ndtri
 from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
 from hpctensor.expectation.smoothing import LONGEST_BURST, OUTLIER
 
-_REACH = LONGEST_BURST
-"""The cycles on each side that give a seasonal index, and the fewest steps on each side that give a level."""
-_SPANS = _REACH, _REACH**2, _REACH**3
+_SPANS = LONGEST_BURST, LONGEST_BURST**2, LONGEST_BURST**3
+"""The steps on each side that may give a level. As many cycles as the first give a seasonal index."""
 
 
 class Expectation(NamedTuple):
@@ -89,7 +88,7 @@ class _Series(NamedTuple):
         """With a season of this length. Where too few cycles decide, the `simpler` expectation does."""
         count = len(self.values)
         if simpler is None:
-            reach = min(max(_REACH, isqrt(count)), (count - 1) // 2)
+            reach = min(max(LONGEST_BURST, isqrt(count)), (count - 1) // 2)
             median = np.pad(median_filter(self.values, 2 * reach + 1)[reach:-reach], reach, "edge")
         else:
             windows = _same_phase(self.positions % season)
@@ -137,7 +136,7 @@ class _Series(NamedTuple):
             (each[windows] * is_used * offsets**power).sum(axis=1) for each in (weights, weighted) for power in range(3)
         ]
         profiles = []
-        for ridge in (1 / RESOLUTION**2, _REACH):
+        for ridge in (1 / RESOLUTION**2, LONGEST_BURST):
             indices, leverage = self._line(np.array(sums), ridge, weights)
             indices = np.where(np.isnan(indices), fallback, indices)
             profiles.append((indices / (profile.mean() or 1) if self.is_positive else indices, leverage))
@@ -159,7 +158,7 @@ class _Series(NamedTuple):
             for each in (weights, weighted)
             for power in range(3)
         ]
-        level, leverage = self._line(np.array(sums), span**2 / _REACH, weights)
+        level, leverage = self._line(np.array(sums), span**2 / LONGEST_BURST, weights)
         mean = level * indices if self.is_positive else level + indices
         return np.where(np.isnan(mean), fallback, mean), leverage
 
@@ -179,9 +178,9 @@ class _Series(NamedTuple):
 
 
 def _same_phase(phases: np.ndarray) -> np.ndarray:
-    """For each step, itself and the nearest steps of its phase, `_REACH` a side if it can. -1 is one that it lacks."""
+    """For each step, itself and its nearest of the same phase, `LONGEST_BURST` a side. -1 is one that it lacks."""
     order = np.argsort(phases, kind="stable")
     first, last = (np.searchsorted(phases[order], phases, side) for side in ("left", "right"))
-    start = np.maximum(np.minimum(np.argsort(order) - _REACH, last - 2 * _REACH - 1), first)
-    places = start[:, None] + np.arange(2 * _REACH + 1)
+    start = np.maximum(np.minimum(np.argsort(order) - LONGEST_BURST, last - 2 * LONGEST_BURST - 1), first)
+    places = start[:, None] + np.arange(2 * LONGEST_BURST + 1)
     return np.where(places < last[:, None], order[np.minimum(places, len(order) - 1)], -1)

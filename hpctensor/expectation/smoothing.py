@@ -12,6 +12,8 @@ from itertools import product
 
 import numpy as np
 
+from hpctensor.backends.base import slices
+from hpctensor.backends.reference import NUMBERS_IN_CACHE
 from hpctensor.expectation.calibration import FEWEST_RESIDUALS, RESOLUTION, quantile
 from hpctensor.expectation.seasons import LONGEST_SEASON
 
@@ -98,19 +100,16 @@ class Smoother:
 
     def expected(self, ahead: int = 1) -> np.ndarray:
         """The value of each series at each of the next steps, as steps x series, or NaN for one that has had none."""
-        steps = np.arange(ahead)[:, None]
-        growth = np.cumsum(self.settings[5] ** (steps + 1), axis=0)[..., None] * self.trend
-        seasons = self._indices(self.season[:, self._phases(steps)])
-        each = self._joined(self._grown(growth), seasons)
-        lingering = self.errors[0] * self._autocorrelation() ** (steps[..., None] + 1)
-        mixed = (self._weights() * self._moved(each, lingering)).sum(axis=1)
-        return np.where(self.seen > 0, mixed, np.nan)
-
-    def skip(self, steps: int) -> None:
-        """Pass over steps that have no values, in a time that does not grow with their number."""
-        self.level = self._grown(steps * self.trend)
-        self.errors[0] = 0
-        self.steps += steps
+        weights, autocorrelation = self._weights(), self._autocorrelation()
+        dampings = np.cumsum(self.settings[5] ** np.arange(1, ahead + 1)[:, None], axis=0)
+        expected = np.empty((ahead, len(self.seen)))
+        for part in slices(ahead, self.level.size, NUMBERS_IN_CACHE):
+            steps = np.arange(ahead)[part, None]
+            levels = self._grown(dampings[part, :, None] * self.trend)
+            each = self._joined(levels, self._indices(self.season[:, self._phases(steps)]))
+            lingering = self.errors[0] * autocorrelation ** (steps[..., None] + 1)
+            expected[part] = (weights * self._moved(each, lingering)).sum(axis=1)
+        return np.where(self.seen > 0, expected, np.nan)
 
     def settled(self) -> np.ndarray:
         """What the slowest settings with no trend expect of the next step. A lasting change stands out for longer."""

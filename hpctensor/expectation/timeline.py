@@ -16,7 +16,7 @@ PEAK_RATE = 3
 
 MEAN_MONTH = 365.2425 / 12 * DAY
 """Seconds, in the Gregorian calendar."""
-_SECOND, _HOUR = np.timedelta64(1, "s"), np.timedelta64(1, "h")
+_SECOND = np.timedelta64(1, "s")
 
 
 @dataclass(frozen=True)
@@ -125,11 +125,12 @@ def _local_times(labels: np.ndarray) -> tuple[np.ndarray, timedelta | None]:
     if None in offsets:
         return clock_times(labels), None
     instants = clock_times(labels) - np.array(offsets, "m8[us]")
-    if np.diff(instants).min() < 23 * _HOUR:
+    if np.diff(instants).min() < np.timedelta64(23, "h"):
         return instants, timedelta()
     # The last label's offset is applied first, so that all round to the same side of noon.
-    offset = (instants[-1] + 12 * _HOUR).astype("M8[D]") - instants[-1]
-    return (instants + offset + 12 * _HOUR).astype("M8[D]").astype("M8[us]"), offset.item()
+    noon = np.timedelta64(12, "h")
+    offset = (instants[-1] + noon).astype("M8[D]") - instants[-1]
+    return (instants + offset + noon).astype("M8[D]").astype("M8[us]"), offset.item()
 
 
 def _width(step: np.timedelta64 | float) -> str | float:

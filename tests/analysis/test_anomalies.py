@@ -73,7 +73,7 @@ def test_ordinary_days_raise_no_more_alarms_than_their_p_values_say(how, noise):
 @pytest.mark.parametrize("is_sampled", [False, True])
 def test_odd_stations_are_found_whatever_their_size(tmp_path, monkeypatch, is_sampled):
     if is_sampled:
-        monkeypatch.setattr(sampling_noise, "_FEWEST_CELLS", 1)
+        monkeypatch.setattr(sampling_noise, "FEWEST_DRAWS", 1)
     factors, rng = weekly(70, stations=150)
     rates = dense(factors) / 10
     rates[[20, 90]] = np.roll(rates[[20, 90]], 2, axis=1)
@@ -94,7 +94,7 @@ def test_hosts_sorted_by_group_and_by_size_are_no_sequence():
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize(("loss", "sample"), [("poisson", 2**17), ("poisson", 500), ("gaussian", 2**17)])
 def test_a_station_is_judged_in_each_day_by_its_own_history(monkeypatch, loss, sample):
-    monkeypatch.setattr(group_tests, "_SAMPLE", sample)
+    monkeypatch.setattr(group_tests, "FEWEST_DRAWS", sample)
     factors, rng = weekly(70, stations=20)
     quiet, *_, middling, busy = np.argsort(factors[0].sum(axis=1))
     x = rng.poisson(dense(factors))
