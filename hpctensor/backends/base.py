@@ -113,7 +113,7 @@ class Backend(Protocol):
         """For the pieces of C-contiguous arrays of this shape."""
 
     def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
-        """`target[positions] += rows[picks]`, for a C-contiguous target and distinct positions."""
+        """Adds `rows[picks]` to a C-contiguous target at `positions`, of which equal ones have to be adjacent."""
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list[Tile]:
         """Lays out entries that are sorted as the arrangement says."""

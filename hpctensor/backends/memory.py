@@ -1,5 +1,6 @@
 """The host's memory: how much more a process may take, and large arrays that are used again."""
 
+import ctypes
 import resource
 import weakref
 from collections import deque
@@ -43,7 +44,7 @@ class Recycler:
 
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
     return memory[start : start + size]
 
 

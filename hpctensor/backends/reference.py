@@ -69,7 +69,7 @@ class NumpyBackend(HostArrays):
         return list(map(task, slices(rows, width, NUMBERS_IN_CACHE)))
 
     def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
-        target[positions] += rows[picks]
+        np.add.at(target, positions, rows[picks])
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         step = self.tile_entries

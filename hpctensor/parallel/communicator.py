@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -43,6 +43,10 @@ class Communicator:
         self.calls = 0
         self.row_bytes_sent = 0
         """Of factor rows, to other processes."""
+        self.watched: Callable[[], bool] = bool
+        """A condition of this process, such as having had a signal, of which all should hear without a call for it."""
+        self.flag: bool | None = None
+        """Whether that held on any process at the latest `sum_with_flag`."""
         self._mpi = mpi
         if self.size > 1:
             from mpi4py import MPI
@@ -66,6 +70,12 @@ class Communicator:
     def sum(self, array: Any) -> np.ndarray:
         return self._reduce(array, "SUM")
 
+    def sum_with_flag(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the sum of a vector of floats. The same call asks `watched` on every process, and sets `flag`."""
+        total = self._reduce(np.concatenate([numbers, [float(self.watched())]]), "SUM")
+        self.flag = bool(total[-1])
+        return total[:-1]
+
     def max(self, array: Any) -> np.ndarray:
         return self._reduce(array, "MAX")
 
@@ -73,29 +83,25 @@ class Communicator:
         """Every process's item, in order."""
         if self.size == 1:
             return [item]
-        with self._timed():
-            return self._mpi.allgather(item)
+        return self._call(self._mpi.allgather, item)
 
     def gather(self, item: T) -> list[T]:
         """Every process's item on the root, and an empty list elsewhere."""
         if self.size == 1:
             return [item]
-        with self._timed():
-            return self._mpi.gather(item) or []
+        return self._call(self._mpi.gather, item) or []
 
     def broadcast(self, item: T) -> T:
         """The root's item."""
         if self.size == 1:
             return item
-        with self._timed():
-            return self._mpi.bcast(item)
+        return self._call(self._mpi.bcast, item)
 
     def alltoall(self, parcels: Sequence[T]) -> list[T]:
         """Sends parcel `p` to process `p`, and returns those that came here. Keep them well under 2 GB."""
         if self.size == 1:
             return list(parcels)
-        with self._timed():
-            return self._mpi.alltoall(parcels)
+        return self._call(self._mpi.alltoall, parcels)
 
     def deal(self, items: Iterator[T]) -> T | None:
         """Gives each process in turn the next of the root's items, or None. The root holds two at most.
@@ -128,16 +134,15 @@ class Communicator:
     def alltoallv(self, send: Array, send_counts: Array, receive: Array, receive_counts: Array) -> None:
         """Sends `send_counts[p]` consecutive rows to process `p`, and receives `receive_counts[p]` from it."""
         self._count(send, len(send) - send_counts[self.index])
-        with self._timed(), self._row_type(send) as row:
-            self._mpi.Alltoallv([send, send_counts, row], [receive, receive_counts, row])
+        row = self._row_type(send)
+        self._call(self._mpi.Alltoallv, [send, send_counts, row], [receive, receive_counts, row])
 
     def send_rows(self, matrices: Sequence[np.ndarray], counts: np.ndarray) -> list[np.ndarray]:
         """Sends `counts[p]` consecutive rows of each matrix to process `p`, and returns the rows that came here."""
         if self.size == 1:
             return list(matrices)
         arriving = np.empty(self.size, np.int64)
-        with self._timed():
-            self._mpi.Alltoall(counts.astype(np.int64), arriving)
+        self._call(self._mpi.Alltoall, counts.astype(np.int64), arriving)
         received = [np.empty((arriving.sum(), matrix.shape[1]), matrix.dtype) for matrix in matrices]
         for matrix, room in zip(matrices, received, strict=True):
             self.alltoallv(np.ascontiguousarray(matrix), counts, room, arriving)
@@ -146,14 +151,13 @@ class Communicator:
     def allgatherv(self, send: Array, receive: Array, counts: Array) -> None:
         """The second half of an Allreduce: every process gets every process's rows."""
         self._count(send, len(send) * (self.size - 1))
-        with self._timed(), self._row_type(send) as row:
-            self._mpi.Allgatherv([send, len(send), row], [receive, counts, row])
+        row = self._row_type(send)
+        self._call(self._mpi.Allgatherv, [send, len(send), row], [receive, counts, row])
 
     def reduce_scatter(self, send: Array, receive: Array, counts: Array) -> None:
         """The first half of an Allreduce: process `p` gets the sum of its `counts[p]` rows."""
         self._count(send, len(send) - counts[self.index])
-        with self._timed():
-            self._mpi.Reduce_scatter(send, receive, counts * send.shape[1])
+        self._call(self._mpi.Reduce_scatter, send, receive, counts * send.shape[1])
 
     @contextmanager
     def agreement(self) -> Iterator[None]:
@@ -221,23 +225,38 @@ class Communicator:
     def _reduce(self, array: Any, operation: str) -> np.ndarray:
         result = np.array(array, order="C")
         if self.size > 1:
-            with self._timed():
-                self._mpi.Allreduce(self._library.IN_PLACE, result, getattr(self._library, operation))
+            self._call(self._mpi.Allreduce, self._library.IN_PLACE, result, getattr(self._library, operation))
+        return result
+
+    def _row_type(self, rows: Array) -> Any:
+        # Counting rows, not numbers, keeps counts and displacements below 2^31.
+        return _contiguous_type(rows.dtype.char, rows.shape[1])
+
+    def _call(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """Makes an MPI call, and books it."""
+        start = time.perf_counter()
+        result = operation(*arguments)
+        self._book(start)
         return result
 
     @contextmanager
-    def _row_type(self, rows: Array) -> Iterator[Any]:
-        # Counting rows, not numbers, keeps counts and displacements below 2^31.
-        row = self._library.Datatype.fromcode(rows.dtype.char).Create_contiguous(rows.shape[1]).Commit()
-        yield row
-        row.Free()
-
-    @contextmanager
     def _timed(self) -> Iterator[None]:
+        """Books several messages as one call."""
         start = time.perf_counter()
         yield
+        self._book(start)
+
+    def _book(self, start: float) -> None:
         self.seconds += time.perf_counter() - start
         self.calls += 1
+
+
+@cache
+def _contiguous_type(code: str, count: int) -> Any:
+    """Returns the MPI type of so many numbers. It is kept, since there are few and MPI frees them at its end."""
+    from mpi4py import MPI
+
+    return MPI.Datatype.fromcode(code).Create_contiguous(count).Commit()
 
 
 def job_of(comm: Any) -> Communicator:

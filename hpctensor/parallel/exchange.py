@@ -24,179 +24,216 @@ class PartialSums(NamedTuple):
     """What this process adds to the rows of some factors."""
 
     parts: list[Array]
-    """For each factor, the sums for its local rows. They are views of the two buffers."""
+    """For each factor, the sums for its local rows. They are views of the buffers."""
     owned: Array
-    copies: Array
+    copies: list[Array]
+    """A buffer for each leg of the exchange."""
 
 
-class _End:
-    """Where a route's rows lie in one buffer: that of the owned rows, or that of the copies."""
+class _Member(NamedTuple):
+    """A factor in an exchange."""
 
-    def __init__(self, staying: np.ndarray, moving: Sequence[np.ndarray], backend: Backend) -> None:
-        self.staying, self.moving = backend.xp.asarray(staying), backend.xp.asarray(np.concatenate(moving))
-        picks = backend.xp.arange(len(self.moving))
-        bounds = np.cumsum([0, *map(len, moving)]).tolist()
-        self.batches = [(self.moving[a:b], picks[a:b]) for a, b in pairwise(bounds) if b > a]
-        """Positions in the buffer and in the message. No batch has a row twice."""
+    number: int
+    ownership: Ownership
+    owned: slice
+    """Its rows in the buffer of the owned rows."""
 
 
 class RowExchange:
     """A plan, built once, for several factors stacked in one buffer.
 
-    Each direction takes a collective call for each route, however many factors there are, and one for each long factor
-    that every process has a copy of. A factor whose local rows are just those owned here is not copied at all.
+    Each direction takes a collective call for each route on which rows move, however many factors there are, and one
+    for each long factor that every process has a copy of. A factor whose local rows are just those owned here is not
+    copied at all.
     """
 
     def __init__(self, factors: Sequence[Ownership], backend: Backend, comm: Communicator) -> None:
-        self._backend, self._comm = backend, comm
-        self._is_copied = [comm.size > 1 and _needs_copy(factor) for factor in factors]
-        copies = [len(factor.local) * is_copied for factor, is_copied in zip(factors, self._is_copied, strict=True)]
-        self._owned, self._copies = _stacked([len(factor.owned) for factor in factors]), _stacked(copies)
-        self._staged: dict[tuple, np.ndarray] = {}
-        self._alone: dict[int, np.ndarray] = {}
-        """For each factor that travels as it lies, how many rows each process owns."""
-        together: dict[Route, list[int]] = {}
+        self._backend = backend
+        self._owned = _stacked([len(factor.owned) for factor in factors])
+        groups: dict[Route | int, list[_Member]] = {}
         for n, factor in enumerate(factors if comm.size > 1 else ()):
-            if _travels_as_it_lies(factor):
-                self._alone[n] = np.bincount(factor.owner_of_local, minlength=comm.size)
-            else:
-                together.setdefault(factor.route, []).append(n)
+            group = n if _travels_as_it_lies(factor) else factor.route
+            groups.setdefault(group, []).append(_Member(n, factor, self._owned[n]))
+        transport = _Transport(backend, comm)
         self._legs = [
-            _Leg([(factors[n], self._owned[n], self._copies[n]) for n in chosen], backend, comm)
-            for chosen in together.values()
+            (_BorrowedRows if group == "alltoallv" else _ReplicatedRows)(members, transport)
+            for group, members in groups.items()
         ]
 
     def expand(self, owned: Array) -> list[Array]:
         """For each factor, the rows that the local entries need. They may be views of `owned`."""
-        copies = self._new_copies(self._backend.empty if self._alone else self._backend.zeros, owned)
-        for n, rows in enumerate(self._copies if self._alone else ()):
-            if n not in self._alone:
-                copies[rows] = 0
-        for n, counts in self._alone.items():
-            gather = partial(self._comm.allgatherv, counts=counts)
-            self._exchange(gather, owned[self._owned[n]], copies[self._copies[n]], n)
-        for leg in self._legs:
-            self._move(leg.expand, owned, leg.owned, copies, leg.copies)
-        return self._parts(owned, copies)
+        return self._parts(owned, [leg.expand(owned) for leg in self._legs])
 
     def zeros(self, width: int) -> PartialSums:
         owned = self._backend.zeros((self._owned[-1].stop, width))
-        copies = self._new_copies(self._backend.zeros, owned)
+        copies = [self._backend.zeros((leg.size, width)) if leg.size else owned[:0] for leg in self._legs]
         return PartialSums(self._parts(owned, copies), owned, copies)
 
     def fold(self, sums: PartialSums) -> Array:
         """Every process's contributions to the rows owned here, added up. It uses up `sums`."""
-        for n, counts in self._alone.items():
-            reduce = partial(self._comm.reduce_scatter, counts=counts)
-            self._exchange(reduce, sums.copies[self._copies[n]], sums.owned[self._owned[n]], n, adds=True)
-        for leg in self._legs:
-            self._move(leg.fold, sums.copies, leg.copies, sums.owned, leg.owned, adds=leg.route == "allreduce")
+        for leg, copies in zip(self._legs, sums.copies, strict=True):
+            leg.fold(copies, sums.owned)
         return sums.owned
 
-    def _new_copies(self, allocate: Callable[[tuple[int, ...]], Array], owned: Array) -> Array:
-        rows = self._copies[-1].stop
-        return allocate((rows, owned.shape[1])) if rows else owned[:0]
+    def _parts(self, owned: Array, copies: Sequence[Array]) -> list[Array]:
+        parts = [owned[rows] for rows in self._owned]
+        for leg, buffer in zip(self._legs, copies, strict=True):
+            for n, rows in leg.places.items():
+                parts[n] = buffer[rows]
+        return parts
 
-    def _parts(self, owned: Array, copies: Array) -> list[Array]:
-        return [
-            copies[self._copies[n]] if is_copied else owned[self._owned[n]]
-            for n, is_copied in enumerate(self._is_copied)
-        ]
 
-    def _move(
-        self, collective: Collective, source: Array, start: _End, target: Array, end: _End, adds: bool = False
-    ) -> None:
-        backend = self._backend
-        if len(end.staying):
-            backend.add_rows(target, end.staying, source, start.staying)
-        received = backend.empty((len(end.moving), source.shape[1]))
-        self._exchange(collective, source.take(start.moving, axis=0), received, collective, adds)
-        for positions, picks in end.batches:
-            backend.add_rows(target, positions, received, picks)
+class _Transport:
+    """Makes a call on the device's arrays if MPI takes them, and otherwise on copies in pinned host memory."""
 
-    def _exchange(
-        self, collective: Collective, send: Array, receive: Array, user: Hashable, adds: bool = False
-    ) -> None:
-        """Makes the call on the device's arrays if MPI takes them, and otherwise on copies in pinned host memory.
+    def __init__(self, backend: Backend, comm: Communicator) -> None:
+        self.backend = backend
+        self.comm = comm
+        self._staged: dict[tuple, np.ndarray] = {}
 
-        A call in which MPI `adds` never gets device arrays: CUDA-aware Open MPI 5 crashes in their Reduce_scatter.
-        """
-        xp = self._backend.xp
-        send = xp.ascontiguousarray(send, self._backend.dtype)
-        if xp is np or (self._comm.takes_device_arrays and not adds):
-            self._backend.synchronize()
+    def call(self, collective: Collective, send: Array, receive: Array, adds: bool = False) -> None:
+        """A call in which MPI `adds` never gets device arrays: CUDA-aware Open MPI 5 crashes in Reduce_scatter."""
+        xp = self.backend.xp
+        send = xp.ascontiguousarray(send, self.backend.dtype)
+        if xp is np or (self.comm.takes_device_arrays and not adds):
+            self.backend.synchronize()
             collective(send, receive)
             return
-        landing = self._staging((user, "receive"), receive.shape)
+        landing = self._staging(collective, receive.shape)
         collective(send.get(out=self._staging("send", send.shape)), landing)
         # The upload need not be waited for: the next exchange reads from the device before it writes here again.
         receive[:] = xp.asarray(landing)
 
     def _staging(self, role: Hashable, shape: tuple[int, ...]) -> np.ndarray:
         if (role, shape) not in self._staged:
-            self._staged[role, shape] = self._backend.staging(shape)
+            self._staged[role, shape] = self.backend.staging(shape)
         return self._staged[role, shape]
+
+
+class _ReplicatedRows:
+    """The leg of factors that every process has a copy of. They travel by the two halves of an Allreduce."""
+
+    def __init__(self, members: Sequence[_Member], transport: _Transport) -> None:
+        self._transport = transport
+        xp = transport.backend.xp
+        owners = np.concatenate([member.ownership.owner_of_local for member in members])
+        self.size = len(owners)
+        self.places = _places(members)
+        """Each factor's rows in the buffer of the copies."""
+        counts = np.bincount(owners, minlength=transport.comm.size)
+        self._gather = partial(transport.comm.allgatherv, counts=counts)
+        self._reduce = partial(transport.comm.reduce_scatter, counts=counts)
+        # Rows travel by owner, then by factor, then by id.
+        order = np.argsort(owners, kind="stable")
+        self._is_in_order = bool((owners[1:] >= owners[:-1]).all())
+        self._packing = None if self._is_in_order else xp.asarray(order)
+        self._unpacking = None if self._is_in_order else xp.asarray(np.argsort(order))
+        rows = np.concatenate([np.arange(member.owned.start, member.owned.stop) for member in members])
+        first = int(rows[0]) if len(rows) else 0
+        is_consecutive = np.array_equal(rows, first + np.arange(len(rows)))
+        self._owned = slice(first, first + len(rows)) if is_consecutive else xp.asarray(rows)
+
+    def expand(self, owned: Array) -> Array:
+        copies = self._transport.backend.empty((self.size, owned.shape[1]))
+        self._transport.call(self._gather, owned[self._owned], copies)
+        if not self._is_in_order:
+            copies[:] = copies.take(self._unpacking, axis=0)
+        return copies
+
+    def fold(self, copies: Array, owned: Array) -> None:
+        send = copies if self._is_in_order else copies.take(self._packing, axis=0)
+        sums = owned[self._owned]
+        self._transport.call(self._reduce, send, sums, adds=True)
+        if not isinstance(self._owned, slice):
+            owned[self._owned] = sums
+
+
+class _BorrowedRows:
+    """The leg of factors whose rows go by Alltoallv, from their owners to just the processes that need them."""
+
+    def __init__(self, members: Sequence[_Member], transport: _Transport) -> None:
+        self._transport = transport
+        comm = transport.comm
+        copied = [member for member in members if not np.array_equal(member.ownership.local, member.ownership.owned)]
+        self.places = _places(copied)
+        """Each factor's rows in the buffer of the copies, unless its owned rows serve."""
+        owners = np.concatenate([np.zeros(0, np.int32), *(member.ownership.owner_of_local for member in copied)])
+        self.size = len(owners)
+        wanted = [_by_owner(factor, len(factor.local) * (n in self.places), comm.size) for n, factor, _ in members]
+        lent = [
+            np.concatenate(
+                [
+                    rows.start + np.searchsorted(factor.owned, ids)
+                    for (_, factor, rows), ids in zip(members, request, strict=True)
+                ]
+            )
+            for request in comm.alltoall([list(ids) for ids in zip(*wanted, strict=True)])
+        ]
+        # Most of a long factor's rows are used where they are owned, and need not pass through MPI.
+        kept = lent[comm.index]
+        lent[comm.index] = kept[:0]
+        # The copies travel by owner, then by factor, then by id.
+        order = np.argsort(owners, kind="stable")
+        stays = owners[order] == comm.index
+        lent_counts = np.array([len(rows) for rows in lent])
+        borrowed_counts = np.bincount(owners[owners != comm.index], minlength=comm.size)
+        self._moves = bool(comm.max([lent_counts.sum()])[0])
+        self._lend = lambda send, receive: comm.alltoallv(send, lent_counts, receive, borrowed_counts)
+        self._give_back = lambda send, receive: comm.alltoallv(send, borrowed_counts, receive, lent_counts)
+        upload = transport.backend.xp.asarray
+        self._owned = _End.of(kept, np.concatenate(lent), upload)
+        self._copies = _End.of(order[stays], order[~stays], upload)
+
+    def expand(self, owned: Array) -> Array:
+        copies = self._transport.backend.zeros((self.size, owned.shape[1])) if self.size else owned[:0]
+        self._move(self._lend, owned, self._owned, copies, self._copies)
+        return copies
+
+    def fold(self, copies: Array, owned: Array) -> None:
+        self._move(self._give_back, copies, self._copies, owned, self._owned)
+
+    def _move(self, collective: Collective, source: Array, start: "_End", target: Array, end: "_End") -> None:
+        backend = self._transport.backend
+        if len(end.staying):
+            backend.add_rows(target, end.staying, source, start.staying)
+        if not self._moves:
+            return
+        received = backend.empty((len(end.moving), source.shape[1]))
+        self._transport.call(collective, source.take(start.moving, axis=0), received)
+        if len(end.moving):
+            backend.add_rows(target, end.ascending, received, end.picks)
+
+
+class _End(NamedTuple):
+    """Where borrowed rows lie in one buffer: that of the owned rows, or that of the copies."""
+
+    staying: Array
+    moving: Array
+    """In the order of the message."""
+    ascending: Array
+    """The same positions, sorted."""
+    picks: Array
+    """For each of those, its row of the message."""
+
+    @staticmethod
+    def of(staying: np.ndarray, moving: np.ndarray, upload: Callable[[np.ndarray], Array]) -> "_End":
+        picks = np.argsort(moving, kind="stable")
+        return _End(*map(upload, (staying, moving, moving[picks], picks)))
 
 
 def _stacked(lengths: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
-def _needs_copy(factor: Ownership) -> bool:
-    return factor.route == "allreduce" or not np.array_equal(factor.local, factor.owned)
+def _places(members: Sequence[_Member]) -> dict[int, slice]:
+    places = _stacked([len(member.ownership.local) for member in members])
+    return {member.number: rows for member, rows in zip(members, places, strict=True)}
 
 
 def _travels_as_it_lies(factor: Ownership) -> bool:
     """Every process comes to the same answer."""
     owners = factor.owner_of_local
     return factor.route == "allreduce" and len(owners) >= ROWS_WORTH_A_CALL and bool((owners[1:] >= owners[:-1]).all())
-
-
-class _Leg:
-    """The rows of the factors that take one route together."""
-
-    def __init__(self, members: Sequence[tuple[Ownership, slice, slice]], backend: Backend, comm: Communicator) -> None:
-        """Each factor comes with its rows in the buffer of the owned ones, and in that of the copies."""
-        self.route, self._comm = members[0][0].route, comm
-        owners = np.concatenate([factor.owner_of_local[: rows.stop - rows.start] for factor, _, rows in members])
-        # The copies in the order in which they travel: by owner, then by factor, then by id.
-        order = np.argsort(owners, kind="stable")
-        owners = owners[order]
-        copies = np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in members])[order]
-        if self.route == "allreduce":
-            requests = [[factor.owned for factor, _, _ in members]]
-        else:
-            wanted = [_by_owner(factor, rows.stop - rows.start, comm.size) for factor, _, rows in members]
-            requests = comm.alltoall([list(ids) for ids in zip(*wanted, strict=True)])
-        positions = [
-            np.concatenate(
-                [
-                    rows.start + np.searchsorted(factor.owned, ids)
-                    for (factor, rows, _), ids in zip(members, request, strict=True)
-                ]
-            )
-            for request in requests
-        ]
-        stays, kept = np.zeros(len(order), bool), order[:0].copy()
-        if self.route == "alltoallv":
-            # Most of a long factor's rows are used where they are owned, and need not pass through MPI.
-            stays = owners == comm.index
-            kept, positions[comm.index] = positions[comm.index], kept
-        self.owned, self.copies = _End(kept, positions, backend), _End(copies[stays], [copies[~stays]], backend)
-        self._owned_counts = np.array([len(rows) for rows in positions])
-        self._local_counts = np.bincount(owners[~stays], minlength=comm.size)
-
-    def expand(self, send: Array, receive: Array) -> None:
-        if self.route == "allreduce":
-            self._comm.allgatherv(send, receive, self._local_counts)
-        else:
-            self._comm.alltoallv(send, self._owned_counts, receive, self._local_counts)
-
-    def fold(self, send: Array, receive: Array) -> None:
-        if self.route == "allreduce":
-            self._comm.reduce_scatter(send, receive, self._local_counts)
-        else:
-            self._comm.alltoallv(send, self._local_counts, receive, self._owned_counts)
 
 
 def _by_owner(factor: Ownership, copies: int, processes: int) -> list[np.ndarray]:

@@ -257,7 +257,7 @@ def test_compiled_products_agree_with_blas(width):
 def test_chosen_rows_are_added_to_chosen_rows(backend_name, dtype, count, width):
     rng, backend = np.random.default_rng(3), make_backend(backend_name, dtype, threads=2)
     expected, rows = rng.normal(size=(2 * count + 1, width)).astype(dtype), rng.normal(size=(5, width)).astype(dtype)
-    positions, picks = rng.permutation(len(expected))[:count], rng.integers(5, size=count)
+    positions, picks = np.sort(rng.integers(len(expected) // 8 + 1, size=count)), rng.integers(5, size=count)
     target = backend.xp.array(expected)
     backend.add_rows(target, *map(backend.xp.asarray, (positions, rows, picks)))
     for position, pick in zip(positions, picks, strict=True):

@@ -41,6 +41,8 @@ class CpuBackend(HostArrays):
         self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {counted(threads, 'thread')}"
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
+        if math.prod(shape) <= NUMBERS_IN_CACHE:
+            return super().zeros(shape)
         # Written at once: a fresh page that is added to faults twice, to be read and then to be written.
         flat = self.empty((math.prod(shape),))
         self.over_pieces(lambda part: flat[part].fill(0), len(flat), 1)
@@ -62,9 +64,18 @@ class CpuBackend(HostArrays):
     def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
         rows = np.ascontiguousarray(rows, self.dtype)
         positions, picks = (np.ascontiguousarray(index, np.int64) for index in (positions, picks))
-        self.over_pieces(
-            lambda part: self._add_rows(target, positions[part], rows, picks[part]), len(picks), target.shape[1]
-        )
+
+        def boundary(at: int) -> int:
+            """Two threads must not add to one row."""
+            while 0 < at < len(positions) and positions[at] == positions[at - 1]:
+                at += 1
+            return at
+
+        def of_piece(part: slice) -> None:
+            part = slice(boundary(part.start), boundary(part.stop))
+            self._add_rows(target, positions[part], rows, picks[part])
+
+        self.over_pieces(of_piece, len(picks), target.shape[1])
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not len(entries):

@@ -63,7 +63,13 @@ class Machine:
 
 
 def address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    if array is None:
+        return 0
+    try:
+        # A third of the time of `array.ctypes`, for an array that is contiguous, writable and not empty.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 @cache

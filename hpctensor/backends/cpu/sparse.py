@@ -8,6 +8,7 @@ into the outer rows' gradients when the run ends. So one pass gives the gradient
 import operator
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,8 +78,7 @@ class Runs:
         return len(self.ends), len(self.values), *map(address, (self.ends, self.values, *self.indices))
 
 
-@dataclass(frozen=True)
-class CpuVariant:
+class CpuVariant(NamedTuple):
     """Everything that a kernel is specialised for. Modes are numbered in sort order, outer ones first."""
 
     outer_modes: int

@@ -84,7 +84,7 @@ class CudaBackend:
         return list(map(task, slices(rows, width, _NUMBERS_IN_A_PIECE)))
 
     def add_rows(self, target: Array, positions: Array, rows: Array, picks: Array) -> None:
-        target[positions] += rows[picks]
+        np.add.at(target, positions, rows[picks])
 
     def pack(self, entries: Entries, arrangement: Arrangement) -> list:
         if not (count := len(entries)):
