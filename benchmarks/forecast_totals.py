@@ -19,7 +19,7 @@ from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
 import hpctensor as ht
 
-ORIGINS = 8
+ORIGINS = 16
 
 
 def real_series(shared):
@@ -76,7 +76,7 @@ def main():
     )
     covered = []
     for name, (series, season, steps) in real_series(parser.parse_args().shared).items():
-        origins = len(series) - steps - (steps + 1) * np.arange(ORIGINS)
+        origins = len(series) - steps - (steps // 2 + 1) * np.arange(ORIGINS)
         actual = np.array([series.iloc[origin : origin + steps] for origin in origins])
         total, low, high = np.stack([ours(series.iloc[:origin], steps) for origin in origins], axis=1)
         theirs = np.array([ets(series.iloc[:origin], season, steps) for origin in origins])

@@ -27,7 +27,7 @@ LONGEST_BURST = 4
 """So many outliers in a row leave the expectation as it was. More are taken for a change."""
 
 _LEVEL_RATES = 0.02, 0.1, 0.3, 0.6, 0.95
-_TRENDS = (0.0, 0.0), (0.01, 1.0), (0.15, 0.9)
+_TRENDS = (0.0, 0.0), (0.01, 1.0), (0.3, 0.9)
 """The share of a change of level that goes into the trend, and the damping: no trend, a steady one, a passing one."""
 _SEASON_RATES = 0.08, 0.3
 _MEMORY = 60
@@ -58,6 +58,8 @@ class Smoother:
     """How many outliers have come in a row, with their sign."""
     demand: np.ndarray
     """For each series, the share of steps that are not zero, and the mean of those (Croston, 1972)."""
+    peak: np.ndarray
+    """For each series, its highest value."""
     seen: np.ndarray
     """For each series, how many values it has had."""
     steps: int = 0
@@ -87,6 +89,7 @@ class Smoother:
             errors=np.zeros((4, len(settings), len(is_positive))),
             run=np.zeros((len(settings), len(is_positive))),
             demand=np.zeros((2, len(is_positive))),
+            peak=np.fmax.reduce(series[: max((1, *seasons))], axis=0, initial=0),
             seen=np.zeros(len(is_positive)),
         )
 
@@ -142,7 +145,11 @@ class Smoother:
 
         change = level_rates * accepted * unit / np.where(self.is_positive, np.maximum(indices, 1), 1)
         self.level = level + change
-        self.trend += trend_rates * change / np.where(self.is_positive, level + change / 2 + _TINY, 1)
+        # Among rare events a level is below one event, and its relative changes are no growth.
+        base = np.maximum(level + change / 2, (1 - self.demand[0]) * self.demand[1] + _TINY)
+        self.trend += trend_rates * change / np.where(self.is_positive, base, 1)
+        # A trend that outruns the data makes outliers of them all, and would grow for ever.
+        self.trend[self.run * np.sign(self.trend) < -LONGEST_BURST] = 0
         cycles = np.maximum(self.seen, started_from) // lengths
         rates = np.maximum(season_rates, 1 / (cycles + 1)) * (is_known & (lengths > 1) & (self.steps >= started_from))
         of_phase[:2] += rates * (np.stack([each + accepted * unit, self.level]) - of_phase[:2])
@@ -161,6 +168,7 @@ class Smoother:
         return max(_MEMORY, 2 * self.settings[0].max())
 
     def _count_demand(self, values: np.ndarray) -> None:
+        self.peak = np.fmax(self.peak, values)
         share, size = self.demand
         is_active = self.is_positive & (values > RESOLUTION * size)
         share += ~np.isnan(values) * (is_active - share) / np.minimum(self.seen + 1, self._memory)
@@ -201,7 +209,11 @@ class Smoother:
     def _indices(self, of_phases: np.ndarray) -> np.ndarray:
         """The seasonal indices. As ratios of sums, they learn little from steps at which the level was low."""
         values, levels, _ = of_phases
-        return np.where(self.is_positive, (abs(values) + _TINY) / (abs(levels) + _TINY), values - levels)
+        # When a series wakes up, its level and its indices both leap, and their product would count that twice.
+        ratios = np.minimum(
+            (abs(values) + _TINY) / (abs(levels) + _TINY), (2 * self.peak + _TINY) / (abs(self.level) + _TINY)
+        )
+        return np.where(self.is_positive, ratios, values - levels)
 
     def _grown(self, growth: np.ndarray) -> np.ndarray:
         """The level after so much growth, which compounds only up to a doubling and is linear beyond."""

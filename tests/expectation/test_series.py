@@ -72,3 +72,20 @@ def test_the_next_labels_continue_a_calendar_with_a_gap(times):
     timeline = Timeline.of(texts(times[:-2].delete(3)))
     assert timeline.positions.tolist() == [0, 1, 2, *range(4, len(times) - 2)]
     assert [pd.Timestamp(label) for label in timeline.labels(timeline.following(2))] == list(times[-2:])
+
+
+def test_a_morning_at_the_start_is_not_taken_for_growth_without_end():
+    hours = np.arange(900)
+    truth = 300 * np.exp(3 * np.sin(hours * np.pi / 12 - 2.5))
+    series = np.random.default_rng(3).poisson(truth)[:, None].astype(float)
+    smoother, expected = smoothed(series, np.array([True]), [24, 2016])
+    np.testing.assert_allclose(expected[100:, 0], truth[100:], rtol=0.5)
+    assert smoother.level.max() < 1e6
+
+
+def test_series_that_stop_and_start_are_never_expected_far_above_their_peak():
+    rng, hours = np.random.default_rng(4), np.arange(700)[:, None]
+    is_on = np.cumsum(rng.random((700, 20)) < 0.01, axis=0) % 2
+    series = rng.poisson(is_on * np.exp(3 + 4 * np.sin(hours * np.pi / 12)) * rng.lognormal(0, 1, (700, 20)))
+    expected = smoothed(series.astype(float), np.full(20, True), [24, 168])[1]
+    assert (expected[168:] <= 5 * np.maximum.accumulate(series)[168:] + 1e-9).all()
