@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from workloads import planned, read, start_of
 
 import hpctensor as ht
-from hpctensor.fitting.feasible import feasible
+from hpctensor.search.feasible import feasible
 from hpctensor.solvers.lbfgs import LBFGS
 
 SEEDS, RANK, MARGINS = range(2), 4, (1e-3, 1e-5)

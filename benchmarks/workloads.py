@@ -9,11 +9,11 @@ import numpy as np
 import hpctensor as ht
 from hpctensor.backends.choice import make_backend
 from hpctensor.config.request import load_config
-from hpctensor.fitting.problem import build_objective, structure_of
-from hpctensor.fitting.starts import marginal_factors
 from hpctensor.io.cells import combined
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import threads_per_process, world
+from hpctensor.problem.formulation import build_objective, structure_of
+from hpctensor.search.starts import marginal_factors
 from hpctensor.solvers import resolve
 from hpctensor.tensor import Entries
 

@@ -6,18 +6,21 @@ nonnegative: true
 tensors:
   oslo:
     path: oslo.csv.gz
+    loss: gaussian
     absent: zero
     modes:
       oslo_station: station_id
       time: {across: rest, unit: h, origin: 2021-01-01, every: 1h, empty_bins: drop}
   bergen:
     path: bergen.csv.gz
+    loss: gaussian
     absent: zero
     modes:
       bergen_station: station_id
       time: {across: rest, unit: h, origin: 2021-01-01, every: 1h, empty_bins: drop}
   trondheim:
     path: trondheim.csv.gz
+    loss: gaussian
     absent: zero
     modes:
       trondheim_station: station_id

@@ -11,6 +11,7 @@ solver: {method: lbfgs, memory: 3, tolerance: 1e-4}
 tensors:
   week1:
     path: green_tripdata_2023-01.parquet
+    loss: gaussian
     weight: 1
     modes:
       time: {column: lpep_pickup_datetime, part: hour_of_week, from: 2023-01-02, until: 2023-01-09}
@@ -18,6 +19,7 @@ tensors:
       destination1: DOLocationID
   week2:
     path: green_tripdata_2023-01.parquet
+    loss: gaussian
     weight: 1
     modes:
       time: {column: lpep_pickup_datetime, part: hour_of_week, from: 2023-01-09, until: 2023-01-16}

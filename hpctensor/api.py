@@ -10,15 +10,15 @@ from hpctensor.analysis.recommendation import RankSelection
 from hpctensor.config import Config
 from hpctensor.config.request import UNSET, given_keys, load_config, messages_for_python
 from hpctensor.errors import InputError
-from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import run_fit
-from hpctensor.fitting.resources import claimed_files, discard_checkpoint
-from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.io.models import read_model, write_model
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.model import Model
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator, job_of
+from hpctensor.runtime.resources import claimed_files, discard_checkpoint
+from hpctensor.runtime.supervision import BATCH_SIGNALS, StopRequests
+from hpctensor.search.driver import Observer
 
 if TYPE_CHECKING:
     import polars as pl
@@ -151,7 +151,7 @@ def fit(
 def fit_config(
     config: Config, comm: Communicator, overwrite: bool, restart: bool, stops: StopRequests, observer: Observer
 ) -> FittedModel:
-    with claimed_files(config, overwrite, restart, comm) as record:
+    with claimed_files(config, overwrite, restart, comm) as (config, record):
         model = run_fit(config, record, stops, comm, observer)
         if config.output:
             write_model(config.output, model, comm, overwrite=True)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from hpctensor.analysis.prediction import Unknown
     from hpctensor.analysis.projection import Projection
-    from hpctensor.fitting.driver import Observer
+    from hpctensor.search.driver import Observer
 
 # Larger data are not kept alive by their model.
 _MOST_NONZEROS_KEPT = 10**7

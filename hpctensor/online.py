@@ -15,11 +15,11 @@ from hpctensor.api import LossChoice, PerMode
 from hpctensor.config.fields import Duration
 from hpctensor.config.request import UNSET, given_keys, load_stream_config, messages_for_python
 from hpctensor.errors import InputError
-from hpctensor.fitting.driver import Observer
-from hpctensor.fitting.resources import choose_backend, claimed_files
-from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
 from hpctensor.model import Model
 from hpctensor.parallel.communicator import job_of, threads_per_process
+from hpctensor.runtime.resources import choose_backend, claimed_files
+from hpctensor.runtime.supervision import BATCH_SIGNALS, StopRequests
+from hpctensor.search.driver import Observer
 from hpctensor.streaming.checkpoint import restore_stream, save_stream
 from hpctensor.streaming.result import stream_result
 from hpctensor.streaming.run import Listener, run_stream
@@ -139,11 +139,11 @@ class Stream:
             if isinstance(source, Mapping) and "stream" not in {*source, *keys}:
                 keys = {"mode": "time", **keys}
             config = load_stream_config(source, keys, self._comm)
-            backend = choose_backend(config, threads_per_process(self._comm), self._comm)
-            self._tracker = Tracker(config, backend, StopRequests(), self._comm, _ignore)
-            record = claim.enter_context(
+            config, record = claim.enter_context(
                 claimed_files(config, True, restart, self._comm, streaming=True, following=True)
             )
+            backend = choose_backend(config, threads_per_process(self._comm), self._comm)
+            self._tracker = Tracker(config, backend, StopRequests(), self._comm, _ignore)
             if record:
                 restore_stream(self._tracker, record)
             else:

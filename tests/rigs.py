@@ -10,8 +10,8 @@ import numpy as np
 
 from hpctensor.backends.choice import make_backend
 from hpctensor.config.request import load_config
-from hpctensor.fitting.problem import build_objective, structure_of
 from hpctensor.io.dataset import read_dataset
+from hpctensor.problem.formulation import build_objective, structure_of
 from hpctensor.solvers import SOLVERS, resolve
 
 # With more processes than cores MPICH would spin, and Open MPI would refuse.

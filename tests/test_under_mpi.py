@@ -15,7 +15,7 @@ SOME = {
         "cp",
         "parallel",
         "fitting/test_process_counts.py",
-        "fitting/test_few_rows.py",
+        "fitting/test_row_sample.py",
         "streaming/test_tracking.py",
     ],
     4: ["objective", "parallel", "solvers", "cli/test_plan.py", "fitting/test_pitfalls.py"],

@@ -18,15 +18,15 @@ from hpctensor.cp.constraints import Fixed, Nonnegative, Scaled
 from hpctensor.cp.penalties import plain_costs, scaled_constraints, weigh
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.driver import Driver, Observer, Progress
-from hpctensor.fitting.problem import build_objective, structure_of
-from hpctensor.fitting.race import solve
-from hpctensor.fitting.resources import check_memory, choose_backend
-from hpctensor.fitting.starts import observed_rows
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.models.settings import restricted
-from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.problem.formulation import build_objective, structure_of
+from hpctensor.runtime.resources import check_memory, choose_backend
+from hpctensor.search.driver import Driver, Observer, Progress, Stage
+from hpctensor.search.starts import observed_rows
+from hpctensor.search.strategy import Limits
+from hpctensor.solvers import resolve
 from hpctensor.tensor import Array
 
 PROJECTED = "projected"
@@ -64,8 +64,8 @@ def project(
     config, aligned = read_data(model, given, settings, comm, free=mode)
     check_constraints_saved(config)
     dataset = aligned.dataset
-    solver = _SOLVER | config.solver.model_dump(exclude_unset=True) | {"method": "lbfgs"}
-    config = config.model_copy(update={"starts": 1, "solver": config.solver.model_copy(update=solver)})
+    options = _SOLVER | config.solver.model_dump(exclude_unset=True) | {"method": "lbfgs"}
+    config = config.model_copy(update={"starts": 1, "solver": config.solver.model_copy(update=options)})
     backend = choose_backend(config, threads_per_process(comm), comm)
     kept = _rows_with_data(config, aligned, mode, comm)
     structure, factors, to_units = _with_others_fixed(model, config, mode, backend, comm)
@@ -73,7 +73,7 @@ def project(
     n = structure.names.index(mode)
     factors[mode] = np.broadcast_to(factors[mode].mean(axis=0), (len(dataset.labels[mode]), model.rank))
 
-    def start(objective: Objective, *_: int) -> Array:
+    def start() -> Array:
         layout = objective.layout
         x = layout.scatter([factors[name] for name in structure.names])
         x[layout.rows[n]] *= backend.xp.asarray(observed_rows(objective)[layout.rows[n]])
@@ -82,7 +82,10 @@ def project(
     with threadpool_limits(1, "blas"):
         check_memory(config, dataset, backend, comm)
         objective = build_objective(config, structure, dataset, backend, comm)
-        run, layout = solve(config, objective, Driver(observer), start).descent, objective.layout
+        solver = resolve(config.solver, objective, config.rank)
+        limits = Limits(solver.max_iterations, solver.tolerance)
+        run = Driver(observer, config.seed).descend(Stage("solve"), objective, solver, start, limits)
+        layout = objective.layout
         rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[kept] @ to_units
     left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
     return Projection(mode, dataset.labels[mode].gather()[kept], rows, str(run.status), left_out)
@@ -111,7 +114,8 @@ def _with_others_fixed(
     whole = structure_of(config.model_copy(update={"constraints": given, "tensors": tensors}), model.modes)
     wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
     means = np.array([rows.mean(axis=0) for rows in wholes])
-    constraints = scaled_constraints(whole, *weigh(whole, *plain_costs(whole, wholes)), backend, means).constraints[n]
+    weighed = weigh(whole, *plain_costs(whole, wholes), np.array([rows.sum(axis=0) for rows in wholes]))
+    constraints = scaled_constraints(whole, weighed, backend, means).constraints[n]
     # What holds for the fitted columns as wholes says nothing of new rows. A user's own was passed for them.
     plain = [each.unscaled()[0] if isinstance(each, Scaled) else each for each in constraints]
     kept = [each for each, p in zip(constraints, plain, strict=True) if p.together != "factor" or not p.is_built_in]

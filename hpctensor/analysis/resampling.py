@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import binom
 
-from hpctensor.fitting.holdout import lottery, zeros_of
 from hpctensor.io.cells import distinct_cells
 from hpctensor.objective.losses import Loss
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, SparseTensor
+from hpctensor.tuning.splits import cell_hash, zeros_of
 
 # A zero that is to be missing has to be listed, which pays only where zeros are few.
 _CELLS_PER_ENTRY, _CELLS_ALWAYS_LISTED = 4, 10**6
@@ -41,14 +41,14 @@ def half_of(
 
 
 def _is_in(cells: Entries, key: int, side: bool) -> np.ndarray:
-    return (lottery(cells.coords, key) < 0.5) == side
+    return (cell_hash(cells.coords, key) < 0.5) == side
 
 
 def _thinned(cells: Entries, key: int, side: bool, are_counts: bool) -> np.ndarray:
     """Binomial thinning makes two independent Poisson counts of one. Any other value goes to one side whole."""
     values = cells.values * _is_in(cells, key, side)
     several = cells[is_count := are_counts & (cells.values > 1) & (cells.values % 1 == 0)]
-    drawn = binom.ppf(np.maximum(lottery(several.coords, key), 1e-300), several.values, 0.5)
+    drawn = binom.ppf(np.maximum(cell_hash(several.coords, key), 1e-300), several.values, 0.5)
     values[is_count] = drawn if side else several.values - drawn
     return values
 

@@ -13,18 +13,21 @@ from hpctensor.config.keys import MAX_RANK
 from hpctensor.cp.congruence import flaws, match_score
 from hpctensor.cp.ktensor import Components
 from hpctensor.errors import InputError
-from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
-from hpctensor.fitting.problem import reconfigured, structure_of
-from hpctensor.fitting.race import solve
-from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.result import components_of
-from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
 from hpctensor.io.dataset import read_dataset
+from hpctensor.objective.objective import Work
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.problem.formulation import reconfigured, structure_of
+from hpctensor.problem.losses import with_default_losses
+from hpctensor.problem.statistics import statistics_of
+from hpctensor.runtime.resources import check_memory, choose_backend
+from hpctensor.search.driver import Descent, Driver, Observer, Progress
+from hpctensor.search.multistart import solve
+from hpctensor.search.strategy import choose_strategy
 from hpctensor.solvers import resolve
+from hpctensor.tuning.tuner import Tuner, training_problem
 
 _MOST_FITS = 4
-_STARTS_IN_A_FIT = 2
 # Ranks that are too high creep on for ever, and would take most of the time.
 _SOLVER = {"max_iterations": 200, "tolerance": 1e-5}
 
@@ -51,34 +54,38 @@ def checked_ranks(ranks: Iterable[int]) -> list[int]:
 
 def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Observer) -> RankSelection:
     """`ranks` are in order. Collective."""
-    config, threads = _for_trials(config, ranks[-1]), threads_per_process(comm)
+    config = _for_trials(with_default_losses(config, comm), ranks[-1])
+    threads = threads_per_process(comm)
     backend = choose_backend(config, threads, comm)
     with threadpool_limits(1, "blas"):
         observer(Progress("reading"))
         dataset = read_dataset(config.tensors, comm, threads)
         check_memory(config, dataset, backend, comm)
         modes = dataset.modes
-        for factor in (factor for factor in structure_of(config, modes).factors if factor.is_fixed):
+        structure = structure_of(config, modes)
+        for factor in (factor for factor in structure.factors if factor.is_fixed):
             raise InputError(f"constraints.{factor.name}: a fixed factor has one rank. Remove it, to try several.")
-        needs = needs_of(config, dataset, comm)
-        objective, scorer = validation_data(config, needs, dataset, backend, comm, solver=config.solver)
+        strategy = choose_strategy(config, structure, statistics_of(dataset, comm))
+        objective, scorer = training_problem(config, strategy, dataset, backend, comm, Work())
         del dataset
         for term, count in zip(objective.terms, scorer.counts, strict=True):
             if not count:
                 values = f"only {term.data.stats.listed} values, too few to hold some out"
                 raise InputError(f"Tensor {term.data.name} has {values}. Bring more data.")
         # The penalties and the solver are settled at the highest rank, so that every rank has the same.
-        found = Validation(config, needs, objective, scorer, Driver(observer)).settle(None) if needs else None
-        config = with_keys(config, found)
+        found = strategy.untuned
+        if strategy.to_tune:
+            tuning, _ = Tuner(config, strategy, objective, scorer, Driver(observer, config.seed), []).tune(None)
+            found = tuning.hyperparameters
+        config = found.applied_to(config, {mode: None for own in modes.values() for mode in own})
         objective = reconfigured(objective, config)
-        config = config.model_copy(update={"solver": resolve(config.solver, objective, config.rank)})
+        settings = resolve(config.solver, objective, config.rank)
         weights = np.array([term.weight for term in objective.terms])
 
         def fit(rank: int, number: int) -> _Fit:
             stage = f"rank {rank}, fit {number}"
-            driver = Driver(lambda now: observer(replace(now, stage=stage)))
-            keys = config.model_copy(update={"rank": rank, "seed": derive_key(config.seed, number)})
-            run = solve(keys, objective, driver).descent
+            driver = Driver(lambda now: observer(replace(now, stage=stage)), derive_key(config.seed, number))
+            run = solve(replace(strategy, rank=rank), objective, settings, driver)
             return _Fit(run, components_of(objective, run.x))
 
         trials, batches = [], []
@@ -90,7 +97,7 @@ def try_ranks(config: Config, ranks: list[int], comm: Communicator, observer: Ob
                 if (agreement := match_score(fits[0].components, fits[1].components)) >= AGREEMENT:
                     break
             run, best = fits[0].run, fits[0].components
-            score = scorer.score(objective, run)
+            score = scorer.score(run)
             batches.append(weights @ score.batches / (weights @ score.of_baseline))
             excess = max(objective.weighted(run.losses) - objective.floor, 0.0)
             training = excess / objective.weighted([term.scales.spread for term in objective.terms])
@@ -111,7 +118,6 @@ def _for_trials(config: Config, rank: int) -> Config:
         update={
             "rank": rank,
             "init": config.init if isinstance(config.init, str) else "auto",
-            "starts": _STARTS_IN_A_FIT if config.starts == "auto" else config.starts,
             "solver": config.solver.model_copy(update=solver),
         }
     )

@@ -163,7 +163,7 @@ def _changed(model: FittedModel, keys: dict[str, Any], changes: Mapping[str, Any
     kept = {name: config.tensors[name] for name in tensors}
     for name in (name for name in unsaved if "loss" not in kept[name].model_fields_set):
         kept[name].loss = unsaved[name]
-    return config.model_copy(update={"tensors": kept}).plain(starts=False)
+    return config.model_copy(update={"tensors": kept}).plain()
 
 
 def _check_saved(tensor: str, loss: Loss) -> None:

@@ -18,13 +18,13 @@ from hpctensor.config import Config
 from hpctensor.config.values import Matrices
 from hpctensor.cp.ktensor import FORECAST
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.fitting.driver import Observer, Progress
-from hpctensor.fitting.holdout import FEWEST_LISTED
 from hpctensor.fitting.pipeline import fit_dataset
-from hpctensor.fitting.resources import choose_backend
-from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.runtime.resources import choose_backend
+from hpctensor.runtime.supervision import StopRequests
+from hpctensor.search.driver import Observer, Progress
+from hpctensor.search.strategy import FEWEST_VALUES
 from hpctensor.tensor import Dataset
 
 _MOST_REFITS = 1000
@@ -77,7 +77,7 @@ def _refitted(
         raise InputError(f"The data have only {listed.max()} values, too few to resample. Bring more data.")
     for number in range(refits):
         tensors = [replace(tensor, chunks=list(tensor.chunks)) for tensor in dataset.tensors]
-        for t in np.flatnonzero(listed >= min(FEWEST_LISTED, listed.max())).tolist():
+        for t in np.flatnonzero(listed >= min(FEWEST_VALUES, listed.max())).tolist():
             shape, loss = [len(dataset.labels[m]) for m in tensors[t].modes], config.tensors[tensors[t].name].loss
             key = derive_key(config.seed, t, number // 2, 2)
             tensors[t] = half_of(tensors[t], shape, loss, key, bool(number % 2), comm)

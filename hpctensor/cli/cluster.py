@@ -99,8 +99,8 @@ def plan(
 ) -> None:
     """Say what a job would hold, send and take, without running it."""
     with job() as comm:
+        from hpctensor.cluster.plan import Network, estimate_job
         from hpctensor.config.request import load_config
-        from hpctensor.fitting.plan import Network, estimate_job
         from hpctensor.io.dataset import read_dataset
         from hpctensor.parallel.communicator import threads_per_process
 

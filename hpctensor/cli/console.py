@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from hpctensor.parallel.launcher import this_launch
 
 if TYPE_CHECKING:
-    from hpctensor.fitting.driver import Observer, Progress
+    from hpctensor.search.driver import Observer, Progress
 
 _SECONDS_BETWEEN_LINES = 2.0
 

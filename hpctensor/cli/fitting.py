@@ -29,7 +29,7 @@ from hpctensor.cli.job import (
 )
 from hpctensor.cli.text import printable, slice_text, summary_text
 from hpctensor.errors import InputError
-from hpctensor.fitting.supervision import StopRequests
+from hpctensor.runtime.supervision import StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.parallel.communicator import Communicator

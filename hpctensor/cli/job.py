@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpctensor.errors import InputError, Interrupted, on_command_line
-from hpctensor.fitting.supervision import BATCH_SIGNALS, StopRequests
+from hpctensor.runtime.supervision import BATCH_SIGNALS, StopRequests
 
 if TYPE_CHECKING:
     from hpctensor.config import Config

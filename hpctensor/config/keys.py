@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, Field, StrictBool
 from hpctensor.config.fields import AutoCount, AutoDuration, Duration, Name, Strengths, expecting
 from hpctensor.config.sources import Source
 from hpctensor.config.stream import StreamConfig
-from hpctensor.config.values import ConstraintList, Init, LossValue
+from hpctensor.config.values import AutoLoss, ConstraintList, Init, LossValue
 from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.ktensor import Ktensors
-from hpctensor.objective.losses import Gaussian
 from hpctensor.options import Count, Keys, Number, Positive, Word
 from hpctensor.parallel.ownership import Route
 from hpctensor.solvers import SolverConfig
@@ -30,7 +29,10 @@ class CheckpointConfig(Keys):
 
 
 class TensorConfig(Source):
-    loss: LossValue = Field(default=Gaussian(), description="How a cell's misfit is measured.")
+    loss: LossValue = Field(
+        default=AutoLoss(),
+        description="A cell's misfit. auto is poisson for counted rows, bernoulli for value: any, else gaussian.",
+    )
     weight: Annotated[Literal["auto", "equal"] | Positive, expecting("auto, equal or a number above 0")] = Field(
         default="auto",
         description="The tensor's weight in the objective. auto goes by likelihood, and equal gives each an equal say.",
@@ -57,9 +59,9 @@ class Config(Keys):
         default="auto",
         description="The strength of the penalty on squares, for all modes or for each. auto goes by held-out cells.",
     )
-    shrink: Strengths = Field(
-        default=0.0,
-        description="The same for squares about each column's mean. ridge: auto sets it where cells are missing.",
+    shrink: AutoStrengths = Field(
+        default="auto",
+        description="The same for squares about each column's mean. auto is none where ridge is 0.",
     )
     prior: AutoStrengths = Field(
         default="auto",
@@ -116,7 +118,7 @@ class Config(Keys):
     def inputs(self) -> list[Path]:
         return [path for tensor in self.tensors.values() for path in tensor.inputs]
 
-    def plain(self, starts: bool = True) -> "Config":
+    def plain(self) -> "Config":
         """The keys of a fit that needs no held-out cells: no penalty is added, and each tensor has an equal say."""
         tensors = {
             name: keys.model_copy(
@@ -124,7 +126,7 @@ class Config(Keys):
             )
             for name, keys in self.tensors.items()
         }
-        plain = {"ridge": 0.0, "prior": 0.0} | ({"init": "marginals"} if starts else {})
+        plain = {"ridge": 0.0, "shrink": 0.0, "prior": 0.0}
         return self.model_copy(
             update={key: value for key, value in plain.items() if getattr(self, key) == "auto"} | {"tensors": tensors}
         )

@@ -24,11 +24,20 @@ from hpctensor.backends.formulas import spell
 from hpctensor.cp.constraints import CONSTRAINTS, Constraint
 from hpctensor.cp.ktensor import Ktensors
 from hpctensor.errors import InputError
-from hpctensor.objective.losses import LOSSES, Loss
+from hpctensor.objective.losses import LOSSES, Gaussian, Loss
 
 _LOSS_NAME: dict[str, Any] = {"enum": list(LOSSES)}
 _LOSS_WITH_PARAMETER = {"type": "object", "properties": {"name": _LOSS_NAME}, "required": ["name"]}
-_LOSS_FORMS = {"anyOf": [_LOSS_NAME, _LOSS_WITH_PARAMETER | {"additionalProperties": {"type": "number"}}]}
+_LOSS_FORMS = {
+    "anyOf": [{"enum": ["auto", *LOSSES]}, _LOSS_WITH_PARAMETER | {"additionalProperties": {"type": "number"}}]
+}
+
+
+class AutoLoss(Gaussian):
+    """`loss: auto`, until `problem.losses` has replaced it with the loss that suits the data."""
+
+    def settled(self, **parameters: float) -> Any:
+        return Gaussian()
 
 
 def _read_loss(given: Any) -> Loss:
@@ -41,8 +50,12 @@ def _read_loss(given: Any) -> Loss:
         raise ValueError(f"give an instance of the loss: {given.__name__}()")
     parameters = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = str(parameters.pop("name", "")).strip().lower()
+    if name == "auto" and not parameters:
+        return AutoLoss()
     if name not in LOSSES:
-        raise ValueError(f"{given!r} is not a loss. Choose from {', '.join(LOSSES)}, or write {{name: huber, d: 2}}")
+        raise ValueError(
+            f"{given!r} is not a loss. Choose from auto, {', '.join(LOSSES)}, or write {{name: huber, d: 2}}"
+        )
     known = [field.name for field in dataclasses.fields(LOSSES[name])] if dataclasses.is_dataclass(LOSSES[name]) else []
     parameters = {key: n for key, n in parameters.items() if not (key in known and name != "beta" and n == "auto")}
     for key, number in parameters.items():
@@ -52,6 +65,8 @@ def _read_loss(given: Any) -> Loss:
 
 
 def _write_loss(loss: Loss) -> Any:
+    if isinstance(loss, AutoLoss):
+        return "auto"
     if type(loss) not in LOSSES.values():
         return type(loss).__name__
     return {"name": loss.name, **loss.parameters} if loss.parameters and not loss.is_open else loss.name

@@ -40,7 +40,8 @@ def flaws(fit: Components, modes: dict[str, tuple[str, ...]], least_share: float
     norms = np.sqrt(np.where(is_empty, np.inf, overlap.diagonal()))
     congruence = overlap / np.outer(norms, norms)
     # Two components that agree in all modes but one are one component, cut in two.
-    collinearity = np.sort(abs(np.array(list(cosines.values()))), axis=0)[1:].prod(axis=0)
+    by_axis = [table for mode, table in cosines.items() for _ in range(max(own.count(mode) for own in modes.values()))]
+    collinearity = np.sort(np.abs(by_axis), axis=0)[1:].prod(axis=0)
     pairs = list(combinations(np.flatnonzero(~is_empty).tolist(), 2))
     return {
         "degenerate": [[r + 1, s + 1] for r, s in pairs if congruence[r, s] < _CANCELLING],

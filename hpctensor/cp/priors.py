@@ -1,6 +1,7 @@
-"""Penalties that draw each row towards its factor's mean row, the more so the less the data say of it.
+"""The penalties that a fit adds where the data say little of the unknowns: `shrink`, and the two parts of `prior`.
 
-Each is the least, over a row `m`, of a sum over rows. So with `m` at the mean, that sum has its value and its gradient.
+One that draws rows towards their mean is the least, over a row `m`, of a sum over rows. So with `m` at the mean, that
+sum has its value and its gradient.
 """
 
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ class PseudoEvents(_AboutMean):
     """A Dirichlet prior on each column of a positive factor: each row gets `strength` more events in all.
 
     With `k` of them for each entry, it is `k * sum(a / mean - log(a / mean) - 1)`, whatever the column's scale.
+    That is for equal components. `penalties.weigh` gives each a part of the events in proportion to its size.
     """
 
     name = "prior"
@@ -71,6 +73,26 @@ class PseudoEvents(_AboutMean):
     def gradient(self, rows: Array) -> Array:
         share = self.strength / rows.shape[1]
         return share / _above_zero(self.mean) - share / _above_zero(rows)
+
+
+@dataclass(frozen=True)
+class Perplexity(Constraint):
+    """The strength times the effective number of rows in each positive column: sum(sqrt(a))^2 / sum(a).
+
+    A free parameter gains half a unit of log-likelihood from noise alone. Unless it pays that, a small component takes
+    in stray events from many rows, until its own pattern is lost. The methods give only sum(sqrt(a)), from which
+    `penalties.weigh` makes the rest.
+    """
+
+    strength: float
+    name = "prior"
+    together = "entry"
+
+    def value(self, rows: Array) -> Array:
+        return column_sums(np.sqrt(abs(rows.astype(float, copy=False))))
+
+    def gradient(self, rows: Array) -> Array:
+        return 0.5 / np.sqrt(_above_zero(rows))
 
 
 def _above_zero(rows: Array) -> Array:

@@ -1,16 +1,20 @@
 """Says when a fit should not be trusted."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hpctensor.cp.congruence import flaws
+from hpctensor.cp.factors import Factors
 from hpctensor.cp.ktensor import Components
 from hpctensor.io.reading import unmatched_warnings
 from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
+from hpctensor.search.driver import Descent
 from hpctensor.tensor import Dataset
+from hpctensor.tuning.tuner import HeldOutLoss
 
 # A fit is overfitted if held-out cells keep less than this share of what it gains on the mean, and that gain counts.
 _KEPT_GAIN, _LEAST_GAIN = 0.5, 0.1
@@ -18,20 +22,22 @@ _FEWEST_CELLS_PER_UNKNOWN = 2
 # A gap has so many bins, would have held so many nonzeros, and is so many times as long as the usual one.
 _SHORTEST_GAP, _LEAST_LOST, _LONGER_THAN_USUAL = 3, 20, 3
 _FEWEST_EVENTS = 5
+# Times the variance of Poisson's counts.
+_OVERDISPERSION = 2
 _MOST_LISTED = 5
 
 
 def warnings_of(
     objective: Objective,
     components: Components,
-    losses: list[float],
-    held_out: Mapping[str, Mapping[str, float]],
+    run: Descent,
+    held_out: Mapping[str, HeldOutLoss],
     dataset: Dataset,
     time: str | None,
 ) -> list[dict[str, Any]]:
     """A `kind` and a `message` for each doubt, with the `tensor` that it concerns. Collective."""
     found = [each for tensor in dataset.tensors for each in unmatched_warnings(tensor.name, tensor.unmatched)]
-    for t, (term, loss) in enumerate(zip(objective.terms, losses, strict=True)):
+    for t, (term, loss) in enumerate(zip(objective.terms, run.losses, strict=True)):
         name = term.data.name
         # A prior keeps a surplus component just above zero.
         factors = [objective.layout.factors[n] for n in objective.layout.modes[t]]
@@ -40,6 +46,7 @@ def warnings_of(
         doubts = [
             *_flawed_components(components, name, dataset.modes[name], least_share),
             *_overfitting(objective, t, len(components.shares), loss, held_out.get(name)),
+            *_overdispersion(objective, t, run),
             *(_gaps(objective, t, time, dataset.labels[time]) if time and time in dataset.modes[name] else ()),
         ]
         found += [{"kind": kind, "tensor": name, "message": f"Tensor {name}: {text}"} for kind, text in doubts]
@@ -69,11 +76,11 @@ def _flawed_components(
 
 
 def _overfitting(
-    objective: Objective, t: int, rank: int, loss: float, held_out: Mapping[str, float] | None
+    objective: Objective, t: int, rank: int, loss: float, held_out: HeldOutLoss | None
 ) -> Iterator[tuple[str, str]]:
     term, layout = objective.terms[t], objective.layout
     if held_out:
-        gain, kept = 1 - (loss - term.scales.floor) / term.variation, 1 - held_out["loss"] / held_out["of_mean"]
+        gain, kept = 1 - (loss - term.scales.floor) / term.variation, 1 - held_out.loss / held_out.of_mean
         if gain > _LEAST_GAIN and kept < _KEPT_GAIN * gain:
             explained = f"{gain:.0%} of the variation in the fitted cells, but {max(kept, 0):.0%} in held-out ones"
             yield "overfit", f"the model explains {explained}. Lower the rank."
@@ -82,6 +89,20 @@ def _overfitting(
         if term.data.stats.observed < _FEWEST_CELLS_PER_UNKNOWN * unknowns:
             cells = f"{term.data.stats.observed:,} cells are observed, for {unknowns:,} unknowns with no penalty"
             yield "overfit", f"only {cells}, so predictions may be wild. Lower the rank, or set a ridge."
+
+
+def _overdispersion(objective: Objective, t: int, run: Descent) -> Iterator[tuple[str, str]]:
+    """Counts that stray from a Poisson model by far more than their mean, and by more than the model explains."""
+    term = objective.terms[t]
+    stats = term.data.stats
+    if term.loss.zero_sum != "total":
+        return
+    terms = [other.as_least_squares() if other is term else other for other in objective.terms]
+    error = replace(objective, terms=terms).losses(Factors(objective.layout, objective.layout.to_factors(run.x)))[t]
+    variation = stats.sum_of_squares - stats.sum**2 / stats.observed
+    if error > max(_OVERDISPERSION * stats.sum, (1 - _KEPT_GAIN) * variation):
+        variance = f"the counts vary {error / stats.sum:,.0f} times as much about the model as Poisson's would"
+        yield "overdispersed", f"{variance}, so bursts may decide the components. Try negative_binomial, or value: any."
 
 
 def _gaps(objective: Objective, t: int, time: str, labels: Labels) -> Iterator[tuple[str, str]]:

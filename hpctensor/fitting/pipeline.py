@@ -1,8 +1,9 @@
-"""One whole fit: read, distribute, solve, and put the result in order."""
+"""One whole fit: read, choose a strategy, tune, search, and put the result in order."""
 
 import signal
 import time
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,7 @@ from threadpoolctl import threadpool_limits
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.cp.ktensor import Components, TimeAxis
-from hpctensor.fitting.checkpoints import Checkpointer
 from hpctensor.fitting.diagnostics import warnings_of
-from hpctensor.fitting.driver import Descent, Driver, Observer, Progress
-from hpctensor.fitting.problem import build_objective, reconfigured, structure_of, with_weights
-from hpctensor.fitting.race import solve, with_exact_zeros
-from hpctensor.fitting.resources import check_memory, choose_backend
 from hpctensor.fitting.result import (
     TensorResult,
     assemble,
@@ -27,18 +23,24 @@ from hpctensor.fitting.result import (
     with_fingerprints,
     with_uncovered,
 )
-from hpctensor.fitting.sharing import with_private_components
-from hpctensor.fitting.starts import GivenStart, given_start
-from hpctensor.fitting.supervision import StopRequests
-from hpctensor.fitting.validation import Validation, needs_of, validation_data, with_keys
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.fingerprint import fingerprints_of
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.problem.formulation import build_objective, reconfigured, structure_of, with_weights
+from hpctensor.problem.statistics import statistics_of
+from hpctensor.runtime.fit_checkpoint import Checkpointer
+from hpctensor.runtime.resources import check_memory, choose_backend
+from hpctensor.runtime.supervision import StopRequests
+from hpctensor.search.driver import Descent, Driver, Observer, Progress
+from hpctensor.search.given_start import GivenStart, given_start
+from hpctensor.search.multistart import Start, solve
+from hpctensor.search.sparsity import with_exact_zeros, with_private_components
+from hpctensor.search.strategy import Strategy, choose_strategy
+from hpctensor.solvers import resolve
 from hpctensor.tensor import Dataset
-
-_VALIDATED = "validated"
+from hpctensor.tuning.tuner import HeldOutLoss, Tuner, Tuning, training_problem
 
 
 def run_fit(
@@ -67,89 +69,141 @@ def fit_dataset(
     observer: Observer,
     seconds_reading: float = 0.0,
 ) -> tuple[FittedModel, Config]:
-    """The model, and the keys of the search that found it. It uses up the dataset's chunks. Collective."""
+    """Returns the model, and the keys with what the fit chose for them. It uses up the dataset's chunks. Collective."""
+    clock = _Clock({"reading": seconds_reading}, time.perf_counter())
     check_memory(config, dataset, backend, comm)
-    given = given_start(config.init, config.rank, structure_of(config, dataset.modes), dataset, comm)
-    began, work = time.perf_counter(), Work()
+    structure = structure_of(config, dataset.modes)
+    strategy = choose_strategy(config, structure, statistics_of(dataset, comm))
+    checkpointer = Checkpointer(config, record, dataset.labels, stops, comm)
+    if record:
+        observer(Progress(f"resuming from {config.checkpoint_path}"))
+    driver = checkpointer.driver(observer)
+    work = Work(passes=sum(driver.journal.passes.values()))
+    start: Start | None = given_start(config.init, config.rank, structure, dataset, comm)
+    if checkpointer.start:
+        start = checkpointer.start
+        strategy = replace(strategy, starts=1)
 
-    def driver_of(objective: Objective, record: dict | None, findings: dict[str, Any]) -> Driver:
-        checkpointer = Checkpointer(asked, objective, dataset.labels, stops)
-        if record:
-            observer(Progress(f"resuming from {asked.checkpoint_path}"))
-        journal = checkpointer.resume(record)
-        journal.findings |= findings
-        return Driver(observer, journal, checkpointer.supervise)
-
-    asked = config
     # The cores are for the kernels: BLAS's own threads would spin on them between its small products.
     with threadpool_limits(1, "blas"):
-        found = record and record["findings"].get(_VALIDATED)
-        if not found and (needs := needs_of(config, dataset, comm)) and not (found := needs.presumed):
+        if strategy.to_tune and checkpointer.tuning is None:
             observer(Progress("holding out cells"))
-            objective, scorer = validation_data(config, needs, dataset, backend, comm)
-            objective = replace(objective, work=work)
-            driver = driver_of(objective, record, {})
-            validation = Validation(config, needs, objective, scorer, driver)
+            training, scorer = training_problem(config, strategy, dataset, backend, comm, work)
+            checkpointer.use(training)
             with stops.listening(signal.SIGINT):
-                found = validation.settle(given)
-            given = GivenStart.of(validation.components()) if driver.hurried else given
-            record = None
-            del objective, scorer, driver, validation
-        config, validated = with_keys(config, found or None), time.perf_counter()
-        observer(Progress("distributing"))
-        structure = structure_of(config, dataset.modes)
-        objective = replace(build_objective(config, structure, dataset, backend, comm), work=work)
-        if config.prior and any(keys.weight == "equal" for keys in config.tensors.values()):
-            objective = reconfigured(objective, with_weights(config, [term.weight for term in objective.terms]))
-        driver = driver_of(objective, record, {_VALIDATED: found} if found else {})
-        ready, waited = time.perf_counter(), comm.seconds
-        with stops.listening(signal.SIGINT):
-            solution = solve(config, objective, driver, given)
-            run = with_private_components(config, objective, driver, solution)
-        run = with_exact_zeros(objective, run)
-        solving, communicating = time.perf_counter() - ready, comm.seconds - waited
-        components = components_of(objective, run.x)
-        held_out = found["held_out"] if found else {}
-        time_mode = axis.mode if (axis := time_axis(config, is_streamed=False)) else None
-        warnings = warnings_of(objective, components, run.losses, held_out, dataset, time_mode)
+                tuning, best = Tuner(config, strategy, training, scorer, driver, checkpointer.scores).tune(start)
+            checkpointer.end_tuning(tuning, driver)
+            if best and (driver.hurried or checkpointer.start):
+                start = GivenStart.of(components_of(best.objective, best.x))
+                strategy = replace(strategy, starts=1)
+            del training, scorer, best
+            clock.end("validating")
+        tuning = checkpointer.tuning = checkpointer.tuning or Tuning(strategy.untuned)
 
-    phases = {
-        "reading": seconds_reading,
-        **({"validating": validated - began} if held_out else {}),
-        "distributing": ready - (validated if held_out else began),
-        "computing": solving - communicating,
-        "communicating": communicating,
-    }
-    routes = {mode: each.route for mode, each in zip(structure.names, objective.layout.ownership, strict=True)}
-    exchange = {mode: routes[mode] for mode in structure.names if mode in dataset.labels}
-    init = "mixed" if config.init == "auto" else config.init
-    config = config.model_copy(
-        update={"init": init, "starts": solution.starts, "exchange": exchange, "solver": solution.settings}
-    )
+        observer(Progress("distributing"))
+        settled = tuning.hyperparameters.applied_to(config, dataset.labels)
+        objective = replace(_objective_of(settled, dataset, backend, comm), work=work)
+        checkpointer.use(objective)
+        settings = resolve(config.solver, objective, config.rank)
+        clock.end("distributing")
+
+        waited = comm.seconds
+        with stops.listening(signal.SIGINT):
+            run = solve(strategy, objective, settings, driver, start)
+            run = with_private_components(settled, run, settings, driver)
+        run = with_exact_zeros(objective, run)
+        clock.end("computing")
+        clock.seconds["communicating"] = comm.seconds - waited
+        clock.seconds["computing"] -= clock.seconds["communicating"]
+
+        routes = {mode: each.route for mode, each in zip(structure.names, objective.layout.ownership, strict=True)}
+        chosen = {
+            "init": strategy.init if config.init == "auto" else config.init,
+            "starts": strategy.starts,
+            "exchange": {mode: route for mode, route in routes.items() if mode in dataset.labels},
+            "solver": driver.tuned(settings),
+        }
+        settled = settled.model_copy(update=chosen)
+        return _result(settled, strategy, tuning, objective, run, driver, dataset, clock), settled
+
+
+@dataclass
+class _Clock:
+    """The seconds of each phase of a fit."""
+
+    seconds: dict[str, float]
+    since: float
+
+    def end(self, phase: str) -> None:
+        now = time.perf_counter()
+        self.seconds[phase] = now - self.since
+        self.since = now
+
+
+def _objective_of(config: Config, dataset: Dataset, backend: Backend, comm: Communicator) -> Objective:
+    objective = build_objective(config, structure_of(config, dataset.modes), dataset, backend, comm)
+    if config.prior and any(keys.weight == "equal" for keys in config.tensors.values()):
+        # A prior's events weigh what the tensor's do, and equal weights are known only now.
+        return reconfigured(objective, with_weights(config, [term.weight for term in objective.terms]))
+    return objective
+
+
+def _result(
+    config: Config,
+    strategy: Strategy,
+    tuning: Tuning,
+    objective: Objective,
+    run: Descent,
+    driver: Driver,
+    dataset: Dataset,
+    clock: _Clock,
+) -> FittedModel:
+    comm = objective.comm
+    components = components_of(objective, run.x)
+    time_mode = axis.mode if (axis := time_axis(config, is_streamed=False)) else None
+    mean_seconds = comm.sum(list(clock.seconds.values())) / comm.size
     facts = {
         "iterations": len(run.trace),
         "passes": objective.work.passes,
         "objective": run.value,
-        "starts": solution.starts,
-        "solver": solution.settings.model_dump(exclude_none=True),
+        "starts": strategy.starts,
+        "search": list(_steps(strategy, driver, objective.work.passes)),
+        "solver": config.solver.model_dump(exclude_none=True),
         "vanished": _count_vanished(objective, components),
         "svd_form": has_svd_form(objective),
-        "warnings": warnings,
-        "penalties": {key: value for key in ("ridge", "shrink", "prior", "l1") if (value := getattr(config, key))},
+        "warnings": warnings_of(objective, components, run, tuning.held_out, dataset, time_mode),
+        "penalties": _penalties(config),
         "overlaps": dataset.overlaps,
-        "exchange": exchange,
-        "seconds": dict(zip(phases, (comm.sum(list(phases.values())) / comm.size).tolist(), strict=True)),
+        "exchange": config.exchange,
+        "seconds": dict(zip(clock.seconds, mean_seconds.tolist(), strict=True)),
         "per_iteration": _mean_costs(driver.iteration_costs, comm),
         "bytes_per_gradient": int(comm.sum([objective.work.gradient_bytes])[0]),
     }
     status = "interrupted" if driver.hurried else str(run.status)
     history = dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True))
-    tensors = _tensor_results(objective, run, dataset, time_axis(config), held_out)
-    return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts), config
+    tensors = _tensor_results(objective, run, dataset, time_axis(config), tuning.held_out)
+    return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts)
+
+
+def _steps(strategy: Strategy, driver: Driver, passes: float) -> Iterator[dict[str, Any]]:
+    """Yields each step that the fit took, with its reason. Their passes add up to the fit's."""
+    booked = dict(driver.journal.passes)
+    booked[next(reversed(booked))] += passes - sum(booked.values())
+    for step, own in booked.items():
+        yield {"step": step, "reason": strategy.reason(step), "passes": own}
+
+
+def _penalties(config: Config) -> dict[str, Any]:
+    """Returns the strengths that are not 0."""
+    penalties = {}
+    for key in ("ridge", "shrink", "prior", "l1"):
+        value = getattr(config, key)
+        penalties[key] = {mode: own for mode, own in value.items() if own} if isinstance(value, dict) else value
+    return {key: value for key, value in penalties.items() if value}
 
 
 def _tensor_results(
-    objective: Objective, run: Descent, dataset: Dataset, time: TimeAxis | None, held_out: dict[str, Any]
+    objective: Objective, run: Descent, dataset: Dataset, time: TimeAxis | None, held_out: dict[str, HeldOutLoss]
 ) -> list[TensorResult]:
     results: list[TensorResult] = []
     for tensor, term, loss in zip(dataset.tensors, objective.terms, run.losses, strict=True):
@@ -159,7 +213,8 @@ def _tensor_results(
             "imbalance": term.data.stats.imbalance,
         }
         if tensor.name in held_out:
-            facts["held_out"] = held_out[tensor.name]["loss"]
+            facts["held_out"] = held_out[tensor.name].loss
+            facts["held_out_by"] = held_out[tensor.name].by
             facts["unexplained"] = max(loss - term.scales.floor, 0) / term.scales.spread
         facts |= {"loss_parameters": term.loss.parameters} if term.loss.parameters else {}
         if term.loss.zero_sum != "squares":

@@ -109,7 +109,7 @@ def assemble(
         )
         for t in tensors
     }
-    resolved = config.plain(starts=False).model_copy(update={"backend": backend.name, "tensors": weighted})
+    resolved = config.plain().model_copy(update={"backend": backend.name, "tensors": weighted})
     summary = comm.broadcast(summary | facts)
     return FittedModel(
         factors=components.factors,

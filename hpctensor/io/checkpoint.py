@@ -106,6 +106,12 @@ def read_tree(
         return TypeAdapter(kind).validate_python(decode(tree))
 
 
+def checked(path: Path, record: dict[str, Any], kind: type) -> Any:
+    """Returns a record that holds no distributed arrays as an instance of `kind`, checked against its types. Local."""
+    with _intact(path):
+        return TypeAdapter(kind).validate_python(record)
+
+
 def read_rows(path: Path, wanted: Mapping[str, np.ndarray], comm: Communicator) -> list[np.ndarray]:
     """The rows with the given ascending ids, of each matrix. Collective."""
     check_same_files([path], comm)

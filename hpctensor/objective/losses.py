@@ -111,7 +111,7 @@ class Loss(ABC):
             return self
         loss = copy.copy(self)
         vars(loss)["epsilon"] = epsilon
-        for formulas in ("whole", "excess", "weighted_zero", "at_zero", "pull"):
+        for formulas in ("whole", "excess", "weighted_zero", "at_zero", "pull", "misfit"):
             vars(loss).pop(formulas, None)
         return loss
 
@@ -149,6 +149,14 @@ class Loss(ABC):
     def pull(self) -> Integrand:
         """How far a listed cell's slope lies below that of a zero."""
         return Integrand(None, lambda x, m: self.slope(0.0, m) - self.slope(x, m))
+
+    @cached_property
+    def misfit(self) -> Integrand:
+        """A high power of a cell's residual, as a slope, so that its sum over a row is led by the row's worst cell."""
+        if self.nonnegative:
+            # Pearson's, with an event added so that a lone event in a quiet place does not count.
+            return Integrand(None, lambda x, m: np.square(np.square(np.square(x - m) / (m + 1))))
+        return Integrand(None, lambda x, m: np.square(np.square(self.slope(x, m))))
 
     def deviance(self, x: Array, m: Array) -> Array:
         """How far the loss lies above that of a perfect fit."""

@@ -18,10 +18,11 @@ from hpctensor.backends.hashing import derive_key
 from hpctensor.cp.constraints import Constraints
 from hpctensor.cp.factors import Factors, Layout, Moments, Segment
 from hpctensor.cp.penalties import Penalty, penalty
+from hpctensor.objective.losses import Poisson
 from hpctensor.objective.sums import Part
 from hpctensor.objective.term import Term
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Array
+from hpctensor.tensor import Array, mode_of
 
 Parts = Sequence[Sequence[Part]]
 """For each tensor, the parts of one sum."""
@@ -65,6 +66,15 @@ class Objective:
     def comm(self) -> Communicator:
         return self.layout.comm
 
+    @property
+    def modes(self) -> dict[str, list[str]]:
+        """Each tensor's modes, as its data have them."""
+        structure = self.layout.structure
+        return {
+            name: [mode_of(structure.names[n]) for n in own if not structure.factors[n].is_weights]
+            for name, own in zip(structure.tensors, structure.modes, strict=True)
+        }
+
     @cached_property
     def floor(self) -> float:
         """The objective of a perfect fit. Progress is relative to the height above it."""
@@ -81,9 +91,12 @@ class Objective:
 
     def noise(self, point: Point) -> float:
         """The change in the objective that rounding alone can cause."""
-        pairs = zip(self.terms, point.losses, strict=True)
-        errors = [term.rounding_error(loss, self.backend.dtype) for term, loss in pairs]
-        return self.weighted(errors) + 1e-14 * point.penalty.value
+        return self.rounding_error(point.losses) + 1e-14 * point.penalty.value
+
+    def rounding_error(self, losses: Sequence[float] | np.ndarray) -> float:
+        """How much of these losses' weighted sum may be rounding error."""
+        pairs = zip(self.terms, losses, strict=True)
+        return self.weighted([term.rounding_error(loss, self.backend.dtype) for term, loss in pairs])
 
     @property
     def fixed_sample_size(self) -> int:
@@ -92,14 +105,29 @@ class Objective:
         return min(max(10 * listed, 10**6), max(2 * listed, 10**7), 10**9)
 
     def resampled(self, zero_samples: int | None, seed: int, draw: int) -> "Objective":
-        """The objective with new draws for its fixed samples."""
+        """The objective with this draw of its fixed samples. Draw 0 is made once."""
         zero_samples = zero_samples or self.fixed_sample_size
         terms = list(self.terms)
         for t, term in enumerate(terms):
-            if term.path == "fixed sample":
+            if term.path == "fixed sample" and (draw or not term.parts):
                 sample = term.sampler.fixed_sample(term.loss, zero_samples, derive_key(seed, draw, t))
                 terms[t] = replace(term, parts=sample)
         return replace(self, terms=terms)
+
+    def with_poisson_losses(self) -> "Objective":
+        """Returns the objective with Poisson's loss for every other positive model; or itself, if there is none.
+
+        That surrogate has nearly the same patterns at its minima, and needs no pass over the zeros.
+        """
+        terms = list(self.terms)
+        for t, term in enumerate(terms):
+            stats = term.data.stats
+            if term.loss.nonnegative and not term.loss.zero_sum and stats.mass == stats.sum:
+                poisson = Term.measured(term.data, Poisson(), 1.0, "closed form" if stats.zeros else "listed cells")
+                # The tensor keeps its say beside the others, and beside the penalties.
+                terms[t] = replace(poisson, weight=term.weight * term.scales.spread / poisson.scales.spread)
+        is_same = all(new is old for new, old in zip(terms, self.terms, strict=True))
+        return self if is_same or any(term.path == "fixed sample" for term in terms) else replace(self, terms=terms)
 
     def evaluate(self, x: Array, with_gradient: bool = True) -> Point:
         sent = self.comm.row_bytes_sent
@@ -140,6 +168,10 @@ class Objective:
     def sums(self, parts: Parts, factors: Factors) -> np.ndarray:
         """Other sums than the losses, one for each tensor, weighted."""
         return factors.add_up(self._sum_parts(parts, factors, ())[0])
+
+    def gradient_of(self, parts: Parts, factors: Factors) -> Array:
+        """The gradient of other weighted sums than the losses, in the rows that are owned here."""
+        return self._sum_parts(parts, factors, range(len(self.layout.factors)))[1]
 
     def factor_gradient(self, parts: Parts, factors: Factors, n: int) -> Array:
         """The gradient of weighted sums in the rows that are owned here of one factor."""

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from hpctensor.objective.data import PackedTensor
-from hpctensor.objective.losses import Loss
+from hpctensor.objective.losses import Gaussian, Loss
 from hpctensor.objective.sampling import Sampler
 from hpctensor.objective.sums import Part, Summation, exact_parts
 
@@ -49,6 +49,10 @@ class Term:
         parts = [] if path == "fixed sample" else exact_parts(data, loss, path)
         return cls(data, loss, weight or 1 / scales.spread, path, parts, scales)
 
+    def as_least_squares(self) -> "Term":
+        """Returns the term of the squared residuals, for one whose sum has a closed form. Its scales stay."""
+        return replace(self, loss=Gaussian(), parts=exact_parts(self.data, Gaussian(), self.path))
+
     @cached_property
     def sampler(self) -> Sampler:
         return Sampler(self.data)
@@ -57,17 +61,18 @@ class Term:
     def variation(self) -> float:
         """How far the loss of the data's mean lies above the floor; under Huber's loss, that of least squares."""
         stats = self.data.stats
-        if not self._models_the_data:
+        if not self.models_the_data:
             return self.scales.spread
         return max(stats.sum_of_squares - stats.sum * stats.sum / stats.observed, 1e-12 * stats.sum_of_squares)
 
     @property
     def model_variance(self) -> float:
         """About how much a real model's values vary. Those of a logarithm vary by about 1."""
-        return self.variation / self.data.stats.observed if self._models_the_data else 1.0
+        return self.variation / self.data.stats.observed if self.models_the_data else 1.0
 
     @property
-    def _models_the_data(self) -> bool:
+    def models_the_data(self) -> bool:
+        """Whether the model is of either sign and in the data's units, as in least squares."""
         return not self.loss.nonnegative and not self.scales.baseline
 
     @property

@@ -13,8 +13,8 @@ from hpctensor.config import Config, StreamConfig
 from hpctensor.cp.constraints import Constraints
 from hpctensor.errors import InputError
 from hpctensor.fitting.pipeline import fit_dataset
-from hpctensor.fitting.supervision import StopRequests
 from hpctensor.labels import Labels
+from hpctensor.runtime.supervision import StopRequests
 from hpctensor.solvers.als import minimise_rows
 from hpctensor.streaming.adaptation import BufferedSlice
 from hpctensor.streaming.learner import Learner

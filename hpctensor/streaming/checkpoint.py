@@ -11,10 +11,10 @@ from pydantic import with_config
 
 from hpctensor.config import Config
 from hpctensor.config.sources import Source
-from hpctensor.fitting.checkpoints import flattened, refuse_checkpoint, settings_difference, settings_of
-from hpctensor.fitting.supervision import Supervision
 from hpctensor.io.checkpoint import read_tree, write_tree
 from hpctensor.io.tables.spelling import ColumnSpelling
+from hpctensor.runtime.checkpoints import flattened, refuse_checkpoint, settings_difference, settings_of
+from hpctensor.runtime.supervision import Supervision
 from hpctensor.streaming.slices import owns_cells
 from hpctensor.streaming.sources.follow import FilesRecord
 from hpctensor.streaming.tracker import Tracker, TrackerRecord

@@ -224,7 +224,7 @@ class StreamModel:
         squares = self.factors.moments.squared_norms()
         costs = list(self.factors.moments.costs)
         squares[self.time], *costs[self.time] = self.time_sums if time_sums is None else time_sums
-        return scaled_constraints(self.structure, *weigh(self.structure, squares, costs), backend or self.backend)
+        return scaled_constraints(self.structure, weigh(self.structure, squares, costs), backend or self.backend)
 
     def objective_of(self, piece: Slice, key: int) -> Objective:
         """Returns the objective of a slice whose rows are in the working set. `key` seeds its sample of zeros."""

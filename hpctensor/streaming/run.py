@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_limits
 
 from hpctensor.config import Config
 from hpctensor.errors import InputError, Interrupted
-from hpctensor.fitting.driver import Observer, Progress
-from hpctensor.fitting.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
 from hpctensor.fitting.result import with_fingerprints
-from hpctensor.fitting.supervision import StopRequests, Supervision
 from hpctensor.io.models import write_model
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator, threads_per_process
+from hpctensor.runtime.resources import choose_backend, claimed_files, discard_checkpoint, is_followed
+from hpctensor.runtime.supervision import StopRequests, Supervision
+from hpctensor.search.driver import Observer, Progress
 from hpctensor.streaming.checkpoint import FollowedRecord, StreamCheckpointer, reading_keys
 from hpctensor.streaming.log import normalised
 from hpctensor.streaming.names import Names
@@ -59,8 +59,10 @@ def run_stream(
 
     With `idle`, it follows files until none has come for so many seconds. Otherwise it replays the tensors.
     """
-    tracker = Tracker(config, choose_backend(config, threads_per_process(comm), comm), stops, comm, listener.progress)
-    with claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None) as record:
+    backend = choose_backend(config, threads_per_process(comm), comm)
+    claim = claimed_files(config, overwrite, restart, comm, streaming=True, following=idle is not None)
+    with claim as (config, record):
+        tracker = Tracker(config, backend, stops, comm, listener.progress)
         is_replay = idle is None and not is_followed(record)
         if record is None:
             if restart:

@@ -14,17 +14,17 @@ from hpctensor.config.values import Matrices
 from hpctensor.cp.ktensor import IMPORTED, Ktensors
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.driver import Observer
 from hpctensor.fitting.pipeline import fit_dataset
-from hpctensor.fitting.problem import structure_of
-from hpctensor.fitting.resources import discard_checkpoint
-from hpctensor.fitting.starts import read_start, refuse_new_row
-from hpctensor.fitting.supervision import StopRequests
 from hpctensor.labels import Labels
 from hpctensor.objective.domain import check_values, check_zeros
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.problem.formulation import structure_of
+from hpctensor.runtime.checkpoints import read_checkpoint, settled_config
+from hpctensor.runtime.resources import discard_checkpoint
+from hpctensor.runtime.supervision import StopRequests
+from hpctensor.search.driver import Observer
+from hpctensor.search.given_start import read_start, refuse_new_row
 from hpctensor.streaming.adaptation import BufferedSlice, ChangeDetector, may_adapt
 from hpctensor.streaming.assessment import Assessment, Assessor
 from hpctensor.streaming.challenger import challenge
@@ -210,7 +210,8 @@ class Tracker:
         given = read_start(config.init, config.rank, comm) if config.starts_from_model else config.init
         if isinstance(given, Matrices) or (isinstance(given, Ktensors) and given.status == IMPORTED):
             config = config.model_copy(update={"init": matrices_for_warmup(given, config, dataset, self.settings.mode)})
-        record = open_checkpoint(config, comm)
+        record = read_checkpoint(config, comm)
+        config = settled_config(config, record, comm)
         fitted, keys = fit_dataset(config, dataset, self.backend, record, self._stops, comm, self._observer)
         discard_checkpoint(config, comm)
         search = keys.model_dump(mode="json", include={"starts", "solver"}, exclude_none=True)

@@ -12,10 +12,11 @@ from hpctensor.config.values import Matrices
 from hpctensor.cp.ktensor import IMPORTED, Ktensors, Rows
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.starts import name_of
 from hpctensor.io.labels import sort_order
 from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES
+from hpctensor.search.given_start import name_of
 from hpctensor.streaming.rows import cyclic_share
 from hpctensor.streaming.slices import Slice, TensorSchema
 from hpctensor.tensor import Dataset, Entries, SparseTensor
@@ -23,7 +24,7 @@ from hpctensor.tensor import Dataset, Entries, SparseTensor
 
 def warmup_config(config: Config) -> Config:
     """Returns the keys of the warm-up's fit. It has a checkpoint of its own and, like the stream, adds no penalty."""
-    config = config.model_copy(update={key: 0.0 for key in ("ridge", "prior") if getattr(config, key) == "auto"})
+    config = config.model_copy(update={key: 0.0 for key in AUTOMATIC_PENALTIES if getattr(config, key) == "auto"})
     if not (config.checkpoint and (path := config.checkpoint_path)):
         return config
     own = CheckpointConfig(path=path.with_name(f"{path.name}.warmup")).model_copy(

@@ -13,12 +13,12 @@ from hpctensor.cli.analysis import select_rank
 from hpctensor.config.sources import Source
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
-from hpctensor.fitting import holdout
 from hpctensor.io.dataset import read_dataset
 from hpctensor.objective.losses import Gaussian
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import SpreadRows
 from hpctensor.tensor import Entries
+from hpctensor.tuning import splits
 
 QUICK = {"backend": "numpy", "starts": 1}
 
@@ -80,7 +80,8 @@ def test_the_held_out_loss_is_that_of_a_fit_that_never_saw_the_cells(in_any_job,
     x = rng.poisson(dense(planted((12, 10, 9), 1, rng, share=1))) * 1.0
     x[0, :5] = np.nan
     is_held = rng.random(x.shape) < 0.1
-    monkeypatch.setattr(holdout, "_is_held", lambda coords, _: is_held[tuple(coords)])
+    monkeypatch.setattr(splits, "_unit_keys", lambda cells, *_: np.ravel_multi_index(cells.coords, x.shape))
+    monkeypatch.setattr(splits, "uniform", lambda _, keys: 1.0 - is_held.flat[keys.astype(int) % x.size])
     found = ht.select_rank(x, [1], tolerance=1e-12, ridge=0, **QUICK)
     m = reconstruct(ht.fit(np.where(is_held, np.nan, x), 1, tolerance=1e-12, ridge=0, **QUICK))
     assert found.held_out_cells == {"x": (is_held & ~np.isnan(x)).sum()}
@@ -93,21 +94,21 @@ def test_zeros_that_are_left_in_stand_for_those_too_many_to_list(monkeypatch):
     rng = np.random.default_rng(2)
     x = rng.poisson(0.015 * dense(planted((60, 50, 40), 1, rng, share=1)))
     exact = ht.select_rank(x, [1], loss="poisson", **QUICK)
-    monkeypatch.setattr(holdout, "_CELLS_ALWAYS_SEARCHED", 0)
-    monkeypatch.setattr(holdout, "_FEWEST_DRAWS", 2**14)
+    monkeypatch.setattr(splits, "_CELLS_ALWAYS_SEARCHED", 0)
+    monkeypatch.setattr(splits, "_FEWEST_DRAWS", 2**14)
     sampled = ht.select_rank(x, [1], loss="poisson", **QUICK)
     assert sampled.held_out_cells["x"] < exact.held_out_cells["x"] / 4
     assert sampled.trials[0].held_out_loss == pytest.approx(exact.trials[0].held_out_loss, abs=0.01)
 
 
 def test_holding_out_follows_the_nonzeros_and_not_the_processes(in_any_job, comm, monkeypatch):
-    monkeypatch.setattr(holdout, "_FEWEST_DRAWS", 2**13)
+    monkeypatch.setattr(splits, "_FEWEST_DRAWS", 2**13)
     shape, found = (10**4,) * 6, []
     coords = np.random.default_rng(3).integers(0, shape, (3000, 6))
     for job in (Communicator(), comm):
         own = coords[job.index :: job.size]
         [tensor] = read_dataset({"x": Source(data=ht.Share(own, np.ones(len(own)), shape))}, job).tensors
-        held = Entries.join(job.allgather(holdout.hold_out(tensor, shape, Gaussian(), 0, job).cells))
+        held = Entries.join(job.allgather(splits.hold_out(tensor, shape, Gaussian(), (), 0, job).cells))
         left = Entries.join([chunk for chunks in job.allgather(tensor.chunks) for chunk in chunks])
         found.append(sorted(zip(*held.coords, strict=True)))
         assert sorted(zip(*left[np.isnan(left.values)].coords, strict=True)) == found[-1]

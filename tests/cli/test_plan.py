@@ -7,8 +7,8 @@ import pytest
 from rigs import launch
 
 import hpctensor as ht
+from hpctensor.cluster.plan import Network, estimate_job
 from hpctensor.config.request import load_config
-from hpctensor.fitting.plan import Network, estimate_job
 from hpctensor.io.dataset import read_dataset
 from hpctensor.parallel.communicator import Communicator
 

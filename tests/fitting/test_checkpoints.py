@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import shutil
 import signal
 import time
@@ -16,6 +17,7 @@ import hpctensor as ht
 from hpctensor.io.outputs import ShieldedFile
 
 X = draw("binary", (13, 9, 11), np.random.default_rng(0), density=0.2)
+STORED = Path(__file__).with_name("stored")
 AT_ONCE = {"time_limit": "0s"}
 
 
@@ -44,7 +46,7 @@ def in_single_steps(fit):
     ids=["race", "als", "gauss_newton", "lbfgs", "adam", "sgd", "fixed sample"],
 )
 def test_every_solver_resumes_as_if_it_had_never_stopped(folder, fast_backend, settings):
-    settings = {"starts": 1, "max_iterations": 5, "tolerance": 0, "backend": fast_backend} | settings
+    settings = {"starts": 1, "max_iterations": 5, "tolerance": 0, "ridge": 0, "backend": fast_backend} | settings
     model, stops = in_single_steps(lambda _: ht.fit(X, 3, output=folder / "m.h5", **AT_ONCE, **settings))
     unbroken = ht.fit(X, 3, **settings)
     assert stops >= 5 and model.status == unbroken.status and model.config == unbroken.config
@@ -103,7 +105,7 @@ def test_other_settings_or_data_are_refused_by_name_and_only_restart_discards(st
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda whole: whole[: len(whole) // 2], lambda whole: whole.replace(b"solving", b"solvinq")]
+    "damage", [lambda whole: whole[: len(whole) // 2], lambda whole: whole.replace(b"settings", b"settinqs")]
 )
 def test_a_damaged_checkpoint_is_refused_and_costs_no_result(stopped, folder, damage):
     (folder / "m.h5").write_text("an earlier result")
@@ -162,7 +164,7 @@ def test_signals_keep_the_work_done(tmp_path, name):
 
 def test_ctrl_c_with_nowhere_to_save_returns_the_model_so_far():
     def press(now):
-        if now.stage == "start 2 of 8" and now.iteration == 2:
+        if now.stage == "start 2" and now.iteration == 2:
             os.kill(os.getpid(), signal.SIGINT)
 
     model = ht.fit(X, 3, progress=press)
@@ -200,9 +202,31 @@ def test_an_older_slurm_is_asked_for_the_time_left(
 
 def test_a_checkpoint_in_format_1_resumes(tmp_path):
     """The file is from the middle of a race, and must never be made again."""
-    shutil.copy(Path(__file__).with_name("format1.checkpoint"), tmp_path / "m.h5.checkpoint")
+    shutil.copy(STORED / "race.checkpoint", tmp_path / "m.h5.checkpoint")
     x, stages = np.arange(60.0).reshape(3, 4, 5) % 7, []
     model = ht.fit(x, 2, starts=2, output=tmp_path / "m.h5", progress=stages.append)
-    first = next(now for now in stages if now.iteration)
-    assert (first.stage, first.iteration) == ("start 2 of 2", 3)
+    assert {now.stage for now in stages if now.iteration} == {"solving"} and model.summary["starts"] == 1
     assert model.summary["objective"] == pytest.approx(ht.fit(x, 2, starts=2).summary["objective"], rel=1e-4)
+
+
+@pytest.mark.usefixtures("in_any_job")
+@pytest.mark.parametrize(
+    ("name", "loss", "reached", "penalties", "first_iteration"),
+    [
+        ("solving_under_a_prior", "poisson", 630.48, {"prior": {"mode0": 0.12, "mode1": 0.12, "mode2": 0.12}}, 3),
+        ("solving_a_log_link", "poisson_log", 633.26, {}, 3),
+        ("wide_start_of_a_table", "gaussian", 152.16, {}, 1),
+        ("tuning", "gaussian", 41.68, None, 1),
+    ],
+)
+def test_the_release_s_checkpoints_go_on_to_its_results(comm, folder, name, loss, reached, penalties, first_iteration):
+    """The fit is stopped once more on the way, so that the migrated record is written and read too."""
+    data, keys, _ = runpy.run_path(STORED / "problems.py")["STOPPED"][name]
+    comm.broadcast(comm.is_root and shutil.copy(STORED / f"{name}.checkpoint", folder / "m.h5.checkpoint"))
+    stages = []
+    with pytest.raises(ht.Interrupted):
+        ht.fit(data, 2, output=folder / "m.h5", progress=stages.append, **keys, **AT_ONCE)
+    summary = ht.fit(data, 2, output=folder / "m.h5", **keys).summary
+    assert stages[-1].iteration == first_iteration and summary["tensors"]["x"]["loss"] == loss
+    assert summary["tensors"]["x"]["loss_value"] == pytest.approx(reached, rel=2e-3)
+    assert summary["penalties"] == penalties or (penalties is None and summary["penalties"]["shrink"])

@@ -13,7 +13,6 @@ from hpctensor.backends import boxes
 from hpctensor.backends.base import INNER_PRODUCT, Arrangement
 from hpctensor.backends.cpu.backend import CpuBackend
 from hpctensor.backends.reference import NumpyBackend
-from hpctensor.fitting import validation
 from hpctensor.io.tensors import arrays as reading
 from hpctensor.objective import arrays
 from hpctensor.objective.losses import Poisson
@@ -100,9 +99,7 @@ def test_a_bad_cell_is_named(value, message):
 
 
 @pytest.mark.parametrize("lacks_a_row", [False, True])
-def test_ample_cells_are_not_held_out_unless_a_row_has_few(packed, monkeypatch, lacks_a_row):
-    monkeypatch.setattr(validation, "_MANY_ENTRIES", 100)
-    monkeypatch.setattr(validation, "_AMPLE_CELLS", 5)
+def test_ample_cells_are_not_held_out_unless_a_row_has_few(packed, lacks_a_row):
     x = counts(0.1)
     x[4] = np.nan if lacks_a_row else x[4]
     model = ht.fit(x, 2)

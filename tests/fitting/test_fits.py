@@ -55,7 +55,9 @@ def noisy(name, rng):
 def test_every_loss_does_as_well_as_the_model_that_made_the_data(fast_backend, name, method):
     loss, formula, _ = LOSS_TABLE[name]
     x, m = noisy(name, np.random.default_rng(1))
-    model = ht.fit(x, 3, loss=loss, method=method, backend=fast_backend, starts=2 if method == "auto" else 1, prior=0)
+    model = ht.fit(
+        x, 3, loss=loss, method=method, backend=fast_backend, starts=2 if method == "auto" else 1, prior=0, ridge=0
+    )
     reached = formula(x, reconstruct(model)).sum()
     assert reached < formula(x, m).sum()
     assert model.history["objective"][-1] == pytest.approx(reached, rel=1e-8)
@@ -222,7 +224,7 @@ def test_missing_cells_cannot_be_used_to_cheat_the_sum_over_zeros():
 
 def test_a_fit_to_a_fixed_sample_is_judged_on_another():
     x = np.random.default_rng(11).poisson(dense(planted((30, 40, 50), 2, np.random.default_rng(11), 0.3)) / 4)
-    model = ht.fit(x, 4, loss="poisson_log", method="lbfgs", zeros="sample", zero_samples=2000)
+    model = ht.fit(x, 4, loss="poisson_log", method="lbfgs", zeros="sample", zero_samples=2000, ridge=0)
     exact = LOSS_TABLE["poisson_log"][1](x, reconstruct(model)).sum()
     assert model.summary["objective"] == pytest.approx(exact, rel=0.05)
 

@@ -68,7 +68,7 @@ def test_under_other_losses_the_free_mode_is_the_optimum(name):
     x, (a, b, _) = counts()
     a[0] = a[0] * [0, 1]
     loss, formula, _ = LOSS_TABLE[name]
-    model = fit(x, loss=loss, init={"mode0": a, "mode1": b}, constraints=FIRST_TWO, tolerance=1e-12)
+    model = fit(x, loss=loss, init={"mode0": a, "mode1": b}, constraints=FIRST_TWO, tolerance=1e-12, ridge=0, prior=0)
     bounds = [(1e-9, None)] * 14 if name in ("poisson", "negative_binomial") else None
     best = minimize(lambda c: formula(x, dense([a, b, c.reshape(7, 2)])).sum(), np.full(14, 0.3), bounds=bounds)
     assert formula(x, reconstruct(model)).sum() == pytest.approx(best.fun, rel=1e-5)

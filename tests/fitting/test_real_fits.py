@@ -24,7 +24,7 @@ def at_trips(model, trips):
 
 
 def test_taxi_least_squares(shared, trips):
-    model = ht.fit(shared / "configs/taxi-gaussian.yaml")
+    model = ht.fit(shared / "configs/taxi-gaussian.yaml", loss="gaussian")
     (m, x), w = at_trips(model, trips), model.weights["trips"]
     error = x @ x - 2 * x @ m + w @ np.prod([f.T @ f for f in model.factors.values()], axis=0) @ w
     assert 1 - np.sqrt(error / (x @ x)) == pytest.approx(model.summary["tensors"]["trips"]["fit"])
@@ -60,7 +60,7 @@ def test_hidden_kinetic_cells_are_predicted(shared):
 
 @pytest.mark.parametrize("keys", [{}, {"ridge": 0, "weight": "equal", "init": "marginals"}], ids=["default", "plain"])
 def test_the_weeks_components_are_daily_and_weekly_rhythms(shared, keys):
-    model = ht.fit(shared / "configs/taxi-weeks.yaml", **keys)
+    model = ht.fit(shared / "configs/taxi-weeks.yaml", loss="gaussian", **keys)
     weeks = model.factors["time"].T.reshape(10, 7, 24)
     weekday_likeness = [np.corrcoef(week[1], week[3])[0, 1] for week in weeks]
     assert np.median(weekday_likeness) > 0.9

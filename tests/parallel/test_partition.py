@@ -11,13 +11,13 @@ from rigs import Rig
 
 from hpctensor import Share
 from hpctensor.backends.choice import make_backend
-from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW
 from hpctensor.parallel.blocks import Placement, distribute, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange
 from hpctensor.parallel.grid import RowLoads, RowMap, plan_grid, rows_of_whole_slabs
 from hpctensor.parallel.ownership import assign_rows
 from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.runtime.resources import PLANNING_BYTES_PER_ROW
 from hpctensor.tensor import Entries, SparseTensor
 
 

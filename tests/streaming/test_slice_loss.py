@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from hpctensor.backends.choice import make_backend
 from hpctensor.config import StreamConfig
 from hpctensor.config.request import load_config
-from hpctensor.fitting.problem import structure_of
+from hpctensor.problem.formulation import structure_of
 from hpctensor.streaming.methods.gradient_steps import OnlineGCP
 from hpctensor.streaming.model import SolvedSlice, StreamedTensor, StreamModel
 from hpctensor.streaming.rows import cyclic_share

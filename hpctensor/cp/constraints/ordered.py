@@ -38,6 +38,11 @@ class Smooth(Constraint):
         return 2 * self._strength * (differences.T @ differences)
 
     @property
+    def is_open(self) -> bool:
+        """Whether its strength is left to held-out data."""
+        return self.strength == "auto"
+
+    @property
     def _strength(self) -> float:
         return 0.0 if self.strength == "auto" else self.strength
 

@@ -51,7 +51,7 @@ def settings_from(keys: Mapping[str, Any], modes: Mapping[str, Sequence[str]]) -
     config = validate({"ridge": 0.0, "prior": 0.0, **kept}, Path(), "The model's configuration")
     for name in filter(losses.get, losses):
         config.tensors[name].loss = losses[name]
-    return restricted(config.plain(starts=False), modes)
+    return restricted(config.plain(), modes)
 
 
 def restricted(config: Config, modes: Mapping[str, Sequence[str]]) -> Config:

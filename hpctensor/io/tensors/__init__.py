@@ -17,6 +17,7 @@ from hpctensor.io.tensors.numpy_files import read_npy, read_npz
 from hpctensor.io.tensors.text_headers import has_header
 from hpctensor.io.text import Task
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.tensor import Measure
 
 # Where a format's signature stands, and what it is. Whatever has none is text.
 _SIGNATURES = {
@@ -80,6 +81,15 @@ def tensor_reader(
 
         return [], partial(read_hdf5, key, source, paths[0], comm)
     return [], partial(_read_binary, form, key, source, paths[0], is_coupled, comm)
+
+
+def stored_measure(source: Source) -> Measure | None:
+    """Returns what a converted table's file says that its values measure, or None for any other source. Local."""
+    if source.table_modes or not source.path or not source.path[0].is_file() or _form(source.path[0]) != "hdf5":
+        return None
+    from hpctensor.io.tensors.hdf5 import read_measure
+
+    return read_measure(source.path[0])
 
 
 def _form(path: Path) -> str:

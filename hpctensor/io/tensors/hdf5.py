@@ -25,6 +25,12 @@ _STORED_CHUNK_ENTRIES = 2**14
 _NO_LABELS = "is not a list of distinct labels that holds the mode's span"
 
 
+def read_measure(path: Path) -> Measure | None:
+    with reading(path), open_hdf5(path) as file:
+        _check_header(file, path)
+        return file.attrs.get("measure")
+
+
 def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Reading:
     with comm.agreement(), reading(path), open_hdf5(path) as file:
         _check_header(file, path)

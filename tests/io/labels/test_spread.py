@@ -10,7 +10,6 @@ from hpctensor.config.request import load_config
 from hpctensor.config.sources import Source
 from hpctensor.cp.ktensor import imported
 from hpctensor.errors import InputError
-from hpctensor.fitting.supervision import StopRequests
 from hpctensor.io.dataset import read_dataset
 from hpctensor.io.models import write_model
 from hpctensor.io.tensors.write import write_tensor
@@ -18,6 +17,7 @@ from hpctensor.parallel import labels, spread_array
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.labels import SpreadLabels
 from hpctensor.parallel.spread_array import SpreadArray
+from hpctensor.runtime.supervision import StopRequests
 
 FORMS = {"text": "User {}é", "integers": "{}", "fractions": "{}.5", "codes": "0{}"}
 

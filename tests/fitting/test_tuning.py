@@ -149,8 +149,11 @@ def test_a_pull_towards_the_mean_is_as_documented(comm, loss, key):
         return rig.objective.evaluate(rig.scatter(factors) + step * rig.scatter(direction)).value
 
     if key == "prior":
-        ratios = [rows / rows.mean(axis=0) for rows in (np.square(each) for each in factors)]
-        cost = sum((each - np.log(each) - 1).sum() / each.shape[1] for each in ratios)
+        entries = [np.square(each) for each in factors]
+        totals = np.prod([rows.sum(axis=0) for rows in entries], axis=0)
+        ratios = [rows / rows.mean(axis=0) for rows in entries]
+        cost = sum((each - np.log(each) - 1).sum(axis=0) @ totals / totals.sum() for each in ratios)
+        cost += sum(np.square(np.sqrt(rows).sum(axis=0)) @ (1 / rows.sum(axis=0)) for rows in entries) / 2
     else:
         cost = sum(np.square(rows - rows.mean(axis=0)).sum() for rows in factors)
     assert value(pulled) - value(plain) == pytest.approx(0.7 * cost)
@@ -191,7 +194,7 @@ def test_the_search_goes_on_from_its_checkpoints(folder, name):
             break
         except ht.Interrupted:
             continue
-    assert "validating: trial 1" in stages and model.summary["penalties"] == unbroken.summary["penalties"]
+    assert "tuning, trial 2" in stages and model.summary["penalties"] == unbroken.summary["penalties"]
     assert error(reconstruct(model), reconstruct(unbroken)) < 1e-9
 
 

@@ -1,6 +1,5 @@
 """From keys to a structure, and from that and the data to an objective."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,11 +12,9 @@ from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Absent, Constraint, Nonnegative, Ridge
 from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
-from hpctensor.cp.priors import PseudoEvents, Shrinkage
-from hpctensor.cp.structure import WEIGHTS_PREFIX, Factor, Structure
+from hpctensor.cp.priors import Perplexity, PseudoEvents, Shrinkage
+from hpctensor.cp.structure import Factor, Structure
 from hpctensor.errors import InputError
-from hpctensor.fitting.refusals import check_constraints, check_nesting, check_rows
-from hpctensor.fitting.spectral import MOST_ENTRIES
 from hpctensor.objective.arrays import as_array, pack_array
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
@@ -25,9 +22,10 @@ from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import Summation
 from hpctensor.objective.term import Term
-from hpctensor.parallel.blocks import Block, Placement, distribute
+from hpctensor.parallel.blocks import Placement, distribute
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership, all_rows
+from hpctensor.problem.refusals import check_constraints, check_nesting, check_rows
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
 
@@ -53,7 +51,8 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
         weights = [config.tensors[name].weight for name in positive if mode in modes[name]]
         if events and weights:
             # Made-up events weigh what the real ones do.
-            constraints[mode].append(PseudoEvents(events * (1.0 if isinstance(weights[0], str) else weights[0])))
+            weight = 1.0 if isinstance(weights[0], str) else weights[0]
+            constraints[mode] += [PseudoEvents(weight * events), Perplexity(weight * min(events, 1) / 2)]
         elif events and not also_positive and (isinstance(config.prior, Mapping) or not positive):
             raise InputError(
                 f"prior is for the modes of a loss such as poisson, and {mode} has none. Use ridge or shrink."
@@ -114,11 +113,10 @@ def build_objective(
 
 def _sparse(config: Config, placement: Placement, backend: Backend, comm: Communicator) -> _Packed:
     blocks, ownership = distribute(placement, comm)
-    is_mixed, packed = config.init in ("auto", "mixed"), []
+    packed = []
     for tensor, block in zip(placement.tensors, blocks, strict=True):
         factors, loss = [ownership[mode] for mode in tensor.modes], config.tensors[tensor.name].loss
-        keep_cells = placement.visit_zeros or (is_mixed and _may_start_spectrally(tensor, block, loss, comm))
-        packed.append(pack_tensor(tensor, block, factors, loss, keep_cells, backend, comm))
+        packed.append(pack_tensor(tensor, block, factors, loss, placement.visit_zeros, backend, comm))
     return packed, ownership
 
 
@@ -137,7 +135,6 @@ def _dense(config: Config, placement: Placement, backend: Backend, comm: Communi
 def reconfigured(objective: Objective, config: Config) -> Objective:
     """The objective for the same data under other weights, penalties or losses. Collective."""
     old = objective.layout.structure
-    modes = {name: [mode for mode in old.modes_of(name) if not mode.startswith(WEIGHTS_PREFIX)] for name in old.tensors}
     losses = [config.tensors[name].loss for name in old.tensors]
     paths = _paths([term.data.stats for term in objective.terms], losses, config.solver.model_dump()["zeros"])
     terms = []
@@ -148,7 +145,7 @@ def reconfigured(objective: Objective, config: Config) -> Objective:
         )
     lengths = {mode: rows.length for mode, rows in zip(old.names, objective.layout.ownership, strict=True)}
     layout = objective.layout.with_constraints_of(
-        structure_of(config, modes).with_constraints(partial(_probed, lengths, config.rank))
+        structure_of(config, objective.modes).with_constraints(partial(_probed, lengths, config.rank))
     )
     return replace(objective, layout=layout, terms=terms).resampled(None, config.seed, draw=0)
 
@@ -188,17 +185,6 @@ def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTe
     for n, chunk in enumerate(tensor.chunks):
         tensor.chunks[n] = Entries((*chunk.coords, np.zeros_like(chunk.values, np.uint16)), chunk.values)
     return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))
-
-
-def _may_start_spectrally(tensor: SparseTensor, block: Block, loss: Loss, comm: Communicator) -> bool:
-    """Whether at least half of the cells are missing, and the others are few enough for one process."""
-    if loss.nonnegative or (entries := comm.sum([sum(map(len, block.chunks))])[0]) > 8 * MOST_ENTRIES:
-        return False
-    if tensor.absent == "zero":
-        if 2 * entries < math.prod(map(len, tensor.spans)):
-            return False
-        entries -= comm.sum([sum(int(np.isnan(chunk.values).sum()) for chunk in block.chunks)])[0]
-    return entries <= min(MOST_ENTRIES, math.prod(map(len, tensor.spans)) // 2)
 
 
 def _check_data(tensor: PackedTensor, dataset: Dataset, loss: Loss) -> None:

@@ -7,20 +7,19 @@ chooses among models that fit alike.
 """
 
 import math
-import zlib
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import numpy as np
 
 from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Absent
 from hpctensor.cp.structure import Structure
-from hpctensor.fitting.driver import Descent, Driver, Limits
-from hpctensor.fitting.feasible import feasible
-from hpctensor.fitting.race import Solution
 from hpctensor.objective.objective import Objective
-from hpctensor.solvers import SOLVERS, SolverConfig, resolve
+from hpctensor.search.driver import Descent, Driver, Stage
+from hpctensor.search.strategy import Limits
+from hpctensor.solvers import SolverConfig, resolve
 from hpctensor.tensor import Array
 
 _TRIAL, _SEEKING = Limits(100, 1e-6), Limits(300, 1e-8)
@@ -32,32 +31,33 @@ _DEVIATIONS = 3
 # Of a tensor's variation. Where there is no noise, a trial converges no closer than this.
 _NEGLIGIBLE = 1e-5
 
+_SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
+
 Absences = list[tuple[int, int]]
 """Pairs of a tensor and a component that it lacks."""
 
 
-def with_private_components(config: Config, objective: Objective, driver: Driver, solution: Solution) -> Descent:
-    """The fit, with the weights at zero of the components that a tensor does not need. Collective."""
-    best, asked = solution.descent, solution.settings
+def with_private_components(config: Config, best: Descent, asked: SolverConfig, driver: Driver) -> Descent:
+    """Returns the fit with the weights at zero of the components that a tensor does not need. Collective."""
     if not config.private or driver.hurried:
         return best
+    objective = best.objective
     settings = resolve(SolverConfig(method="lbfgs"), objective, config.rank) if asked.method == "als" else asked
+    trials = count(1)
 
-    def descend(name: str, held: Objective, start: Descent, limits: Limits) -> Descent:
-        solver = SOLVERS[settings.method].create(held, settings, config.seed, zlib.crc32(name.encode()))
+    def descend(held: Objective, start: Descent, limits: Limits) -> Descent:
         limits = replace(limits, most_iterations=len(start.trace) + min(limits.most_iterations, asked.max_iterations))
-        return driver.descend(name, partial(_start, held, start), lambda _: solver, limits, start)
+        return driver.descend(Stage("private", next(trials)), held, settings, partial(_copy, start), limits, start)
 
-    orders = driver.find_once("components by size", partial(_by_size, objective, best))
+    orders = driver.journal.components_by_size = driver.journal.components_by_size or _by_size(objective, best)
     allowances = objective.comm.broadcast([_allowance(config, objective, t, best) for t in range(len(orders))])
     absent: Absences = []
-    for t, (tensor, order) in enumerate(zip(objective.layout.structure.tensors, orders, strict=True)):
+    for t, order in enumerate(orders):
         needed = 0
-        for place, r in enumerate(order[:-1], 1):
+        for r in order[:-1]:
             if needed == _MOST_NEEDED or driver.hurried or sum(own == r for _, own in absent) == len(orders) - 1:
                 continue
-            name = f"{tensor} without a component, trial {place}"
-            trial = descend(name, _without(objective, [*absent, (t, r)]), best, _TRIAL)
+            trial = descend(_without(objective, [*absent, (t, r)]), best, _TRIAL)
             if objective.weighted(trial.losses) - objective.weighted(best.losses) <= allowances[t]:
                 absent.append((t, r))
                 best.x, best = None, trial
@@ -68,9 +68,33 @@ def with_private_components(config: Config, objective: Objective, driver: Driver
         return best
     held = _without(objective, absent)
     if matrices := [t for t in range(len(orders)) if _can_turn(objective, t)]:
-        lightest = descend("seeking the least weights", _with_least_weights(held, matrices), best, _SEEKING)
+        lightest = descend(_with_least_weights(held, matrices), best, _SEEKING)
         best.x, best = None, lightest
-    return descend("solving with private components", held, best, Limits(asked.max_iterations, asked.tolerance))
+    return descend(held, best, Limits(asked.max_iterations, asked.tolerance))
+
+
+def with_exact_zeros(objective: Objective, run: Descent) -> Descent:
+    """Square roots only tend to zero, so under L1 those that are all but there are set to it, if that costs nothing."""
+    layout = objective.layout
+    roots = [
+        rows
+        for factor, rows in zip(layout.factors, layout.rows, strict=True)
+        if factor.sqrt_parametrized and any(isinstance(each, L1) for each in factor.penalties)
+    ]
+    if not roots:
+        return run
+    point = objective.evaluate(run.x)
+    for share in _SHARES_OF_NO_ACCOUNT:
+        x = point.x.copy()
+        for rows in roots:
+            own = point.x[rows] * point.x[rows]
+            is_falling = point.gradient[rows] * point.x[rows] > 0
+            x[rows] *= ~(is_falling & (own < share * own.sum(axis=1, keepdims=True)))
+        with np.errstate(all="ignore"):
+            trial = objective.evaluate(x, with_gradient=False)
+        if trial.value <= point.value + objective.noise(point):
+            return replace(run, x=x, values=[*run.values[:-1], trial.value], losses=trial.losses.tolist())
+    return run
 
 
 def _can_turn(objective: Objective, t: int) -> bool:
@@ -94,9 +118,9 @@ def _with_least_weights(objective: Objective, tensors: list[int]) -> Objective:
     return replace(objective, layout=layout.with_constraints_of(structure))
 
 
-def _start(objective: Objective, run: Descent) -> Array:
+def _copy(run: Descent) -> Array:
     assert run.x is not None
-    return feasible(objective, run.x.copy())
+    return run.x.copy()
 
 
 def _without(objective: Objective, absent: Absences) -> Objective:

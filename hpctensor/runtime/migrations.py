@@ -30,14 +30,52 @@ def _from_version_1(record: Record) -> Record:
 def _settings_from_version_1(settings: Record) -> Record:
     """Before there was a `prior`, every fit was plain, and `auto` meant equal weights and starts from the marginals."""
     if any(key.partition(".")[0] == "prior" for key in settings):
-        return settings
+        # `shrink` had no `auto` of its own, but followed that of `ridge`.
+        return settings | (
+            {"shrink": "auto"} if settings.get("ridge") == "auto" and settings.get("shrink") == 0 else {}
+        )
     weights = {key: "equal" for key, value in settings.items() if key.endswith(".weight") and value == "auto"}
     init = {"init": "marginals"} if settings["init"] == "auto" else {}
     return settings | weights | init | {"prior": 0.0, "shrink": 0.0}
 
 
 def _fit_from_version_1(record: Record) -> Record:
-    return record
+    """Version 1 knew a search's descents by their progress texts. Its last descent goes on as it was.
+
+    A search that had not come so far goes on from its best point. It keeps the hyperparameters that it had settled.
+    """
+    descents = [each | {"group": str(number)} for number, each in enumerate(record["descents"])]
+    is_tuning = descents[-1]["name"].startswith("validating: ")
+    findings = record["findings"]
+    data = {}
+    for name, facts in record["data"].items():
+        counts = {"nonzeros": facts["nonzeros"], "missing": facts["missing cells"], "values": facts["values"]}
+        # While it tuned, they were those of training cells that are now chosen otherwise.
+        data[name] = _picked(facts, "modes", "labels") | ({} if is_tuning else counts)
+    # The unknowns of a sample of rows were scaled, and most rows had none.
+    points = [each for each in descents if "x" in each["arrays"] and "few rows: " not in each["name"]]
+    best = min(points, key=lambda each: each["values"][-1], default=None)
+    last = descents[-1]
+    is_solving = last["name"] == "solving"
+    arrays = {name: f"{last['group']}/{name}" for name in last["arrays"]}
+    solve = _picked(last, "values", "trace", "losses", "status", "solver") | {"stage": {"step": "solve"}}
+    return _picked(record, "format_version", "settings", "seconds") | {
+        "data": data,
+        "descents": [solve | {"arrays": arrays}] * is_solving,
+        "tuning": None if is_tuning else _tuning_from_version_1(findings.get("validated"), list(data)),
+        "passes": {"solve" if is_solving else "multi-start": record["passes"]},
+        "solver_options": {"rate": findings["rate"]} if "rate" in findings else {},
+        "start": best and f"{best['group']}/x",
+    }
+
+
+def _tuning_from_version_1(found: Record | None, tensors: list[str]) -> Record:
+    if found is None:
+        return {"hyperparameters": {}}
+    hyperparameters = {key: found.get(key, {}) for key in ("ridge", "shrink", "prior", "smooth")}
+    hyperparameters["weights"] = dict(zip(tensors, found["weights"], strict=True))
+    hyperparameters["loss_parameters"] = dict(zip(tensors, found["parameters"], strict=True))
+    return {"hyperparameters": hyperparameters, "held_out": found["held_out"]}
 
 
 def _stream_from_version_1(record: Record) -> Record:

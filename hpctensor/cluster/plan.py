@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from hpctensor.config import Config
-from hpctensor.fitting.problem import placement_of, structure_of
-from hpctensor.fitting.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row, widest_row_bytes
-from hpctensor.fitting.validation import needs_of
 from hpctensor.parallel.blocks import Placement, fit_grid, total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import ROWS_WORTH_A_CALL
 from hpctensor.parallel.grid import Grid, RowLoads, block_loads
 from hpctensor.parallel.ownership import Route, bids, cheaper_route, owned_counts
 from hpctensor.parallel.spread_array import SpreadArray, distinct, even_starts, rounds
+from hpctensor.problem.formulation import placement_of, structure_of
+from hpctensor.problem.losses import with_default_losses
+from hpctensor.problem.statistics import statistics_of
+from hpctensor.runtime.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row, widest_row_bytes
+from hpctensor.search.strategy import choose_strategy
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset
+from hpctensor.tuning.tuner import with_some_penalties
 
 _PAIRS_AT_ONCE = 2**22
 _SMALL_REDUCTIONS = 4
@@ -97,14 +100,15 @@ def estimate_job(
     config: Config, dataset: Dataset, processes: int, network: Network, comm: Communicator
 ) -> dict[str, Any]:
     """Plain data that JSON can hold. An iteration is one of L-BFGS, with one gradient. Collective."""
-    if needs := needs_of(config, dataset, comm):
-        config = needs.placing(config).model_copy(update={"solver": config.solver})
+    config = with_default_losses(config, comm)
+    strategy = choose_strategy(config, structure_of(config, dataset.modes), statistics_of(dataset, comm))
+    config = with_some_penalties(config, strategy, dataset)
     placement = placement_of(config, structure_of(config, dataset.modes), dataset)
     row_bytes = config.rank * np.dtype(config.dtype).itemsize
     loads, factors = _partition(placement, processes, comm)
     owned, sent = _total(factors, "owned"), _total(factors, "rows_sent")
     entries = np.sum([load.ravel() for load in loads], axis=0)
-    memory = _memory(config, placement, loads, factors, is_validated=bool(needs and not needs.presumed))
+    memory = _memory(config, placement, loads, factors, is_validated=bool(strategy.to_tune))
     fullest = np.sum(list(memory.values()), axis=0).argmax()
 
     # A collective takes log2(processes) messages; point to point, each link carries one each way.

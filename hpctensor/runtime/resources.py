@@ -13,13 +13,13 @@ from hpctensor.backends.memory import free_host_bytes
 from hpctensor.backends.tiling import MOST_TILES_IN_HAND
 from hpctensor.config import Config
 from hpctensor.errors import InputError
-from hpctensor.fitting.checkpoints import open_checkpoint
-from hpctensor.fitting.problem import structure_of
-from hpctensor.fitting.race import EXTRA_RANK
 from hpctensor.io.checkpoint import read_record
 from hpctensor.io.models import is_model, model_paths
 from hpctensor.io.outputs import check_outputs, claimed_outputs, remove_leftovers, with_matches
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.problem.formulation import structure_of
+from hpctensor.runtime.checkpoints import read_checkpoint, settled_config
+from hpctensor.search.replacement import EXTRA_COMPONENTS
 from hpctensor.solvers.lbfgs import DEFAULT_MEMORY
 from hpctensor.tensor import Dataset, index_type
 
@@ -32,9 +32,10 @@ _SORTING_BYTES_PER_ENTRY = 48
 @contextmanager
 def claimed_files(
     config: Config, overwrite: bool, restart: bool, comm: Communicator, streaming: bool = False, following: bool = False
-) -> Iterator[dict[str, Any] | None]:
-    """Claims a run's output and checkpoint for the block, and yields the record of the checkpoint to resume, if any.
+) -> Iterator[tuple[Config, dict[str, Any] | None]]:
+    """Claims a run's output and checkpoint for the block.
 
+    It yields the keys to run under, and the record of the checkpoint to resume, if any.
     Entering is collective, and leaving is not.
     """
     checkpoints = [config.checkpoint_path] if config.checkpoint_path else []
@@ -43,7 +44,8 @@ def claimed_files(
     outputs = model_paths(config.output, config.tensors) if config.output else []
     # The claim comes first: until then another job may replace the checkpoint.
     with claimed_outputs(outputs + checkpoints, [], True, comm):
-        record = None if restart else open_checkpoint(config, comm, streaming)
+        record = None if restart else read_checkpoint(config, comm)
+        config = settled_config(config, record, comm, streaming)
         with comm.agreement():
             if comm.is_root:
                 if checkpoints and checkpoints[0].resolve() in (output.resolve() for output in outputs):
@@ -55,7 +57,7 @@ def claimed_files(
                 check_outputs(checkpoints, inputs, overwrite=True)
         if restart:
             discard_checkpoint(config, comm)
-        yield record
+        yield config, record
 
 
 def is_followed(record: dict[str, Any] | None) -> bool:
@@ -131,8 +133,8 @@ def entry_bytes(shape: Sequence[int]) -> int:
 
 
 def widest_row_bytes(config: Config) -> int:
-    """The first start of a race has extra components."""
-    widest = config.rank if config.starts == 1 else math.ceil(config.rank * (1 + EXTRA_RANK))
+    """Returns the bytes of a row while a replacement tries more components."""
+    widest = config.rank if config.starts == 1 else config.rank + EXTRA_COMPONENTS
     return widest * np.dtype(config.dtype).itemsize
 
 

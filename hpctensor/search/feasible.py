@@ -5,8 +5,8 @@ import numpy as np
 from hpctensor.cp.constraints import Constraints, column_sums
 from hpctensor.cp.factors import Layout
 from hpctensor.errors import InputError
-from hpctensor.fitting.starts import observed_rows
 from hpctensor.objective.objective import Objective
+from hpctensor.search.starts import observed_rows
 from hpctensor.tensor import Array
 
 _RESCALINGS = 20

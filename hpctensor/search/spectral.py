@@ -11,18 +11,40 @@ import numpy as np
 
 from hpctensor.backends.base import slices
 from hpctensor.backends.hashing import cell_keys
-from hpctensor.tensor import Entries
+from hpctensor.objective.objective import Objective
+from hpctensor.search.starts import balanced, marginal_factors, needs_offset
+from hpctensor.tensor import Array, Entries
 
-MOST_ENTRIES = 2**21
-"""One process does the work, so larger tensors do without. They have cells enough for the other starts."""
-
-_MOST_CORE_CELLS, _MOST_PRODUCTS = 2**18, 10**10
+# Below it, a full eigendecomposition is sooner than Lanczos' method.
 _ROWS_FOR_A_DENSE_GRAM = 300
-_CORE_STARTS, _CORE_SWEEPS, _CORE_DAMPING = 4, 60, 0.01
+# Of ALS on the core, which costs less than one pass over the data. The columns that are damped have unit norm.
+_CORE_SWEEPS = 60
+_CORE_DAMPING = 0.01
 
 
-def is_affordable(entries: int, order: int, rank: int) -> bool:
-    return entries <= MOST_ENTRIES and rank**order <= min(_MOST_CORE_CELLS, _MOST_PRODUCTS / entries)
+def spectral_start(objective: Objective, tensor: str, rank: int, key: int) -> Array:
+    """Returns factors of which one tensor's come from its spectrum, unless its mean would drown that. Collective."""
+    layout = objective.layout
+    comm = objective.comm
+    t = layout.structure.tensors.index(tensor)
+    data = objective.terms[t].data
+    if needs_offset(objective, t):
+        return marginal_factors(objective, rank, key)
+    owners = [layout.ownership[n] for n in layout.modes[t]]
+    nothing = Entries((np.zeros(0, np.uint16),) * len(owners), np.zeros(0))
+    listed = Entries.join([nothing, *(objective.backend.unpack(tile).on_host() for tile in data.listed)])
+    ids = tuple(each.local[index] for each, index in zip(owners, listed.coords, strict=True))
+    parts = comm.gather(Entries(ids, listed.values.astype(float)))
+    parcels: list[list[np.ndarray]] = [[]] * comm.size
+    owned = comm.gather([each.owned for each in owners])
+    if comm.is_root:
+        share = data.stats.observed / data.stats.cells
+        wholes = spectral_factors(Entries.join(parts), [each.length for each in owners], share, rank, key)
+        parcels = [[whole[rows] for whole, rows in zip(wholes, own, strict=True)] for own in owned]
+    factors = marginal_factors(objective, rank, key)
+    for n, rows in zip(layout.modes[t], objective.backend.to_device(*comm.alltoall(parcels)[0]), strict=True):
+        factors[layout.rows[n]] = rows
+    return balanced(objective, factors)
 
 
 def spectral_factors(entries: Entries, shape: Sequence[int], share: float, rank: int, key: int) -> list[np.ndarray]:
@@ -41,7 +63,7 @@ def spectral_factors(entries: Entries, shape: Sequence[int], share: float, rank:
             rest = (rest[:, :, None] * rows[:, None]).reshape(len(rows), -1)
         core += first.T @ rest
     core = core.reshape([basis.shape[1] for basis in bases])
-    _, small = min((_decomposed(core, rank, rng) for _ in range(_CORE_STARTS)), key=lambda fit: fit[0])
+    small = _decomposed(core, rank, rng)
     return [basis @ factor for basis, factor in zip(bases, small, strict=True)]
 
 
@@ -64,8 +86,8 @@ def _subspace(entries: Entries, mode: int, length: int, rank: int, rng: np.rando
     return vectors * np.where(vectors.sum(axis=0) < 0, -1, 1)
 
 
-def _decomposed(core: np.ndarray, rank: int, rng: np.random.Generator) -> tuple[float, list[np.ndarray]]:
-    """The squared error and the factors of ALS on a small dense tensor, damped so that components do not cancel."""
+def _decomposed(core: np.ndarray, rank: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Returns the factors of ALS on a small dense tensor, damped so that components do not cancel."""
     factors = [rng.normal(size=(length, rank)) for length in core.shape]
     for n in list(range(core.ndim)) * _CORE_SWEEPS:
         others = np.ones((1, rank))
@@ -74,5 +96,4 @@ def _decomposed(core: np.ndarray, rank: int, rng: np.random.Generator) -> tuple[
             others = (others[:, None] * factor).reshape(-1, rank)
         unfolding = np.moveaxis(core, n, 0).reshape(core.shape[n], -1)
         factors[n] = np.linalg.solve(others.T @ others + _CORE_DAMPING * np.eye(rank), (unfolding @ others).T).T
-    error = np.square(unfolding - factors[n] @ others.T).sum() + _CORE_DAMPING * np.square(factors[n]).sum()
-    return float(error), factors
+    return factors

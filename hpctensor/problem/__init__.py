@@ -1,0 +1,1 @@
+"""The optimisation problem that a configuration and its data pose. It knows no search."""

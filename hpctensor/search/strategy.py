@@ -1,0 +1,273 @@
+"""What a fit will run and why, as a pure function of the problem's statistics; and the search's tuned numbers.
+
+A number's source is a paper, a derivation, or `benchmarks/ablation.py`, which has a row that varies it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from hpctensor.config import Config
+from hpctensor.cp.constraints import L1, Smooth
+from hpctensor.cp.structure import Structure
+from hpctensor.objective.losses import Gaussian, Loss
+from hpctensor.problem.hyperparameters import Hyperparameters, given_strength
+from hpctensor.problem.statistics import TensorStatistics
+from hpctensor.solvers import SOLVERS
+
+Step: TypeAlias = Literal["multi-start", "replacement", "extension", "tuning", "solve", "private"]
+HeldOutBy: TypeAlias = Literal["cells", "fibers", "rows"]
+
+AMPLE = 100
+"""Observations for each unknown. A plain fit then takes up 1% of the noise, the most that a penalty could save."""
+
+LARGE = 2**21
+"""Observations. Above it, work on one process or on a second copy of the entries would cost seconds."""
+
+FEWEST_VALUES = 100
+"""A tensor with fewer has under ten to hold out, which say too little."""
+
+STARTS = 2
+"""One of each kind. Ablation: `one start` and `eight starts`."""
+
+WORTH_ANOTHER_REPLACEMENT = 0.1
+"""The share of the added components' gain that has to outlast the pruning. Ablation: `replace to the end`."""
+
+POWER_STEPS = 3
+"""Of the power method, after each mode has had its first. Ablation: `no power steps`."""
+
+SEED_SIZE = 0.3
+"""An added component's first size, beside the smallest other one. Ablation: `small seeds`."""
+
+CANDIDATES = 3
+"""The components that each of two measures of redundancy puts up for pruning. Ablation: `one candidate`."""
+
+REFIT_SWEEPS = 20
+"""Of ALS on the model itself, after a component has been pruned. Ablation: `no refit`."""
+
+SAMPLE_ENTRIES = 2**19
+"""The least in a sample of rows: a pass over fewer takes no longer than the rest of an iteration."""
+
+LARGEST_SAMPLE = 1 / 8
+"""Of the entries. Making and extending a sample costs some 50 passes, and a search on it 150 of its own."""
+
+LAPLACE_PRIOR = 1.0
+"""Events for each row, as in Laplace's rule of succession. Tuning starts there."""
+
+SHRINKAGE = 2.0
+"""The first `shrink` that is tried, over that of the Bayesian prior. Ablation: `Bayesian shrinkage`."""
+
+FIRST_NOISE = 0.015
+"""The share of the variance that is taken for noise until that is measured. Ablation: `strong first penalty`."""
+
+RIDGE_ON_THE_MEAN = 0.01
+"""Of `shrink`: the mean row's prior is ten times as wide as a row's. With none it could take a component's scale."""
+
+TRIAL_STEP = 3.0
+"""Between the strengths that a line search tries. A parabola through three of them gives thirds of a step."""
+
+MOST_TRIALS = 6
+"""Of one line search, which then spans three orders of magnitude."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When a descent stops."""
+
+    most_iterations: int
+    """Counting those of the descent that it continues."""
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Regularisation:
+    """The automatic penalty of one tensor."""
+
+    key: Literal["shrink", "prior"]
+    modes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """What a fit runs. `benchmarks/ablation.py` turns its devices off one by one."""
+
+    rank: int
+    init: str
+    """The kind of start: `mixed`, `marginals` or `random`."""
+    starts: int
+    regularised: dict[str, Regularisation] = field(default_factory=dict)
+    """For each tensor whose data say too little of its unknowns."""
+    to_tune: tuple[str, ...] = ()
+    """What held-out data have to settle, in words. If there is nothing, none are held out."""
+    held_along: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each tensor, the axes along which cells are held out together."""
+    spectral: str | None = None
+    """The tensor whose unfoldings give every other start."""
+    surrogate: bool = True
+    """Whether positive models are searched for under Poisson's loss."""
+    row_sample: bool = True
+    replacement: bool = True
+    line_search: bool = True
+    round: Limits = Limits(10, 1e-4)
+    """One round of successive halving, or one descent of a replacement. Ablation: `long rounds`."""
+    rough: Limits = Limits(40, 1e-5)
+    """The winner's last round, or one trial of hyperparameters. Ablation: `short trials`."""
+
+    @property
+    def untuned(self) -> Hyperparameters:
+        """The hyperparameters of a fit that holds nothing out."""
+        modes = [mode for each in self.regularised.values() if each.key == "prior" for mode in each.modes]
+        return Hyperparameters(prior=dict.fromkeys(modes, LAPLACE_PRIOR))
+
+    def reason(self, step: Step) -> str:
+        """Returns in words why the fit takes a step."""
+        if step == "multi-start" and self.starts == 1:
+            return "One start is run on an easier problem first."
+        prior = " The counts are sparse, but so many that the prior is not tuned."
+        return {
+            "multi-start": f"The objective has several minima, so {self.starts} starts compete.",
+            "replacement": "A start may split one pattern in two and miss another, which the residual then shows.",
+            "extension": "The tensor is large, so the search was first made on a sample of its rows.",
+            "tuning": f"Held-out data choose {', '.join(self.to_tune)}.",
+            "solve": "The model converges on all the data." + prior * bool(self.regularised and not self.to_tune),
+            "private": "Each tensor is to keep only the components that it needs.",
+        }[step]
+
+
+def choose_strategy(config: Config, structure: Structure, tensors: Sequence[TensorStatistics]) -> Strategy:
+    """Returns the strategy for a configuration, its structure, and the statistics of its tensors."""
+    regularised = {}
+    for t, tensor in enumerate(tensors):
+        own = _regularisation(config, structure, tensors, t)
+        if own.modes and tensor.listed >= FEWEST_VALUES and _added_variance(config, structure, tensor) > 1 / AMPLE:
+            regularised[tensor.name] = own
+    init = config.init if config.init in ("marginals", "random") else "mixed"
+    suited = [tensor for tensor in tensors if _suits_spectral_start(config, structure, tensor)]
+    return Strategy(
+        rank=config.rank,
+        init=init,
+        starts=_starts(config),
+        regularised=regularised,
+        to_tune=tuple(_open_questions(config, structure, tensors, regularised)),
+        held_along={tensor.name: _held_along(structure, tensor) for tensor in tensors},
+        spectral=max(suited, key=lambda tensor: tensor.observed).name if suited else None,
+        surrogate=init != "random",
+        row_sample=init == "mixed",
+    )
+
+
+def _starts(config: Config) -> int:
+    """Returns the number of starts. Those of a stochastic method cannot be told apart, unless a surrogate has them."""
+    if config.starts != "auto":
+        return config.starts
+    solver = SOLVERS.get(config.solver.method)
+    has_surrogate = any(keys.loss.nonnegative and not keys.loss.zero_sum for keys in config.tensors.values())
+    is_stochastic = solver and solver.is_stochastic and not has_surrogate
+    return 1 if is_stochastic or not isinstance(config.init, str) else STARTS
+
+
+def _observations(tensor: TensorStatistics, loss: Loss) -> float:
+    """Returns the observed cells, or for counts their events: a zero says next to nothing."""
+    return tensor.total if loss.counts_events else tensor.observed
+
+
+def _added_variance(config: Config, structure: Structure, tensor: TensorStatistics) -> float:
+    """Returns the variance that a plain fit's unknowns add to its predictions, as a share of the noise's.
+
+    That is p / n for p unknowns and n observations. At missing cells it is multiplied by the odds of being missing, and
+    is taken twice: for the row with the fewest cells, and overall, where cells that go missing together count as one.
+
+    Least squares is a projection, which cannot stray at observed cells. There the only unknowns that count in the whole
+    are a coupled tensor's own, through which it could bend the shared rows to its noise.
+    """
+    loss = config.tensors[tensor.name].loss
+    rows = sum(tensor.shape)
+    if isinstance(loss, Gaussian):
+        modes = structure.modes[structure.tensors.index(tensor.name)]
+        own = [length for length, n in zip(tensor.shape, modes, strict=False) if structure.is_private(n)]
+        rows = sum(own) if len(structure.tensors) > 1 else 0
+    variances = [config.rank * rows / max(_observations(tensor, loss), 1)]
+    for length, observed in zip(tensor.shape, tensor.least_observed, strict=True):
+        variances.append((tensor.cells // length - observed) * config.rank / max(observed, 1) ** 2)
+    along = _held_along(structure, tensor)
+    independent = tensor.observed / math.prod(tensor.shape[axis] for axis in along)
+    others = sum(length for axis, length in enumerate(tensor.shape) if axis not in along)
+    variances.append(tensor.missing / max(tensor.observed, 1) * config.rank * others / max(independent, 1))
+    return max(variances)
+
+
+def _regularisation(
+    config: Config, structure: Structure, tensors: Sequence[TensorStatistics], t: int
+) -> Regularisation:
+    """Returns the penalty that suits a tensor's loss, on those modes that can take it and are left to the fit."""
+    loss = config.tensors[tensors[t].name].loss
+    is_positive = loss.nonnegative
+    only_own = isinstance(loss, Gaussian) and not tensors[t].missing
+    modes = []
+    for n in dict.fromkeys(structure.modes[t]):
+        factor = structure.factors[n]
+        users = [user for user, own in enumerate(structure.modes) if n in own]
+        if factor.is_weights or factor.is_fixed or factor.source or (only_own and len(users) > 1):
+            continue
+        # A shared mode follows the tensor that says most of it.
+        if max(users, key=lambda user: _observations(tensors[user], config.tensors[tensors[user].name].loss)) != t:
+            continue
+        if is_positive:
+            # A prior rules out the zeros that L1, a bound or a corner asks for.
+            may_have_zeros = not factor.sqrt_parametrized or any(isinstance(each, L1) for each in factor.penalties)
+            is_open = not may_have_zeros and given_strength(config, "prior", factor.name) is None
+        else:
+            is_off = given_strength(config, "ridge", factor.name) == 0
+            is_open = not (factor.positive or is_off) and given_strength(config, "shrink", factor.name) is None
+        modes += [factor.name] * is_open
+    return Regularisation("prior" if is_positive else "shrink", tuple(modes))
+
+
+def _open_questions(
+    config: Config, structure: Structure, tensors: Sequence[TensorStatistics], regularised: dict[str, Regularisation]
+) -> Iterator[str]:
+    for tensor in tensors:
+        keys = config.tensors[tensor.name]
+        if tensor.name in regularised:
+            observations = _observations(tensor, keys.loss)
+            # With a tenth of what is ample, any small prior does as well as the best.
+            is_large = observations >= max(LARGE, AMPLE / 10 * config.rank * sum(tensor.shape))
+            if not (regularised[tensor.name].key == "prior" and is_large and not tensor.missing):
+                yield f"the {regularised[tensor.name].key} of {tensor.name}"
+        if keys.loss.is_open:
+            yield f"the parameter of {tensor.name}'s loss"
+    if len(tensors) > 1 and any(keys.weight == "auto" for keys in config.tensors.values()):
+        yield "the tensors' weights"
+    for mode in modes_to_smooth(structure):
+        yield f"the smoothing of {mode}"
+
+
+def modes_to_smooth(structure: Structure) -> list[str]:
+    """Returns the modes that have `smooth: auto`."""
+    return [
+        factor.name
+        for factor in structure.factors
+        if any(isinstance(each, Smooth) and each.is_open for each in factor.constraints)
+    ]
+
+
+def _held_along(structure: Structure, tensor: TensorStatistics) -> tuple[int, ...]:
+    """Returns the axes along which cells are missing together, unless that leaves rows of which nothing else tells."""
+    modes = structure.modes[structure.tensors.index(tensor.name)]
+    others = [modes[axis] for axis in range(len(tensor.shape)) if axis not in tensor.missing_along]
+    if len(others) > 1:
+        return tensor.missing_along
+    root = structure.roots[others[0]]
+    is_shared = (structure.incidence[:, root] > 0).sum() > 1
+    return tensor.missing_along if is_shared or structure.factors[root].is_linked else ()
+
+
+def _suits_spectral_start(config: Config, structure: Structure, tensor: TensorStatistics) -> bool:
+    """Returns whether it is a signed least-squares completion, small enough for one process to decompose."""
+    factors = [structure.factors[n] for n in structure.modes[structure.tensors.index(tensor.name)]]
+    is_signed = not any(factor.nonnegative or factor.source for factor in factors)
+    is_least_squares = config.tensors[tensor.name].loss.zero_sum == "squares"
+    # The core has rank^order cells, and each observed cell adds to all of them.
+    is_affordable = tensor.observed <= LARGE and config.rank ** len(factors) * max(tensor.observed, 2**15) <= 2**33
+    return is_signed and is_least_squares and tensor.missing >= tensor.observed and is_affordable

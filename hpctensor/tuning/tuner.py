@@ -1,0 +1,382 @@
+"""Chooses the hyperparameters on held-out data: penalties, the tensors' weights, smoothing, and losses' parameters.
+
+One search finds a model of the training data. Its held-out residuals give each tensor's noise, from which follow the
+weights and a first strength for each penalty. A line search then adjusts each strength. Every trial starts from the
+best before it. The fit of all the data then searches afresh, so that the chosen numbers alone repeat it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hpctensor.backends.base import Backend
+from hpctensor.config import Config
+from hpctensor.cp.constraints import Ridge
+from hpctensor.cp.penalties import weigh
+from hpctensor.cp.structure import Factor, Structure
+from hpctensor.objective.objective import Objective, Work
+from hpctensor.parallel.communicator import Communicator
+from hpctensor.problem.formulation import build_objective, reconfigured, structure_of
+from hpctensor.problem.hyperparameters import Hyperparameters
+from hpctensor.search.driver import Descent, Driver, Stage
+from hpctensor.search.multistart import Start, solve, within
+from hpctensor.search.starts import balanced, scaled_to_data
+from hpctensor.search.strategy import (
+    AMPLE,
+    FIRST_NOISE,
+    LAPLACE_PRIOR,
+    MOST_TRIALS,
+    RIDGE_ON_THE_MEAN,
+    SHRINKAGE,
+    TRIAL_STEP,
+    HeldOutBy,
+    Limits,
+    Strategy,
+    modes_to_smooth,
+)
+from hpctensor.solvers import SolverConfig, resolve
+from hpctensor.tensor import Array, Dataset
+from hpctensor.tuning.scores import Score, Scorer
+from hpctensor.tuning.splits import split
+
+# Of a tensor's variance. It keeps the weights finite for data with no noise.
+_LEAST_NOISE = 1e-6
+# Of a held-out loss: a tenth of what ample data leave a penalty to gain.
+_LEAST_GAIN = 0.1 / AMPLE
+
+
+@dataclass(frozen=True)
+class HeldOutLoss:
+    """A tensor's held-out deviance, as shares of that of the constant which fits are measured against."""
+
+    loss: float
+    of_mean: float
+    """That of the data's mean."""
+    by: HeldOutBy = "cells"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What held-out data have settled."""
+
+    hyperparameters: Hyperparameters
+    held_out: dict[str, HeldOutLoss] = field(default_factory=dict)
+
+
+def training_problem(
+    config: Config, strategy: Strategy, dataset: Dataset, backend: Backend, comm: Communicator, work: Work
+) -> tuple[Objective, Scorer]:
+    """Returns the objective without the held-out cells, and their scorer. The dataset stays as it is. Collective."""
+    losses = [config.tensors[tensor.name].loss for tensor in dataset.tensors]
+    training, held = split(dataset, losses, strategy.held_along, config.seed, comm)
+    placed = with_some_penalties(config, strategy, dataset)
+    objective = build_objective(placed, structure_of(placed, dataset.modes), training, backend, comm)
+    return replace(objective, work=work), Scorer(objective.layout, held, losses)
+
+
+def with_some_penalties(config: Config, strategy: Strategy, dataset: Dataset) -> Config:
+    """Returns keys under which the rows are distributed as they have to be for any strength of the penalties."""
+    strengths: dict = {"shrink": {}, "prior": {}}
+    for each in strategy.regularised.values():
+        strengths[each.key] |= dict.fromkeys(each.modes, 1.0)
+    return Hyperparameters(**strengths).applied_to(config, dataset.labels)
+
+
+@dataclass(frozen=True)
+class _Estimates:
+    """What the hyperparameters follow from."""
+
+    noise: list[float]
+    """For each tensor, the mean deviance of a cell."""
+    dispersion: list[float]
+    """For each tensor, what its loss is divided by to be a negative log-likelihood."""
+    loss_parameters: list[dict[str, float]]
+    multiples: dict[str, float] = field(default_factory=dict)
+    """For each tensor, what the line search has multiplied its penalty by."""
+    smoothing: dict[str, float] = field(default_factory=dict)
+    """For each mode, the strength of `smooth` over the loss's curvature in an entry."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    estimates: _Estimates
+    run: Descent
+    score: Score
+
+
+class Tuner:
+    """Tunes on an objective whose held-out cells a scorer has. Its methods are collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        strategy: Strategy,
+        objective: Objective,
+        scorer: Scorer,
+        driver: Driver,
+        scores: list[Score],
+    ) -> None:
+        """`scores` has those of the trials in a checkpoint that is being resumed, and receives the others."""
+        self._config = config
+        self._strategy = strategy
+        self._objective = objective
+        self._scorer = scorer
+        self._driver = driver
+        self._scores = scores
+        self._structure = objective.layout.structure
+        self._trials = 0
+
+    def tune(self, given: Start | None) -> tuple[Tuning, Descent | None]:
+        """Returns what was settled, and the best model of the training data."""
+        estimates = self._first_estimates()
+        if not any(self._scorer.counts):
+            return Tuning(self._hyperparameters(estimates)), None
+        objective, settings = self._problem(estimates)
+        self._driver.within = "tuning"
+        run = solve(self._strategy, objective, settings, self._driver, given, Stage("tuning"))
+        best = self._with_measured_noise(self._scored(estimates, run))
+        for mode in modes_to_smooth(self._structure):
+            best = self._smoothed(best, mode)
+        for t, name in enumerate(self._structure.tensors):
+            # Held-out rows would favour any penalty that flattens the model, however it harms the other rows.
+            if self._strategy.line_search and name in self._strategy.regularised and self._scorer.by[t] != "rows":
+                best = self._regularised(best, t)
+        self._driver.within = None
+        score = best.score
+        held_out = {
+            name: HeldOutLoss(score.deviances[t] / score.of_baseline[t], score.of_mean[t] / score.of_baseline[t], by)
+            for t, (name, by) in enumerate(zip(self._structure.tensors, self._scorer.by, strict=True))
+            if score.cells[t]
+        }
+        return Tuning(self._hyperparameters(best.estimates), held_out), best.run
+
+    def _with_measured_noise(self, best: _Trial) -> _Trial:
+        """Estimates the noise from a trial's residuals and fits again, until the hyperparameters stand still."""
+        for _ in range(MOST_TRIALS):
+            estimates = self._reestimated(best)
+            if self._driver.hurried or _are_close(*map(self._hyperparameters, (estimates, best.estimates))):
+                break
+            trial = self._try(estimates, best)
+            best.run.x = None
+            best = trial
+        return best
+
+    def _regularised(self, best: _Trial, t: int) -> _Trial:
+        """Returns the trial with the best strength of one tensor's penalty."""
+        first = best.estimates
+
+        def multiplied(multiple: float) -> _Estimates:
+            return replace(first, multiples=first.multiples | {self._structure.tensors[t]: multiple})
+
+        def loss(score: Score) -> float:
+            # A coupled tensor may be a small table, whose few cells can mislead. So it is judged one error worse.
+            is_coupled = len(self._structure.tensors) > 1
+            return score.deviances[t] + is_coupled * min(score.errors[t], score.deviances[t])
+
+        return self._line_search(best, multiplied, loss, MOST_TRIALS, _LEAST_GAIN)
+
+    def _smoothed(self, best: _Trial, mode: str) -> _Trial:
+        """Returns the trial with the best smoothing of one mode.
+
+        The width that it averages over is only the fourth root of its strength, so the steps are squared and twice as
+        many. It can gain only that mode's part of the noise, so the least gain is squared too.
+        """
+        first = best.estimates
+
+        def multiplied(multiple: float) -> _Estimates:
+            return replace(first, smoothing=first.smoothing | {mode: multiple**2})
+
+        def loss(score: Score) -> float:
+            return math.fsum(np.divide(score.deviances, first.dispersion))
+
+        return self._line_search(best, multiplied, loss, 2 * MOST_TRIALS, _LEAST_GAIN**2)
+
+    def _first_estimates(self) -> _Estimates:
+        terms = self._objective.terms
+        variances = [term.variation / term.data.stats.observed for term in terms]
+        return _Estimates(
+            [FIRST_NOISE * variance for variance in variances],
+            [term.loss.dispersion(variance) for term, variance in zip(terms, variances, strict=True)],
+            [self._scorer.parameters(term, t) for t, term in enumerate(terms)],
+        )
+
+    def _reestimated(self, trial: _Trial) -> _Estimates:
+        """Returns the noise that a trial's residuals show, and the parameters that they give the losses."""
+        score = trial.score
+        noise = list(trial.estimates.noise)
+        dispersion = list(trial.estimates.dispersion)
+        for t, term in enumerate(trial.run.objective.terms):
+            if score.cells[t]:
+                variance = term.variation / term.data.stats.observed
+                residual = score.deviances[t] / score.cells[t]
+                if self._scorer.by[t] == "rows":
+                    residual = min(residual, self._fitted_noise(trial.run, t))
+                noise[t] = min(max(residual, _LEAST_NOISE * variance), variance)
+                dispersion[t] = term.loss.dispersion(noise[t])
+        return _Estimates(noise, dispersion, score.parameters)
+
+    def _fitted_noise(self, run: Descent, t: int) -> float:
+        """Returns the training deviance for each degree of freedom. A held-out row's also has that row's own error."""
+        layout = run.objective.layout
+        term = run.objective.terms[t]
+        freedom = term.data.stats.observed - self._strategy.rank * sum(layout.row_counts[n] for n in layout.modes[t])
+        return (run.losses[t] - term.scales.floor) / freedom if freedom > 0 else math.inf
+
+    def _line_search(
+        self,
+        best: _Trial,
+        multiplied: Callable[[float], _Estimates],
+        loss: Callable[[Score], float],
+        most_trials: int,
+        least_gain: float,
+    ) -> _Trial:
+        """Raises a strength in equal ratios, or else lowers it, while a held-out loss falls by `least_gain`."""
+        losses = {0: loss(best.score)}
+        at = 0
+        while len(losses) <= most_trials and not self._driver.hurried:
+            if at + 1 in losses and abs(losses[at + 1] - losses[at]) < least_gain * losses[at]:
+                # The loss is flat here, or has its minimum in between.
+                return replace(best, estimates=multiplied(TRIAL_STEP ** (at + 1 / 3)))
+            ahead = next((steps for steps in (at + 1, at - 1) if steps not in losses), None)
+            if ahead is None:
+                shift = _vertex(losses[at - 1], losses[at], losses[at + 1])
+                return replace(best, estimates=multiplied(TRIAL_STEP ** (at + shift)))
+            trial = self._try(multiplied(TRIAL_STEP**ahead), best)
+            losses[ahead] = loss(trial.score)
+            if losses[ahead] < (1 - least_gain) * losses[at]:
+                best, trial = trial, best
+                at = ahead
+            trial.run.x = None
+        return best
+
+    def _try(self, estimates: _Estimates, last: _Trial) -> _Trial:
+        objective, settings = self._problem(estimates)
+
+        def begin() -> Array:
+            layout = objective.layout
+            factors = layout.to_factors(last.run.x).copy()
+            if estimates.loss_parameters != last.estimates.loss_parameters:
+                factors = scaled_to_data(objective, factors, only_nonnegative=True)
+            return layout.to_unknowns(balanced(objective, factors) if layout.structure.is_penalised else factors)
+
+        limits = Limits(settings.max_iterations, settings.tolerance)
+        return self._scored(
+            estimates, self._driver.descend(Stage("tuning", self._trials), objective, settings, begin, limits)
+        )
+
+    def _scored(self, estimates: _Estimates, run: Descent) -> _Trial:
+        if len(self._scores) == self._trials:
+            self._scores.append(self._scorer.score(run))
+        self._trials += 1
+        return _Trial(estimates, run, self._scores[self._trials - 1])
+
+    def _problem(self, estimates: _Estimates) -> tuple[Objective, SolverConfig]:
+        """Returns the training objective under some estimates, and a solver for it."""
+        modes = dict.fromkeys(mode for own in self._objective.modes.values() for mode in own)
+        config = self._hyperparameters(estimates).applied_to(self._config, modes)
+        objective = reconfigured(self._objective, config)
+        if any(term.path == "fixed sample" for term in objective.terms):
+            objective = objective.with_poisson_losses()
+        limits = within(config.solver, self._strategy.rough)
+        brief = {"max_iterations": limits.most_iterations, "tolerance": limits.tolerance}
+        if any(term.path == "fixed sample" for term in objective.terms):
+            brief |= config.solver.model_dump(
+                include={"zeros", "zero_samples"} if config.solver.model_dump()["zeros"] else set()
+            )
+        # A method that was named is for the fit proper, and may not take missing cells.
+        return objective, resolve(SolverConfig.model_validate(brief), objective, config.rank)
+
+    def _hyperparameters(self, estimates: _Estimates) -> Hyperparameters:
+        names = self._structure.tensors
+        weights = self._weights(estimates.dispersion)
+        shrink = self._shrinkage(estimates, weights)
+        prior = {
+            mode: LAPLACE_PRIOR * estimates.multiples.get(name, 1.0)
+            for name, each in self._strategy.regularised.items()
+            for mode in each.modes
+            if each.key == "prior"
+        }
+        smooth = {
+            mode: self._curvature(mode, weights) * estimates.smoothing.get(mode, 1.0)
+            for mode in modes_to_smooth(self._structure)
+        }
+        found = Hyperparameters(
+            ridge=_rounded({mode: RIDGE_ON_THE_MEAN * strength for mode, strength in shrink.items()}),
+            shrink=_rounded(shrink),
+            prior=_rounded(prior),
+            smooth=_rounded(smooth),
+            weights=_rounded(dict(zip(names, weights, strict=True))),
+            loss_parameters=dict(zip(names, map(_rounded, estimates.loss_parameters), strict=True)),
+        )
+        return self._objective.comm.broadcast(found)
+
+    def _weights(self, dispersion: Sequence[float]) -> list[float]:
+        """Returns weights in inverse proportion to the dispersions, which make the objective a log-likelihood.
+
+        The largest tensor keeps the weight that it has alone, and with it the meaning of a penalty's strength.
+        """
+        terms = self._objective.terms
+        is_open = [self._config.tensors[name].weight == "auto" for name in self._structure.tensors]
+        largest = max(range(len(terms)), key=lambda t: terms[t].data.stats.listed)
+        unit = dispersion[largest] * (1.0 if is_open[largest] else terms[largest].weight)
+        return [unit / dispersion[t] if is_open[t] else term.weight for t, term in enumerate(terms)]
+
+    def _shrinkage(self, estimates: _Estimates, weights: Sequence[float]) -> dict[str, float]:
+        """Returns the strengths of a Gaussian prior under which the model varies as much as the data.
+
+        Such a prior costs one noise variance for each unknown: strength * |column|^2 = weight * noise * rows, where
+        the columns are those of equal components with the data's variance.
+        """
+        layout = self._objective.layout
+        rank = self._strategy.rank
+        shrunk = {name: each.modes for name, each in self._strategy.regularised.items() if each.key == "shrink"}
+        chosen = {mode for modes in shrunk.values() for mode in modes}
+        names = self._structure.names
+        factors = {f.name: Factor(f.name, (Ridge(1.0),) * (f.name in chosen), source=f.source) for f in layout.factors}
+        unit = Structure({name: self._structure.modes_of(name) for name in self._structure.tensors}, factors)
+        squares = unit.balanced(
+            np.log([[term.data.stats.cells * term.model_variance / rank] for term in self._objective.terms])
+        )
+        _, multipliers, *_ = weigh(
+            unit, squares, [[own] * (mode in chosen) for mode, own in zip(names, squares, strict=True)]
+        )
+        strengths: dict[str, float] = {}
+        for name, modes in shrunk.items():
+            t = unit.tensors.index(name)
+            numbers = list(map(names.index, modes))
+            # There cannot be more unknowns to pay for than the data determine.
+            rows = min(
+                sum(layout.row_counts[n] for n in numbers), self._objective.terms[t].data.stats.observed / (2 * rank)
+            ) / len(modes)
+            cost = SHRINKAGE * estimates.multiples.get(name, 1.0) * weights[t] * estimates.noise[t] * rows
+            strengths |= {names[n]: cost / float(multipliers[n][0][0] * squares[n, 0]) for n in numbers}
+        return strengths
+
+    def _curvature(self, mode: str, weights: Sequence[float]) -> float:
+        """Returns about half the losses' second derivative in one entry of a mode, if other columns have unit norm."""
+        uses = self._structure.incidence[:, self._structure.names.index(mode)].tolist()
+        total = 0.0
+        for use, weight, term in zip(uses, weights, self._objective.terms, strict=True):
+            stiffness = term.scales.stiffness / (term.scales.baseline if term.loss.nonnegative else 1)
+            total += use * weight * stiffness * term.data.stats.observed / term.data.stats.cells / 2
+        return total
+
+
+def _are_close(one: Hyperparameters, other: Hyperparameters) -> bool:
+    """Returns whether no number differs by half a step of the line search."""
+    pairs = [(one.shrink, other.shrink), (one.weights, other.weights)]
+    pairs += [(own, other.loss_parameters[name]) for name, own in one.loss_parameters.items()]
+    return all(abs(math.log(own[key] / theirs[key], TRIAL_STEP)) < 0.5 for own, theirs in pairs for key in own)
+
+
+def _vertex(below: float, middle: float, above: float) -> float:
+    """Returns where the parabola through three equally spaced values is lowest: at -1/3, 0 or 1/3 of a step."""
+    bend = below - 2 * middle + above
+    return min(max(round(3 * (below - above) / (2 * bend)), -1), 1) / 3 if 0 < bend < math.inf else 0.0
+
+
+def _rounded(numbers: dict[str, float]) -> dict[str, float]:
+    """Keeps two digits, which is all that held-out cells tell. It also keeps rounding errors out of the keys."""
+    return {key: float(f"{number:.2g}") for key, number in numbers.items()}
