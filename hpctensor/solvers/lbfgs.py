@@ -19,6 +19,8 @@ from hpctensor.solvers.two_loop import CurvaturePairs
 from hpctensor.tensor import Array
 
 DEFAULT_MEMORY = 5
+UNKNOWNS_WORTH_A_CALL = 2**14
+"""For each process. Up to so many, preconditioning every remembered change takes less than a second reduction."""
 # Where the unknowns outnumber the nonzeros, and fill the cache, the remembered vectors cost more than the pass.
 _SHORT_MEMORY, _UNKNOWNS_IN_CACHE = 3, 2**20
 # A promised gain within this many times the rounding error cannot be told from none.
@@ -77,7 +79,9 @@ class LBFGS(Solver):
 
     def start(self, x: Array, memory: Frozen | None = None) -> State:
         size = len(memory.facts["cross"]) if memory else self.options.memory
-        pairs = CurvaturePairs(size, x.size, self.objective.backend, self.objective.comm)
+        layout = self.objective.layout
+        is_short = sum(layout.row_counts) * x.shape[1] <= UNKNOWNS_WORTH_A_CALL * layout.comm.size
+        pairs = CurvaturePairs(size, x.size, layout.backend, layout.comm, is_short)
         if memory:
             pairs.thaw(memory)
         return State(self.objective.evaluate(x), pairs)

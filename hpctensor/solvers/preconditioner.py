@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from hpctensor.backends.dense import Products
 from hpctensor.cp.constraints import Constraint, Scaled
 from hpctensor.cp.factors import Moments, Segment
 from hpctensor.objective.objective import Objective, Point
@@ -54,14 +55,14 @@ class Preconditioner:
         return [(self._objective.layout.rows[n], partial(self._apply_whole, self._inverse(n))) for n in self.links]
 
     def apply(self, piece: Array, first_row: int, result: Array) -> None:
-        """Adds to `result` its product with a piece of a vector."""
+        """Adds to `result` its product with a piece of a vector, or with each in a stack of pieces."""
         layout = self._objective.layout
-        products = layout.backend.products((layout.size, piece.shape[1]))
+        products = layout.backend.products((layout.size, piece.shape[1])) if piece.ndim == 2 else Products()
         for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
-            start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + len(piece))
+            start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + piece.shape[-2])
             if start >= stop or segment.factor in self.links:
                 continue
-            within = slice(start - first_row, stop - first_row)
+            within = ..., slice(start - first_row, stop - first_row), slice(None)
             rows, scale = piece[within], None if self._row_scale is None else self._row_scale[start:stop]
             if shares := self._penalty_shares[segment.number]:
                 rows = (rows @ inverse.T) / (shares[0] + (1 - shares[0]) / scale)  # type: ignore[union-attr]
@@ -71,6 +72,13 @@ class Preconditioner:
                 products.add_product(result[within], rows, inverse)
             else:
                 result[within] += rows / diagonal[start - segment.rows.start : stop - segment.rows.start]
+
+    def apply_to_each(self, vectors: Array, results: Array) -> None:
+        """Adds to `results` its product with each in a stack of whole vectors."""
+        self.apply(vectors, 0, results)
+        for rows, apply in self.blocks:
+            for n in range(len(vectors)):
+                apply(vectors[n, rows], rows.start, results[n, rows])
 
     def own_diagonal(self, segment: Segment) -> Array:
         """The Hessian's diagonal in a segment, in a shape that broadcasts against its rows."""

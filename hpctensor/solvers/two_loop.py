@@ -26,12 +26,16 @@ class Precondition(Protocol):
     def blocks(self) -> Sequence[tuple[slice, Apply]]:
         """Rows that have to be taken in one piece, and what takes them."""
 
+    def apply_to_each(self, vectors: Array, results: Array) -> None:
+        """Takes a stack of whole vectors."""
+
 
 class CurvaturePairs:
     """The last few steps `s` and gradient changes `y`, in a ring of slots. Each process holds its own rows of them."""
 
-    def __init__(self, size: int, length: int, backend: Backend, comm: Communicator) -> None:
-        self._backend, self._comm = backend, comm
+    def __init__(self, size: int, length: int, backend: Backend, comm: Communicator, is_short: bool = False) -> None:
+        """`is_short` says, alike on all processes, that a collective call costs more than a pass over the vectors."""
+        self._backend, self._comm, self._is_short = backend, comm, is_short
         self._steps, self._changes = backend.empty((size, length)), backend.empty((size, length))
         self._cross = backend.xp.zeros((size, size))
         """`s[i] . y[j]`, which the recursion needs only where `i` is no newer than `j`."""
@@ -70,32 +74,66 @@ class CurvaturePairs:
     def direction(
         self, gradient: Array, precondition: Precondition, first_step: float, free: Array = None, held: Array = None
     ) -> tuple[Array, float]:
-        """The quasi-Newton direction in the `free` variables, less the `held` distances; and the slope along it.
+        """Returns the quasi-Newton direction in the `free` variables, less the `held` distances; and its slope."""
+        g_dot_held = [] if held is None else [dot(self._backend, gradient, held)]
+        find = self._in_one_call if self._is_short else self._in_two_calls
+        direction, slope = find(gradient, precondition, first_step, free, g_dot_held)
+        if held is not None:
+            direction -= held
+        return direction, slope
 
-        It makes two collective calls. The first loop runs on the device, so a lone process reads from there once.
-        """
+    def _in_one_call(
+        self, gradient: Array, precondition: Precondition, first_step: float, free: Array, g_dot_held: list[Array]
+    ) -> tuple[Array, float]:
+        """Preconditions every change, so that one table, `[H Y, H g, S]' [Y, g]`, has all that both loops need."""
+        used, backend = len(self), self._backend
+        vectors = np.concatenate([self._changes[:used], gradient.reshape(1, gradient.size)])
+        basis = np.concatenate([np.zeros_like(vectors), self._steps[:used]])
+        if free is not None:
+            vectors *= free.ravel()
+        stack = used + 1, *gradient.shape
+        precondition.apply_to_each(vectors.reshape(stack), basis[: used + 1].reshape(stack))
+        if free is not None:
+            basis *= free.ravel()
+        own = basis.astype(float, copy=False) @ vectors.astype(float, copy=False).T
+        flat = self._comm.sum(backend.to_host(np.concatenate([own.ravel(), *g_dot_held])))
+        table = flat[: own.size].reshape(own.shape)
+        self._cross[:used, :used] = backend.xp.asarray(table[used + 1 :, :used])
+        of_preconditioned, cross = table[: used + 1].T.tolist(), table[used + 1 :].tolist()
+        s_dot_g = [row.pop() for row in cross]
+
+        curved = [i for i in self._slots if cross[i][i] > 0]
+        alpha = [0.0] * used
+        for i in reversed(curved):
+            alpha[i] = (s_dot_g[i] - _exact_dot(alpha, cross[i])) / cross[i][i]
+        # r = H (g - alpha @ y)
+        of_r = [*(-each for each in alpha), 1.0]
+        *y_dot_r, g_dot_r = (_exact_dot(of_r, row) for row in of_preconditioned)
+        newest_size = of_preconditioned[curved[-1]][curved[-1]] if curved else 0.0
+        gamma, coefficients = _second_loop(curved, cross, alpha, y_dot_r, newest_size, first_step)
+        [weights] = backend.to_device(-np.array([*(gamma * each for each in of_r), *coefficients]))
+        slope = -float(flat[own.size :].sum()) - gamma * g_dot_r - _exact_dot(coefficients, s_dot_g)
+        return (weights @ basis).reshape(gradient.shape), slope
+
+    def _in_two_calls(
+        self, gradient: Array, precondition: Precondition, first_step: float, free: Array, g_dot_held: list[Array]
+    ) -> tuple[Array, float]:
+        """Preconditions two vectors. The first loop runs on the device, so a lone process reads from there once."""
         used, backend = len(self), self._backend
         sweeps = _Sweeps(self._steps[:used], self._changes[:used], gradient, free, backend)
         known, alpha, newest = self._first_loop(sweeps, is_masked=free is not None) if used else ([], None, None)
         r, products = sweeps.precondition(alpha, precondition, newest)
-        g_dot_held = [] if held is None else [dot(backend, gradient, held)]
         flat = backend.to_host(np.concatenate([*known, products, *g_dot_held]))
         # What is known already comes from the first process alone, so that all go on from the same bits.
         flat[: used * (used + 2) * (not self._comm.is_root)] = 0
         flat = self._comm.sum(flat)
         *cross, alpha, s_dot_g = flat[: used * (used + 2)].reshape(used + 2, used).tolist()
         g_dot_r, *others = flat[used * (used + 2) :].tolist()
-        slope = 0.0 if held is None else -others.pop()
+        slope = -others.pop() if g_dot_held else 0.0
 
         curved = [i for i in self._slots if cross[i][i] > 0]
-        gamma = cross[curved[-1]][curved[-1]] / others[-1] if curved and others[-1] > 0 else first_step
-        coefficients = [0.0] * used
-        for i in curved:
-            overlap = _exact_dot(coefficients, [row[i] for row in cross])
-            coefficients[i] = alpha[i] - (gamma * others[i] + overlap) / cross[i][i]
+        gamma, coefficients = _second_loop(curved, cross, alpha, others, others[-1] if curved else 0.0, first_step)
         direction = sweeps.combine(-gamma, r, -np.array(coefficients))
-        if held is not None:
-            direction -= held
         return direction, slope - gamma * g_dot_r - _exact_dot(coefficients, s_dot_g)
 
     def _first_loop(self, sweeps: "_Sweeps", is_masked: bool) -> tuple[list[Array], Array, Array]:
@@ -118,6 +156,26 @@ class CurvaturePairs:
         alpha[by_age] = xp.linalg.solve(triangle, s_dot_g.take(by_age) * is_curved)
         newest = by_age.take((is_curved * (1 + self._ring[:used])).argmax().reshape(1))
         return [cross.ravel(), alpha, s_dot_g], alpha, newest
+
+
+def _second_loop(
+    curved: list[int],
+    cross: list[list[float]],
+    alpha: list[float],
+    y_dot_r: list[float],
+    newest_size: float,
+    first_step: float,
+) -> tuple[float, list[float]]:
+    """Returns `gamma` and `c`, where the direction is `-(gamma r + c @ s)`.
+
+    `curved` are the slots with `s . y > 0`, the oldest first, and `newest_size` is the last one's `y . H y`.
+    """
+    gamma = cross[curved[-1]][curved[-1]] / newest_size if newest_size > 0 else first_step
+    coefficients = [0.0] * len(alpha)
+    for i in curved:
+        overlap = _exact_dot(coefficients, [row[i] for row in cross])
+        coefficients[i] = alpha[i] - (gamma * y_dot_r[i] + overlap) / cross[i][i]
+    return gamma, coefficients
 
 
 def _exact_dot(left: list[float], right: list[float]) -> float:

@@ -24,15 +24,16 @@ def two_loop(gradient, pairs, initial):
     return -r
 
 
+@pytest.mark.parametrize("is_short", [False, True])
 @given(memory=st.integers(1, 5), masked=st.booleans(), seed=st.integers(0, 999))
-def test_the_direction_is_that_of_the_two_loop_recursion(comm, memory, masked, seed):
+def test_the_direction_is_that_of_the_two_loop_recursion(comm, is_short, memory, masked, seed):
     rng, length, mine = np.random.default_rng(seed), 23, slice(comm.index, None, comm.size)
     curvature, initial = rng.uniform(1, 9, length), rng.uniform(0.5, 2, length)
     backend = make_backend("numpy", "float64")
-    history = CurvaturePairs(memory, len(initial[mine]), backend, comm)
+    history = CurvaturePairs(memory, len(initial[mine]), backend, comm, is_short)
 
     def precondition(piece, first_row, result):
-        result += initial[mine, None][first_row : first_row + len(piece)] * piece
+        result += initial[mine, None][first_row : first_row + piece.shape[-2]] * piece
 
     x, pairs = rng.normal(size=length), []
     for _ in range(8):
@@ -43,7 +44,9 @@ def test_the_direction_is_that_of_the_two_loop_recursion(comm, memory, masked, s
 
         direction, slope = history.direction(
             gradient[mine, None],
-            SimpleNamespace(apply=precondition, blocks=()),
+            SimpleNamespace(
+                apply=precondition, apply_to_each=lambda stack, out: precondition(stack, 0, out), blocks=()
+            ),
             1,
             free[mine, None] if masked else None,
         )
