@@ -114,6 +114,12 @@ class Smoother:
             expected[part] = (weights * self._moved(each, lingering)).sum(axis=1)
         return np.where(self.seen > 0, expected, np.nan)
 
+    def skip(self, steps: int) -> None:
+        """Pass over steps with no values, in constant time. A trend is carried no further than it has been seen."""
+        self.level = self._grown(np.minimum(steps, self.seen) * self.trend)
+        self.errors[0] = 0
+        self.steps += steps
+
     def settled(self) -> np.ndarray:
         """What the slowest settings with no trend expect of the next step. A lasting change stands out for longer."""
         is_slowest = (self.settings[2] == _LEVEL_RATES[0]) & (self.settings[3] == 0)
