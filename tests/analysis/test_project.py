@@ -18,6 +18,7 @@ from hpctensor.cli.analysis import project
 TIGHT = {"backend": "numpy", "starts": 1, "tolerance": 1e-13, "max_iterations": 400}
 RUN = """
 rank: 2
+prior: 0
 tensors:
   trips:
     path: trips.csv
