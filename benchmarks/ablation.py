@@ -72,7 +72,9 @@ def measured_with(changes, problem, seed):
     with ExitStack() as stack:
         for module, key in product((strategy, multistart, tuner), constants):
             stack.enter_context(mock.patch.object(module, key, constants[key], create=True))
-        changed = mock.patch.object(pipeline, "choose_strategy", lambda *a: replace(strategy.choose_strategy(*a), **fields))
+        changed = mock.patch.object(
+            pipeline, "choose_strategy", lambda *a: replace(strategy.choose_strategy(*a), **fields)
+        )
         stack.enter_context(changed)
         return measured(problem, seed)
 

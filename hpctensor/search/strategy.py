@@ -4,19 +4,20 @@ A number's source is a paper, a derivation, or `benchmarks/ablation.py`, which h
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Smooth
-from hpctensor.cp.structure import Structure
+from hpctensor.cp.structure import Factor, Structure
 from hpctensor.objective.losses import Gaussian, Loss
 from hpctensor.problem.hyperparameters import Hyperparameters, given_strength
 from hpctensor.problem.statistics import TensorStatistics
 from hpctensor.solvers import SOLVERS
 
 Step: TypeAlias = Literal["multi-start", "replacement", "extension", "tuning", "solve", "private"]
+Penalty: TypeAlias = Literal["ridge", "shrink", "prior"]
 HeldOutBy: TypeAlias = Literal["cells", "fibers", "rows"]
 
 AMPLE = 100
@@ -84,7 +85,7 @@ class Limits:
 class Regularisation:
     """The automatic penalty of one tensor."""
 
-    key: Literal["shrink", "prior"]
+    key: Penalty
     modes: tuple[str, ...]
 
 
@@ -202,26 +203,28 @@ def _regularisation(
 ) -> Regularisation:
     """Returns the penalty that suits a tensor's loss, on those modes that can take it and are left to the fit."""
     loss = config.tensors[tensors[t].name].loss
-    is_positive = loss.nonnegative
-    only_own = isinstance(loss, Gaussian) and not tensors[t].missing
-    modes = []
+    evidence = [_observations(tensor, config.tensors[tensor.name].loss) for tensor in tensors]
+    factors = []
     for n in dict.fromkeys(structure.modes[t]):
         factor = structure.factors[n]
-        users = [user for user, own in enumerate(structure.modes) if n in own]
-        if factor.is_weights or factor.is_fixed or factor.source or (only_own and len(users) > 1):
-            continue
         # A shared mode follows the tensor that says most of it.
-        if max(users, key=lambda user: _observations(tensors[user], config.tensors[tensors[user].name].loss)) != t:
-            continue
-        if is_positive:
-            # A prior rules out the zeros that L1, a bound or a corner asks for.
-            may_have_zeros = not factor.sqrt_parametrized or any(isinstance(each, L1) for each in factor.penalties)
-            is_open = not may_have_zeros and given_strength(config, "prior", factor.name) is None
-        else:
-            is_off = given_strength(config, "ridge", factor.name) == 0
-            is_open = not (factor.positive or is_off) and given_strength(config, "shrink", factor.name) is None
-        modes += [factor.name] * is_open
-    return Regularisation("prior" if is_positive else "shrink", tuple(modes))
+        leader = max((user for user, own in enumerate(structure.modes) if n in own), key=evidence.__getitem__)
+        if leader == t and not (factor.is_weights or factor.is_fixed or factor.source):
+            factors.append(factor)
+
+    def left_open(key: Penalty, factors: Iterable[Factor]) -> Regularisation:
+        return Regularisation(key, tuple(f.name for f in factors if given_strength(config, key, f.name) is None))
+
+    if loss.nonnegative:
+        # A prior rules out the zeros that L1, a bound or a corner asks for.
+        smooth = (f for f in factors if f.sqrt_parametrized and not any(isinstance(p, L1) for p in f.penalties))
+        return left_open("prior", smooth)
+    if isinstance(loss, Gaussian) and not tensors[t].missing:
+        # No row has to be guessed, so the components only have to be kept small. A ridge on one mode does that. Beside
+        # a penalty of the user's, it leaves the meaning of that as it is.
+        own = [f for f in factors if structure.is_private(structure.names.index(f.name))]
+        return left_open("ridge", sorted(own, key=lambda f: not f.penalties)[:1])
+    return left_open("shrink", (f for f in factors if not f.positive and given_strength(config, "ridge", f.name) != 0))
 
 
 def _open_questions(

@@ -19,7 +19,7 @@ from hpctensor.cp.structure import Factor, Structure
 from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.problem.formulation import build_objective, reconfigured, structure_of
-from hpctensor.problem.hyperparameters import Hyperparameters
+from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES, Hyperparameters
 from hpctensor.search.driver import Descent, Driver, Stage
 from hpctensor.search.multistart import Start, solve, within
 from hpctensor.search.starts import balanced, scaled_to_data
@@ -78,7 +78,7 @@ def training_problem(
 
 def with_some_penalties(config: Config, strategy: Strategy, dataset: Dataset) -> Config:
     """Returns keys under which the rows are distributed as they have to be for any strength of the penalties."""
-    strengths: dict = {"shrink": {}, "prior": {}}
+    strengths: dict = {key: {} for key in AUTOMATIC_PENALTIES}
     for each in strategy.regularised.values():
         strengths[each.key] |= dict.fromkeys(each.modes, 1.0)
     return Hyperparameters(**strengths).applied_to(config, dataset.labels)
@@ -291,7 +291,8 @@ class Tuner:
     def _hyperparameters(self, estimates: _Estimates) -> Hyperparameters:
         names = self._structure.tensors
         weights = self._weights(estimates.dispersion)
-        shrink = self._shrinkage(estimates, weights)
+        gaussian = self._gaussian_strengths(estimates, weights)
+        shrunk = [mode for each in self._strategy.regularised.values() if each.key == "shrink" for mode in each.modes]
         prior = {
             mode: LAPLACE_PRIOR * estimates.multiples.get(name, 1.0)
             for name, each in self._strategy.regularised.items()
@@ -303,8 +304,8 @@ class Tuner:
             for mode in modes_to_smooth(self._structure)
         }
         found = Hyperparameters(
-            ridge=_rounded({mode: RIDGE_ON_THE_MEAN * strength for mode, strength in shrink.items()}),
-            shrink=_rounded(shrink),
+            ridge=_rounded(gaussian | {mode: RIDGE_ON_THE_MEAN * gaussian[mode] for mode in shrunk}),
+            shrink=_rounded({mode: gaussian[mode] for mode in shrunk}),
             prior=_rounded(prior),
             smooth=_rounded(smooth),
             weights=_rounded(dict(zip(names, weights, strict=True))),
@@ -323,7 +324,7 @@ class Tuner:
         unit = dispersion[largest] * (1.0 if is_open[largest] else terms[largest].weight)
         return [unit / dispersion[t] if is_open[t] else term.weight for t, term in enumerate(terms)]
 
-    def _shrinkage(self, estimates: _Estimates, weights: Sequence[float]) -> dict[str, float]:
+    def _gaussian_strengths(self, estimates: _Estimates, weights: Sequence[float]) -> dict[str, float]:
         """Returns the strengths of a Gaussian prior under which the model varies as much as the data.
 
         Such a prior costs one noise variance for each unknown: strength * |column|^2 = weight * noise * rows, where
@@ -331,7 +332,7 @@ class Tuner:
         """
         layout = self._objective.layout
         rank = self._strategy.rank
-        shrunk = {name: each.modes for name, each in self._strategy.regularised.items() if each.key == "shrink"}
+        shrunk = {name: each.modes for name, each in self._strategy.regularised.items() if each.key != "prior"}
         chosen = {mode for modes in shrunk.values() for mode in modes}
         names = self._structure.names
         factors = {f.name: Factor(f.name, (Ridge(1.0),) * (f.name in chosen), source=f.source) for f in layout.factors}
@@ -366,7 +367,7 @@ class Tuner:
 
 def _are_close(one: Hyperparameters, other: Hyperparameters) -> bool:
     """Returns whether no number differs by half a step of the line search."""
-    pairs = [(one.shrink, other.shrink), (one.weights, other.weights)]
+    pairs = [(one.ridge, other.ridge), (one.weights, other.weights)]
     pairs += [(own, other.loss_parameters[name]) for name, own in one.loss_parameters.items()]
     return all(abs(math.log(own[key] / theirs[key], TRIAL_STEP)) < 0.5 for own, theirs in pairs for key in own)
 
