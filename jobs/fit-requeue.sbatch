@@ -1,6 +1,8 @@
 #!/bin/bash
 # A fit that outlasts the queue's time limit:  sbatch --nodes=4 jobs/fit-requeue.sbatch run.yaml --output model.h5
 # Warned of the limit, it writes a checkpoint and goes back into the queue, at most MOST_REQUEUES times.
+# `hpctensor plan run.yaml --nodes 4 --cores 64` advises --ntasks-per-node and --cpus-per-task for your data. With long
+# modes, few processes of many threads send far fewer rows.
 #SBATCH --job-name=hpctensor
 #SBATCH --ntasks-per-node=16
 #SBATCH --cpus-per-task=4

@@ -1,6 +1,8 @@
 #!/bin/bash
 # A fit on CPU nodes:  sbatch --nodes=4 jobs/fit.sbatch run.yaml --output model.h5
 # If the time runs out, it ends with a checkpoint and status 75. Submit it again to go on.
+# `hpctensor plan run.yaml --nodes 4 --cores 64` advises --ntasks-per-node and --cpus-per-task for your data. With long
+# modes, few processes of many threads send far fewer rows.
 #SBATCH --job-name=hpctensor
 #SBATCH --ntasks-per-node=16
 #SBATCH --cpus-per-task=4

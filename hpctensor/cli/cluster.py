@@ -90,24 +90,32 @@ def _generated_text(facts: dict[str, Any]) -> str:
 
 def plan(
     source: Annotated[Path, typer.Argument(help="A YAML configuration, or a tensor file.")],
-    processes: Annotated[int, typer.Option(min=1, max=2**20, help="The size of the job to plan.")],
+    processes: Annotated[int | None, typer.Option(min=1, max=2**20, help="The size of the job to plan.")] = None,
+    nodes: Annotated[int | None, typer.Option(min=1, max=2**13, help="Advise processes and threads for these.")] = None,
+    cores: Annotated[int, typer.Option(min=1, max=2**10, help="Of each node.")] = 128,
     rank: Annotated[int | None, typer.Option(help="The number of components.")] = None,
     latency: Annotated[float, typer.Option(min=0, max=1e6, help="Microseconds for each message.")] = 2.0,
-    bandwidth: Annotated[float, typer.Option(min=1e-6, max=1e6, help="Gigabytes a second, for each process.")] = 1.0,
+    node_bandwidth: Annotated[float, typer.Option(min=1e-6, max=1e6, help="Gigabytes a second, for a node.")] = 10.0,
+    bandwidth: Annotated[
+        float | None,
+        typer.Option(min=1e-6, max=1e6, help="Gigabytes a second, for each process. By default its share."),
+    ] = None,
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a job would hold, send and take, without running it."""
     with job() as comm:
-        from hpctensor.cluster.plan import Network, estimate_job
+        from hpctensor.cluster.advice import Cluster, plan_job
         from hpctensor.config.request import load_config
         from hpctensor.io.dataset import read_dataset
         from hpctensor.parallel.communicator import threads_per_process
 
+        if not (nodes or processes):
+            raise InputError("Say what job to plan, as in --nodes 16 --cores 128, or --processes 2048.")
         config = load_config(source, parse_assignments(assignments, rank=rank), comm)
         dataset = read_dataset(config.tensors, comm, threads_per_process(comm), keep_spread=True)
-        network = Network(latency * 1e-6, bandwidth * 1e9)
-        show(estimate_job(config, dataset, processes, network, comm), _plan_text, as_json, comm)
+        cluster = Cluster(cores, latency * 1e-6, node_bandwidth * 1e9, bandwidth and bandwidth * 1e9)
+        show(plan_job(config, dataset, cluster, nodes, processes, comm), _plan_text, as_json, comm)
 
 
 def _plan_text(facts: dict[str, Any]) -> str:
@@ -129,10 +137,22 @@ def _plan_text(facts: dict[str, Any]) -> str:
         ),
         f"An iteration sends {facts['rows_per_gradient']:,} rows ({facts['bytes_per_gradient']:,} bytes) in all, "
         f"in about {facts['messages_per_iteration']:,} messages.",
-        f"It should take about {1e3 * seconds['computing']:.3g} ms to compute, on one core a process, and "
+        f"It should take about {1e3 * seconds['computing']:.3g} ms to compute, on "
+        f"{counted(facts['threads'], 'core')} a process, and "
         f"{1e3 * seconds['communicating']:.3g} ms to communicate, at {1e6 * network['latency']:g} microseconds "
-        f"a message and {network['bandwidth'] / 1e9:g} GB/s a process.",
+        f"a message and {network['bandwidth'] / 1e9:.3g} GB/s a process.",
     ]
+    if "layouts" in facts:
+        lines += ["", "processes a node  threads  ms an iteration  GB a node"]
+        lines += [
+            f"{each['processes_per_node']:16} {each['threads']:8} {1e3 * each['seconds_per_iteration']:16.3g} "
+            f"{each['memory_per_node'] / 1e9:10.1f}"
+            for each in facts["layouts"]
+        ]
+        lines += [
+            f"For the job above: sbatch --nodes={facts['nodes']} --ntasks-per-node={facts['processes_per_node']} "
+            f"--cpus-per-task={facts['threads']} jobs/fit.sbatch"
+        ]
     return "\n".join(lines)
 
 

@@ -23,7 +23,7 @@ from hpctensor.tensor import CHUNK_ENTRIES, Dataset
 from hpctensor.tuning.tuner import with_some_penalties
 
 _PAIRS_AT_ONCE = 2**22
-_SMALL_REDUCTIONS = 4
+_SMALL_REDUCTIONS = 3
 _PROGRAM_BYTES = 250e6
 # What reading, sending and sorting take for a chunk of entries.
 _WORKING_BYTES_PER_ENTRY = 60
@@ -33,6 +33,9 @@ _BYTES_PER_LABEL, _BYTES_PER_OWNED_ROW, _BYTES_PER_LOCAL_ROW = 8, 24, 28
 _COPIES_FOR_VALIDATION = 1.5
 # Measured on one core of an AMD EPYC (Zen 5), for least squares.
 _SECONDS_PER_ENTRY_AND_COMPONENT, _SECONDS_PER_UNKNOWN = 0.25e-9, 25e-9
+_FIXED_SECONDS = 0.3e-3
+# In Amdahl's law for a process's threads. Two have been measured at 1.6 times as fast as one, and no more have.
+_SERIAL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class _Needs:
 
 
 def estimate_job(
-    config: Config, dataset: Dataset, processes: int, network: Network, comm: Communicator
+    config: Config, dataset: Dataset, processes: int, network: Network, comm: Communicator, threads: int = 1
 ) -> dict[str, Any]:
     """Plain data that JSON can hold. An iteration is one of L-BFGS, with one gradient. Collective."""
     config = with_default_losses(config, comm)
@@ -117,12 +120,14 @@ def estimate_job(
     collectives = _SMALL_REDUCTIONS + 2 * (alone + (alone < len(shared)))
     links = _links_of_each([factor.links for factor in factors.values()], processes, comm)
     messages = collectives * math.ceil(math.log2(processes)) + links
+    alone_seconds = config.rank * (_SECONDS_PER_ENTRY_AND_COMPONENT * entries + _SECONDS_PER_UNKNOWN * owned).max()
     seconds = {
-        "computing": config.rank * (_SECONDS_PER_ENTRY_AND_COMPONENT * entries + _SECONDS_PER_UNKNOWN * owned).max(),
+        "computing": _FIXED_SECONDS + alone_seconds * (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / threads),
         "communicating": (network.latency * messages + sent * row_bytes / network.bandwidth).max(),
     }
     return {
         "processes": processes,
+        "threads": threads,
         "tensors": {
             tensor.name: {"grid": list(load.shape[: len(tensor.modes)]), "imbalance": float(load.max() / load.mean())}
             for tensor, load in zip(dataset.tensors, loads, strict=True)
@@ -180,7 +185,7 @@ def _partition(
     for tensor in placement.tensors:
         shape = placement.shape(tensor)
         row_loads = list(map(RowLoads.of, total_counts(touched_rows(tensor.chunks, shape), shape, comm)))
-        grid = fit_grid(tensor, row_loads, processes, comm)
+        grid = fit_grid(tensor, row_loads, processes, comm, placement)
         loads.append(block_loads(grid, tensor.chunks, comm))
         placement.mark_kept(kept, tensor, row_loads)
         if placement.visits_zeros_of(tensor):

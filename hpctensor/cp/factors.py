@@ -134,7 +134,7 @@ class Layout:
 
     def add_up(self, pieces: Sequence[Array]) -> np.ndarray:
         """Joins small device arrays, and adds them over processes: one read and one collective call."""
-        return self.comm.sum(self.backend.to_host(np.concatenate(pieces)))
+        return self.comm.sum_with_flag(self.backend.to_host(np.concatenate(pieces)))
 
     def moments(self, buffer: Array) -> "Moments":
         """The factors that are made of others are first brought up to date, in place."""
@@ -181,19 +181,26 @@ class Moments:
         costs = iter(flat[size:].reshape(-1, rank))
         self.costs = [[next(costs) for _ in factor.penalties] for factor in layout.factors]
         """For each factor and each of its penalties, the value on each column."""
+        self._products: dict[tuple[int, int | None], tuple[np.ndarray, np.ndarray]] = {}
 
     def of(self, factor: int, tensor: int | None = None) -> np.ndarray:
         """A factor's Gram matrix above its column sums, over the tensor's rows or over all."""
-        tables = [self.table[s.number] for s in self.layout.segments_of[factor] if tensor in (None, *s.tensors)]
+        segments = self.layout.segments_of[factor]
+        if len(segments) == 1:
+            return self.table[segments[0].number]
+        tables = [self.table[s.number] for s in segments if tensor in (None, *s.tensors)]
         return sum(tables[1:], tables[0])
 
     def product(self, tensor: int, without: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The elementwise products, over the tensor's factors, of their Gram matrices and of their sums."""
-        product = np.ones(self.table.shape[1:])
-        for factor in self.layout.modes[tensor]:
-            if factor != without:
-                product *= self.of(factor, tensor)
-        return product[:-1], product[-1]
+        if (tensor, without) not in self._products:
+            product = np.ones(self.table.shape[1:])
+            for factor in self.layout.modes[tensor]:
+                if factor != without:
+                    product *= self.of(factor, tensor)
+            product.flags.writeable = False
+            self._products[tensor, without] = product[:-1], product[-1]
+        return self._products[tensor, without]
 
     def squared_norms(self) -> np.ndarray:
         """The squared norm of each column of each factor."""
@@ -204,6 +211,7 @@ class Moments:
         segments = self.layout.segments_of[factor]
         size = len(segments) * (self.rank + 1) * self.rank
         self.table[segments[0].number : segments[-1].number + 1] = flat[:size].reshape(-1, self.rank + 1, self.rank)
+        self._products = {}
         self.costs[factor] = list(flat[size:].reshape(-1, self.rank))
 
 

@@ -38,7 +38,9 @@ def penalty(moments: Moments) -> Penalty:
     if not layout.structure.is_penalised:
         return Penalty(0.0, [factor.constraints for factor in layout.factors])
     sums = np.array([moments.of(n)[-1] for n in range(len(layout.factors))])
-    weighed = layout.comm.broadcast(weigh(layout.structure, moments.squared_norms(), pooled_costs(moments), sums))
+    # Not in the function that is agreed on, since the first count of the rows is collective.
+    costs = _pooled(layout.structure, moments.costs, list(sums), layout.row_counts)
+    weighed = layout.comm.agreed(lambda: weigh(layout.structure, moments.squared_norms(), costs, sums))
     return scaled_constraints(layout.structure, weighed, layout.backend, sums / np.array(layout.row_counts)[:, None])
 
 

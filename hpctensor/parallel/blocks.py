@@ -95,11 +95,11 @@ def fit_grid(
     loads: Sequence[RowLoads],
     processes: int,
     comm: Communicator,
-    placement: Placement | None = None,
+    placement: Placement,
 ) -> Grid:
     """Returns the tensor's grid for a job of so many processes. Collective."""
     whole_rows = None
-    if placement and placement.visits_zeros_of(tensor):
+    if placement.visits_zeros_of(tensor):
         whole_rows = [
             len(span) if placement.keeps_empty_rows(tensor, mode, span, load) else load.busy_rows
             for mode, span, load in zip(tensor.modes, tensor.spans, loads, strict=True)

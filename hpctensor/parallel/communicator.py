@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import socket
 import sys
@@ -96,6 +97,22 @@ class Communicator:
         if self.size == 1:
             return item
         return self._call(self._mpi.bcast, item)
+
+    def agreed(self, compute: Callable[[], T]) -> T:
+        """Returns the root's result of NumPy's arithmetic on numbers that every process has.
+
+        Processors of different kinds round differently. Where all are alike, each computes it and nothing is sent.
+        """
+        if self._rounds_alike:
+            return compute()
+        return self.broadcast(compute() if self.is_root else None)  # type: ignore[return-value]
+
+    @cached_property
+    def _rounds_alike(self) -> bool:
+        if self.size == 1:
+            return True
+        first, *others = self.allgather(_arithmetic())
+        return first is not None and all(other == first for other in others)
 
     def alltoall(self, parcels: Sequence[T]) -> list[T]:
         """Sends parcel `p` to process `p`, and returns those that came here. Keep them well under 2 GB."""
@@ -249,6 +266,19 @@ class Communicator:
     def _book(self, start: float) -> None:
         self.seconds += time.perf_counter() - start
         self.calls += 1
+
+
+@cache
+def _arithmetic() -> tuple | None:
+    """Returns all that this process's rounding depends on, or None with a BLAS such as MKL, where alignment counts."""
+    from threadpoolctl import threadpool_info
+
+    libraries = [each for each in threadpool_info() if each["user_api"] == "blas"]
+    if {each["internal_api"] for each in libraries} != {"openblas"}:
+        return None
+    kernels = sorted((each["version"] or "", each["architecture"] or "") for each in libraries)
+    loops = np.lib.introspect.opt_func_info("^(power|log|add|multiply)$", "float64")
+    return np.__version__, platform.machine(), platform.libc_ver(), kernels, repr(loops)
 
 
 @cache

@@ -67,19 +67,24 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
     return structure
 
 
+def visits_zeros(config: Config, tensors: Sequence[SparseTensor]) -> bool:
+    """Returns whether zeros may be sampled or visited. If one tensor's need sampling, every tensor is sampled."""
+    solver = SOLVERS.get(config.solver.method)
+    losses = [config.tensors[tensor.name].loss for tensor in tensors if tensor.absent == "zero"]
+    return bool(solver and solver.is_stochastic) or not all(loss.zero_sum for loss in losses)
+
+
 def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Placement:
     """What the losses and the solver ask of the way that tensors are distributed."""
     tensors = [_with_weights_mode(tensor, structure.modes_of(tensor.name)) for tensor in dataset.tensors]
     losses_at_zeros = {t.name: config.tensors[t.name].loss for t in tensors if t.absent == "zero"}
-    solver = SOLVERS.get(config.solver.method)
     names = structure.names
     lengths = {f.name: 1 if f.is_weights else len(dataset.labels[mode_of(f.name)]) for f in structure.factors}
     return Placement(
         tensors,
         lengths,
         routes=_for_each_mode("exchange", {} if config.exchange == "auto" else config.exchange, list(dataset.labels)),
-        # If one tensor's zeros turn out to need sampling, every tensor is sampled.
-        visit_zeros=bool(solver and solver.is_stochastic) or not all(f.zero_sum for f in losses_at_zeros.values()),
+        visit_zeros=visits_zeros(config, tensors),
         keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
         whole_modes={factor.name for factor in structure.factors if factor.keeps_empty_rows},
         undivided=[factor.name for factor in structure.factors if factor.is_undivided],

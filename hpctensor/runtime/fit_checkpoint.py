@@ -124,7 +124,7 @@ class Checkpointer:
         driver.journal.solver_options.clear()
 
     def _supervise(self, snapshot: Callable[[], Journal]) -> bool:
-        return self._supervision.check(lambda path: self._save(path, snapshot()))
+        return self._supervision.after_iteration(lambda path: self._save(path, snapshot()))
 
     def _save(self, path: Path, journal: Journal) -> None:
         descents = []

@@ -1,7 +1,7 @@
 """What a run takes before it begins: its files, a back end, and enough memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,13 +17,18 @@ from hpctensor.io.checkpoint import read_record
 from hpctensor.io.models import is_model, model_paths
 from hpctensor.io.outputs import check_outputs, claimed_outputs, remove_leftovers, with_matches
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.problem.formulation import structure_of
+from hpctensor.parallel.grid import rows_of_whole_slabs
+from hpctensor.parallel.ownership import cheaper_route
+from hpctensor.problem.formulation import structure_of, visits_zeros
 from hpctensor.runtime.checkpoints import read_checkpoint, settled_config
 from hpctensor.search.replacement import EXTRA_COMPONENTS
 from hpctensor.solvers.lbfgs import DEFAULT_MEMORY
 from hpctensor.tensor import Dataset, index_type
 
 _WORKING_VECTORS = 10
+# The row, its gradient, and both ends of the message that carries either.
+_COPIES_OF_A_ROW = 4
+_MOST_PROCESSES = 2**16
 PLANNING_BYTES_PER_ROW = 48
 """For each row in a process's even share of a mode, whether or not it has entries."""
 _SORTING_BYTES_PER_ENTRY = 48
@@ -109,6 +114,11 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     in_hand = backend.tile_entries * min(backend.threads, MOST_TILES_IN_HAND)
     each = gram_bytes + _SORTING_BYTES_PER_ENTRY * min(in_hand, max(listed) // comm.size)
     each += max(undivided, default=0) * solver_bytes_per_row(config)
+
+    def bytes_needed(processes: int) -> int:
+        copies = _rows_of_whole_blocks(config, dataset, rows, processes) * _COPIES_OF_A_ROW * widest_row_bytes(config)
+        return shared // processes + each + copies
+
     sharers = comm.allgather(backend.location).count(backend.location)
     free = min(comm.allgather(backend.free_bytes(sharers)))
     host_free = min(comm.allgather(free_host_bytes(comm.size_on_node)))
@@ -118,13 +128,35 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
             f"Mode {longest} has {len(dataset.labels[longest]):,} rows, too many for this machine's memory. "
             "Number its rows without gaps."
         )
-    if (needed := shared // comm.size + each) > free:
+    if (needed := bytes_needed(comm.size)) > free:
         units = "GPUs" if on_gpu else "processes with this much memory each"
-        enough = f", or run on {math.ceil(shared / (free - each)):,} {units}" if each < free else ""
+        enough = ""
+        if each < free:
+            fewest = max(math.ceil(shared / (free - each)), comm.size + 1)
+            counts = [fewest, *(2**power for power in range(fewest.bit_length(), _MOST_PROCESSES.bit_length()))]
+            if count := next((count for count in counts if bytes_needed(count) <= free), None):
+                enough = f", or run on {count:,} {units}"
         raise InputError(
             f"rank: {config.rank} needs about {_gigabytes(needed)} on each {'GPU' if on_gpu else 'process'}, and "
             f"{_gigabytes(free)} is free. Lower the rank, use dtype: float32{enough}."
         )
+
+
+def _rows_of_whole_blocks(config: Config, dataset: Dataset, rows: Mapping[str, int], processes: int) -> int:
+    """Returns how many rows a process copies, where zeros are sampled or visited and so its block needs them all."""
+    with_zeros = [tensor for tensor in dataset.tensors if tensor.absent == "zero"]
+    if processes == 1 or not visits_zeros(config, with_zeros):
+        return 0
+    local = dict.fromkeys(rows, 0)
+    for tensor in with_zeros:
+        in_block = rows_of_whole_slabs([rows[mode] for mode in tensor.modes], processes)
+        for mode, count in zip(tensor.modes, in_block, strict=True):
+            local[mode] = min(local[mode] + count, rows[mode])
+    return sum(
+        rows[mode] if cheaper_route(rows[mode], count * processes, processes) == "allreduce" else count
+        for mode, count in local.items()
+        if count * processes > rows[mode] + processes
+    )
 
 
 def entry_bytes(shape: Sequence[int]) -> int:

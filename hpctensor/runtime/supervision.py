@@ -28,6 +28,8 @@ BATCH_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 
 # Left for writing the checkpoint, out of the time that a Slurm job has left at the start.
 _SLURM_MARGIN_SHARE, _SLURM_MARGIN_SECONDS = 0.1, 120
+# The next checkpoint may hold more, and meet a busier file system.
+_MARGIN_IN_CHECKPOINTS = 2
 _SQUEUE_SECONDS = 10
 
 
@@ -64,14 +66,25 @@ class Supervision:
         self._comm = comm
         self._every = config.checkpoint.every if config.checkpoint else math.inf
         # One clock decides, so a job of any size asks Slurm once.
-        self._deadline = _deadline(config.time_limit, stops.began) if comm.is_root else math.inf
+        self._end, self._least_margin = _time_limit(config.time_limit, stops.began) if comm.is_root else (math.inf, 0)
         self._last_saved = self._last_asked = time.time()
+        self._seconds_to_save = 0.0
+
+    def after_iteration(self, save: Callable[[Path], None]) -> bool:
+        """Does what `check` does. It makes no collective call if the iteration's last reduction carried no request."""
+        comm = self._comm
+        is_quiet = comm.size > 1 and comm.watched == self._has_request and comm.flag is False
+        comm.watched = self._has_request
+        comm.flag = None
+        if not is_quiet:
+            return self.check(save)
+        self._last_asked = time.time()
+        return False
 
     def check(self, save: Callable[[Path], None], is_due: bool = False) -> bool:
         """Raises `Interrupted` after saving. With nowhere to save, returns whether to wind up instead. Collective."""
         now = time.time()
-        out_of_time = now + (now - self._last_asked) >= self._deadline
-        cause = self._stops.cause or ("the time limit" if out_of_time else None)
+        cause = self._cause_to_stop(now)
         stop, due = self._comm.max([int(cause is not None), int(is_due or now - self._last_saved >= self._every)])
         if self._path and stop:
             save(self._path)
@@ -84,18 +97,30 @@ class Supervision:
                 if self._comm.is_root:
                     print(f"hpctensor: {error} The fit goes on.", file=sys.stderr, flush=True)
             self._last_saved = time.time()
+            self._seconds_to_save = self._last_saved - now
         self._last_asked = time.time()
         return bool(stop)
 
+    def _has_request(self) -> bool:
+        now = time.time()
+        is_due = self._path is not None and now - self._last_saved >= self._every
+        return is_due or self._cause_to_stop(now) is not None
 
-def _deadline(time_limit: float | str, began: float) -> float:
-    """A limit in seconds, or `auto` for the end of the Slurm job, as a time on the clock."""
+    def _cause_to_stop(self, now: float) -> str | None:
+        """The time is out if another iteration like the last would not leave enough for a checkpoint."""
+        margin = max(self._least_margin, _MARGIN_IN_CHECKPOINTS * self._seconds_to_save)
+        is_out_of_time = now + (now - self._last_asked) + margin >= self._end
+        return self._stops.cause or ("the time limit" if is_out_of_time else None)
+
+
+def _time_limit(time_limit: float | str, began: float) -> tuple[float, float]:
+    """Returns when a limit in seconds runs out, or for `auto` the Slurm job; and the least to leave before that."""
     if not isinstance(time_limit, str):
-        return began + time_limit
+        return began + time_limit, 0
     end = _slurm_job_end()
     if end <= began:
-        return math.inf
-    return end - min(_SLURM_MARGIN_SHARE * (end - began), _SLURM_MARGIN_SECONDS)
+        return math.inf, 0
+    return end, min(_SLURM_MARGIN_SHARE * (end - began), _SLURM_MARGIN_SECONDS)
 
 
 def _slurm_job_end() -> float:

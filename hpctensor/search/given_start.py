@@ -11,6 +11,7 @@ from hpctensor.cp.ktensor import IMPORTED, Components, Ktensors
 from hpctensor.cp.structure import Structure
 from hpctensor.errors import InputError
 from hpctensor.io.models import read_model
+from hpctensor.io.same_files import check_same_files
 from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
@@ -82,6 +83,8 @@ def _keep_given_norms(objective: Objective, factors: Array, given: Mapping[str, 
 
 def read_start(init: Path | Ktensors, rank: int, comm: Communicator) -> Ktensors:
     """Collective."""
+    if isinstance(init, Path):
+        check_same_files([init], comm)
     with comm.agreement():
         model = read_model(init) if isinstance(init, Path) else init
     if model.rank != rank:

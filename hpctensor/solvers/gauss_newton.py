@@ -6,6 +6,7 @@ whole linear solve runs on the coefficients `C`, and needs nothing of the rows b
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -53,8 +54,7 @@ class GaussNewton(Solver):
         curvature = Curvature(self.objective, point)
         growth = 4.0
         while damping < _MOST_DAMPING:
-            # Solved once: on another processor, the same solve would round its way to another step.
-            step, promised = comm.broadcast(curvature.solve(damping) if comm.is_root else (np.zeros(0), 0.0))
+            step, promised = comm.agreed(partial(curvature.solve, damping))
             if not promised > self.objective.noise(point):
                 return replace(state, status="converged")
             with np.errstate(all="ignore"):

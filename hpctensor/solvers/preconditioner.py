@@ -26,7 +26,7 @@ class Preconditioner:
     def __init__(self, objective: Objective, point: Point, row_scale: Array | None) -> None:
         self._objective, self._row_scale = objective, row_scale
         layout = objective.layout
-        on_host = [_coefficients(objective, point, segment, row_scale is not None) for segment in layout.segments]
+        on_host = _coefficients(objective, point, row_scale is not None)
         uploaded = iter(objective.backend.to_device(*(array for own in on_host for array in own)))
         self._inverses: list[Array | None] = []
         self._diagonals: list[Array] = []
@@ -156,19 +156,35 @@ def loss_hessian(objective: Objective, moments: Moments, segment: Segment, fille
 
 def row_hessian(objective: Objective, point: Point, segment: Segment) -> np.ndarray:
     """The same with the smooth penalties. A fixed factor gets zeros, so that `damped_inverse` leaves it alone."""
-    curvature = point.penalty.constraints[segment.factor].curvature(point.moments.rank)
-    hessian = loss_hessian(objective, point.moments, segment) + np.diag(curvature)
-    return hessian * (not objective.layout.factors[segment.factor].is_fixed)
+    hessian = loss_hessian(objective, point.moments, segment)
+    if (constraints := point.penalty.constraints[segment.factor]).smooth:
+        hessian += np.diag(constraints.curvature(point.moments.rank))
+    return np.zeros_like(hessian) if objective.layout.factors[segment.factor].is_fixed else hessian
 
 
-def _coefficients(objective: Objective, point: Point, segment: Segment, is_uneven: bool) -> list[np.ndarray]:
-    """A matrix and some vectors: the inverse Hessian and the diagonal, `_pencil`, or what `_em_curvature` takes."""
-    layout, n = objective.layout, segment.factor
-    if not layout.factors[n].is_scaled_as_em:
+def _coefficients(objective: Objective, point: Point, is_uneven: bool) -> list[list[np.ndarray]]:
+    """Returns for each segment the inverse Hessian and the diagonal, a `_pencil`, or what `_em_curvature` takes."""
+    layout = objective.layout
+    found: dict[int, list[np.ndarray]] = {}
+    hessians = {}
+    for segment in layout.segments:
+        if layout.factors[segment.factor].is_scaled_as_em:
+            found[segment.number] = _em_coefficients(objective, point, segment)
+            continue
         hessian = row_hessian(objective, point, segment)
-        if is_uneven and (curvature := point.penalty.constraints[n].curvature(len(hessian))).any():
-            return _pencil(hessian, curvature)
-        return [damped_inverse(hessian, _DAMPING), hessian.diagonal()]
+        if is_uneven and (curvature := point.penalty.constraints[segment.factor].curvature(len(hessian))).any():
+            found[segment.number] = _pencil(hessian, curvature)
+        else:
+            hessians[segment.number] = hessian
+    # In one call, whose overhead is most of the work.
+    inverses = damped_inverse(np.array(list(hessians.values())), _DAMPING) if hessians else ()
+    for (number, hessian), inverse in zip(hessians.items(), inverses, strict=True):
+        found[number] = [inverse, hessian.diagonal()]
+    return [found[segment.number] for segment in layout.segments]
+
+
+def _em_coefficients(objective: Objective, point: Point, segment: Segment) -> list[np.ndarray]:
+    layout, n = objective.layout, segment.factor
     arrays = [abs(loss_hessian(objective, point.moments, segment))]
     if not layout.factors[n].sqrt_parametrized:
         means = point.moments.of(n)[-1] / layout.ownership[n].length

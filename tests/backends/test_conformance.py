@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from llvmlite import binding
 from oracles import dense
@@ -212,13 +212,19 @@ def test_cpu_kernels_compile_to_other_machines_vectors(target):
 TERMS = {
     "log": lambda x, m: [np.log(m)],
     "log1p": lambda x, m: [np.log1p(m)],
+    "exp": lambda x, m: [np.exp(m) / 16],
     "library": lambda x, m: [np.tanh(m), np.expm1(-abs(m)), np.exp(-np.square(m)), np.sqrt(abs(m)) ** 1.5],
     "choices": lambda x, m: [np.where(m > x, np.sign(m), 2 - np.minimum(m, 0)), (m <= x) * (m != 0), -np.maximum(1, x)],
 }
 
 
 @pytest.mark.parametrize("name", TERMS)
-@given(m=st.floats(-1e150, 1e150) | st.sampled_from([0.0, -1.0, 5e-324, 1 + 1e-9, 2**-0.5, -0.99999]))
+@example(m=709.7)
+@example(m=709.8)
+@example(m=-680.0)
+@given(
+    m=st.floats(-1e150, 1e150) | st.floats(-40, 40) | st.sampled_from([0.0, -1.0, 5e-324, 1 + 1e-9, 2**-0.5, -0.99999])
+)
 def test_compiled_formulas_agree_with_numpy(fast_backend, name, m):
     def formula(x, m):
         return reduce(np.add, TERMS[name](x, m))

@@ -7,6 +7,7 @@ import pytest
 from rigs import launch
 
 import hpctensor as ht
+from hpctensor.cluster.advice import Cluster, plan_job
 from hpctensor.cluster.plan import Network, estimate_job
 from hpctensor.config.request import load_config
 from hpctensor.io.dataset import read_dataset
@@ -51,7 +52,7 @@ def test_a_plan_gives_the_grid_and_the_bytes_of_a_real_run(comm, loss, constrain
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("method", "expected"), [("lbfgs", 6), ("gauss_newton", 6)])
+@pytest.mark.parametrize(("method", "expected"), [("lbfgs", 4), ("gauss_newton", 4)])
 def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
     def calls(count, ridge):
         data = [clustered((20, 30, 30), 2000, t) if comm.is_root else None for t in range(count)]
@@ -69,11 +70,11 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
         )
         return np.median(np.diff(counts[-8:]))
 
-    made, timed = [], Communicator._timed
+    made, book = [], Communicator._book
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Communicator, "_timed", lambda self: made.append(1) or timed(self))
+        patch.setattr(Communicator, "_book", lambda self, start: made.append(1) or book(self, start))
         assert calls(1, 0) == calls(7, 0) == expected
-        assert calls(1, 0.1) == calls(7, "auto") == expected + 1
+        assert calls(1, 0.1) == calls(7, "auto") <= expected + (not comm._rounds_alike)
 
 
 def test_blocks_of_correlated_short_modes_are_evened_out():
@@ -93,10 +94,30 @@ def test_memory_follows_the_rows_of_a_process_unless_one_has_to_own_a_factor():
     assert smooth["memory"]["own_rows"] > 2 * few["memory"]["own_rows"]
 
 
+def test_the_advice_is_threads_where_rows_would_fill_the_network():
+    def advice(shape, nodes, processes=None, node_bandwidth=1e9):
+        config = load_config(clustered(shape, 100_000, 0), {"rank": 64}, alone := Communicator())
+        cluster = Cluster(12, 1e-6, node_bandwidth)
+        return plan_job(config, read_dataset(config.tensors, alone), cluster, nodes, processes, alone)
+
+    slow = advice((3000, 3000, 3000), 4)
+    assert [(each["processes_per_node"], each["threads"]) for each in slow["layouts"]] == [
+        (12, 1),
+        (6, 2),
+        (3, 4),
+        (1, 12),
+    ]
+    assert slow["threads"] == 12 and slow["processes"] == 4 and slow["network"]["bandwidth"] == 1e9
+    assert advice((3000, 30, 30), 4, node_bandwidth=1e12)["threads"] == 1
+    assert advice((30, 30, 30), None, 48)["network"]["bandwidth"] == 1e9 / 12
+    with pytest.raises(ht.InputError, match="evenly"):
+        advice((30, 30, 30), 4, 6)
+
+
 def test_the_command(tmp_path):
     np.savetxt(tmp_path / "x.tns", [(i, j, 1) for i in range(1, 41) for j in range(1, 11)], "%d")
     command = "-m", "hpctensor", "plan", "x.tns", "--rank=5", "--processes=4"
-    assert "grid" in launch(*command, folder=tmp_path).stdout
+    assert "--nodes=2 --ntasks-per-node=2 --cpus-per-task=64" in launch(*command, "--nodes=2", folder=tmp_path).stdout
     plan = json.loads(launch(*command, "--json", processes=2, folder=tmp_path).stdout)
     # Each of the 50 rows goes to three other processes and comes back.
     assert plan["bytes_per_gradient"] == 50 * 3 * 2 * 5 * 8 and plan["tensors"]["x"]["imbalance"] == 1

@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from rigs import MPI_ENVIRONMENT, launch
 
 import hpctensor as ht
+from hpctensor.backends.choice import make_backend
 from hpctensor.config.request import load_config
 from hpctensor.cp.ktensor import imported
 from hpctensor.io import reading
@@ -20,6 +22,8 @@ from hpctensor.io.dataset import read_dataset
 from hpctensor.io.models import write_model
 from hpctensor.io.models.fitted import without_record
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.runtime import supervision
+from hpctensor.runtime.resources import check_memory
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
 QUICK = {"backend": "numpy", "starts": 1, "max_iterations": 5, "seed": 1}
@@ -196,3 +200,41 @@ def test_the_processes_of_a_question_share_one_copy_of_a_long_factor(tmp_path):
     done = launch("-c", QUESTION, processes=2, folder=tmp_path)
     assert done.returncode == 0, done.stderr
     assert max(map(int, done.stdout.split())) < 0.5 * rows * 100 * 8
+
+
+def test_the_memory_check_counts_the_rows_of_whole_blocks(monkeypatch):
+    """On 64 processes each owns a 64th of the rows, and under a loss that visits zeros needs a quarter of them."""
+    rows, alone, job = 100_000, Communicator(), Communicator()
+    monkeypatch.setattr(job, "_reduce", lambda array, _: np.array(array))
+    monkeypatch.setattr(job, "allgather", lambda item: [item])
+    job.size = 64
+    backend = make_backend("numpy", "float64")
+    monkeypatch.setattr(backend, "free_bytes", lambda _: 40 * 10**6)
+
+    def check(loss):
+        share = ht.Share(np.repeat(np.arange(rows)[:, None], 3, axis=1), np.ones(rows), (rows,) * 3)
+        config = load_config(share, {"rank": 16, "loss": loss, "starts": 1}, alone)
+        check_memory(config, read_dataset(config.tensors, alone), backend, job)
+
+    check("poisson")
+    with pytest.raises(ht.InputError, match="or run on 128 processes"):
+        check("poisson_log")
+
+
+@pytest.mark.parametrize(("seconds_to_save", "last_second"), [(10, 2880), (200, 2600)])
+def test_the_stop_leaves_twice_the_last_checkpoint_s_time(monkeypatch, tmp_path, seconds_to_save, last_second):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(supervision, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "3000")
+    config = load_config(np.eye(2), {"rank": 1, "output": tmp_path / "m.h5"}, Communicator())
+    watch = supervision.Supervision(config, supervision.StopRequests(), Communicator())
+
+    def save(_):
+        clock.began_saving = clock.now
+        clock.now += seconds_to_save
+
+    with pytest.raises(ht.Interrupted, match="time limit"):
+        while True:
+            clock.now += 1
+            watch.after_iteration(save)
+    assert clock.began_saving == last_second - 1

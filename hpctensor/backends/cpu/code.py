@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import partial, partialmethod, reduce
 from typing import Any
 
@@ -20,6 +21,11 @@ TYPES = {
 _BITS_OF_ROOT_HALF, _BITS_OF_ONE = 0x3FE6A09E667F3BCD, 0x3FF0000000000000
 _MANTISSA_BITS = 52
 _SERIES_TERMS = 10
+# With |r| <= log(2) / 2, the next term is below 2^-57. Beyond the bound, the result is 0 or infinite.
+_EXP_TERMS, _EXP_BOUND = 14, 750.0
+# Cody and Waite's split: the first part has 32 bits, so its product with k is exact.
+_LOG_2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
+_LOG_2_LOW = float(Decimal(2).ln() - Decimal(_LOG_2_HIGH))
 
 
 class Value:
@@ -246,6 +252,27 @@ def _log1p(x: Value) -> Value:
     return _log(rounded) + (_intrinsic("fabs", x) < 1).choose(lost, 0)
 
 
+def _exp(x: Value) -> Value:
+    """In line, as `_log` is: exp(x) = 2^k exp(r), for the whole k nearest to x / log 2, and Taylor's series in r."""
+    bounded = (x > _EXP_BOUND).choose(x.like(_EXP_BOUND), (x < -_EXP_BOUND).choose(x.like(-_EXP_BOUND), x))
+    k = _intrinsic("rint", bounded * (1 / math.log(2)))
+    r = _intrinsic("fmuladd", k, x.like(-_LOG_2_LOW), _intrinsic("fmuladd", k, x.like(-_LOG_2_HIGH), bounded))
+    # The even and the odd terms apart, which halves the chain of dependent operations.
+    even, odd, square = x.like(0), x.like(0), r * r
+    for term in reversed(range(0, _EXP_TERMS, 2)):
+        even = even * square + 1 / math.factorial(term)
+        odd = odd * square + 1 / math.factorial(term + 1)
+    # In two factors, since 2^k alone may overflow or be subnormal where the result is not.
+    half = _intrinsic("floor", k * 0.5)
+    return (even + odd * r) * _power_of_two(half) * _power_of_two(k - half)
+
+
+def _power_of_two(k: Value) -> Value:
+    """For a whole k from -1022 to 1023. Beside 2^52, a whole number stands in the low bits of the mantissa."""
+    biased = (k + (2.0**_MANTISSA_BITS + 1023)).cast("bitcast", INTEGER)
+    return (biased * 2**_MANTISSA_BITS).cast("bitcast", DOUBLE)
+
+
 def _intrinsic(name: str, *arguments: Value) -> Value:
     first = arguments[0]
     full_name = f"llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}f64"
@@ -262,11 +289,12 @@ def _from_library(name: str, x: Value) -> Value:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "exp": _exp,
     "log": _log,
     "log1p": _log1p,
     "where": lambda condition, yes, no: (condition != 0).choose(yes, no),
     "fmax": lambda a, b: (a < b).choose(b, a),
     "fmin": lambda a, b: (b < a).choose(b, a),
-    **{name: partial(_intrinsic, name) for name in ("fabs", "sqrt", "exp", "pow")},
+    **{name: partial(_intrinsic, name) for name in ("fabs", "sqrt", "pow")},
     **{name: partial(_from_library, name) for name in ("expm1", "tanh")},
 }
