@@ -111,6 +111,9 @@ class Tensor:
     def keys(self, x, path, comm):
         """The tensor's keys, with `x` in the form of its source. A file is written at `path`, by process 0."""
         keys = {"loss": LOSSES[self.loss][0], "absent": self.absent, "modes": self.modes}
+        measured = {"count": "poisson", "any": "bernoulli"}.get(self.statistic) if self.source in TABLES else None
+        if "auto" in self.extras and self.loss == (measured or "gaussian") and self.statistic != "distinct":
+            keys["loss"] = "auto"
         keys |= {"diagonal": "missing"} if self.diagonal else {}
         cells = np.argwhere(~np.isnan(x) if self.absent == "missing" else x != 0)
         values = x[tuple(cells.T)]
@@ -229,6 +232,7 @@ def draw_problem(seed):
         own.statistic = pick(rng, ["sum", *(of_zeros if own.absent == "zero" else ["mean", "max"])])
         own.extras = tuple(key for key in ("where", "derive", "header") if rng.random() < 0.25)
         own.x = own.draw_values(rng)
+        own.extras += ("auto",) * (seed % 3 > 0)
         return own
 
     first = ["a", "a", time] if coupling == "twice" else pick(rng, [["a", "b", time], [time, "a", "b"], ["a", time]])

@@ -11,7 +11,7 @@ from hpctensor.analysis.aligned import Aligned
 from hpctensor.analysis.arguments import checked_mode, tensors_with
 from hpctensor.analysis.data import read_data, rows_with_values
 from hpctensor.analysis.derived import with_new_rows
-from hpctensor.analysis.sources import check_constraints_saved, data_by_tensor
+from hpctensor.analysis.sources import check_constraints_saved, data_by_tensor, with_fitted_sources
 from hpctensor.backends.base import Backend
 from hpctensor.config import Config
 from hpctensor.cp.constraints import Fixed, Nonnegative, Scaled
@@ -108,10 +108,10 @@ def _with_others_fixed(
     gave them, which new rows do not change.
     """
     # A tensor's loss binds the mode even if there are no new data for that tensor.
-    tensors = model.settings.tensors | config.tensors
+    of_all = with_fitted_sources(model, config)
     own = [constraint for constraint in config.constraints.get(mode, []) if not constraint.is_fixed]
     given = config.constraints | ({mode: own} if mode in config.constraints else {})
-    whole = structure_of(config.model_copy(update={"constraints": given, "tensors": tensors}), model.modes)
+    whole = structure_of(of_all.model_copy(update={"constraints": given}), model.modes)
     wholes, n = comm.broadcast(model.as_fitted(whole)), whole.names.index(mode)
     means = np.array([rows.mean(axis=0) for rows in wholes])
     weighed = weigh(whole, *plain_costs(whole, wholes), np.array([rows.sum(axis=0) for rows in wholes]))

@@ -110,6 +110,17 @@ def loss_of(model: FittedModel, tensor: str, changes: Mapping[str, Any], comm: C
     return loss
 
 
+def with_fitted_sources(model: FittedModel, config: Config) -> Config:
+    """Returns the settings for all the model's tensors, with the fit's sources and any loss and weight of `config`.
+
+    Those sources say which modes are sums of finer ones, which a source for an array that is given later does not.
+    """
+    tensors = dict(model.settings.tensors)
+    for name, keys in config.tensors.items():
+        tensors[name] = tensors[name].model_copy(update={"loss": keys.loss, "weight": keys.weight})
+    return config.model_copy(update={"tensors": tensors})
+
+
 def check_constraints_saved(config: Config) -> None:
     """Refuses to fit under a constraint of which the model has only the name."""
     for constraint in (each for own in config.constraints.values() for each in own):

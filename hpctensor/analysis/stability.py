@@ -12,20 +12,22 @@ from hpctensor.analysis.arguments import is_whole
 from hpctensor.analysis.comparison import Congruence, presence
 from hpctensor.analysis.data import read_data
 from hpctensor.analysis.resampling import half_of
-from hpctensor.analysis.sources import check_constraints_saved, data_by_tensor
+from hpctensor.analysis.sources import check_constraints_saved, data_by_tensor, with_fitted_sources
 from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
 from hpctensor.config.values import Matrices
 from hpctensor.cp.ktensor import FORECAST
 from hpctensor.errors import InputError, Interrupted
 from hpctensor.fitting.pipeline import fit_dataset
+from hpctensor.io.labels.coupling import JoinedMode
+from hpctensor.io.labels.nesting import nest
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.runtime.resources import choose_backend
 from hpctensor.runtime.supervision import StopRequests
 from hpctensor.search.driver import Observer, Progress
-from hpctensor.search.strategy import FEWEST_VALUES
-from hpctensor.tensor import Dataset
+from hpctensor.search.strategy import FEWEST_VALUES, STARTS
+from hpctensor.tensor import Dataset, mode_of
 
 _MOST_REFITS = 1000
 _FEWEST_VALUES = 20
@@ -53,8 +55,9 @@ def stability(
     given = data_by_tensor(model, data, model.modes, comm)
     observer(Progress("reading"))
     config, aligned = read_data(model, {name: given.get(name) for name in model.modes}, _SEARCH | {**settings}, comm)
-    config = _with_new_starts(model, config)
-    scores = [_reproduced(model, refit) for refit in _refitted(config, aligned.dataset, refits, comm, observer)]
+    config = _with_new_starts(model, with_fitted_sources(model, config))
+    dataset = _with_nesting(config, aligned.dataset, comm)
+    scores = [_reproduced(model, refit) for refit in _refitted(config, dataset, refits, comm, observer)]
     # One refit that ends in a poor minimum should not count against a component, nor one lucky one for it.
     return comm.broadcast((trim_mean(scores, 0.2, axis=0) * _has_substance(model, config)).tolist())
 
@@ -64,7 +67,23 @@ def _with_new_starts(model: FittedModel, config: Config) -> Config:
     check_constraints_saved(config)
     fixed = [mode for mode, own in config.constraints.items() if any(each.is_fixed for each in own)]
     given = Matrices({mode: model.factors[mode].whole() * model.scales.get(mode, 1) for mode in fixed})
-    return config.model_copy(update={"init": given if fixed else "auto", "checkpoint": None, "time_limit": np.inf})
+    changes: dict[str, Any] = {"checkpoint": None, "time_limit": np.inf}
+    if fixed:
+        # A fit that is given any factor makes one start, but here the other factors are as open as in any fit.
+        changes |= {"init": given, "starts": STARTS if config.starts == "auto" else config.starts}
+    return config.model_copy(update=changes)
+
+
+def _with_nesting(config: Config, dataset: Dataset, comm: Communicator) -> Dataset:
+    """Returns the dataset with the coarse row of each fine one, which an array does not tell. Collective."""
+    uses = [(mode_of(axis), keys) for tensor in config.tensors.values() for axis, keys in tensor.mode_keys.items()]
+    groups = dict(dataset.groups)
+    for mode, keys in uses:
+        if keys.of and mode not in groups:
+            fine_keys = next((own for each, own in uses if each == keys.of and own.is_binned), None)
+            coarse = JoinedMode(dataset.labels[mode], {}, {}, {})
+            _, groups[mode] = nest(f"modes.{mode}", keys, coarse, dataset.labels[keys.of], fine_keys, comm)
+    return replace(dataset, groups=groups)
 
 
 def _refitted(

@@ -27,7 +27,9 @@ def table(tmp_path):
 def stored_earlier(tmp_path):
     def stored_earlier(path, **keys):
         """A model whose file does not say that its labels are as they were written."""
-        ht.fit({**QUICK, "tensors": {"x": {"path": path, "modes": MODES, **keys}}}).save(tmp_path / "old.h5")
+        ht.fit({**QUICK, "tensors": {"x": {"path": path, "modes": MODES, "loss": "gaussian", **keys}}}).save(
+            tmp_path / "old.h5"
+        )
         with h5py.File(tmp_path / "old.h5", "r+") as file:
             del file.attrs["labels_as_written"]
         return ht.load(tmp_path / "old.h5")
@@ -49,7 +51,7 @@ def test_labels_that_were_respelled_are_found(table, stored_earlier, tmp_path, s
     model, path = stored_earlier(table("fitted.csv", stored)), table("new.csv", written)
     np.testing.assert_allclose(model.predict(path), [1, 1, 2, 2, 2, 2], rtol=1e-2)
     assert model.project(path, "b").left_out.get("x", {}) == {}
-    started = ht.fit(path, modes=MODES, init=tmp_path / "old.h5", max_iterations=1, **QUICK)
+    started = ht.fit(path, modes=MODES, loss="gaussian", init=tmp_path / "old.h5", max_iterations=1, **QUICK)
     assert started.history["objective"][0] < 1e-3
 
 

@@ -75,7 +75,9 @@ def test_refits_keep_couplings_coarse_modes_and_constraints(in_any_job):
         "staff": {"data": staff, "modes": [shift, "kind"]},
     }
     model = ht.fit({"tensors": tensors}, 2, init={"item": items}, constraints={"item": "fixed"}, starts=2)
-    assert model.stability(refits=2)["stability"].min() > 0.9
+    # Half the starts end where the signed kinds make up for wrong hours. Without the nesting it is under 0.9.
+    for data in None, {"sales": sales, "staff": staff}:
+        assert model.stability(data, refits=1, starts=8)["stability"].min() > 0.95
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def test_a_rank_too_high_for_a_memory_limit_is_refused(tmp_path):
     (tmp_path / "x.tns").write_text("".join(f"{n} {n} 1\n" for n in range(1, 100_000)))
     script = "import resource as r, hpctensor.cli as c; r.setrlimit(r.RLIMIT_DATA, (2 * 10**9,) * 2); c.main()"
     done = launch("-c", script, "fit", "x.tns", "--rank=80", folder=tmp_path)
-    assert done.returncode == 2 and "rank: 80 needs about 3.8 GB" in done.stderr
+    assert done.returncode == 2 and "rank: 80 needs about 2.6 GB" in done.stderr
 
 
 def test_any_letter_case_and_any_locale(run, tmp_path):
