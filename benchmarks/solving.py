@@ -75,7 +75,7 @@ def row(name, tool, seconds, ours, traces, target):
 def least_squares(args, path, rank):
     share = read(path.parent, path.stem)
     traces = {"hpctensor": our_traces(share, rank, "gaussian", starts=1)}
-    traces["hpctensor, racing starts"] = our_traces(share, rank, "gaussian")
+    traces["hpctensor, the default"] = our_traces(share, rank, "gaussian")
     splatt, options = partial(peers.splatt, args.splatt, path, rank), []
     if "SPLATT" in args.peers:
         options = min(peers.SPLATT_SETTINGS, key=lambda options: peers.splatt_trace(splatt(10, *options))[-1, 0])
@@ -109,7 +109,7 @@ def least_squares(args, path, rank):
 def poisson(args, path, rank):
     share = read(path.parent, path.stem)
     traces = {"hpctensor": our_traces(share, rank, "poisson", starts=1)}
-    traces["hpctensor, racing starts"] = our_traces(share, rank, "poisson")
+    traces["hpctensor, the default"] = our_traces(share, rank, "poisson")
     best = max(trace[:, 1].max() for own in traces.values() for trace in own)
     target = best - 0.001 * abs(best)
     ours = min(seconds_to(target, own) for own in traces.values())

@@ -66,19 +66,20 @@ def fit(
             an xarray DataArray or Dataset, or a pandas Series with a MultiIndex, which bring their names and labels;
             the path of a tensor file or a table; or a configuration, as the path of a YAML file or as a dict.
         rank: the number of components. It is needed unless the configuration has it.
-        loss: "gaussian" (the default), "poisson", "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
+        loss: by default "poisson" for a table's counted rows, "bernoulli" for `value="any"`, and else "gaussian".
+            Also "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
             "rayleigh", "negative_binomial" or "huber"; with a parameter, `{"name": "huber", "d": 2}`; or a `Loss`.
         nonnegative: True, or a list of the modes to keep at 0 or above. By default, only where the loss needs it.
         ridge: the strength of the penalty on squares, for all modes or as `{mode: strength}`. By default it is
-            chosen on held-out cells where cells are missing or tensors are coupled. 0 is the plain fit.
+            chosen on held-out cells where the data say little of the unknowns. 0 is the plain fit.
         prior: the events added to each row of a nonnegative model. By default it is chosen on held-out cells where
-            counts are sparse or missing. 0 is plain maximum likelihood.
+            the data say little of the unknowns. 0 is plain maximum likelihood.
         l1: like `ridge`, for absolute values; by default 0. It makes factors sparse.
         constraints: for each mode, a constraint or a list of them: "nonnegative", `{"ridge": 0.1}`, `{"l1": 0.1}`, a
             `Constraint`, or "fixed", which keeps the factor that `init` gives.
         init: "mixed" (the default), "marginals" or "random"; a `Model` or a saved one's path; a pyttb or TensorLy
             model; or matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
-        starts: how many starts race. By default 8 for small tensors and 3 for large ones, or 1 from a given model.
+        starts: how many starts compete. By default 2, or 1 from a given model.
         seed: one seed gives the same starts on any number of processes. By default 0.
         modes: the modes' names, which are "mode0", "mode1", ... by default. For an array, also a mapping from names
             to lists of labels. For a table, a mapping from names to columns, such as
@@ -177,7 +178,7 @@ def select_rank(
         source: the data or a configuration, as for `fit`.
         ranks: the ranks to try.
         loss, nonnegative, progress, comm: as for `fit`.
-        starts: how many starts race in each fit. By default 2.
+        starts: how many starts compete in each fit. By default 2.
         seed: it chooses the cells that are held out, as well as the starts.
         settings: any other keyword of `fit`, except `rank` and those about its output.
 

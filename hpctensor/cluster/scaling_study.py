@@ -19,7 +19,7 @@ from hpctensor.parallel.communicator import Communicator
 
 SERIES = ("strong", "weak", "nonzeros", "tensors")
 FIXED_SETTINGS = {"starts": 1, "init": "random", "solver.tolerance": 0}
-"""These leave one descent of a set length, with no race or warm-up before it."""
+"""These leave one descent of a set length, with no search or warm-up before it."""
 
 _RECORD = "study.json"
 

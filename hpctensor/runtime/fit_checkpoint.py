@@ -34,7 +34,7 @@ from hpctensor.tuning.tuner import Tuning
 
 
 @dataclass(frozen=True)
-class TensorRecord:
+class TensorFacts:
     """Facts of a tensor that do not depend on how it is distributed. One that is None is not known."""
 
     modes: list[str]
@@ -62,7 +62,7 @@ class DescentRecord:
 @dataclass(frozen=True)
 class FitRecord:
     settings: dict[str, Any]
-    data: dict[str, TensorRecord]
+    data: dict[str, TensorFacts]
     """Those of the training data, until the tuning is over."""
     descents: list[DescentRecord] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Checkpointer:
         self._stored = {descent.stage: descent for descent in self._record.descents}
         self._unchecked = self._record.data
         self._objective: Objective | None = None
-        self._data: dict[str, TensorRecord] = {}
+        self._data: dict[str, TensorFacts] = {}
         self.scores = list(self._record.scores)
         self.tuning = self._record.tuning
         self.start: Start | None = self._stored_start if self._record.start else None
@@ -165,9 +165,9 @@ class Checkpointer:
         wanted = {f"{group}/{n}": each.owned for n, each in enumerate(objective.layout.ownership)}
         return objective.backend.to_device(np.concatenate(read_rows(self._path, wanted, self._comm)))[0]
 
-    def _facts(self) -> dict[str, TensorRecord]:
+    def _facts(self) -> dict[str, TensorFacts]:
         assert self._objective is not None
-        self._data = self._data or _tensor_records(self._objective, self._labels, self._config.rank)
+        self._data = self._data or _tensor_facts(self._objective, self._labels, self._config.rank)
         return self._data
 
 
@@ -178,7 +178,7 @@ def _matrices(arrays: list[tuple[str, Objective, Array]]) -> Iterator[tuple[str,
             yield f"{group}/{n}", objective.layout.spread(n, array[rows])
 
 
-def _tensor_records(objective: Objective, labels: Mapping[str, Labels], rank: int) -> dict[str, TensorRecord]:
+def _tensor_facts(objective: Objective, labels: Mapping[str, Labels], rank: int) -> dict[str, TensorFacts]:
     probe = 2 * random_factors(objective, rank, key=0) - 1
     objective.layout.derive(probe)
     parts = [
@@ -191,11 +191,11 @@ def _tensor_records(objective: Objective, labels: Mapping[str, Labels], rank: in
         stats = term.data.stats
         digests = [labels[mode].digest() for mode in modes if mode in labels]
         values = product / math.sqrt(stats.sum_of_squares)
-        records[term.data.name] = TensorRecord(list(modes), digests, stats.listed, stats.missing, values)
+        records[term.data.name] = TensorFacts(list(modes), digests, stats.listed, stats.missing, values)
     return records
 
 
-def _difference(stored: Mapping[str, TensorRecord], present: Mapping[str, TensorRecord], dtype: str) -> str | None:
+def _difference(stored: Mapping[str, TensorFacts], present: Mapping[str, TensorFacts], dtype: str) -> str | None:
     """Returns in words the first way in which the data differ from the stored, if they do."""
     if list(stored) != list(present):
         return f"its tensors were {', '.join(stored)}"
