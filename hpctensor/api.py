@@ -67,8 +67,8 @@ def fit(
             the path of a tensor file or a table; or a configuration, as the path of a YAML file or as a dict.
         rank: the number of components. It is needed unless the configuration has it.
         loss: by default "poisson" for a table's counted rows, "bernoulli" for `value="any"`, and else "gaussian".
-            Also "poisson_log", "bernoulli", "bernoulli_logit", "beta", "gamma",
-            "rayleigh", "negative_binomial" or "huber"; with a parameter, `{"name": "huber", "d": 2}`; or a `Loss`.
+            Also "poisson_log", "bernoulli_logit", "beta", "gamma", "rayleigh", "negative_binomial" or "huber";
+            with a parameter, `{"name": "huber", "d": 2}`; or a `Loss`.
         nonnegative: True, or a list of the modes to keep at 0 or above. By default, only where the loss needs it.
         ridge: the strength of the penalty on squares, for all modes or as `{mode: strength}`. By default it is
             chosen on held-out cells where the data say little of the unknowns. 0 is the plain fit.

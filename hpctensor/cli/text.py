@@ -29,7 +29,8 @@ def summary_text(summary: dict[str, Any]) -> str:
     for name, tensor in summary["tensors"].items():
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]
         if "held_out" in tensor:
-            shares = f"{tensor['unexplained']:.4g} of the fitted cells, {tensor['held_out']:.4g} of held-out ones"
+            held_out = f"{tensor['held_out']:.4g} of held-out {tensor.get('held_out_by', 'cells')}"
+            shares = f"{tensor['unexplained']:.4g} of the fitted cells, {held_out}"
             lines += [f"  left unexplained: {shares}"]
     lines += _overlap_lines(summary["overlaps"])
     lines += ["", *_component_lines(summary["components"], list(summary["tensors"]))]
@@ -105,9 +106,11 @@ def _solver_lines(summary: dict[str, Any]) -> list[str]:
         lines += ["Matrices alone have no unique answer, so the components are in SVD form."]
     choices = ", ".join(f"{key} {value}" for key, value in solver.items() if key not in ("method", "max_iterations"))
     starts = f", from the best of {summary['starts']} starts" if summary["starts"] > 1 else ""
+    steps = summary.get("search", [])
     return [
         *lines,
         "",
+        *(f"{step['step'].capitalize()}, {step['passes']:.0f} passes: {step['reason']}" for step in steps[:-1]),
         f"{_REASONS[summary['status']].format(**summary)}{starts}. Objective {summary['objective']:.8g}.",
         f"Solver: {solver['method']} ({choices}); {summary['passes']:.0f} passes over the nonzeros.",
     ]

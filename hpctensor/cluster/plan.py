@@ -20,7 +20,6 @@ from hpctensor.problem.statistics import statistics_of
 from hpctensor.runtime.resources import PLANNING_BYTES_PER_ROW, entry_bytes, solver_bytes_per_row, widest_row_bytes
 from hpctensor.search.strategy import choose_strategy
 from hpctensor.tensor import CHUNK_ENTRIES, Dataset
-from hpctensor.tuning.tuner import with_some_penalties
 
 _PAIRS_AT_ONCE = 2**22
 _SMALL_REDUCTIONS = 3
@@ -105,7 +104,7 @@ def estimate_job(
     """Plain data that JSON can hold. An iteration is one of L-BFGS, with one gradient. Collective."""
     config = with_default_losses(config, comm)
     strategy = choose_strategy(config, structure_of(config, dataset.modes), statistics_of(dataset, comm))
-    config = with_some_penalties(config, strategy, dataset)
+    config = strategy.untuned.applied_to(config, dataset.labels)
     placement = placement_of(config, structure_of(config, dataset.modes), dataset)
     row_bytes = config.rank * np.dtype(config.dtype).itemsize
     loads, factors = _partition(placement, processes, comm)

@@ -84,7 +84,7 @@ class _Search:
 
     def from_row_sample(self) -> Descent | None:
         """Searches on a sample of the rows, and extends the winner to all of them. None if no sample will do."""
-        if self.given or self._is_stochastic or not self.strategy.row_sample:
+        if self.given or SOLVERS[self.settings.method].is_stochastic or not self.strategy.row_sample:
             return None
         if not (sample := RowSample.of(self.objective, self.strategy.rank)):
             return None
@@ -143,7 +143,7 @@ class _Search:
         objective = self.objective
         structure = objective.layout.structure
         can_resize = structure.takes_any_rank and not any(factor.is_fixed for factor in structure.factors)
-        if not (self.strategy.replacement and self.strategy.starts > 1 and can_resize) or self._is_stochastic:
+        if not (self.strategy.replacement and self.strategy.starts > 1 and can_resize):
             return best
         # As many attempts as components could replace them all.
         for attempt in range(1, self.strategy.rank + 1):
@@ -172,10 +172,6 @@ class _Search:
         unexplained = best.value - objective.floor
         explained = abs(objective.of_baseline - best.value)
         return max(self.strategy.round.tolerance * min(unexplained, explained), objective.rounding_error(best.losses))
-
-    @property
-    def _is_stochastic(self) -> bool:
-        return SOLVERS[self.settings.method].is_stochastic
 
     def _descend(
         self, stage: Stage, begin: Callable[[], Array], more: Limits, earlier: Descent | None = None

@@ -6,13 +6,13 @@ A number's source is a paper, a derivation, or `benchmarks/ablation.py`, which h
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from hpctensor.config import Config
 from hpctensor.cp.constraints import L1, Smooth
 from hpctensor.cp.structure import Factor, Structure
 from hpctensor.objective.losses import Gaussian, Loss
-from hpctensor.problem.hyperparameters import Hyperparameters, given_strength
+from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES, Hyperparameters, given_strength
 from hpctensor.problem.statistics import TensorStatistics
 from hpctensor.solvers import SOLVERS
 
@@ -53,8 +53,8 @@ SAMPLE_ENTRIES = 2**19
 LARGEST_SAMPLE = 1 / 8
 """Of the entries. Making and extending a sample costs some 50 passes, and a search on it 150 of its own."""
 
-LAPLACE_PRIOR = 1.0
-"""Events for each row, as in Laplace's rule of succession. Tuning starts there."""
+UNIT_PRIOR = 1.0
+"""One event for each row, as in Laplace's rule of succession; or a `shrink` of 1 on a model of logarithms."""
 
 SHRINKAGE = 2.0
 """The first `shrink` that is tried, over that of the Bayesian prior. Ablation: `Bayesian shrinkage`."""
@@ -117,15 +117,18 @@ class Strategy:
 
     @property
     def untuned(self) -> Hyperparameters:
-        """The hyperparameters of a fit that holds nothing out."""
-        modes = [mode for each in self.regularised.values() if each.key == "prior" for mode in each.modes]
-        return Hyperparameters(prior=dict.fromkeys(modes, LAPLACE_PRIOR))
+        """The hyperparameters of a fit that holds nothing out. Rows are distributed under them as under any others."""
+        strengths: dict[str, Any] = {key: {} for key in AUTOMATIC_PENALTIES}
+        for each in self.regularised.values():
+            strengths[each.key] |= dict.fromkeys(each.modes, UNIT_PRIOR)
+        strengths["ridge"] |= dict.fromkeys(strengths["shrink"], UNIT_PRIOR * RIDGE_ON_THE_MEAN)
+        return Hyperparameters(**strengths)
 
     def reason(self, step: Step) -> str:
         """Returns in words why the fit takes a step."""
         if step == "multi-start" and self.starts == 1:
             return "One start is run on an easier problem first."
-        prior = " The counts are sparse, but so many that the prior is not tuned."
+        prior = " The counts are sparse, but so many that their penalty is not tuned."
         return {
             "multi-start": f"The objective has several minima, so {self.starts} starts compete.",
             "replacement": "A start may split one pattern in two and miss another, which the residual then shows.",
@@ -159,7 +162,7 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
 
 
 def _starts(config: Config) -> int:
-    """Returns the number of starts. Those of a stochastic method cannot be told apart, unless a surrogate has them."""
+    """Returns the number of starts. A stochastic method that is named gets one, unless a surrogate can have more."""
     if config.starts != "auto":
         return config.starts
     solver = SOLVERS.get(config.solver.method)
@@ -232,18 +235,24 @@ def _open_questions(
 ) -> Iterator[str]:
     for tensor in tensors:
         keys = config.tensors[tensor.name]
-        if tensor.name in regularised:
-            observations = _observations(tensor, keys.loss)
-            # With a tenth of what is ample, any small prior does as well as the best.
-            is_large = observations >= max(LARGE, AMPLE / 10 * config.rank * sum(tensor.shape))
-            if not (regularised[tensor.name].key == "prior" and is_large and not tensor.missing):
-                yield f"the {regularised[tensor.name].key} of {tensor.name}"
+        if tensor.name in regularised and not _needs_no_tuning(tensor, keys.loss, config.rank):
+            yield f"the {regularised[tensor.name].key} of {tensor.name}"
         if keys.loss.is_open:
             yield f"the parameter of {tensor.name}'s loss"
     if len(tensors) > 1 and any(keys.weight == "auto" for keys in config.tensors.values()):
         yield "the tensors' weights"
     for mode in modes_to_smooth(structure):
         yield f"the smoothing of {mode}"
+
+
+def _needs_no_tuning(tensor: TensorStatistics, loss: Loss, rank: int) -> bool:
+    """Returns whether tuning would be slow, and gain little on a unit prior.
+
+    A likelihood has no noise to be measured, and with a tenth of ample events any weak prior does as well as the best.
+    """
+    is_large = (tensor.total if loss.zero_sum else tensor.cells) >= LARGE
+    has_enough = tensor.total >= AMPLE / 10 * rank * sum(tensor.shape)
+    return loss.counts_events and is_large and has_enough and not tensor.missing
 
 
 def modes_to_smooth(structure: Structure) -> list[str]:

@@ -19,18 +19,18 @@ from hpctensor.cp.structure import Factor, Structure
 from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.problem.formulation import build_objective, reconfigured, structure_of
-from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES, Hyperparameters
+from hpctensor.problem.hyperparameters import Hyperparameters
 from hpctensor.search.driver import Descent, Driver, Stage
 from hpctensor.search.multistart import Start, solve, within
 from hpctensor.search.starts import balanced, scaled_to_data
 from hpctensor.search.strategy import (
     AMPLE,
     FIRST_NOISE,
-    LAPLACE_PRIOR,
     MOST_TRIALS,
     RIDGE_ON_THE_MEAN,
     SHRINKAGE,
     TRIAL_STEP,
+    UNIT_PRIOR,
     HeldOutBy,
     Limits,
     Strategy,
@@ -71,17 +71,9 @@ def training_problem(
     """Returns the objective without the held-out cells, and their scorer. The dataset stays as it is. Collective."""
     losses = [config.tensors[tensor.name].loss for tensor in dataset.tensors]
     training, held = split(dataset, losses, strategy.held_along, config.seed, comm)
-    placed = with_some_penalties(config, strategy, dataset)
+    placed = strategy.untuned.applied_to(config, dataset.labels)
     objective = build_objective(placed, structure_of(placed, dataset.modes), training, backend, comm)
     return replace(objective, work=work), Scorer(objective.layout, held, losses)
-
-
-def with_some_penalties(config: Config, strategy: Strategy, dataset: Dataset) -> Config:
-    """Returns keys under which the rows are distributed as they have to be for any strength of the penalties."""
-    strengths: dict = {key: {} for key in AUTOMATIC_PENALTIES}
-    for each in strategy.regularised.values():
-        strengths[each.key] |= dict.fromkeys(each.modes, 1.0)
-    return Hyperparameters(**strengths).applied_to(config, dataset.labels)
 
 
 @dataclass(frozen=True)
@@ -294,7 +286,7 @@ class Tuner:
         gaussian = self._gaussian_strengths(estimates, weights)
         shrunk = [mode for each in self._strategy.regularised.values() if each.key == "shrink" for mode in each.modes]
         prior = {
-            mode: LAPLACE_PRIOR * estimates.multiples.get(name, 1.0)
+            mode: UNIT_PRIOR * estimates.multiples.get(name, 1.0)
             for name, each in self._strategy.regularised.items()
             for mode in each.modes
             if each.key == "prior"
