@@ -113,12 +113,14 @@ def _component_p_values(sequence: ExpectedRows, totals: list[RowTotals]) -> np.n
     changes = (activities.values - expected) / np.sqrt(inflation)
     p_values = np.full(changes.T.shape, np.nan)
     if activities.is_positive:
+        collinearity = np.linalg.inv(activities.cosines + RESOLUTION**2 * np.eye(len(p_values))).diagonal()
         for r, t in enumerate(activities.sources):
             noise = totals[t].noise
             value, variance = noise.residuals(activities.values[:, r], expected[:, r], totals[t].cells)
             value /= np.sqrt(inflation[:, r])
-            # Components that overlap trade events, so one's weight may be as uncertain as the row's whole total.
-            least = np.square(_ratios(value, changes[:, r])) * noise.size * sequence.totals[t].mean
+            # Components that overlap trade events. So a weight may have the variance of the row's whole total, times
+            # its variance inflation factor.
+            least = np.square(_ratios(value, changes[:, r])) * noise.size * sequence.totals[t].mean * collinearity[r]
             tested = Residuals(value, np.fmax(variance, least))
             p_values[r] = stratified(two_sided, tested, expected[:, r], (Residuals(value, variance), expected[:, r]))
         return p_values

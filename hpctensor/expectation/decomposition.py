@@ -2,7 +2,7 @@
 
 It is a seasonal-trend decomposition in the manner of STL (Cleveland and others, 1990), with each step left out of its
 own estimate, and with gaps. Running medians first find the outliers, which no estimate then uses. Seasonal indices are
-means or lines over nearby cycles, and the level is a local line. The season and the rest are chosen by the absolute
+means or lines over nearby cycles, and the level is a local line. The season and the rest are chosen by the clipped
 errors, which are already cross-validated.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from scipy.ndimage import correlate1d, median_filter
 from scipy.special import ndtri
 
-from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION
+from hpctensor.expectation.calibration import BULK, FEWEST_RESIDUALS, RESOLUTION, quantile
 from hpctensor.expectation.smoothing import LONGEST_BURST, OUTLIER
 
 _SPANS = LONGEST_BURST, LONGEST_BURST**2, LONGEST_BURST**3
@@ -41,13 +41,16 @@ def leave_one_out(
     if is_known.sum() < FEWEST_RESIDUALS:
         return result
     series = _Series(values[is_known], positions[is_known], is_positive, event * is_positive)
-    best = series.decomposed(1, None)
+    fits = [series.decomposed(1, None)]
     for season in sorted(seasons):
         if 2 * season <= series.positions[-1] - series.positions[0] + 1:
-            best = min(best, series.decomposed(season, best.mean), key=series.error)
+            fits.append(series.decomposed(season, series.best_of(fits).mean))
+    best = series.best_of(fits)
     # A line blurs a lasting step, where a median keeps its edge.
-    is_edge = series.are_outliers(best.mean) & best.is_ordinary
-    mean = np.where(is_edge, best.median, best.mean)
+    mean = np.where(series.are_outliers(best.mean) & best.is_ordinary, best.median, best.mean)
+    # What returns in every cycle is no outlier, though it be too rare to win its season the choice.
+    for fit in fits[1:]:
+        mean = np.where(series.are_outliers(mean) & fit.is_ordinary & ~series.are_outliers(fit.mean), fit.mean, mean)
     result.mean[is_known] = np.maximum(mean, event * (best.inflation - 1)) if is_positive else mean
     result.inflation[is_known] = best.inflation
     return result
@@ -71,15 +74,19 @@ class _Series(NamedTuple):
     is_positive: bool
     event: float
 
-    def error(self, fit: _Decomposition) -> float:
-        return float(self._distances(fit.mean).mean())
+    def best_of(self, fits: list[_Decomposition]) -> _Decomposition:
+        """The fit with the least mean error. An outlier counts as if at the limit, so absorbing one gains little."""
+        limit = min(self._limit(fit.mean) for fit in fits)
+        return min(fits, key=lambda fit: np.minimum(self._distances(fit.mean), limit).mean())
 
     def are_outliers(self, expected: np.ndarray) -> np.ndarray:
+        return self._distances(expected) > self._limit(expected)
+
+    def _limit(self, expected: np.ndarray) -> float:
         """The square root of a Poisson count has the deviation 1/2, which is the least that is assumed."""
-        distances = self._distances(expected)
-        deviation = np.quantile(distances, BULK) / ndtri((1 + BULK) / 2)
+        deviation = quantile(self._distances(expected), BULK) / ndtri((1 + BULK) / 2)
         least = max(np.sqrt(self.event) / 2, RESOLUTION * abs(stabilized(expected, self.is_positive)).mean())
-        return distances > OUTLIER * max(deviation, least)
+        return OUTLIER * max(deviation, least)
 
     def _distances(self, expected: np.ndarray) -> np.ndarray:
         return abs(stabilized(self.values, self.is_positive) - stabilized(expected, self.is_positive))
@@ -88,7 +95,7 @@ class _Series(NamedTuple):
         """With a season of this length. Where too few cycles decide, the `simpler` expectation does."""
         count = len(self.values)
         if simpler is None:
-            reach = min(max(LONGEST_BURST, isqrt(count)), (count - 1) // 2)
+            reach = min(max(LONGEST_BURST, 2 * isqrt(count)), (count - 1) // 2)
             median = np.pad(median_filter(self.values, 2 * reach + 1)[reach:-reach], reach, "edge")
         else:
             windows = _same_phase(self.positions % season)
@@ -106,7 +113,7 @@ class _Series(NamedTuple):
             for (indices, uncertainty), span in product(profiles, _SPANS):
                 mean, leverage = self._with_level(indices, is_ordinary, span, median)
                 fits.append(_Decomposition(mean, 1 + leverage + uncertainty, median, is_ordinary))
-            return min(fits, key=self.error)
+            return self.best_of(fits)
 
         # A median lags a trend at the ends, so what the first fit explains is no outlier after all.
         first = fitted(is_ordinary)
