@@ -89,3 +89,11 @@ def test_series_that_stop_and_start_are_never_expected_far_above_their_peak():
     series = rng.poisson(is_on * np.exp(3 + 4 * np.sin(hours * np.pi / 12)) * rng.lognormal(0, 1, (700, 20)))
     expected = smoothed(series.astype(float), np.full(20, True), [24, 168])[1]
     assert (expected[168:] <= 5 * np.maximum.accumulate(series)[168:] + 1e-9).all()
+
+
+def test_a_whole_day_of_outage_is_not_absorbed_and_a_weekly_job_is_expected():
+    hours = np.arange(672)
+    truth = 150 * np.exp(np.sin(hours * np.pi / 12)) * np.where(hours % 168 == 3, 30, 1)
+    x = np.random.default_rng(5).poisson(truth) * ((hours < 120) | (hours >= 144))
+    expected = leave_one_out(x.astype(float), hours, [24, 168], True, 1.0).mean
+    np.testing.assert_allclose(expected, truth, rtol=0.25)
