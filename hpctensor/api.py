@@ -44,6 +44,7 @@ def fit(
     modes: Sequence[Any] | Mapping[str, Any] = UNSET,
     value: str | Mapping[str, str] = UNSET,
     absent: Literal["zero", "missing"] = UNSET,
+    cell_weights: Any = UNSET,
     method: str = UNSET,
     max_iterations: int = UNSET,
     tolerance: float = UNSET,
@@ -88,6 +89,8 @@ def fit(
             with "count", "mean" or "max".
         absent: whether a cell that is not listed is "zero" or "missing". By default it is zero, except in a table of
             means or maxima, or one whose values lie `across` its columns.
+        cell_weights: what each cell's loss is multiplied by: a table's column, an array like the data, or a value for
+            each entry of a `Share`. An unlisted zero has the weight 1, and a weight of 0 is a missing cell.
         method: "lbfgs", "gauss_newton", "als", "adam" or "sgd". By default it is chosen for the problem.
         max_iterations: the most iterations for each start. By default 500.
         tolerance: the relative progress at which to stop. By default 1e-6.

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpctensor.analysis.arguments import as_list, checked_mode, checked_path, one_tensor
-from hpctensor.config.given_data import LabelledArray, as_fitted
+from hpctensor.config.given_data import as_fitted, is_share
 from hpctensor.config.request import messages_for_python
 from hpctensor.cp.ktensor import LocalRows, Rows
 from hpctensor.io.models import in_memory, model_paths, write_model
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.outputs import claimed_outputs
 from hpctensor.parallel.communicator import Communicator, world
-from hpctensor.tensor import Share
 
 if TYPE_CHECKING:
     import polars as pl
@@ -555,11 +554,7 @@ class Model:
             content = self._content.gathered()
             if comm.size > 1:
                 # One process draws, and it has only its own part of a Share.
-                data = {
-                    name: own
-                    for name, own in content.data.items()
-                    if not isinstance(own.data if isinstance(own, LabelledArray) else own, Share)
-                }
+                data = {name: own for name, own in content.data.items() if not is_share(own)}
                 content = replace(content, data=data)
             with comm.agreement():
                 if comm.is_root:

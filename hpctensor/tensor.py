@@ -1,7 +1,7 @@
 """Sparse tensors as plain data."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -24,34 +24,62 @@ FEWEST_DENSE_CELLS = 2**18
 
 @dataclass(frozen=True)
 class Entries:
-    """Some cells of a tensor: an array of 0-based indices for each mode, and the values."""
+    """Some cells of a tensor: an array of 0-based indices for each mode, the values, and any weights."""
 
     coords: tuple[Array, ...]
     values: Array
+    weights: Array | None = None
+    """What each cell's loss is multiplied by. None stands for ones."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, which: Array | slice) -> "Entries":
-        return Entries(tuple(index[which] for index in self.coords), self.values[which])
+        return self.map(lambda array: array[which])
+
+    def map(self, function: Callable[[Array], Array]) -> "Entries":
+        """Returns the entries with a function applied to each of their arrays."""
+        weights = None if self.weights is None else function(self.weights)
+        return Entries(tuple(map(function, self.coords)), function(self.values), weights)
+
+    def with_coords(self, coords: Iterable[Array]) -> "Entries":
+        return Entries(tuple(coords), self.values, self.weights)
+
+    def with_values(self, values: Array) -> "Entries":
+        return Entries(self.coords, values, self.weights)
+
+    def weighted(self, numbers: Array) -> Array:
+        """Returns a number for each entry, times the entry's weight."""
+        return numbers if self.weights is None else numbers * self.weights
+
+    def are_plain_zeros(self) -> Array:
+        """Returns which entries are zeros of weight 1, which a tensor of zeros need not list."""
+        return self.values == 0 if self.weights is None else (self.values == 0) & (self.weights == 1)
 
     @staticmethod
     def join(parts: Sequence["Entries"]) -> "Entries":
         coords = zip(*(part.coords for part in parts), strict=True)
-        return Entries(tuple(map(np.concatenate, coords)), np.concatenate([part.values for part in parts]))
+        weights = None
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate([part.weighted(np.ones_like(part.coords[0], dtype=np.float32)) for part in parts])
+        return Entries(tuple(map(np.concatenate, coords)), np.concatenate([part.values for part in parts]), weights)
 
     def on_host(self) -> "Entries":
-        return Entries(tuple(map(on_host, self.coords)), on_host(self.values))
+        return self.map(on_host)
 
     def narrowed(self) -> "Entries":
         """The same entries in the smallest types that hold them exactly."""
-        with np.errstate(over="ignore"):
-            single = self.values.astype(np.float32)
-        exact = ((single == self.values) | np.isnan(single)).all()
         return Entries(
             tuple(index.astype(index_type(int(index.max()) + 1 if len(self) else 0)) for index in self.coords),
-            single if exact else self.values.astype(np.float64),
+            _narrowed(self.values),
+            None if self.weights is None else _narrowed(self.weights),
         )
+
+
+def _narrowed(numbers: Array) -> Array:
+    with np.errstate(over="ignore"):
+        single = numbers.astype(np.float32)
+    return single if ((single == numbers) | np.isnan(single)).all() else numbers.astype(np.float64)
 
 
 class StoredEntries(Entries):
@@ -137,6 +165,14 @@ class Share:
     shape: Sequence[int]
 
 
+@dataclass(frozen=True)
+class WeightedData:
+    """An array or a `Share` in memory with its `cell_weights`, both as the user gave them."""
+
+    data: Any
+    cell_weights: Any
+
+
 @dataclass
 class SparseTensor:
     """The entries of a tensor that this process has read.
@@ -159,6 +195,8 @@ class SparseTensor:
     """The values under `where` that no row has, each after its column."""
     uncovered: dict[str, tuple[float, float]] = field(default_factory=dict)
     """For a mode of bins of time, the shares of the first and of the last that lie outside the table's times."""
+    is_weighted: bool = False
+    """Whether entries have weights, on any process. A cell that has a value is then listed once."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ SOME = {
         "analysis/test_random_problems.py",
         "cp",
         "parallel",
+        "fitting/test_cell_weights.py",
         "fitting/test_process_counts.py",
         "fitting/test_row_sample.py",
         "streaming/test_tracking.py",

@@ -41,7 +41,7 @@ def row_fit(
     for name, observations in found.items():
         rows = observations.grouped([model.modes[name].index(mode)])
         deviance = np.maximum(rows.deviance(), 0)
-        size = rows.sum((lambda x, m: abs(x)) if observations.loss.nonnegative else (lambda x, m: x * x))
+        size = rows.weighted_sum((lambda x, m: abs(x)) if observations.loss.nonnegative else (lambda x, m: x * x))
         columns = {
             "cells": rows.listed(),
             "loss": deviance,
@@ -57,7 +57,7 @@ def core_consistency(model: FittedModel, data: Any, settings: Mapping[str, Any],
 
     It is 100 (1 - |G - I|^2 / rank), for the superdiagonal tensor I and the least-squares Tucker core
     G = X x_1 A_1^+ ... x_N A_N^+, with the weights shared evenly among the factors A_n. It is None unless the model is
-    of least squares, for one complete tensor of three or more modes, and the core is identified and small.
+    of unweighted least squares, for one complete tensor of three or more modes, and the core is identified and small.
     """
     [(name, modes), *others] = model.modes.items()
     rank = model.rank
@@ -67,7 +67,7 @@ def core_consistency(model: FittedModel, data: Any, settings: Mapping[str, Any],
         return None
     model = model.gathered()
     observations = observe(model, *tensor_and_data(model, data, None, comm), settings, comm)
-    if sum(observations.counts()) < math.prod(map(len, observations.factors)):
+    if observations.tensor.is_weighted or sum(observations.counts()) < math.prod(map(len, observations.factors)):
         return None
     sizes = abs(observations.weights.astype(float)) ** (1 / len(modes))
     inverses = [np.linalg.pinv(factor * sizes).T for factor in observations.factors]

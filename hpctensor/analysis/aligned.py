@@ -14,7 +14,7 @@ from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.tables.spelling import ColumnSpelling, Spelling
 from hpctensor.labels import WHOLE_WITH_ZEROS, Labels, as_text
 from hpctensor.parallel.communicator import Communicator, threads_per_process
-from hpctensor.tensor import Dataset, Entries, SparseTensor, Standardization, index_type, mode_of
+from hpctensor.tensor import Dataset, SparseTensor, Standardization, index_type, mode_of
 
 
 class LabelMismatch(InputError):
@@ -207,7 +207,7 @@ def _moved(
         left_out |= {f"cells of an unknown {mode}": lost} if lost else {}
     narrow = [move.astype(index_type(int(move.max()) + 1)) for move in moves]
     for c, chunk in enumerate(chunks):
-        chunks[c] = Entries(tuple(map(np.take, narrow, chunk.coords)), chunk.values)
+        chunks[c] = chunk.with_coords(map(np.take, narrow, chunk.coords))
     return replace(tensor, chunks=[chunk for chunk in chunks if len(chunk)], left_out=left_out)
 
 

@@ -15,7 +15,7 @@ from hpctensor.analysis.row_measures import RowTotals
 from hpctensor.analysis.row_tests import tested_rows
 from hpctensor.analysis.time_modes import expected_rows, is_time
 from hpctensor.cp.ktensor import FORECAST
-from hpctensor.errors import InputError
+from hpctensor.errors import InputError, by_front_end
 from hpctensor.expectation.calibration import FEWEST_RESIDUALS, normal_score
 from hpctensor.expectation.slice_causes import NOTABLE, Kind, Statistics, recorded_alarms
 from hpctensor.io.models.fitted import FittedModel
@@ -44,18 +44,32 @@ def anomalies(
     if not tensors:
         raise InputError(f"No tensor has the modes {', '.join(modes)} together. Choose from the modes of one.")
     if len(modes) > 1:
-        frame, tests = _groups(model, modes, observe_all(model, tensors, data, settings, comm), comm)
+        frame, tests = _groups(model, modes, _observed(model, tensors, data, settings, comm), comm)
     else:
         [mode] = modes
         if "sign" in model.stream and model.time and model.time.mode == mode and comm.broadcast(data is None):
             columns = recorded_alarms(model)
         else:
-            columns = tested_rows(model, mode, observe_all(model, tensors, data, settings, comm), comm)
+            columns = tested_rows(model, mode, _observed(model, tensors, data, settings, comm), comm)
         frame = _frame([label_series("label", model.labels[mode].gather())], columns)
         tests = frame["p_value"].count()
     frame = _with_q_values(frame, tests)
     frame = frame.head(MOST_LISTED) if len(modes) > 1 else frame
     return frame if fdr is None else frame.filter(pl.col("q_value") <= fdr)
+
+
+def _observed(
+    model: FittedModel, tensors: list[str], data: Any, settings: Mapping[str, Any], comm: Communicator
+) -> dict[str, Observations]:
+    """Returns the tensors' data beside the model. The null distributions hold for cells that count alike."""
+    found = observe_all(model, tensors, data, settings, comm)
+    for name in (name for name, observations in found.items() if observations.tensor.is_weighted):
+        how = by_front_end("--set cell_weights=null", "cell_weights=None")
+        raise InputError(
+            f"anomalies cannot use the cell_weights of {name}. To count all cells alike, pass {how}, "
+            "or for a tensor file give data that have none."
+        )
+    return found
 
 
 def _checked_modes(model: FittedModel, mode: Any) -> list[str]:

@@ -80,7 +80,7 @@ def explain(
         observations = observations.with_model(factors)
         cells = observations.worst(question.count)
         expected = observations.values_at(cells.coords)
-        values = {"expected": expected, "score": source.loss.deviance(cells.values, expected)}
+        values = {"expected": expected, "score": cells.weighted(source.loss.deviance(cells.values, expected))}
     else:
         attribution = partial(_attribution, observations, question.component - 1)
         cells = observations.highest(lambda some, modelled: attribution(some, modelled)["score"], question.count)
@@ -146,10 +146,10 @@ def _attribution(observations: Observations, r: int, cells: Entries, m: np.ndarr
     """Returns the model's value m at each cell, the contribution c of component r to it, and a score.
 
     A nonnegative model shares a cell's value x among its components, so the score is x c / m. For any other it is
-    f(x, m - c) - f(x, m): how much the loss f would rise without the component.
+    f(x, m - c) - f(x, m): how much the loss f would rise without the component. Either is times the cell's weight.
     """
     x, loss = cells.values, observations.loss
     columns = [factor[:, r : r + 1] for factor in observations.factors]
     own = values_at(columns, observations.weights[r : r + 1], cells.coords) if len(cells) else m
     score = x * own / np.maximum(m, 1e-300) if loss.nonnegative else loss.value(x, m - own) - loss.value(x, m)
-    return {"prediction": m, "contribution": own, "score": score}
+    return {"prediction": m, "contribution": own, "score": cells.weighted(score)}

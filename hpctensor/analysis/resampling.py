@@ -36,8 +36,8 @@ def half_of(
         zeros = zeros_of([np.arange(span.start, span.stop) for span in tensor.spans], None, key, comm)
         others = (Entries(each.coords, each.values + np.nan)[~_is_in(each, key, side)] for each in zeros)
         return replace(tensor, chunks=_narrowed(each[_is_in(each, key, side)] for each in cells) + _narrowed(others))
-    halves = (Entries(each.coords, _thinned(each, key, side, are_counts) * (1 + may_double)) for each in cells)
-    return replace(tensor, chunks=_narrowed(each[each.values != 0] for each in halves))
+    halves = (each.with_values(_thinned(each, key, side, are_counts) * (1 + may_double)) for each in cells)
+    return replace(tensor, chunks=_narrowed(each[~each.are_plain_zeros()] for each in halves))
 
 
 def _is_in(cells: Entries, key: int, side: bool) -> np.ndarray:

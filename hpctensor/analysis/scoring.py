@@ -35,7 +35,7 @@ def score(
     [loss_value] = whole.loss().tolist()
     deviance = max(loss_value - floor, 0.0)
     closed_form: ZeroSum = None if slope_of_mean(loss) is None else "squares"
-    [squares] = whole.sum(lambda x, m: np.square(x - loss.mean(m)))
+    [squares] = whole.weighted_sum(lambda x, m: np.square(x - loss.mean(m)))
     [squares] = squares + whole.sum_over_zeros(lambda m: np.square(loss.mean(m)), closed_form)
     facts = {
         "tensor": name,
@@ -46,7 +46,7 @@ def score(
         "loss_value": loss_value,
         "deviance": deviance,
         "unexplained": deviance / (of_baseline - floor if of_baseline > floor else max(listed, 1)),
-        "rmse": math.sqrt(max(squares, 0.0) / max(listed + zeros, 1)),
+        "rmse": math.sqrt(max(squares, 0.0) / (whole.weight()[0] or 1)),
         "left_out": observations.tensor.left_out,
     }
     return comm.broadcast(facts)
@@ -62,7 +62,7 @@ def worst_cells(
     observations = observe(model, name, data, changes, comm)
     worst = observations.worst(count)
     modelled = observations.values_at(worst.coords)
-    deviance = observations.loss.deviance(worst.values, modelled)
+    deviance = worst.weighted(observations.loss.deviance(worst.values, modelled))
     return with_values(labels_at(model, name, worst.coords), observed=worst.values, prediction=modelled, loss=deviance)
 
 
@@ -80,11 +80,12 @@ def _losses_without_model(observations: Observations) -> tuple[float, float]:
     loss, whole = observations.loss, observations.grouped()
     listed, zeros = observations.counts()
     # Shrunk by one cell, so that data that are all ones have finite odds.
-    baseline = _baseline(loss, whole.totals()[0] / (listed + zeros + 1))
+    weight = whole.weight()[0] * (1 + 1 / (listed + zeros)) if listed + zeros else 1
+    baseline = _baseline(loss, whole.weighted_sum(lambda x, m: x)[0] / weight)
     sums = []
     for best in (loss.best_fit, lambda x: np.full_like(x, baseline)):
         with np.errstate(all="ignore"):
-            [of_listed] = whole.sum(lambda x, m, best=best: loss.value(x, best(x)))  # type: ignore[misc]
+            [of_listed] = whole.weighted_sum(lambda x, m, best=best: loss.value(x, best(x)))  # type: ignore[misc]
             [of_a_zero] = loss.value(np.zeros(1), best(np.zeros(1)))
         sums.append(float(of_listed + (zeros * of_a_zero if zeros else 0)))
     return sums[0], sums[1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 from typing import Protocol, TypeAlias, TypeVar
 
@@ -21,10 +22,29 @@ TYPE_NAMES = {np.dtype(name): name for name in ("uint16", "uint32", "float32", "
 
 @dataclass(frozen=True)
 class Integrand:
-    """A function to add up over entries, and its derivative in the model's value."""
+    """A function to add up over entries, and its derivative in the model's value.
+
+    An entry of weight w adds w times the function, and w - 1 times `counted`.
+    """
 
     value: Formula | None
     slope: Formula
+    counted: "Integrand | None" = None
+    """What a sum over all cells has already added for each entry, with the weight 1."""
+
+    def formulas(self, is_weighted: bool) -> tuple[Callable[..., Array] | None, Callable[..., Array]]:
+        """Returns the value and the slope as functions of x and m, and for weighted entries of w too."""
+        return self._weighted_formulas if is_weighted else (self.value, self.slope)
+
+    @cached_property
+    def _weighted_formulas(self) -> tuple[Callable[..., Array] | None, Callable[..., Array]]:
+        def weighted(own: Formula, counted: Formula | None) -> Callable[..., Array]:
+            if counted is None:
+                return lambda x, m, w: w * own(x, m)
+            return lambda x, m, w: w * own(x, m) + (w - 1) * counted(x, m)
+
+        value, slope = (self.counted.value, self.counted.slope) if self.counted else (None, None)
+        return self.value and weighted(self.value, value), weighted(self.slope, slope)
 
 
 INNER_PRODUCT = Integrand(value=lambda x, m: x * m, slope=lambda x, m: x)
@@ -58,6 +78,9 @@ class Tile(Protocol):
 
     @property
     def values(self) -> Array: ...
+
+    @property
+    def weights(self) -> Array | None: ...
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Box:
     columns: slice
     cells: np.ndarray
     counted: Counted
+    weights: None = None
 
     @property
     def values(self) -> np.ndarray:

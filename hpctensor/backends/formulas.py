@@ -1,12 +1,13 @@
 """Turns a formula written with NumPy's functions into source text that is both Python and C."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from hpctensor.backends.base import Formula
+from hpctensor.backends.base import Integrand
 from hpctensor.errors import InputError
 
 _SPELLINGS: dict[Any, str] = {
@@ -33,9 +34,16 @@ _SPELLINGS: dict[Any, str] = {
 
 
 @lru_cache(maxsize=256)
-def spell(formula: Formula) -> str:
-    """The formula as an expression in `x` and `m`."""
-    return _text(formula(_Symbol("x"), _Symbol("m")))
+def spell(formula: Callable[..., Any], variables: str = "xm") -> str:
+    """The formula as an expression in its variables, which are single letters."""
+    return _text(formula(*map(_Symbol, variables)))
+
+
+def spelled(integrand: Integrand, is_weighted: bool) -> tuple[str | None, str]:
+    """Returns the value and the slope as expressions in `x` and `m`, and for weighted entries in `w` too."""
+    value, slope = integrand.formulas(is_weighted)
+    variables = "xmw" if is_weighted else "xm"
+    return spell(value, variables) if value else None, spell(slope, variables)
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,13 +90,15 @@ class NumpyBackend(HostArrays):
         for tile in tiles:
             x, rows = tile.values.astype(float), _rows(tile, factors)
             m = np.sum(math.prod(rows), axis=1, dtype=float)
-            slopes = scale * np.broadcast_to(integrand.slope(x, m), m.shape)[:, None]
+            value, slope = integrand.formulas(tile.weights is not None)
+            arguments = (x, m) if tile.weights is None else (x, m, tile.weights.astype(float))
+            slopes = scale * np.broadcast_to(slope(*arguments), m.shape)[:, None]
             for mode, gradient in enumerate(gradients):
                 if gradient is not None:
                     others = math.prod(rows[:mode] + rows[mode + 1 :])
                     np.add.at(gradient, tile.coords[mode], (slopes * others).astype(self.dtype))
-            if integrand.value is not None:
-                total += scale * integrand.value(x, m).sum()
+            if value is not None:
+                total += scale * value(*arguments).sum()
         return total
 
     def sample_entries(self, entries: Entries, count: int, key: int) -> Entries:

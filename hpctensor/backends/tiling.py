@@ -136,7 +136,7 @@ def _batches(chunks: list[Entries], xp: ModuleType) -> Iterator[Entries]:
         while chunks and sum(map(len, batch)) + len(chunks[-1]) <= CHUNK_ENTRIES:
             batch.append(chunks.pop())
         chunk = Entries.join(batch) if len(batch) > 1 else batch[0]
-        yield Entries(tuple(map(xp.asarray, chunk.coords)), xp.asarray(chunk.values))
+        yield chunk.map(xp.asarray)
 
 
 def run_starts(coords: Sequence[Array]) -> Array:
@@ -199,4 +199,5 @@ def _add_duplicates(entries: Entries) -> Entries:
     if len(starts) == len(entries):
         return entries
     sums = run_sums(entries.values.astype(float), starts)
-    return Entries(entries[starts].coords, Entries((), sums).narrowed().values)
+    weights = None if entries.weights is None else run_sums(entries.weights.astype(float), starts)
+    return Entries((), sums, weights).narrowed().with_coords(entries[starts].coords)

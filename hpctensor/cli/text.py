@@ -154,6 +154,10 @@ def dataset_text(facts: dict[str, Any]) -> str:
 def _tensor_lines(name: str, tensor: dict[str, Any]) -> list[str]:
     modes = " x ".join(f"{mode} ({rows:,})" for mode, rows in zip(tensor["modes"], tensor["shape"], strict=True))
     facts = [f"{tensor['nonzeros']:,} nonzeros that add up to {tensor['sum']:,.10g}"]
+    if "total_cell_weight" in tensor:
+        facts[0] += f" under cell weights, which add up to {tensor['total_cell_weight']:,.10g}"
+    elif tensor.get("cell_weights"):
+        facts += ["with cell weights"]
     if missing := tensor.get("missing") or tensor.get("listed_missing"):
         facts += [f"{missing:,} cells missing"]
     if tensor.get("absent") == "missing":

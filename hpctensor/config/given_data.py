@@ -14,7 +14,7 @@ from hpctensor.config.modes import ListedMode
 from hpctensor.config.sources import Source
 from hpctensor.errors import InputError
 from hpctensor.parallel.communicator import Communicator
-from hpctensor.tensor import Share, axes_of
+from hpctensor.tensor import Share, WeightedData, axes_of
 from hpctensor.times import ISO_TIME, usual_step
 
 
@@ -42,6 +42,11 @@ class LabelledArray:
     modes: list[ListedMode | str]
 
 
+def is_share(data: Any) -> bool:
+    """Returns whether what `as_fitted` gave is only this process's part of a tensor."""
+    return is_share(data.data) if isinstance(data, LabelledArray | WeightedData) else isinstance(data, Share)
+
+
 def as_fitted(source: Source) -> Any:
     """The source's `data`, in a form that can be given again without its keys."""
     kept = {name: keys for name, keys in source.labelled_modes.items() if keys.labels or keys.every}
@@ -59,16 +64,49 @@ def with_own_modes(tensors: Mapping[str, Any], comm: Communicator) -> dict[str, 
     for name, keys in described.items():
         if isinstance(data := keys.get("data"), LabelledArray):
             result[name] = {**keys, "data": data.data, "modes": data.modes}
-            continue
+        else:
+            with comm.agreement():
+                changes = _changes(f"tensors.{name}", data, keys.get("modes")) if comm.is_root else {}
+            shared = comm.broadcast(changes | {"data": None} if "data" in changes else changes)
+            result[name] = {**keys, **shared, **changes}
         with comm.agreement():
-            changes = _changes(f"tensors.{name}", data, keys.get("modes")) if comm.is_root else {}
-        result[name] = {**keys, **comm.broadcast(changes | {"data": None} if "data" in changes else changes), **changes}
+            result[name] = _with_weights_in_data(f"tensors.{name}", result[name], keys, comm.is_root)
     dense = [name for name, keys in described.items() if is_data_array(keys.get("data"))]
     for name in comm.broadcast([name for name in dense if not hasattr(result[name]["data"], "nnz")]):
         # Rows that only a coupled tensor has are not zeros of this one.
         if any(_may_add_rows(result[other].get("modes"), result[name]["modes"]) for other in described):
             result[name] = {"absent": "missing"} | result[name]
     return result
+
+
+def _with_weights_in_data(key: str, keys: dict[str, Any], given: Mapping[str, Any], is_root: bool) -> dict[str, Any]:
+    """Returns a tensor's keys in which `cell_weights` that are an array have joined the `data`. Local.
+
+    `given` are the keys before the data lost their labels. Any `cell_weights` replace those that the data have.
+    """
+    if "cell_weights" not in keys:
+        return keys
+    data, weights = keys.get("data"), keys["cell_weights"]
+    data = data.data if isinstance(data, WeightedData) else data
+    if weights is None or np.isscalar(weights):
+        return keys | {"data": data}
+    if keys.get("path") or isinstance(keys.get("modes"), Mapping):
+        raise InputError(f"{key}.cell_weights: an array is for an array in memory. For a table, name a column.")
+    if is_root and has_labels(given.get("data")):
+        weights = _in_order_of(key, weights, given["data"], given.get("modes"))
+    return keys | {"data": WeightedData(data, weights), "cell_weights": None}
+
+
+def _in_order_of(key: str, weights: Any, data: Any, modes: Any) -> Any:
+    """Returns the weights of a DataArray or a Series, laid out as its plain data are. Labels are matched."""
+    try:
+        if is_series(data):
+            return weights.reindex(data.index) if is_series(weights) else weights
+        if is_data_array(weights):
+            weights = weights.reindex_like(data).transpose(*data.dims).data
+        return _changes(key, data.copy(data=weights), modes)["data"]
+    except (ValueError, TypeError):
+        raise InputError(f"{key}.cell_weights: give them the shape and the modes of the data.") from None
 
 
 def _may_add_rows(modes: Any, entries: list[dict[str, Any]]) -> bool:

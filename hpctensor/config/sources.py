@@ -131,6 +131,9 @@ class Source(Keys):
     value: str | dict[str, str] | None = Field(
         default=None, description="What a cell holds, from the table's rows that fall in it."
     )
+    cell_weights: Column | None = Field(
+        default=None, description="The column by which each cell's loss is multiplied. In Python, also an array."
+    )
     timezone: str | None = Field(
         default=None, description="The zone in which to bin times that carry an offset, such as America/New_York."
     )
@@ -300,6 +303,13 @@ class Source(Keys):
         elif key == "shape" and modes and len(given) != len(modes):
             raise ValueError(f"has {len(given)} lengths for {len(modes)} modes")
         return given
+
+    @field_validator("cell_weights")
+    @classmethod
+    def _refuse_without_table(cls, column: str | None, info: ValidationInfo) -> str | None:
+        if column is not None and "modes" in info.data and not isinstance(info.data["modes"], dict):
+            raise ValueError("names a column, but this tensor is no table. In Python, give an array like the data")
+        return column
 
     @field_validator("file_column")
     @classmethod

@@ -42,7 +42,7 @@ def warnings_of(
         # A prior keeps a surplus component just above zero.
         factors = [objective.layout.factors[n] for n in objective.layout.modes[t]]
         has_prior = term.loss.counts_events and any(factor.is_about_mean for factor in factors)
-        least_share = _FEWEST_EVENTS / term.data.stats.mass if has_prior else 0.0
+        least_share = _FEWEST_EVENTS * term.data.stats.mean_listed_weight / term.data.stats.mass if has_prior else 0.0
         doubts = [
             *_flawed_components(components, name, dataset.modes[name], least_share),
             *_overfitting(objective, t, len(components.shares), loss, held_out.get(name)),
@@ -99,7 +99,7 @@ def _overdispersion(objective: Objective, t: int, run: Descent) -> Iterator[tupl
         return
     terms = [other.as_least_squares() if other is term else other for other in objective.terms]
     error = replace(objective, terms=terms).losses(Factors(objective.layout, objective.layout.to_factors(run.x)))[t]
-    variation = stats.sum_of_squares - stats.sum**2 / stats.observed
+    variation = stats.sum_of_squares - stats.sum * stats.mean
     if error > max(_OVERDISPERSION * stats.sum, (1 - _KEPT_GAIN) * variation):
         variance = f"the counts vary {error / stats.sum:,.0f} times as much about the model as Poisson's would"
         yield "overdispersed", f"{variance}, so bursts may decide the components. Try negative_binomial, or value: any."

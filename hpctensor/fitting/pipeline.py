@@ -240,7 +240,8 @@ def _tensor_results(
 
 def _count_vanished(objective: Objective, components: Components) -> int:
     """The components that are zero, or that a penalty has all but brought there."""
-    norms = np.array([[term.data.stats.sum_of_squares**0.5] for term in objective.terms])
+    stats = [term.data.stats for term in objective.terms]
+    norms = np.array([[(s.sum_of_squares * s.observed / s.total_weight) ** 0.5] for s in stats])
     least = 1e-4 * objective.layout.structure.is_penalised * norms
     return int((abs(np.array(list(components.weights.values()))) <= least).all(axis=0).sum())
 

@@ -23,6 +23,7 @@ from hpctensor.tensor import Array, SparseTensor, Standardization
 
 _TOP_LABELS = 4
 _ONES = Integrand(None, lambda x, m: 1.0)
+_WEIGHTS_LESS_ONE = Integrand(None, lambda x, m: 0.0, counted=_ONES)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class TensorResult:
             "nonzeros": stats.listed,
             "missing": stats.missing,
             "sum": stats.sum,
+            **({"total_cell_weight": stats.total_weight} if stats.is_weighted else {}),
             "left_out": self.left_out,
             "loss": self.loss.name,
             "weight": self.weight,
@@ -174,14 +176,15 @@ def _observed_sizes(objective: Objective, buffer: Array) -> np.ndarray:
     for t, (term, modes) in enumerate(zip(objective.terms, layout.modes, strict=True)):
         grams, sums = moments.product(t)
         size = sums if term.loss.nonnegative else grams.diagonal()
-        if term.data.stats.missing:
+        data = term.data
+        if data.stats.missing or data.stats.is_weighted:
             # A sum over some cells, component by component, is a factor's rows times its MTTKRP with ones.
             factors = Factors(layout, buffer if term.loss.nonnegative else buffer * buffer)
-            only_listed = term.data.absent == "missing"
-            part = OverEntries(
-                layout.backend, term.data.listed if only_listed else term.data.missing, _ONES, 1 / term.weight
-            )
-            parts, n = [[part] * (other is term) for other in objective.terms], modes[0]
+            only_listed = data.absent == "missing"
+            own = [OverEntries(layout.backend, data.listed if only_listed else data.missing, _ONES, 1 / term.weight)]
+            if data.stats.is_weighted and not only_listed:
+                own.append(OverEntries(layout.backend, data.listed, _WEIGHTS_LESS_ONE, -1 / term.weight))
+            parts, n = [own * (other is term) for other in objective.terms], modes[0]
             products = objective.factor_gradient(parts, factors, n) * factors[n]
             marked = layout.add_up([column_sums(products)]) / modes.count(n)
             size = marked if only_listed else size - marked
@@ -190,10 +193,12 @@ def _observed_sizes(objective: Objective, buffer: Array) -> np.ndarray:
 
 
 def row_totals(objective: Objective, t: int, time: TimeAxis | None) -> np.ndarray | None:
-    """A tensor's total in each row of the time mode, if it has no value below zero and none missing. Collective."""
+    """A tensor's total in each row of the time mode, if no cell is negative, missing or weighted. Collective."""
     layout, data = objective.layout, objective.terms[t].data
     modes = [layout.structure.names[n] for n in layout.modes[t]]
-    if not time or time.mode not in modes or data.stats.missing or data.stats.sum < (1 - 1e-9) * data.stats.mass:
+    stats = data.stats
+    is_plain = not stats.missing and not stats.is_weighted and stats.sum >= (1 - 1e-9) * stats.mass
+    if not time or time.mode not in modes or not is_plain:
         return None
     axis = modes.index(time.mode)
     ownership, span = layout.ownership[layout.modes[t][axis]], layout.spans[t][axis]

@@ -12,7 +12,7 @@ import numpy as np
 from hpctensor.config.sources import FILE_KEYS, Source
 from hpctensor.cp.structure import finest_first
 from hpctensor.errors import InputError
-from hpctensor.io.cells import row_statistics
+from hpctensor.io.cells import row_statistics, weighted_cells
 from hpctensor.io.diagonal import leave_out_diagonal
 from hpctensor.io.files import find_files
 from hpctensor.io.labels.coupling import JoinedMode, join_all, user_of
@@ -80,10 +80,11 @@ def read_dataset(
         check_same_files([path for paths in files.values() for path in paths], comm)
     readings, spelling = _read(sources, files, spelling or Spelling(), keep_on_device, by_file, file_labels, comm)
     for name, reading in readings.items():
+        subject = f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}"
+        if reading.is_weighted:
+            reading.chunks = weighted_cells(reading, subject, comm)
         if not may_be_zero:
-            _check_values(
-                reading.chunks, f"{files[name][0]} (tensor {name})" if files[name] else f"Tensor {name}", comm
-            )
+            _check_values(reading.chunks, subject, comm)
         for axis in reading.axes:
             if (keys := sources[name].labelled_modes.get(mode_of(axis))) and (keys.labels or keys.every):
                 from hpctensor.io.labels.assigned import relabelled
@@ -244,7 +245,7 @@ def _standardize(
         means, deviations = row_statistics(tensor.chunks, n, len(labels), comm)
     for c, chunk in enumerate(tensor.chunks):
         rows = chunk.coords[n]
-        tensor.chunks[c] = _narrow(Entries(chunk.coords, (chunk.values - means[rows]) / deviations[rows]))
+        tensor.chunks[c] = _narrow(chunk.with_values((chunk.values - means[rows]) / deviations[rows]))
     if not given:
         _check_values(tensor.chunks, f"Tensor {tensor.name}, once standardized,", comm)
     tensor.measure = None
@@ -279,18 +280,27 @@ def _coupled(name: str, reading: Reading, modes: dict[str, JoinedMode], comm: Co
             chunks.append(chunk)
             continue
         if reading.absent == "zero" and FILE_MODE not in reading.axes and not chunk.values.all():
-            chunk = chunk[chunk.values != 0]
+            chunk = chunk[~chunk.are_plain_zeros()]
         xp = module_of(chunk.values)
         coords = (
             index if move is None else xp.asarray(move)[index] for index, move in zip(chunk.coords, moves, strict=True)
         )
-        chunk = Entries(tuple(coords), chunk.values)
+        chunk = chunk.with_coords(coords)
         chunks += [_narrow(chunk[at : at + CHUNK_ENTRIES]) for at in range(0, len(chunk), CHUNK_ENTRIES)]
     spans = tuple(modes[mode_of(axis)].spans[user_of(name, axis)] for axis in reading.axes)
     own_modes = tuple(map(mode_of, reading.axes))
     uncovered = {mode_of(key): axis.uncovered for key, axis in reading.axes.items() if any(axis.uncovered)}
     return SparseTensor(
-        name, own_modes, chunks, reading.absent, spans, left_out, reading.measure, reading.unmatched, uncovered
+        name,
+        own_modes,
+        chunks,
+        reading.absent,
+        spans,
+        left_out,
+        reading.measure,
+        reading.unmatched,
+        uncovered,
+        reading.is_weighted,
     )
 
 
@@ -300,13 +310,14 @@ def _move_rows(chunks: list[Entries], n: int, move: SpreadArray) -> None:
         used, places = np.unique(chunks[c].coords[n] if c < len(chunks) else [], return_inverse=True)
         moved = move.take(used)[places]
         if c < len(chunks):
-            chunks[c] = Entries((*chunks[c].coords[:n], moved, *chunks[c].coords[n + 1 :]), chunks[c].values)
+            chunks[c] = chunks[c].with_coords((*chunks[c].coords[:n], moved, *chunks[c].coords[n + 1 :]))
 
 
 def _narrow(chunk: Entries) -> Entries:
     """`narrowed`, without a copy of any array that would keep its type."""
     coords = (module_of(index).ascontiguousarray(index, index_type(int(index.max()) + 1)) for index in chunk.coords)
-    if chunk.values.dtype == np.float32:
-        return Entries(tuple(coords), chunk.values)
-    narrowed = Entries((), chunk.values).narrowed().values
-    return Entries(tuple(coords), chunk.values if narrowed.dtype == chunk.values.dtype else narrowed)
+    if chunk.values.dtype == np.float32 and chunk.weights is None:
+        return chunk.with_coords(coords)
+    narrowed = chunk.with_coords(()).narrowed()
+    values = chunk.values if narrowed.values.dtype == chunk.values.dtype else narrowed.values
+    return Entries(tuple(coords), values, narrowed.weights)

@@ -20,7 +20,7 @@ def leave_out_diagonal(tensor: SparseTensor, comm: Communicator) -> None:
     pairs = [(a, b) for a, b in combinations(range(len(tensor.modes)), 2) if tensor.modes[a] == tensor.modes[b]]
     if not pairs:
         raise InputError(f"tensors.{tensor.name}.diagonal is for a tensor that uses one factor twice. Remove it.")
-    chunks = [Entries(tuple(map(on_host, chunk.coords)), on_host(chunk.values)) for chunk in tensor.chunks]
+    chunks = [chunk.map(on_host) for chunk in tensor.chunks]
     kept = [chunk[np.all([chunk.coords[a] != chunk.coords[b] for a, b in pairs], axis=0)] for chunk in chunks]
     if lost := int(comm.sum([sum(map(len, chunks)) - sum(map(len, kept))])[0]):
         tensor.left_out = tensor.left_out | {"cells on the diagonal": lost}

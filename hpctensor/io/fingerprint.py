@@ -24,7 +24,7 @@ _CELLS_AT_ONCE = 2**14
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Three sums over a tensor's entries, in which the cell (i, j, ...) has the weight w = u_1(i) u_2(j) ...
+    """Four sums over a tensor's entries, in which the cell (i, j, ...) has the weight w = u_1(i) u_2(j) ...
 
     Result files hold them, so the weights must never change.
     """
@@ -35,10 +35,13 @@ class Fingerprint:
     """The sum of w |x|, which is the scale of the rounding error in `values`."""
     missing: float
     """The sum of w over the cells that are marked as missing among zeros."""
+    cell_weights: float = 0.0
+    """The sum of w times the cell's own weight, over the listed cells of a tensor that has such weights."""
 
     def matches(self, other: "Fingerprint") -> bool:
         has_same_values = abs(self.values - other.values) <= _TOLERANCE * self.magnitudes
-        return has_same_values and math.isclose(self.missing, other.missing, rel_tol=_TOLERANCE)
+        has_same_weights = math.isclose(self.cell_weights, other.cell_weights, rel_tol=_TOLERANCE)
+        return has_same_values and has_same_weights and math.isclose(self.missing, other.missing, rel_tol=_TOLERANCE)
 
 
 def fingerprints_of(dataset: Dataset, comm: Communicator) -> dict[str, Fingerprint]:
@@ -59,8 +62,8 @@ def fingerprint_of_entries(chunks: Iterable[Entries], absent: Absent, comm: Comm
 
 
 def _combined(sums: Iterable[np.ndarray], absent: Absent, comm: Communicator) -> Fingerprint:
-    values, magnitudes, missing = comm.broadcast(comm.sum(sum(sums, np.zeros(3))).tolist())
-    return Fingerprint(values, magnitudes, missing if absent == "zero" else 0.0)
+    values, magnitudes, missing, cell_weights = comm.broadcast(comm.sum(sum(sums, np.zeros(4))).tolist())
+    return Fingerprint(values, magnitudes, missing if absent == "zero" else 0.0, cell_weights)
 
 
 # Values that are too large are for the fit to refuse.
@@ -68,13 +71,15 @@ def _combined(sums: Iterable[np.ndarray], absent: Absent, comm: Communicator) ->
 def _sums_of_entries(chunk: Entries) -> np.ndarray:
     coords, values = chunk.coords, chunk.values
     xp = module_of(values)
-    sums = xp.zeros(3)
+    sums = xp.zeros(4)
     # On the host, a block's temporaries stay in the cache.
     for part in slices(len(values), 1, _CELLS_AT_ONCE if xp is np else len(values)):
         weights = _row_weights(0, coords[0][part])
         for axis, index in enumerate(coords[1:], 1):
             weights *= _row_weights(axis, index[part])
         own = values[part].astype(float)
+        if chunk.weights is not None:
+            sums[3] += weights @ xp.where(xp.isnan(own), 0.0, chunk.weights[part].astype(float))
         if xp is not np or np.isnan(own).any():
             sums[2] += (weights * xp.isnan(own)).sum()
             own = xp.where(xp.isnan(own), 0.0, own)
@@ -92,7 +97,7 @@ def _sums_of_array(array: np.ndarray) -> np.ndarray:
     cut = min(range(1, array.ndim), key=lambda n: max(math.prod(array.shape[:n]), math.prod(array.shape[n:])))
     left, right = _kronecker(vectors[:cut]), _kronecker(vectors[cut:])
     matrix = array.reshape(len(left), len(right))
-    sums = np.zeros(3)
+    sums = np.zeros(4)
     for part in slices(len(left), len(right), _CELLS_AT_ONCE):
         block = matrix[part].astype(float)
         if (is_missing := np.isnan(block)).any():

@@ -46,6 +46,7 @@ class Reading:
     left_out_by_file: dict[str, np.ndarray] = field(default_factory=dict)
     measure: Measure | None = None
     unmatched: list[tuple[str, str]] = field(default_factory=list)
+    is_weighted: bool = False
 
 
 class NoRows(InputError):

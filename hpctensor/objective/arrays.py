@@ -22,7 +22,7 @@ def as_array(tensor: SparseTensor, loss: Loss, backend: Backend, comm: Communica
     """The tensor with NaN for its missing cells, if it is better packed so. It then uses up the chunks."""
     shape = tuple(span.stop for span in tensor.spans)
     cells = math.prod(shape)
-    if comm.size > 1 or backend.name != "cpu" or cells < FEWEST_DENSE_CELLS:
+    if comm.size > 1 or backend.name != "cpu" or tensor.is_weighted or cells < FEWEST_DENSE_CELLS:
         return None
     if sum(map(len, tensor.chunks)) < _LEAST_FILL * cells:
         return None

@@ -28,7 +28,7 @@ class Cells(NamedTuple):
     def of(entries: Entries, absent: Absent) -> "Cells":
         """Leaves out what the unlisted cells are anyway."""
         unknown = np.isnan(entries.values)
-        useless = unknown if absent == "missing" else unknown | (entries.values == 0)
+        useless = unknown if absent == "missing" else unknown | entries.are_plain_zeros()
         if not useless.any():
             return Cells(entries, entries[:0])
         missing = entries[:0] if absent == "missing" else entries[unknown]
@@ -38,13 +38,14 @@ class Cells(NamedTuple):
         """This process's share of what `TensorStats.of` takes."""
         x = self.listed.values.astype(float)
         with np.errstate(over="ignore"):
-            sums = backend.to_host(np.stack([x.sum(), x @ x, abs(x).sum()]))
+            weighted = self.listed.weighted(x)
+            sums = backend.to_host(np.stack([weighted.sum(), weighted @ x, abs(weighted).sum()]))
         return np.array([len(x), len(self.missing), *sums])
 
 
 @dataclass(frozen=True)
 class TensorStats:
-    """Counts and sums over the whole tensor."""
+    """Counts and sums over the whole tensor. In the sums, each cell counts by its weight."""
 
     cells: int
     listed: int
@@ -59,6 +60,8 @@ class TensorStats:
     """About what a model's value is at a listed cell."""
     imbalance: float = 1.0
     """The largest block's entries over the mean."""
+    listed_weight: float | None = None
+    """The sum of the listed cells' weights, if they have any."""
 
     @staticmethod
     def of(sums: np.ndarray, cells: int, absent: Absent) -> "TensorStats":
@@ -73,6 +76,23 @@ class TensorStats:
     @property
     def missing(self) -> int:
         return self.cells - self.observed
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.listed_weight is not None
+
+    @property
+    def total_weight(self) -> float:
+        """The sum of the observed cells' weights. Without weights it is their number."""
+        return self.observed if self.listed_weight is None else self.listed_weight + self.zeros
+
+    @property
+    def mean_listed_weight(self) -> float:
+        return 1.0 if self.listed_weight is None else self.listed_weight / self.listed
+
+    @property
+    def mean(self) -> float:
+        return self.sum / self.total_weight
 
 
 @dataclass(frozen=True)
@@ -93,9 +113,9 @@ class PackedTensor:
     """For each mode, the local rows that lie in the block."""
     block_counts: Sequence[np.ndarray] = ()
     row_mass: list[np.ndarray] = field(default_factory=list)
-    """In a fit, for each mode, the sum of absolute values in each row owned here."""
+    """In a fit, for each mode, the weighted sum of absolute values in each row owned here."""
     row_coverage: list[np.ndarray] = field(default_factory=list)
-    """Likewise, the share of the row's cells that are observed."""
+    """Likewise, the mean weight of the row's cells, where a missing one has 0: without weights, the share observed."""
     outside_domain: BadCell | None = None
     """The first cell that the loss does not admit, by global row ids."""
     arrangement: Arrangement | None = None
@@ -121,10 +141,13 @@ def pack_tensor(
     nothing = Entries(tuple(backend.xp.zeros(0, np.uint16) for _ in factors), backend.xp.zeros(0, np.float32))
     kept = [Cells(nothing, nothing)]
     sums = np.zeros(5)
+    listed_weight = 0.0
     bad = []
     for entries in sorted_tiles(block.chunks, block.row_counts, arrangement, backend):
         cells = Cells.of(entries, tensor.absent)
         sums += cells.sums(backend)
+        if tensor.is_weighted:
+            listed_weight += float(cells.listed.weighted(backend.xp.ones(len(cells.listed))).sum())
         marginals.add(cells, arrangement)
         bad.append(first_outside_domain(cells.listed, loss))
         listed += backend.pack(cells.listed, arrangement)
@@ -139,10 +162,12 @@ def pack_tensor(
     shape = [len(span) for span in tensor.spans]
     stats = TensorStats.of(comm.sum(sums), math.prod(shape), tensor.absent)
     largest, fullest, busy_cells = comm.max([marginals.largest, sums[0], block.busy_cells]).tolist()
+    if tensor.is_weighted and stats.listed:
+        stats = replace(stats, listed_weight=float(comm.sum([listed_weight])[0]))
     stats = replace(
         stats,
         largest=largest,
-        typical_model=stats.mass / max(stats.listed, busy_cells if stats.zeros else 1),
+        typical_model=stats.mass / stats.mean_listed_weight / max(stats.listed, busy_cells if stats.zeros else 1),
         imbalance=fullest * comm.size / max(stats.listed, 1),
     )
     return PackedTensor(
@@ -175,10 +200,19 @@ class _Marginals:
         if len(cells.listed):
             sizes = abs(cells.listed.values.astype(float))
             self.largest = max(self.largest, float(sizes.max()))
-            self._add_masses(cells.listed.coords, sizes, arrangement)
-        marked = cells.listed if self._absent == "missing" else cells.missing
-        for rows, index in zip(self._rows, marked.coords, strict=True):
-            self._backend.xp.add.at(rows[1], index, 1.0)
+            self._add_masses(cells.listed.coords, cells.listed.weighted(sizes), arrangement)
+        weights = None if cells.listed.weights is None else cells.listed.weights.astype(float)
+        if self._absent == "missing":
+            self._mark(cells.listed, 1.0 if weights is None else weights)
+            return
+        self._mark(cells.missing, 1.0)
+        if weights is not None:
+            self._mark(cells.listed, 1 - weights)
+
+    def _mark(self, cells: Entries, amounts: Array) -> None:
+        """Adds up by row how far cells' weights lie from that of an unlisted cell."""
+        for rows, index in zip(self._rows, cells.coords, strict=True):
+            self._backend.xp.add.at(rows[1], index, amounts)
 
     def _add_masses(self, coords: Sequence[Array], sizes: Array, arrangement: Arrangement) -> None:
         # Additions to one row wait for each other, so each run is added up first.

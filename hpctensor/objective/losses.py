@@ -133,6 +133,7 @@ class Loss(ABC):
         return Integrand(
             lambda x, m: self.value(x, m) - self.value(0.0, m),
             lambda x, m: self.slope(x, m) - self.slope(0.0, m),
+            counted=Integrand(lambda x, m: self.value(0.0, m), lambda x, m: self.slope(0.0, m)),
         )
 
     @cached_property
@@ -195,7 +196,12 @@ class Huber(Gaussian):
         """1.345 robust deviations of the residuals keep 95% of the efficiency of least squares under normal noise."""
         listed = x != 0
         size = np.median(abs(x - np.median(x))[listed]) or np.median(abs(x[listed]))
-        return {"d": 1.345 * 1.4826 * max(np.median(abs(x - mean)[listed]), 1e-4 * size)}
+        residuals = abs(x - mean)[listed]
+        order = np.argsort(residuals)
+        so_far = np.cumsum(cells[listed][order])
+        # The weighted median. An even split lies between two residuals.
+        middle = [order[np.searchsorted(so_far, so_far[-1] / 2, side)] for side in ("left", "right")]
+        return {"d": 1.345 * 1.4826 * max(residuals[middle].mean(), 1e-4 * size)}
 
     def value(self, x: Array, m: Array) -> Array:
         within = np.minimum(abs(x - m), self.d)

@@ -57,7 +57,7 @@ class Sampler:
         """Parts that give a gradient, and no value."""
         at_zero = Integrand(None, loss.weighted_zero.slope)
         counted_twice = scheme == "semi_stratified" and self._data.stats.zeros > 0
-        listed = Integrand(None, (loss.excess if counted_twice else loss.whole).slope)
+        listed = replace(loss.excess if counted_twice else loss.whole, value=None)
         parts = [self._entries(self._listed, self._data.listed, listed, 1.0, nonzeros, derive_key(key, 0))]
         if counted_twice:
             parts += [self._entries(self._missing, self._data.missing, at_zero, -1.0, nonzeros, derive_key(key, 1))]

@@ -17,6 +17,11 @@ Summation: TypeAlias = Literal["closed form", "listed cells", "all cells", "fixe
 
 _HOST_BOX_CELLS, _DEVICE_BOX_CELLS = 2**15, 2**23
 
+# w (x - m)^2 is w x^2, which is constant; m^2, which the closed form has; and this, which is -2 w x m + (w - 1) m^2.
+_WEIGHTED_SQUARES = Integrand(
+    lambda x, m: -2 * x * m, lambda x, m: -2 * x, counted=Integrand(lambda x, m: m * m, lambda x, m: 2 * m)
+)
+
 
 class Part(Protocol):
     def add(self, factors: Sequence[Array], gradients: Sequence[Array | None], weight: float) -> Array:
@@ -46,7 +51,8 @@ def exact_parts(data: PackedTensor, loss: Loss, path: Summation) -> list[Part]:
         assert missing is not None
         return [excess, OverAllCells(data.backend, data.block_rows, missing, loss)]
     if loss.zero_sum == "squares":
-        excess = OverEntries(data.backend, data.listed, INNER_PRODUCT, -2.0, listed)
+        integrand, scale = (_WEIGHTED_SQUARES, 1.0) if data.stats.is_weighted else (INNER_PRODUCT, -2.0)
+        excess = OverEntries(data.backend, data.listed, integrand, scale, listed)
     return [excess, OverEntries(data.backend, data.missing, loss.weighted_zero, -1.0, missing)]
 
 

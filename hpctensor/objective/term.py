@@ -11,6 +11,7 @@ from hpctensor.objective.data import PackedTensor
 from hpctensor.objective.losses import Gaussian, Loss
 from hpctensor.objective.sampling import Sampler
 from hpctensor.objective.sums import Part, Summation, exact_parts
+from hpctensor.tensor import Array
 
 # Far enough above the 1e-10 that losses add to the model for it not to distort their shape.
 _SMALLEST_TYPICAL_VALUE = 1e-6
@@ -63,12 +64,12 @@ class Term:
         stats = self.data.stats
         if not self.models_the_data:
             return self.scales.spread
-        return max(stats.sum_of_squares - stats.sum * stats.sum / stats.observed, 1e-12 * stats.sum_of_squares)
+        return max(stats.sum_of_squares - stats.sum * stats.sum / stats.total_weight, 1e-12 * stats.sum_of_squares)
 
     @property
     def model_variance(self) -> float:
         """About how much a real model's values vary. Those of a logarithm vary by about 1."""
-        return self.variation / self.data.stats.observed if self.models_the_data else 1.0
+        return self.variation / self.data.stats.total_weight if self.models_the_data else 1.0
 
     @property
     def models_the_data(self) -> bool:
@@ -85,12 +86,13 @@ class Term:
 
     @property
     def is_plain_least_squares(self) -> bool:
-        return self.loss.zero_sum == "squares" and not self.data.stats.missing
+        stats = self.data.stats
+        return self.loss.zero_sum == "squares" and not stats.missing and not stats.is_weighted
 
     @cached_property
     def is_nearly_plain_least_squares(self) -> bool:
         """Whether every row has enough cells for the curvature of a complete tensor to be a guide. Collective."""
-        if self.loss.zero_sum != "squares" or not self.data.stats.missing:
+        if self.loss.zero_sum != "squares" or not self.data.stats.missing or self.data.stats.is_weighted:
             return self.is_plain_least_squares
         least = min(float(coverage[coverage > 0].min(initial=1)) for coverage in self.data.row_coverage)
         stats = self.data.stats
@@ -109,24 +111,27 @@ class Term:
             )
         if self.loss.nonnegative:
             # Nothing is added up in the factors' own type here, so the errors of single cells average out.
-            precision *= math.sqrt(self.data.stats.sum_of_squares) / self.data.stats.mass
+            stats = self.data.stats
+            precision *= math.sqrt(stats.sum_of_squares * (stats.total_weight / stats.observed)) / stats.mass
         return size * max(precision / 4, 1e-14)
 
 
 def measure(data: PackedTensor, loss: Loss) -> Scales:
     stats = data.stats
     # Shrunk by one cell, so that data that are all ones have finite odds.
-    mean = stats.sum / (stats.observed + 1)
+    mean = stats.sum / (stats.total_weight + stats.total_weight / max(stats.observed, 1))
     typical = max(mean, _SMALLEST_TYPICAL_VALUE) if loss.nonnegative else mean
     baseline = loss.baseline(typical) * (mean / typical if loss.nonnegative else 1)
 
-    def losses(x: np.ndarray) -> list[float]:
+    def losses(values: Array, weights: Array | None = None) -> np.ndarray:
+        x = values.astype(float)
         with np.errstate(all="ignore"):
-            return [float(loss.value(x, m).sum()) for m in (loss.best_fit(x), np.full_like(x, baseline))]
+            each = (loss.value(x, m) for m in (loss.best_fit(x), np.full_like(x, baseline)))
+            return np.array([float((own if weights is None else weights * own).sum()) for own in each])
 
-    sums = data.comm.sum(sum((np.array(losses(tile.values.astype(float))) for tile in data.listed), np.zeros(2)))
+    sums = data.comm.sum(sum((losses(tile.values, tile.weights) for tile in data.listed), np.zeros(2)))
     if stats.zeros:
-        sums += float(stats.zeros) * np.array(losses(np.zeros(1)))
+        sums += float(stats.zeros) * losses(np.zeros(1))
     floor = float(sums[0])
     spread = float(sums[1] - sums[0])
     stiffness = _stiffness(loss, typical)

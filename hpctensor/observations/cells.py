@@ -134,10 +134,10 @@ class Observations:
         return self.comm.broadcast(self._highest_of(gathered, score, count))
 
     def worst(self, count: int) -> Entries:
-        """Returns the `count` observed cells with the highest deviance, in that order. Zeros count too."""
+        """Returns the `count` observed cells with the highest weighted deviance, in that order. Zeros count too."""
 
         def deviance(cells: Entries, modelled: np.ndarray) -> np.ndarray:
-            return self.loss.deviance(cells.values.astype(float), modelled)
+            return cells.weighted(self.loss.deviance(cells.values.astype(float), modelled))
 
         worst = self.highest(deviance, count)
         if self.tensor.absent != "zero" or not self.loss.admits(np.zeros(1)).all():
@@ -179,7 +179,7 @@ class Observations:
         for cells in filter(None, distinct_cells(self.tensor.chunks, list(map(len, self.factors)), self.comm)):
             is_missing = np.isnan(cells.values)
             has_zeros = self.tensor.absent == "zero"
-            is_listed = ~is_missing & (cells.values != 0) if has_zeros else ~is_missing
+            is_listed = ~is_missing & ~cells.are_plain_zeros() if has_zeros else ~is_missing
             listed = cells if is_listed.all() else cells[is_listed]
             parts.append(_Part(listed, cells[is_missing] if has_zeros else cells[:0]))
             is_admitted &= bool(self.loss.admits(listed.values).all())

@@ -65,18 +65,22 @@ class Groups:
         """Returns the number of observed cells, listed or zero."""
         return self.listed() + self.zeros()
 
+    def weight(self) -> np.ndarray:
+        """Returns the sum of the observed cells' weights, which without weights is their number."""
+        return self.weighted_sum(lambda x, m: np.ones(len(x))) + self.zeros()
+
     def totals(self) -> np.ndarray:
         """Returns the sum of x."""
         return self.sum(lambda x, m: x)
 
     def loss(self) -> np.ndarray:
-        """Returns the sum over the observed cells of the loss f(x, m)."""
-        return self.sum(self._observations.loss.value) + self._loss_of_zeros()
+        """Returns the sum over the observed cells of the loss f(x, m), times the cell's weight."""
+        return self.weighted_sum(self._observations.loss.value) + self._loss_of_zeros()
 
     def deviance(self) -> np.ndarray:
-        """Returns the sum over the observed cells of f(x, m) - min f(x, .), for the loss f."""
+        """Returns the weighted sum over the observed cells of f(x, m) - min f(x, .), for the loss f."""
         loss, zero = self._observations.loss, np.zeros(1)
-        deviance = self.sum(loss.deviance) + self._loss_of_zeros()
+        deviance = self.weighted_sum(loss.deviance) + self._loss_of_zeros()
         if loss.zero_sum or not self._observations.counts()[1]:
             return deviance
         return deviance - self.zeros() * loss.value(zero, loss.best_fit(zero))
@@ -91,6 +95,11 @@ class Groups:
         """Returns the sum of `function(x, m)` over the listed cells."""
         listed = self._observations.listed()
         return self._sum_of((self._own(cells.coords), function(cells.values, modelled)) for cells, modelled in listed)
+
+    def weighted_sum(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """Returns the sum over the listed cells of `function(x, m)` times the cell's weight."""
+        listed = self._observations.listed()
+        return self._sum_of((self._own(cells.coords), cells.weighted(function(cells.values, m))) for cells, m in listed)
 
     def sum_over_zeros(self, function: Callable[[np.ndarray], np.ndarray], closed_form: ZeroSum = None) -> np.ndarray:
         """Returns the sum of `function(m)` over the zeros.

@@ -202,7 +202,7 @@ def count_rows(chunks: Sequence[Entries], shape: Sequence[int]) -> list[np.ndarr
 def _renumber(chunks: list[Entries], factors: Sequence[Ownership]) -> None:
     lookups = [_position_finder(factor, chunks) for factor in factors] if chunks else []
     for n, chunk in enumerate(chunks):
-        chunks[n] = Entries(tuple(find(index) for find, index in zip(lookups, chunk.coords, strict=True)), chunk.values)
+        chunks[n] = chunk.with_coords(find(index) for find, index in zip(lookups, chunk.coords, strict=True))
 
 
 def _position_finder(factor: Ownership, chunks: Sequence[Entries]) -> Callable[[Array], Array]:

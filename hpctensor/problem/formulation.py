@@ -27,7 +27,7 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership, all_rows
 from hpctensor.problem.refusals import check_constraints, check_nesting, check_rows
 from hpctensor.solvers import SOLVERS
-from hpctensor.tensor import Dataset, Entries, SparseTensor, mode_of
+from hpctensor.tensor import Dataset, SparseTensor, mode_of
 
 # Zeros are summed one by one while that takes no longer than sampling them would.
 _ZEROS_ALWAYS_SUMMED = 2_000_000
@@ -188,7 +188,7 @@ def _with_weights_mode(tensor: SparseTensor, modes: tuple[str, ...]) -> SparseTe
     if len(modes) == len(tensor.modes):
         return replace(tensor, modes=modes)
     for n, chunk in enumerate(tensor.chunks):
-        tensor.chunks[n] = Entries((*chunk.coords, np.zeros_like(chunk.values, np.uint16)), chunk.values)
+        tensor.chunks[n] = chunk.with_coords((*chunk.coords, np.zeros_like(chunk.values, np.uint16)))
     return replace(tensor, modes=modes, spans=(*tensor.spans, range(1)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class TensorStatistics:
     """For each axis, the observed cells of the row that has fewest."""
     missing_along: tuple[int, ...] = ()
     """The axes along which cells are missing together: one for fibers, and all but one for whole rows."""
+    mean_weight: float = 1.0
+    """Of the listed cells, to two digits."""
+    evenness: float = 1
+    """Of the observed cells' weights: Kish's effective sample size, (sum w)^2 / sum w^2, as a share of their number."""
 
     @property
     def cells(self) -> int:
@@ -42,7 +46,21 @@ class TensorStatistics:
 
 def statistics_of(dataset: Dataset, comm: Communicator) -> list[TensorStatistics]:
     """Returns the statistics of each tensor, and leaves its entries as they are. Collective."""
-    return [_statistics(tensor, comm) for tensor in dataset.tensors]
+    return [_with_weights(_statistics(tensor, comm), tensor, comm) for tensor in dataset.tensors]
+
+
+def _with_weights(statistics: TensorStatistics, tensor: SparseTensor, comm: Communicator) -> TensorStatistics:
+    if not tensor.is_weighted or not statistics.listed:
+        return statistics
+    sums = np.zeros(2)
+    for chunk in tensor.chunks:
+        weights = chunk.weighted(1.0 * ~np.isnan(chunk.values))
+        sums += float(weights.sum()), float(weights @ weights)
+    total, squares = comm.sum(sums).tolist()
+    zeros = statistics.observed - statistics.listed
+    evenness = (total + zeros) ** 2 / (squares + zeros) / statistics.observed
+    # Rounded, so that the order of the sums does not matter.
+    return replace(statistics, mean_weight=float(f"{total / statistics.listed:.2g}"), evenness=float(f"{evenness:.3g}"))
 
 
 def _statistics(tensor: SparseTensor, comm: Communicator) -> TensorStatistics:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.backends.base import INNER_PRODUCT
+from hpctensor.backends.base import INNER_PRODUCT, Integrand
 from hpctensor.config import Config
 from hpctensor.cp.factors import Factors
 from hpctensor.cp.ktensor import Rows
@@ -31,6 +31,8 @@ from hpctensor.solvers.base import Frozen, Status
 from hpctensor.tensor import Array
 from hpctensor.tuning.scores import Score
 from hpctensor.tuning.tuner import Tuning
+
+_MODEL = Integrand(lambda x, m: m, lambda x, m: 1.0)
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,12 @@ def _tensor_facts(objective: Objective, labels: Mapping[str, Labels], rank: int)
     parts = [
         [OverEntries(objective.backend, term.data.listed, INNER_PRODUCT, 1 / term.weight)] for term in objective.terms
     ]
+    for own, term in zip(parts, objective.terms, strict=True):
+        stats = term.data.stats
+        if stats.is_weighted:
+            # The inner product does not see the weights of zeros.
+            size = math.sqrt(stats.sum_of_squares / stats.total_weight)
+            own.append(OverEntries(objective.backend, term.data.listed, _MODEL, size / term.weight))
     products = objective.sums(parts, Factors(objective.layout, probe)).tolist()
     records = {}
     for term, product in zip(objective.terms, products, strict=True):
@@ -208,5 +216,5 @@ def _difference(stored: Mapping[str, TensorFacts], present: Mapping[str, TensorF
             if old is not None and old != new:
                 return f"tensor {name} had {old:,} {fact}, and now has {new:,}"
         if then.values is not None and abs(then.values - (now.values or 0)) > np.finfo(dtype).eps ** 0.6:
-            return f"tensor {name} had other values"
+            return f"tensor {name} had other values or cell weights"
     return None

@@ -98,7 +98,7 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     held = 0
     for tensor, count in zip(dataset.tensors, listed, strict=True):
         lengths = [len(dataset.labels[mode]) for mode in tensor.modes]
-        held += count * entry_bytes(lengths)
+        held += count * (entry_bytes(lengths) + np.dtype(float).itemsize * tensor.is_weighted)
         all_rows = tensor.absent == "zero" and not config.tensors[tensor.name].loss.favours_zero
         for mode, length in zip(tensor.modes, lengths, strict=True):
             rows[mode] = length if all_rows else min(rows[mode] + count, length)

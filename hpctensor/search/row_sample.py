@@ -49,7 +49,7 @@ class RowSample:
         """Returns a sample of a lone tensor under least squares or Poisson, if one saves enough work."""
         layout = whole.layout
         term, *others = whole.terms
-        is_counts = term.loss.zero_sum == "total" and not term.data.stats.missing
+        is_counts = term.loss.zero_sum == "total" and not term.data.stats.missing and not term.data.stats.is_weighted
         if others or layout.structure.sources or any(factor.keeps_empty_rows for factor in layout.factors):
             return None
         if term.data.stats.listed * strategy.LARGEST_SAMPLE < strategy.SAMPLE_ENTRIES:

@@ -34,7 +34,8 @@ def spectral_start(objective: Objective, tensor: str, rank: int, key: int) -> Ar
     nothing = Entries((np.zeros(0, np.uint16),) * len(owners), np.zeros(0))
     listed = Entries.join([nothing, *(objective.backend.unpack(tile).on_host() for tile in data.listed)])
     ids = tuple(each.local[index] for each, index in zip(owners, listed.coords, strict=True))
-    parts = comm.gather(Entries(ids, listed.values.astype(float)))
+    mean_weight = data.stats.total_weight / data.stats.observed
+    parts = comm.gather(Entries(ids, listed.weighted(listed.values.astype(float)) / mean_weight))
     parcels: list[list[np.ndarray]] = [[]] * comm.size
     owned = comm.gather([each.owned for each in owners])
     if comm.is_root:

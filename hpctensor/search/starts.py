@@ -54,7 +54,7 @@ def marginal_factors(objective: Objective, rank: int, key: int) -> Array:
     for term, modes, spans in zip(objective.terms, layout.modes, layout.spans, strict=True):
         stats = term.data.stats
         for n, mass, coverage, span in zip(modes, term.data.row_mass, term.data.row_coverage, spans, strict=True):
-            relative_coverage = np.maximum(coverage * (stats.cells / stats.observed), 1e-300)
+            relative_coverage = np.maximum(coverage * (stats.cells / stats.total_weight), 1e-300)
             profile[layout.rows[n], 0] += mass * len(span) / stats.mass / relative_coverage + _LEAST_MASS
     factors *= objective.backend.to_device(layout.with_derived(profile))[0]
     return scaled_to_data(objective, factors)
@@ -68,7 +68,7 @@ def scaled_to_data(objective: Objective, factors: Array, only_nonnegative: bool 
     moments, growth = objective.layout.moments(factors), []
     for t, term in enumerate(objective.terms):
         stats = term.data.stats
-        level = term.scales.baseline if term.loss.nonnegative else stats.mass / stats.observed
+        level = term.scales.baseline if term.loss.nonnegative else stats.mass / stats.total_weight
         unchanged = only_nonnegative and not term.loss.nonnegative
         growth.append(1.0 if unchanged else level * stats.cells / moments.product(t)[1].sum())
     balanced(objective, factors, np.log(growth)[:, None])
@@ -117,7 +117,7 @@ def needs_offset(objective: Objective, t: int) -> bool:
 
 
 def _mean_and_deviation(stats: TensorStats) -> tuple[float, float]:
-    mean, mean_square = stats.sum / stats.observed, stats.sum_of_squares / stats.observed
+    mean, mean_square = stats.mean, stats.sum_of_squares / stats.total_weight
     return mean, math.sqrt(max(mean_square - mean * mean, 1e-12 * mean_square))
 
 
@@ -171,4 +171,4 @@ def log_growth_to_data(objective: Objective, factors: Array) -> np.ndarray:
     moments = objective.layout.moments(factors)
     stats = [term.data.stats for term in objective.terms]
     sizes = [math.sqrt(max(moments.product(t)[0].sum() / own.cells, 1e-300)) for t, own in enumerate(stats)]
-    return np.log([[own.mass / own.observed / size] for own, size in zip(stats, sizes, strict=True)])
+    return np.log([[own.mass / own.total_weight / size] for own, size in zip(stats, sizes, strict=True)])

@@ -87,6 +87,8 @@ class Regularisation:
 
     key: Penalty
     modes: tuple[str, ...]
+    mean_weight: float = 1.0
+    """Of the tensor's listed cells. A prior's events weigh as much."""
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,8 @@ class Strategy:
         """The hyperparameters of a fit that holds nothing out. Rows are distributed under them as under any others."""
         strengths: dict[str, Any] = {key: {} for key in AUTOMATIC_PENALTIES}
         for each in self.regularised.values():
-            strengths[each.key] |= dict.fromkeys(each.modes, UNIT_PRIOR)
-        strengths["ridge"] |= dict.fromkeys(strengths["shrink"], UNIT_PRIOR * RIDGE_ON_THE_MEAN)
+            strengths[each.key] |= dict.fromkeys(each.modes, UNIT_PRIOR * each.mean_weight)
+        strengths["ridge"] |= {mode: own * RIDGE_ON_THE_MEAN for mode, own in strengths["shrink"].items()}
         return Hyperparameters(**strengths)
 
     def reason(self, step: Step) -> str:
@@ -181,6 +183,7 @@ def _added_variance(config: Config, structure: Structure, tensor: TensorStatisti
 
     That is p / n for p unknowns and n observations. At missing cells it is multiplied by the odds of being missing, and
     is taken twice: for the row with the fewest cells, and overall, where cells that go missing together count as one.
+    Uneven weights count as missing cells.
 
     Least squares is a projection, which cannot stray at observed cells. There the only unknowns that count in the whole
     are a coupled tensor's own, through which it could bend the shared rows to its noise.
@@ -195,9 +198,10 @@ def _added_variance(config: Config, structure: Structure, tensor: TensorStatisti
     for length, observed in zip(tensor.shape, tensor.least_observed, strict=True):
         variances.append((tensor.cells // length - observed) * config.rank / max(observed, 1) ** 2)
     along = _held_along(structure, tensor)
-    independent = tensor.observed / math.prod(tensor.shape[axis] for axis in along)
+    effective = tensor.observed * tensor.evenness
+    independent = effective / math.prod(tensor.shape[axis] for axis in along)
     others = sum(length for axis, length in enumerate(tensor.shape) if axis not in along)
-    variances.append(tensor.missing / max(tensor.observed, 1) * config.rank * others / max(independent, 1))
+    variances.append((tensor.cells - effective) / max(effective, 1) * config.rank * others / max(independent, 1))
     return max(variances)
 
 
@@ -216,13 +220,14 @@ def _regularisation(
             factors.append(factor)
 
     def left_open(key: Penalty, factors: Iterable[Factor]) -> Regularisation:
-        return Regularisation(key, tuple(f.name for f in factors if given_strength(config, key, f.name) is None))
+        modes = tuple(f.name for f in factors if given_strength(config, key, f.name) is None)
+        return Regularisation(key, modes, tensors[t].mean_weight)
 
     if loss.nonnegative:
         # A prior rules out the zeros that L1, a bound or a corner asks for.
         smooth = (f for f in factors if f.sqrt_parametrized and not any(isinstance(p, L1) for p in f.penalties))
         return left_open("prior", smooth)
-    if isinstance(loss, Gaussian) and not tensors[t].missing:
+    if isinstance(loss, Gaussian) and not tensors[t].missing and tensors[t].evenness == 1:
         # No row has to be guessed, so the components only have to be kept small. A ridge on one mode does that. Beside
         # a penalty of the user's, it leaves the meaning of that as it is.
         own = [f for f in factors if structure.is_private(structure.names.index(f.name))]

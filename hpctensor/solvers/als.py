@@ -21,7 +21,10 @@ _PROXIMAL_STEPS = 30
 
 class ALS(Solver):
     name = "als"
-    scope = "the gaussian loss with no missing cells, no `of` or factor used twice, and entrywise constraints"
+    scope = (
+        "the gaussian loss with no missing cells, no cell_weights, no `of` or factor used twice, "
+        "and entrywise constraints"
+    )
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:

@@ -30,7 +30,10 @@ class GaussNewton(Solver):
     """Its memory is the damping, as a share of the Hessian's diagonal."""
 
     name = "gauss_newton"
-    scope = "the gaussian loss with few missing cells, no `of` or factor used twice, and no constraint but ridge"
+    scope = (
+        "the gaussian loss with few missing cells, no cell_weights, no `of` or factor used twice, "
+        "and no constraint but ridge"
+    )
 
     @classmethod
     def supports(cls, objective: Objective) -> bool:

@@ -119,13 +119,13 @@ class Preconditioner:
 
 def row_scale(objective: Objective) -> Array | None:
     """A row with few observed cells has little curvature, and can take a longer step."""
-    if not any(term.data.stats.missing for term in objective.terms):
+    if not any(term.data.stats.missing or term.data.stats.is_weighted for term in objective.terms):
         return None
     coverage, tensors = np.zeros((2, objective.layout.size, 1))
     for term, modes in zip(objective.terms, objective.layout.modes, strict=True):
         stats = term.data.stats
         for n, observed in zip(modes, term.data.row_coverage, strict=True):
-            coverage[objective.layout.rows[n], 0] += observed * (stats.cells / stats.observed)
+            coverage[objective.layout.rows[n], 0] += observed * (stats.cells / stats.total_weight)
             tensors[objective.layout.rows[n]] += 1
     coverage, tensors = map(objective.layout.with_derived, (coverage, tensors))
     least = np.full_like(coverage, 1e-3)
@@ -254,4 +254,4 @@ def _em_curvature(objective: Objective, point: Point, segment: Segment, hessian:
 
 
 def _strength(term: Term) -> float:
-    return term.weight * term.scales.stiffness * (term.data.stats.observed / term.data.stats.cells)
+    return term.weight * term.scales.stiffness * (term.data.stats.total_weight / term.data.stats.cells)

@@ -45,7 +45,7 @@ from hpctensor.streaming.warmup import (
     warmup_config,
     with_names,
 )
-from hpctensor.tensor import Standardization
+from hpctensor.tensor import Standardization, WeightedData
 
 Report = dict[str, Any]
 """What a slice brought, as plain data that JSON can hold."""
@@ -110,6 +110,11 @@ class TrackerRecord:
     model: ModelRecord | None
 
 
+def refuse_weights(tensor: str, is_weighted: bool) -> None:
+    if is_weighted:
+        raise InputError(f"Tensor {tensor} has cell_weights, which a stream cannot use. Leave them out, or use fit.")
+
+
 class Tracker:
     """Runs a stream, whatever its source: the warm-up, and then for each slice its score, the update and the log.
 
@@ -119,6 +124,9 @@ class Tracker:
     def __init__(
         self, config: Config, backend: Backend, stops: StopRequests, comm: Communicator, observer: Observer
     ) -> None:
+        with comm.agreement():
+            for name, source in config.tensors.items():
+                refuse_weights(name, bool(source.cell_weights) or isinstance(source.data, WeightedData))
         self.config = config
         self.settings = stream_settings(config)
         self.backend = backend

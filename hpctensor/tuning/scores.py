@@ -79,10 +79,11 @@ class Scorer:
             zero_floor = zeros and zeros * _losses(term, np.zeros(1))[0]
             batches = self._by_batch(t, _losses(term, x, m) - floor)
             score.batches.append((batches + (each.zero_weight * of_zeros[t] - zero_floor) / BATCHES).tolist())
-            levels = term.scales.baseline, term.scales.baseline or stats.sum / stats.observed
+            levels = term.scales.baseline, term.scales.baseline or stats.mean
             for level, deviances in zip(levels, (score.of_baseline, score.of_mean), strict=True):
                 rest = zeros and zeros * _losses(term, np.zeros(1), level)[0] - zero_floor
-                deviances.append(float(self._comm.sum([(_losses(term, x, level) - floor).sum()])[0] + rest) or 1.0)
+                own = each.cells.weighted(_losses(term, x, level) - floor).sum()
+                deviances.append(float(self._comm.sum([own])[0] + rest) or 1.0)
             of_mean = self._by_batch(t, _losses(term, x, levels[1]) - floor)
             with np.errstate(all="ignore"):
                 score.errors.append(float(np.nan_to_num((of_mean - batches).std(ddof=1))) * math.sqrt(BATCHES))
@@ -95,20 +96,25 @@ class Scorer:
         held, stats, loss = self._held[t], term.data.stats, self._losses[t]
         if not loss.is_open:
             return {}
-        mean, x = stats.sum / stats.observed, held.cells.values.astype(float)
+        mean, x = stats.mean, held.cells.values.astype(float)
         is_taken = cell_hash(held.cells.coords, 1) * held.count < _CELLS_FOR_AN_ESTIMATE
-        own = np.array([x, np.full(len(x), mean) if means is None else means])[:, is_taken]
-        x, means = np.concatenate(self._comm.allgather(own), axis=1)
+        weights = held.cells.weighted(np.ones(len(x)))
+        own = np.array([x, np.full(len(x), mean) if means is None else means, weights])[:, is_taken]
+        x, means, weights = np.concatenate(self._comm.allgather(own), axis=1)
         if not x.any():
-            x = np.full(2, mean) + np.array([0, 2]) * math.sqrt(stats.sum_of_squares / stats.observed)
+            x = np.full(2, mean) + np.array([0, 2]) * math.sqrt(stats.sum_of_squares / stats.total_weight)
             means = np.full(2, mean)
+            weights = np.ones(2)
         # A zero that was found stands for those that were not looked for.
         per_zero = 1 + held.zero_weight * stats.zeros / max(held.count * np.mean(x == 0), 1)
         return loss.estimate(
-            x, np.maximum(means, 1e-300) if loss.nonnegative else means, np.where(x == 0, per_zero, 1.0)
+            x,
+            np.maximum(means, 1e-300) if loss.nonnegative else means,
+            weights * np.where((x == 0) & (weights == 1), per_zero, 1.0),
         )
 
     def _by_batch(self, t: int, losses: np.ndarray) -> np.ndarray:
+        losses = self._held[t].cells.weighted(losses)
         # Of no cells, bincount gives integers.
         return self._comm.sum(np.bincount(self._batches[t], losses, BATCHES).astype(float))
 

@@ -81,15 +81,19 @@ def hold_out(
     if tensor.absent == "zero":
         # A power of two, so that it hardly depends on how a cell's repeats fall among the processes.
         draws = max(2 ** listed.bit_length(), _FEWEST_DRAWS) if is_sampled else None
-        chosen += [zeros[is_held(zeros)].narrowed() for zeros in zeros_of(rows, draws, key, comm)]
+        zeros = [each[is_held(each)].narrowed() for each in zeros_of(rows, draws, key, comm)]
+        # They add nothing to a listed cell's value, nor to its weight.
+        chosen += [replace(each, weights=each.values) for each in zeros] if tensor.is_weighted else zeros
     held = Entries.join([chosen[0], *filter(None, distinct_cells(chosen, shape, comm))])
+    if held.weights is not None:
+        held = replace(held, weights=np.where(held.weights > 0, held.weights, 1.0))
 
     # What the loss does not admit goes back, for the fit to refuse.
     is_usable = ~np.isnan(held.values) & loss.admits(held.values)
-    left = Entries(held.coords, np.where(is_usable, np.nan, held.values))
+    left = held.with_values(np.where(is_usable, np.nan, held.values))
     left = left if tensor.absent == "zero" else left[~is_usable]
     tensor.chunks += [left[at : at + CHUNK_ENTRIES].narrowed() for at in range(0, len(left), CHUNK_ENTRIES)]
-    count, nonzeros = comm.sum([is_usable.sum(), np.count_nonzero(held.values[is_usable])]).tolist()
+    count, nonzeros = comm.sum([is_usable.sum(), np.count_nonzero(is_usable & ~held.are_plain_zeros())]).tolist()
     found = (count - nonzeros) / (cells - listed) if is_sampled else HELD_SHARE
     held = held[is_usable].narrowed()
     by: HeldOutBy = "cells" if not along else "rows" if len(along) == len(shape) - 1 else "fibers"

@@ -286,7 +286,7 @@ class Tuner:
         gaussian = self._gaussian_strengths(estimates, weights)
         shrunk = [mode for each in self._strategy.regularised.values() if each.key == "shrink" for mode in each.modes]
         prior = {
-            mode: UNIT_PRIOR * estimates.multiples.get(name, 1.0)
+            mode: UNIT_PRIOR * each.mean_weight * estimates.multiples.get(name, 1.0)
             for name, each in self._strategy.regularised.items()
             for mode in each.modes
             if each.key == "prior"
@@ -353,7 +353,7 @@ class Tuner:
         total = 0.0
         for use, weight, term in zip(uses, weights, self._objective.terms, strict=True):
             stiffness = term.scales.stiffness / (term.scales.baseline if term.loss.nonnegative else 1)
-            total += use * weight * stiffness * term.data.stats.observed / term.data.stats.cells / 2
+            total += use * weight * stiffness * term.data.stats.total_weight / term.data.stats.cells / 2
         return total
 
 

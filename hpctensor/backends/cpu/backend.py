@@ -16,7 +16,7 @@ from hpctensor.backends.cpu.dense import WIDEST, CompiledProducts, write_add_row
 from hpctensor.backends.cpu.machine import Machine, address, host
 from hpctensor.backends.cpu.sparse import CpuVariant, Runs, write_draw_cells, write_draw_positions, write_mttkrp
 from hpctensor.backends.dense import Products
-from hpctensor.backends.formulas import spell
+from hpctensor.backends.formulas import spelled
 from hpctensor.backends.reference import NUMBERS_IN_CACHE, HostArrays
 from hpctensor.backends.tiling import ENTRIES_WORTH_A_THREAD
 from hpctensor.tensor import Array, Entries
@@ -211,7 +211,7 @@ class CpuBackend(HostArrays):
         )
         # The inner product follows from either gradient.
         wants_left |= is_linear and not wants_right
-        formulas = spell(integrand.value) if integrand.value else None, spell(integrand.slope)
+        formulas = spelled(integrand, is_weighted=False)
         lanes = self._machine.vector_bytes // 8
         kernel = self._machine.kernel(write_slopes, TYPE_NAMES[first.cells.dtype], first.counted, *formulas, lanes)
         shared, threads = np.zeros_like(left if is_tall else right), min(self.threads, len(boxes))
@@ -264,12 +264,16 @@ class CpuBackend(HostArrays):
         modes, outer_modes = tiles[0].arrangement.modes, len(tiles[0].arrangement.outer)
         factors, gradients = [factors[mode] for mode in modes], [gradients[mode] for mode in modes]
         width = factors[0].shape[1]
-        kernels = {
-            types: self._machine.kernel(
+        kernels = {}
+        for types in {tile.types for tile in tiles}:
+            index_types, data_type, weight_type = types
+            value, slope = spelled(integrand, weight_type is not None)
+            kernels[types] = self._machine.kernel(
                 write_mttkrp,
                 CpuVariant(
                     outer_modes,
-                    *types,
+                    index_types,
+                    data_type,
                     dtype=TYPE_NAMES[self.dtype],
                     lanes=self._lanes(width),
                     vectors=width // self._lanes(width),
@@ -277,15 +281,14 @@ class CpuBackend(HostArrays):
                     prefetched=tuple(
                         n for n in range(outer_modes, len(modes)) if factors[n].nbytes > _PREFETCH_ABOVE_BYTES
                     ),
-                    value=spell(integrand.value) if integrand.value else None,
-                    slope=spell(integrand.slope),
+                    value=value,
+                    slope=slope,
                     linear=integrand is INNER_PRODUCT,
                     value_lanes=self._machine.vector_bytes // 8,
                     compact=tuple(map(modes.index, compact)),
+                    weight_type=weight_type,
                 ),
             )
-            for types in {tile.types for tile in tiles}
-        }
         arrays = [address(array) for array in (*factors, *gradients, model)]
         return sum(
             kernels[tile.types](*tile.arguments, *arrays, *(address(tile.compacted(n)[1]) for n in compact), scale)

@@ -218,14 +218,14 @@ def product(factors: Any) -> Any:
     return reduce(operator.mul, factors)
 
 
-def evaluate(formula: str, x: Value, m: Value) -> Value:
+def evaluate(formula: str, x: Value, m: Value, w: Value | None = None) -> Value:
     """Computes a formula that `formulas.spell` wrote, for numbers or for vectors."""
 
     def with_values(function: Callable[..., Value]) -> Callable[..., Value]:
         return lambda *arguments: function(*(m.like(argument).to(DOUBLE) for argument in arguments))
 
     names: dict[str, Any] = {name: with_values(function) for name, function in _FUNCTIONS.items()}
-    return m.like(eval(formula, names | {"x": x, "m": m, "inf": math.inf, "nan": math.nan})).to(DOUBLE)
+    return m.like(eval(formula, names | {"x": x, "m": m, "w": w, "inf": math.inf, "nan": math.nan})).to(DOUBLE)
 
 
 def _log(x: Value) -> Value:

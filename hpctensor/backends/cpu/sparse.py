@@ -32,6 +32,7 @@ class Runs:
     ends: np.ndarray
     indices: tuple[np.ndarray, ...]
     values: np.ndarray
+    weights: np.ndarray | None
     _compacted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
 
     @staticmethod
@@ -46,6 +47,7 @@ class Runs:
                 *(np.ascontiguousarray(entries.coords[mode]) for mode in arrangement.inner),
             ),
             values=np.ascontiguousarray(entries.values),
+            weights=None if entries.weights is None else np.ascontiguousarray(entries.weights),
         )
 
     def entries(self) -> Entries:
@@ -54,7 +56,7 @@ class Runs:
             np.repeat(index, lengths) if mode in self.arrangement.outer else index
             for mode, index in zip(modes, self.indices, strict=True)
         ]
-        return Entries(tuple(indices[modes.index(mode)] for mode in sorted(modes)), self.values)
+        return Entries(tuple(indices[modes.index(mode)] for mode in sorted(modes)), self.values, self.weights)
 
     def compacted(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ascending rows that the tile touches in a mode, and each index's position among them."""
@@ -69,13 +71,16 @@ class Runs:
         return self._compacted[mode]
 
     @cached_property
-    def types(self) -> tuple[tuple[str, ...], str]:
-        return tuple(TYPE_NAMES[index.dtype] for index in self.indices), TYPE_NAMES[self.values.dtype]
+    def types(self) -> tuple[tuple[str, ...], str, str | None]:
+        """Those of the indices, of the values and of any weights."""
+        of_weights = None if self.weights is None else TYPE_NAMES[self.weights.dtype]
+        return tuple(TYPE_NAMES[index.dtype] for index in self.indices), TYPE_NAMES[self.values.dtype], of_weights
 
     @cached_property
     def arguments(self) -> tuple[int, ...]:
         """The kernel's first ones."""
-        return len(self.ends), len(self.values), *map(address, (self.ends, self.values, *self.indices))
+        weights = () if self.weights is None else (self.weights,)
+        return len(self.ends), len(self.values), *map(address, (self.ends, self.values, *weights, *self.indices))
 
 
 class CpuVariant(NamedTuple):
@@ -96,6 +101,7 @@ class CpuVariant(NamedTuple):
     value_lanes: int
     compact: tuple[int, ...] = ()
     """The modes whose gradient has only the rows that the tile touches."""
+    weight_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,7 @@ class _Writer:
         self._outer, self._inner = modes[: variant.outer_modes], modes[variant.outer_modes :]
         self._code = Function(
             {"runs": "int64", "entries": "int64", "ends": "int64[]", "data": f"{variant.data_type}[]"}
+            | ({"weights": f"{variant.weight_type}[]"} if variant.weight_type else {})
             | {f"index{n}": f"{variant.index_types[n]}[]" for n in modes}
             | {f"{kind}{n}": f"{variant.dtype}[]" for kind in ("factor", "gradient") for n in modes}
             | {"model": "float64[]"}
@@ -159,9 +166,12 @@ class _Writer:
                 self._prefetch(code[f"gradient{n}"], self._gradient_index[n][ahead])
         rows = {n: self._load(n, entry) for n in self._inner}
         v, slope = product(rows.values()), code["data"][entry]
+        weight = code["weights"][entry].to(DOUBLE) if variant.weight_type else None
         if not variant.linear:
             m = code["model"][entry] = (u * v).folded().total().to(DOUBLE)
-            slope = evaluate(variant.slope, slope, m)
+            slope = evaluate(variant.slope, slope, m, weight)
+        elif weight is not None:
+            slope = weight * slope.to(DOUBLE)
         w = self._row_of(slope)
         for total, addend in zip(sums, (w * v).vectors, strict=True):
             total.value += addend
@@ -179,7 +189,9 @@ class _Writer:
         code, lanes = self._code, self._variant.value_lanes
         sums = [Variable(code.constant(0.0).spread(step)) for step in (lanes, 1)]
         for part, (at, step) in enumerate(code.vector_loops(code["entries"], lanes)):
-            sums[part].value += evaluate(formula, code["data"].load(at, step).to(DOUBLE), code["model"].load(at, step))
+            x = code["data"].load(at, step).to(DOUBLE)
+            weights = code["weights"].load(at, step).to(DOUBLE) if self._variant.weight_type else None
+            sums[part].value += evaluate(formula, x, code["model"].load(at, step), weights)
         return sums[0].value.total() + sums[1].value.total()
 
     def _load(self, n: int, position: Value) -> Row:

@@ -17,7 +17,7 @@ from hpctensor.backends.base import INNER_PRODUCT, TYPE_NAMES, Arrangement, Cell
 from hpctensor.backends.cuda import source
 from hpctensor.backends.cuda.source import Variant
 from hpctensor.backends.dense import Products
-from hpctensor.backends.formulas import spell
+from hpctensor.backends.formulas import spelled
 from hpctensor.tensor import Array, Entries
 
 _NUMBERS_IN_A_PIECE = 2**25
@@ -29,11 +29,12 @@ _ENTRIES_WORTH_COPIES = 2**17
 
 @dataclass(frozen=True)
 class DeviceTile:
-    """An index for each mode, in sort order, and a value for each entry, padded to whole batches."""
+    """An index for each mode, in sort order, and a value and any weight for each entry, padded to whole batches."""
 
     arrangement: Arrangement
     indices: Array
     values: Array
+    weights: Array | None
 
 
 class CudaBackend:
@@ -93,13 +94,19 @@ class CudaBackend:
         indices = cupy.zeros((len(entries.coords), padded), np.result_type(*(index.dtype for index in entries.coords)))
         for row, mode in enumerate(arrangement.modes):
             indices[row, :count] = entries.coords[mode]
-        values = cupy.zeros(padded, entries.values.dtype)[:count]
-        values[:] = entries.values
-        return [DeviceTile(arrangement, indices, values)]
+
+        def with_padding(numbers: Array) -> Array:
+            copy = cupy.zeros(padded, numbers.dtype)[:count]
+            copy[:] = numbers
+            return copy
+
+        weights = None if entries.weights is None else with_padding(entries.weights)
+        return [DeviceTile(arrangement, indices, with_padding(entries.values), weights)]
 
     def unpack(self, tile: Any) -> Entries:
         modes = tile.arrangement.modes
-        return Entries(tuple(tile.indices[modes.index(n), : len(tile.values)] for n in sorted(modes)), tile.values)
+        coords = tuple(tile.indices[modes.index(n), : len(tile.values)] for n in sorted(modes))
+        return Entries(coords, tile.values, tile.weights)
 
     def mttkrp(
         self,
@@ -135,7 +142,7 @@ class CudaBackend:
         positions = cupy.empty(count, np.int64)
         arguments = np.int64(len(entries)), np.uint64(key), np.int64(count), positions
         _for_each(_samplers().get_function("draw_positions"), count, *arguments)
-        return Entries(tuple(index.take(positions) for index in entries.coords), entries.values.take(positions))
+        return entries.map(lambda array: array.take(positions))
 
     def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
         order = len(cells.starts) - 1
@@ -173,6 +180,7 @@ class CudaBackend:
         scale: float,
         result: Array,
     ) -> dict[str, Any]:
+        value, slope = spelled(integrand, tile.weights is not None)
         variant = Variant(
             order=len(factors),
             outer_modes=len(tile.arrangement.outer),
@@ -180,9 +188,10 @@ class CudaBackend:
             index_type=TYPE_NAMES[tile.indices.dtype],
             data_type=TYPE_NAMES[tile.values.dtype],
             dtype=TYPE_NAMES[self.dtype],
-            value=spell(integrand.value) if integrand.value else None,
-            slope=spell(integrand.slope),
+            value=value,
+            slope=slope,
             linear=integrand is INNER_PRODUCT,
+            weight_type=None if tile.weights is None else TYPE_NAMES[tile.weights.dtype],
         )
         fields = [(factors[mode].data.ptr, *_locate(gradients[mode])) for mode in tile.arrangement.modes]
         modes = np.array([(fields,)], [("of", np.uint64, (len(fields), 4))])
@@ -191,10 +200,11 @@ class CudaBackend:
         stretch = min(max(batches, 4) * source.BATCH, _LONGEST_STRETCH)
         sizes = np.int64(count), np.int64(tile.indices.shape[1]), np.int64(stretch)
         kernels = _kernels(variant)
+        weights = tile.values if tile.weights is None else tile.weights
         kernels["mttkrp"](
             (math.ceil(count / (groups * stretch)),),
             (source.THREADS,),
-            (modes, tile.indices, tile.values, *sizes, np.float64(scale), result),
+            (modes, tile.indices, tile.values, weights, *sizes, np.float64(scale), result),
         )
         return kernels
 

@@ -4,7 +4,7 @@
 // its lanes: row accesses coalesce, and skew cannot unbalance the work. The outer modes' rows and gradients
 // stay in registers until their index changes, which leaves one atomic row update for each inner mode.
 //
-// source.py defines the types Real, Index and Datum, the constants, and the functions value and slope.
+// source.py defines the types Real, Index, Datum and Weight, the constants, and the functions value and slope.
 
 constexpr int INNER = ORDER - OUTER;
 constexpr int SLOTS = (RANK + LANES - 1) / LANES;
@@ -69,10 +69,12 @@ __device__ void add_over_block(double* result, double part) {
     }
 }
 
-// `indices` holds ORDER rows of `padded` numbers. Both it and `data` are padded to whole batches.
+// `indices` holds ORDER rows of `padded` numbers. It, `data` and `weights` are padded to whole batches.
+// `weights` is read only if WEIGHTED.
 extern "C" __global__ void __launch_bounds__(THREADS) mttkrp(
-    const Modes modes, const Index* __restrict__ indices, const Datum* __restrict__ data, long long count,
-    long long padded, long long stretch, double scale, double* __restrict__ result
+    const Modes modes, const Index* __restrict__ indices, const Datum* __restrict__ data,
+    const Weight* __restrict__ weights, long long count, long long padded, long long stretch, double scale,
+    double* __restrict__ result
 ) {
     const int lane = threadIdx.x % 32 % LANES, group_in_warp = threadIdx.x % 32 / LANES;
     const unsigned group_mask = (~0u >> (32 - LANES)) << (group_in_warp * LANES);
@@ -107,11 +109,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) mttkrp(
         Batch<Index> index[ORDER];
         EACH(n, ORDER) index[n] = *(const Batch<Index>*)(indices + n * padded + start + done);
         const Batch<Datum> x = *(const Batch<Datum>*)(data + start + done);
+        Batch<Weight> weight = {};
+        if (WEIGHTED) weight = *(const Batch<Weight>*)(weights + start + done);
         // All of a batch's rows are asked for before any is used, to overlap their latencies.
         Row inner[BATCH][INNER];
         EACH(b, BATCH) EACH(n, INNER) inner[b][n] = load(modes.of[OUTER + n].factor, index[OUTER + n].at[b], lane);
 
-        double own_x = 0, own_m = 0;
+        double own_x = 0, own_m = 0, own_weight = 0;
         EACH(b, BATCH) if (done + b < length) {
             bool new_run = false;
             EACH(n, OUTER) new_run |= index[n].at[b] != current[n];
@@ -126,13 +130,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) mttkrp(
             }
             const Row v = product<INNER>(Row(1), inner[b]);
             const double m = LINEAR ? 0 : group_total((u * v).total(), group_mask);
-            if (lane == b) own_x = x.at[b], own_m = m;
-            const Row w(scale * slope(x.at[b], m));
+            if (lane == b) own_x = x.at[b], own_m = m, own_weight = weight.at[b];
+            const Row w(scale * slope(x.at[b], m, weight.at[b]));
             t += w * v;
             EACH(n, INNER) add_into(gradients[OUTER + n], index[OUTER + n].at[b], lane, product<INNER>(w * u, inner[b], n));
         }
         // Each of the first lanes finishes one entry, so a logarithm is taken once a batch.
-        if (!LINEAR && lane < BATCH && done + lane < length) sum += scale * value(own_x, own_m);
+        if (!LINEAR && lane < BATCH && done + lane < length) sum += scale * value(own_x, own_m, own_weight);
     }
     end_run();
     EACH(n, OUTER) flush(n);

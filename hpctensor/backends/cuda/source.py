@@ -25,6 +25,7 @@ class Variant:
     value: str | None
     slope: str
     linear: bool
+    weight_type: str | None = None
 
     @property
     def lanes(self) -> int:
@@ -36,14 +37,15 @@ def mttkrp_source(variant: Variant) -> str:
 using Real = {_C_TYPES[variant.dtype]};
 using Index = {_C_TYPES[variant.index_type]};
 using Datum = {_C_TYPES[variant.data_type]};
+using Weight = {_C_TYPES[variant.weight_type or variant.data_type]};
 constexpr int ORDER = {variant.order}, OUTER = {variant.outer_modes}, RANK = {variant.rank};
 constexpr int LANES = {variant.lanes}, BATCH = {BATCH}, THREADS = {THREADS};
-constexpr bool LINEAR = {int(variant.linear)};
+constexpr bool LINEAR = {int(variant.linear)}, WEIGHTED = {int(variant.weight_type is not None)};
 #define inf __longlong_as_double(0x7FF0000000000000LL)
 #define nan (inf - inf)
 __device__ double where(bool condition, double yes, double no) {{ return condition ? yes : no; }}
-__device__ double value(double x, double m) {{ return {variant.value or 0}; }}
-__device__ double slope(double x, double m) {{ return {variant.slope}; }}
+__device__ double value(double x, double m, double w) {{ return {variant.value or 0}; }}
+__device__ double slope(double x, double m, double w) {{ return {variant.slope}; }}
 {_read("mttkrp.cu")}"""
 
 

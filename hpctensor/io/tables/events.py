@@ -45,6 +45,8 @@ def columns_of(sources: Mapping[str, Source]) -> Selection:
         own = dict.fromkeys(source.where or {}, f"{key}.where") | own
         if column := source.statistic[1]:
             own.setdefault(column, f"{key}.value")
+        if source.cell_weights:
+            own.setdefault(source.cell_weights, f"{key}.cell_weights")
         columns = {column: user for column, user in own.items() if column not in added} | columns
         inputs |= {column: f"{key}.derive.{user}" for column, user in source.derived_from.items()}
     return Selection(inputs | columns, across, rest, inputs.keys() - columns.keys())
@@ -58,6 +60,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     numbers = parser.numbers(value_column) if value_column and statistic in ("sum", "mean", "max") else None
     kept, left_out = _leave_out(causes, parser, unmatched)
     reader.refuse_units(kept, source, key)
+    weights = _weights(parser, source.cell_weights, kept) if source.cell_weights else None
 
     axes, coords = {}, {}
     for name, indexer in indexers.items():
@@ -66,6 +69,7 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
     if wide:
         axes[wide], rows, places, values = wide_cells(reader.melted(parser.table), parser, wide, kept)
         coords = {name: index[places] for name, index in coords.items()} | {wide: rows}
+        weights = None if weights is None else weights[places]
         values = np.ones_like(values) if statistic == "count" else values
     elif value_column and statistic in ("distinct", HASHES):
         labels = parser.labels(value_column, kept, None)
@@ -81,12 +85,25 @@ def tabulate(key: str, source: Source, reader: TableReader, comm: Communicator, 
         for cause in left_out:
             is_its = ~kept & np.array([name == cause for name, _ in causes])[first]
             of_files[cause] = comm.sum(np.bincount(files[is_its], minlength=count))
-    events = Entries(tuple(coords[name] for name in names), values)
+    events = Entries(tuple(coords[name] for name in names), values, weights)
     chunks = _cells(events, statistic, [len(axes[name].labels) for name in names], bool(wide), comm)
     if comm.max([int(not all(np.isfinite(chunk.values).all() for chunk in chunks))])[0]:
         raise InputError(f"{reader.table.name}: a sum of {value_column or 'cells'} is infinite. Scale the column down.")
     absent = source.absent or ("missing" if wide or statistic in ("mean", "max") else "zero")
-    return Reading({name: axes[name] for name in names}, chunks, absent, left_out, of_files, source.measure, unmatched)
+    axes = {name: axes[name] for name in names}
+    return Reading(axes, chunks, absent, left_out, of_files, source.measure, unmatched, weights is not None)
+
+
+def _weights(parser: ColumnParser, column: str, kept: np.ndarray) -> np.ndarray:
+    """Returns the weights of the rows that are kept, and refuses any that is negative or empty. Collective."""
+    table = parser.table.needing(kept)
+    weights = replace(parser, table=table).numbers(column)
+    table.refuse(column, weights < 0, "is negative, and cell_weights must be 0 or more. Correct it.")
+    with table.comm.agreement():
+        if (is_empty := np.isnan(weights) & kept).any():
+            place = table.locate(column, int(is_empty.argmax()))
+            raise InputError(f"{place} is empty, and cell_weights need a number. Write 0 for a missing cell.")
+    return weights[kept]
 
 
 def sorted_out(
@@ -144,10 +161,15 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     if statistic == HASHES:
         return [events] if len(events) else []
     if statistic == "distinct":
-        return _distinct_counts(events, comm)
+        counts = _distinct_counts(events, comm)
+        if events.weights is None or not len(events) + len(counts):
+            return counts
+        # A cell's entries add up, so some can bring its count and others its weight.
+        counts = [replace(each, weights=np.zeros(len(each))) for each in counts]
+        return [*counts, events.with_values(np.zeros(len(events)))]
     combine = np.maximum if statistic in ("max", "any") else np.add
     if statistic == "mean":
-        events = Entries(events.coords, np.column_stack([events.values, np.ones(len(events))]))
+        events = events.with_values(np.column_stack([*map(events.weighted, (events.values, np.ones(len(events))))]))
     pieces = [events[at : at + CHUNK_ENTRIES] for at in range(0, len(events), CHUNK_ENTRIES)]
     with ThreadPoolExecutor(min(pl.thread_pool_size(), MOST_TILES_IN_HAND)) as pool:
         chunks = list(pool.map(partial(combined, combine=combine), pieces))
@@ -155,7 +177,9 @@ def _cells(events: Entries, statistic: str, shape: list[int], each_once: bool, c
     if each_once or statistic not in ("count", "sum"):
         chunks = list(filter(None, distinct_cells(chunks, shape, comm, combine)))
     if statistic == "mean":
-        chunks = [Entries(chunk.coords, chunk.values[:, 0] / chunk.values[:, 1]) for chunk in chunks]
+        for n, chunk in enumerate(chunks):
+            sums, weights = chunk.values.T
+            chunks[n] = chunk.with_values(sums / np.where(weights > 0, weights, 1))
     return chunks
 
 

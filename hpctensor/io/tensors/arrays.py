@@ -5,7 +5,7 @@ Other packages' types are known by their attributes, not imported.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +25,7 @@ from hpctensor.tensor import (
     Entries,
     Share,
     StoredEntries,
+    WeightedData,
     module_of,
     on_host,
 )
@@ -45,6 +46,7 @@ class IndexedTensor:
     modes: Sequence[dict[str, Any]] = ()
     """The names and labels that a file gives its modes, as the entries of a list of `modes` would."""
     left_out: dict[str, int] = field(default_factory=dict)
+    is_weighted: bool = False
 
 
 def read_array(key: str, source: Source, comm: Communicator, keep_on_device: bool = False) -> Reading:
@@ -58,20 +60,62 @@ def read_array(key: str, source: Source, comm: Communicator, keep_on_device: boo
 def given_array(key: str, source: Source, comm: Communicator) -> IndexedTensor:
     """Takes every process's `Share`, or else the whole tensor from process 0."""
     subject = f"{key}.data"
-    shared = bool(comm.max([int(isinstance(source.data, Share))])[0])
-    data = source.data if shared or comm.is_root else None
+    data, weights = source.data, None
+    if isinstance(data, WeightedData):
+        data, weights = data.data, data.cell_weights
+    shared = bool(comm.max([int(isinstance(data, Share))])[0])
+    data = data if shared or comm.is_root else None
     with comm.agreement():
         if shared and not isinstance(data, Share | None):
             raise InputError(f"{subject} is a Share on some processes only. Pass a Share on all of them.")
         own = None if data is None else _unpack(data, subject)
-    whole = None if own is None else (own.shape, own.absent)
+        if own is not None and weights is not None:
+            own = _with_weights(own, weights, isinstance(data, Share), f"{key}.cell_weights")
+    whole = None if own is None else (own.shape, own.absent, own.is_weighted)
     wholes = list(dict.fromkeys(filter(None, comm.allgather(whole))))
     if not wholes:
         raise InputError(f"{key} has no input. Give it a `path`, or `data` on process 0.")
-    (shape, absent), *others = wholes
+    (shape, absent, is_weighted), *others = wholes
+    if any(other[2] != is_weighted for other in others):
+        raise InputError(f"{key}.cell_weights are given on some processes only. Give them with every Share.")
     if others:
         raise InputError(f"{subject} has the shapes {shape} and {others[0][0]}. Give that of the whole tensor.")
-    return own or IndexedTensor(shape, (), absent)
+    return own or IndexedTensor(shape, (), absent, is_weighted=is_weighted)
+
+
+def _with_weights(tensor: IndexedTensor, weights: Any, is_share: bool, subject: str) -> IndexedTensor:
+    """Returns the tensor with weights: one for each entry of a `Share`, or else an array of its own kind and shape."""
+    chunks = [chunk.on_host() for chunk in tensor.chunks]
+    given = _unpack(weights, subject)
+    wanted = (sum(map(len, chunks)),) if is_share else tensor.shape
+    if given.shape != wanted:
+        advice = "a weight for each value" if is_share else "an array of the data's shape"
+        raise InputError(f"{subject} has the shape {given.shape}, and not {wanted}. Give {advice}.")
+    if (given.array is not None) != (is_share or tensor.array is not None):
+        raise InputError(f"{subject}: give a dense array for dense data, and a sparse one for sparse data.")
+    if not chunks:
+        return replace(tensor, chunks=(), array=None, is_weighted=True)
+    cells = Entries.join([chunk.with_values(_floats(chunk.values)) for chunk in chunks])
+    if given.array is not None:
+        numbers = _floats(on_host(given.array))
+        numbers = numbers if is_share else numbers[cells.coords]
+    else:
+        cells = cells[np.lexsort(cells.coords)]
+        listed = Entries.join([cells[:0], *(chunk.on_host() for chunk in given.chunks)])
+        listed = listed[np.lexsort(listed.coords)]
+        if not all(map(np.array_equal, listed.coords, cells.coords)):
+            raise InputError(f"{subject} lists other cells than the data do. Give a weight for each listed cell.")
+        numbers = _floats(listed.values)
+    # A missing cell needs no weight.
+    numbers = np.where(np.isnan(cells.values), 1.0, numbers)
+    if (is_bad := ~np.isfinite(numbers) | (numbers < 0)).any():
+        at = is_bad.argmax()
+        fault = "empty" if np.isnan(numbers[at]) else "negative" if numbers[at] < 0 else "infinite"
+        cell = tuple(int(index[at]) for index in cells.coords)
+        raise InputError(f"{subject}: the weight at {cell} is {fault}. Give a number, or 0 for a missing cell.")
+    cells = replace(cells, weights=numbers)
+    chunks = [cells[start : start + CHUNK_ENTRIES] for start in range(0, len(cells), CHUNK_ENTRIES)]
+    return replace(tensor, chunks=chunks, array=None, is_weighted=True)
 
 
 def _unpack(data: Any, subject: str) -> IndexedTensor:
@@ -146,7 +190,7 @@ def read_indexed(tensor: IndexedTensor, subject: object, key: str, source: Sourc
             from hpctensor.io.labels.assigned import relabelled
 
             axes[axis] = relabelled(axes[axis], ListedMode.model_validate(entry), f"{subject}: {axis}", comm)
-    return Reading(axes, chunks, absent, tensor.left_out)
+    return Reading(axes, chunks, absent, tensor.left_out, is_weighted=tensor.is_weighted)
 
 
 def check_cells(shape: Sequence[int], subject: str) -> None:
@@ -173,9 +217,10 @@ def checked_chunks(
     kept = []
     with comm.agreement():
         for chunk in tensor.chunks:
-            chunk = Entries(chunk.coords, _floats(chunk.values))
+            chunk = chunk.with_values(_floats(chunk.values))
             _check_entries(chunk, modes, tensor.base, subject)
-            kept.append((chunk[np.flatnonzero(chunk.values != 0)] if absent == "zero" else chunk).narrowed())
+            keeps_zeros = absent == "missing" or tensor.is_weighted
+            kept.append((chunk if keeps_zeros else chunk[np.flatnonzero(chunk.values != 0)]).narrowed())
     return kept
 
 

@@ -44,11 +44,16 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         indices, values = [file["indices"][axis] for axis in axes_of(stored, "_")], file["values"]
         if any(index.shape != (len(values),) or index.dtype.kind not in "iu" for index in indices):
             raise _damaged(path, "/indices does not hold one whole number for each mode and value")
+        weights = file.get("weights")
+        if weights is not None and (weights.shape != values.shape or weights.dtype.kind not in "fiu"):
+            raise _damaged(path, "/weights does not hold one number for each value")
         chunks = []
         own = own_ranges([len(values)], comm).get(0, range(0))
         for start in own[::CHUNK_ENTRIES]:
             rows = slice(start, min(start + CHUNK_ENTRIES, own.stop))
-            chunk = Entries(tuple(index[rows] for index in indices), values[rows])
+            chunk = Entries(
+                tuple(index[rows] for index in indices), values[rows], None if weights is None else weights[rows]
+            )
             _check_entries(chunk, start, dict(zip(axes_of(stored, "_"), spans, strict=True)), path)
             chunks.append(chunk.narrowed())
         absent = source.absent or file.attrs["absent"]
@@ -59,7 +64,7 @@ def read_hdf5(key: str, source: Source, path: Path, comm: Communicator) -> Readi
         if not are_distinct(labels):
             raise _damaged(path, f"/labels/{mode} {_NO_LABELS}")
         axes[name] = Axis(labels, span=span if len(span) < length else None)
-    return Reading(axes, chunks, absent, measure=measure)
+    return Reading(axes, chunks, absent, measure=measure, is_weighted=weights is not None)
 
 
 def _check_header(file: h5py.File, path: Path) -> None:
@@ -93,6 +98,8 @@ def _check_entries(chunk: Entries, first: int, spans: dict[str, range], path: Pa
             raise _damaged(path, f"index {index[at]} of {mode}, in entry {first + at}, is outside {limits}")
     if (infinite := np.isinf(chunk.values)).any():
         raise _damaged(path, f"the value of entry {first + infinite.argmax()} is infinite")
+    if chunk.weights is not None and (is_bad := ~np.isfinite(chunk.weights) | (chunk.weights < 0)).any():
+        raise _damaged(path, f"the weight of entry {first + is_bad.argmax()} is negative, infinite or NaN")
 
 
 def _damaged(path: Path, fault: str) -> InputError:
@@ -121,6 +128,8 @@ def hdf5_writer(path: Path, tensor: SparseTensor, labels: Mapping[str, Labels]) 
                 extend(columns[-1], narrow[start : start + CHUNK_ENTRIES])
         for stored, more in zip(columns, (*entries.coords, entries.values), strict=True):
             extend(stored, more)
+        if weights is not None:
+            extend(weights, entries.weighted(np.ones(len(entries))))
 
     with ShieldedFile(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, kind="tensor", absent=tensor.absent)
@@ -133,4 +142,5 @@ def hdf5_writer(path: Path, tensor: SparseTensor, labels: Mapping[str, Labels]) 
         axes = zip(axes_of(tensor.modes, "_"), tensor.modes, strict=True)
         columns = [column(f"indices/{axis}", index_type(len(labels[mode]))) for axis, mode in axes]
         columns.append(column("values", np.dtype(np.float32)))
+        weights = column("weights", np.dtype(np.float64)) if tensor.is_weighted else None
         yield append

@@ -49,6 +49,8 @@ def output_format(path: Path, chosen: str | None = None) -> str:
 
 
 def check_fits_format(path: Path, tensor: SparseTensor, form: str) -> None:
+    if tensor.is_weighted and form != "hdf5":
+        raise InputError(f"{path}: {form} has no place for the cell_weights of {tensor.name}. Write .h5 instead.")
     if form == "mtx" and len(tensor.modes) != 2:
         raise InputError(
             f"{path}: Matrix Market holds matrices, but {tensor.name} has {len(tensor.modes)} modes. "
@@ -62,7 +64,7 @@ def write_tensor(
     """Writes each cell once and in order, in one of `FORMATS` or by the name's ending. Collective."""
     rounds = distinct_cells(tensor.chunks, [len(labels[mode]) for mode in tensor.modes], comm)
     if tensor.absent == "zero":
-        rounds = (cells and cells[cells.values != 0] for cells in rounds)
+        rounds = (cells and cells[~cells.are_plain_zeros()] for cells in rounds)
     write_rounds(path, tensor, labels, rounds, comm, form)
 
 

@@ -22,7 +22,7 @@ from hpctensor.streaming.sources.slicing import (
     without_empty_bins,
     without_strays,
 )
-from hpctensor.streaming.tracker import Tracker
+from hpctensor.streaming.tracker import Tracker, refuse_weights
 from hpctensor.tensor import Entries
 
 
@@ -35,6 +35,8 @@ class Replay:
         streamed = tracker.settings.mode
         sources = {name: without_empty_bins(source, streamed) for name, source in config.tensors.items()}
         dataset = read_dataset(sources, tracker.comm, tracker.backend.threads)
+        for tensor in dataset.tensors:
+            refuse_weights(tensor.name, tensor.is_weighted)
         tracker.standardized_ahead = dataset.standardizations
         tracker.schemas = {tensor.name: schema_of(tensor, dataset, tracker) for tensor in dataset.tensors}
         self._sliced = {tensor.name: slice_tensor(tensor, dataset, tracker) for tensor in dataset.tensors}
