@@ -24,6 +24,8 @@ from hpctensor.words import counted
 
 _PREFETCH_ABOVE_BYTES = 2**18
 _PIECES_WORTH_A_THREAD = 2
+# What a thread holds while it sorts a tile or passes over it grows with the tile, so many threads get smaller ones.
+_SMALLEST_TILE, _LARGEST_TILE, _ENTRIES_IN_ALL_THREADS = 2**17, 2**19, 2**21
 # At rank 16, so many entries take about the memory of a row. Whole copies may take as much as the entries do.
 _ENTRIES_WORTH_A_COPIED_ROW = 8
 # By the size of a vector. Wider rows would spill from the registers, and their factors from the cache.
@@ -33,10 +35,10 @@ _NUMBERS_WORTH_COMPILING = 2**20
 
 class CpuBackend(HostArrays):
     name = "cpu"
-    tile_entries = 2**19
 
     def __init__(self, dtype: np.dtype, threads: int = 1, machine: Machine | None = None) -> None:
         self.dtype, self.threads, self._machine = dtype, threads, machine or host()
+        self.tile_entries = min(max(_ENTRIES_IN_ALL_THREADS // threads, _SMALLEST_TILE), _LARGEST_TILE)
         self._pool = ThreadPoolExecutor(max(threads - 1, 1))
         self.description = f"{8 * self._machine.vector_bytes}-bit SIMD, {counted(threads, 'thread')}"
 
@@ -121,8 +123,12 @@ class CpuBackend(HostArrays):
 
     def sample_cells(self, cells: CellDistribution, count: int, key: int) -> Entries:
         coords, weights = np.empty((len(cells.starts) - 1, count), np.uint32), np.empty(count)
-        arrays = map(address, (cells.rows, cells.odds, cells.starts, cells.rejected, coords, weights))
-        self._machine.kernel(write_draw_cells)(*arrays, len(cells.rejected), key, len(coords), count)
+        # Keys are hashes, so their top bits lead to a few of them, where a whole search would miss the cache often.
+        bits = max(min(len(cells.rejected), count // 8).bit_length(), 1)
+        lowest = np.arange(2**bits, dtype=np.uint64) << np.uint64(64 - bits)
+        buckets = np.append(np.searchsorted(cells.rejected, lowest), len(cells.rejected))
+        arrays = map(address, (cells.rows, cells.odds, cells.starts, cells.rejected, buckets, coords, weights))
+        self._machine.kernel(write_draw_cells)(*arrays, 64 - bits, key, len(coords), count)
         return Entries(tuple(coords), weights)
 
     def _add_slab(

@@ -220,10 +220,12 @@ def write_draw_positions() -> Function:
 
 
 def write_draw_cells() -> Function:
-    arrays = {"rows": "uint32", "odds": "float64", "starts": "int64", "rejected": "int64", "coords": "uint32"}
+    """`buckets` says where the rejected keys start that have each value of the bits above `shift`."""
+    arrays = {"rows": "uint32", "odds": "float64", "starts": "int64", "rejected": "int64", "buckets": "int64"}
     code = Function(
         {name: f"{kind}[]" for name, kind in arrays.items()}
-        | {"weights": "float64[]", "rejections": "int64", "key": "int64", "order": "int64", "count": "int64"}
+        | {"coords": "uint32[]", "weights": "float64[]"}
+        | dict.fromkeys(("shift", "key", "order", "count"), "int64")
     )
     starts, rejected = code["starts"], code["rejected"]
     with code.loop(0, code["count"]) as draw:
@@ -234,7 +236,9 @@ def write_draw_cells() -> Function:
             row = code["coords"][counter] = code["rows"][slot]
             weight.value *= code["odds"][slot]
             cell.value = scramble(cell.value, row)
-        low, length = Variable(code.constant(0)), Variable(code["rejections"])
+        bucket = cell.value >> code["shift"]
+        low = Variable(code["buckets"][bucket])
+        length = Variable(code["buckets"][bucket + 1] - low.value)
         with code.repeat(lambda: length.value > 1):
             half = length.value >> 1
             low.value += (rejected[low.value + half] <= cell.value).choose(half, 0)
