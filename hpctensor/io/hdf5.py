@@ -91,7 +91,7 @@ def write_matrices(
         def edit(change: Callable[[h5py.File], None], mode: str = "r+") -> None:
             # Opened anew each time: on NFS, only opening a file shows what other nodes have written.
             options = {"track_order": True, "alignment_threshold": _PAGE, "alignment_interval": _PAGE}
-            with ShieldedFile(temporary) as shield, h5py.File(shield, mode, **options) as file:
+            with ShieldedFile(temporary, "r+") as shield, h5py.File(shield, mode, **options) as file:
                 change(file)
 
         temporaries.append(temporary)
@@ -161,7 +161,7 @@ def _write_spread(
             own = _checksums(piece, block)
             of_array[name][start // block :][: len(own)] = own
             try:
-                file = file or ShieldedFile(temporary)
+                file = file or ShieldedFile(temporary, "r+")
                 file.seek(offsets[name] + start * piece[0].nbytes)
                 file.write(piece)
             except OSError as error:

@@ -148,14 +148,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class ShieldedFile(io.FileIO):
-    """An existing file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
+    """A file for h5py to write to. The HDF5 library can crash after a failed write, so it is told of none.
 
     The failure is raised by `check`, and on closing.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mode: str = "w+") -> None:
         self._failure: OSError | None = None
-        super().__init__(path, "r+")
+        super().__init__(path, mode)
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
