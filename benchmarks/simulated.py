@@ -135,7 +135,8 @@ def run_fit(arguments):
     for kind, module in {"model": result, "checkpoint": checkpoint}.items():
         module.write_matrices = partial(timed_write, kind, module.write_matrices)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        app(["fit", *arguments, "--json"], standalone_mode=False)
+        if status := app(["fit", *arguments, "--json"], standalone_mode=False):
+            sys.exit(status)
     comm.max([0])
     if comm.is_root:
         summary = json.loads(printed.getvalue())

@@ -81,6 +81,11 @@ class Descent:
     def value(self) -> float:
         return self.values[-1]
 
+    @property
+    def is_at_outset(self) -> bool:
+        """Whether it has gained nothing."""
+        return self.value >= self.values[0]
+
     def take(self) -> Array:
         """Hands the unknowns over, so that they are held once."""
         x = self.x
@@ -169,6 +174,8 @@ class Driver:
         words = str(stage) if self.within in (None, stage.step) else f"{self.within}: {stage}"
         while len(descent.trace) < limits.most_iterations and state.status is None:
             state = self._iterate(solver, state, descent, limits.tolerance)
+            if len(descent.values) - 1 == limits.patience and descent.is_at_outset:
+                state = replace(state, status="stalled")
             self._account(stage, objective)
             self._observer(Progress(words, len(descent.trace), limits.most_iterations, descent.value))
             self.hurried |= self._supervisor(partial(self._snapshot, stage, solver, state))

@@ -24,7 +24,7 @@ from hpctensor.search.starts import (
     scaled_to_data,
     signed_factors,
 )
-from hpctensor.search.strategy import WORTH_ANOTHER_REPLACEMENT, Limits, Strategy
+from hpctensor.search.strategy import REPLACEMENT_PATIENCE, WORTH_ANOTHER_REPLACEMENT, Limits, Strategy
 from hpctensor.solvers import SOLVERS, SolverConfig, resolve
 from hpctensor.solvers.als import can_sweep, sweep
 from hpctensor.tensor import Array
@@ -65,7 +65,8 @@ def solve(
 def within(settings: SolverConfig, more: Limits, earlier: Descent | None = None) -> Limits:
     """Returns the limits for more iterations after an earlier descent, unless the user's own stop it sooner."""
     done = len(earlier.trace) if earlier else 0
-    return Limits(min(settings.max_iterations, done + more.most_iterations), max(settings.tolerance, more.tolerance))
+    most_iterations = min(settings.max_iterations, done + more.most_iterations)
+    return Limits(most_iterations, max(settings.tolerance, more.tolerance), more.patience)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,11 @@ class _Search:
             if self.driver.hurried:
                 break
             widened = partial(with_residual_components, objective, best.x, derive_key(self.driver.seed, attempt, 1))
-            wide = self._descend(Stage("replacement", attempt), widened, self.strategy.round)
+            limits = replace(self.strategy.round, patience=REPLACEMENT_PATIENCE)
+            wide = self._descend(Stage("replacement", attempt), widened, limits)
+            if wide.status == "stalled" and wide.is_at_outset:
+                wide.x = None
+                break
             run = self._descend(Stage("replacement", attempt, 1), partial(self._pruned, wide), self.strategy.round)
             gain = best.value - run.value
             if not gain > self._least_gain(best):

@@ -35,6 +35,9 @@ STARTS = 2
 WORTH_ANOTHER_REPLACEMENT = 0.1
 """The share of the added components' gain that has to outlast the pruning. Ablation: `replace to the end`."""
 
+REPLACEMENT_PATIENCE = 2
+"""Epochs of a stochastic method, each at a tenth of the last one's rate. Lower rates cannot grow a component."""
+
 POWER_STEPS = 3
 """Of the power method, after each mode has had its first. Ablation: `no power steps`."""
 
@@ -79,6 +82,8 @@ class Limits:
     most_iterations: int
     """Counting those of the descent that it continues."""
     tolerance: float
+    patience: int = 0
+    """If it is not 0, a descent that has gained nothing in its first so many iterations has stalled."""
 
 
 @dataclass(frozen=True)
