@@ -24,6 +24,10 @@ class Products:
         products = np.dot((wide if left is right else _wide(left)).T, wide)
         return np.concatenate([products, np.dot(np.ones_like(wide, shape=(1, len(wide))), wide)])
 
+    def inner(self, left: Array, right: Array) -> Array:
+        """`left.T @ right` alone."""
+        return np.dot(_wide(left).T, _wide(right))
+
     def add_product(self, target: Array, rows: Array, matrix: Array) -> None:
         target += rows @ matrix
 
@@ -53,7 +57,7 @@ def dot(backend: Backend, left: Array, right: Array) -> Array:
 def cross(backend: Backend, left: Array, right: Array) -> Array:
     """`left.T @ right`."""
     products = backend.products(left.shape)
-    return sum_over_pieces(backend, lambda part: products.cross(left[part], right[part]), left.shape)[:-1]
+    return sum_over_pieces(backend, lambda part: products.inner(left[part], right[part]), left.shape)
 
 
 def moments(backend: Backend, rows: Array, absolute_sums: bool = False) -> Array:

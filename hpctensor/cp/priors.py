@@ -12,6 +12,8 @@ import numpy as np
 from hpctensor.cp.constraints import Constraint, column_sums
 from hpctensor.tensor import Array
 
+_ROOT_OF_TINY = {code: float(np.finfo(code).tiny) ** 0.5 for code in "fd"}
+
 
 @dataclass(frozen=True)
 class _AboutMean(Constraint):
@@ -96,4 +98,4 @@ class Perplexity(Constraint):
 
 
 def _above_zero(rows: Array) -> Array:
-    return rows + float(np.finfo(rows.dtype).tiny) ** 0.5
+    return rows + _ROOT_OF_TINY[rows.dtype.char]

@@ -81,7 +81,7 @@ class Factor:
     def penalties(self) -> list[Constraint]:
         return [constraint for constraint in self.constraints if constraint.is_penalty]
 
-    @property
+    @cached_property
     def is_about_mean(self) -> bool:
         return any(constraint.is_about_mean for constraint in self.constraints)
 
@@ -90,7 +90,7 @@ class Factor:
         """Whether a fit's unknowns are its square roots: losses that are infinite at zero converge far faster so."""
         return self.positive and self.constraints.nonsmooth == (Nonnegative(),)
 
-    @property
+    @cached_property
     def is_scaled_as_em(self) -> bool:
         """Whether the loss curves the more in an entry, the smaller that is."""
         return self.positive and not self.is_fixed

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from hpctensor.backends.base import Backend
-from hpctensor.backends.dense import add_products, elementwise
+from hpctensor.backends.dense import add_products
 from hpctensor.backends.hashing import derive_key
 from hpctensor.cp.constraints import Constraints
 from hpctensor.cp.factors import Factors, Layout, Moments, Segment
@@ -244,8 +244,11 @@ class Objective:
             if quadratic.any():
                 add_products(self.backend, gradient[segment.rows], (factors.buffer[segment.rows], on_device[2 * k]))
             if linear.any():
-                rows = gradient[segment.rows]
-                elementwise(self.backend, np.add, rows, np.broadcast_to(on_device[2 * k + 1], rows.shape), rows)
+                _add_row(gradient[segment.rows], on_device[2 * k + 1], self.backend)
+
+
+def _add_row(target: Array, row: Array, backend: Backend) -> None:
+    backend.over_pieces(lambda part: np.add(target[part], row, out=target[part]), *target.shape)
 
 
 def _add_gradient(target: Array, constraints: Constraints, rows: Array, backend: Backend) -> None:

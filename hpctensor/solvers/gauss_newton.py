@@ -106,7 +106,7 @@ class Curvature:
                     (gram for k, gram in enumerate(grams) if k not in (n, m)), start=2 * term.weight * observed
                 )
             covers = np.array([[s.factor == n and t in s.tensors for s in segments] for n in modes], float)
-            self._couplings.append((covers, between))
+            self._couplings.append((covers, between.reshape(len(modes), len(modes), -1)))
         self.gradient = np.zeros((len(segments), 2 * rank, rank))
         self.gradient[:, rank:] = np.eye(rank)
 
@@ -115,28 +115,40 @@ class Curvature:
 
     def times(self, vector: np.ndarray, damping: float = 0.0) -> np.ndarray:
         """The product with a vector. The damping is a share of the diagonal."""
-        rank = self._rank
-        product = vector @ (self._blocks + damping * self._diagonals)
-        overlaps = (vector.transpose(0, 2, 1) @ self._grams[:, :, :rank]).reshape(len(vector), -1)
-        for covers, between in self._couplings:
-            mixes = (between * (covers @ overlaps).reshape(-1, rank, rank)).sum(axis=1)
-            product[:, :rank] += (covers.T @ mixes.reshape(len(covers), -1)).reshape(-1, rank, rank)
-        return product
+        return self._times(vector, self._grams @ vector, self._blocks + damping * self._diagonals)
 
     def solve(self, damping: float) -> tuple[np.ndarray, float]:
-        """A step by conjugate gradients, preconditioned by each factor's own block; and the gain that it promises."""
+        """A step by conjugate gradients, preconditioned by each factor's own block; and the gain that it promises.
+
+        The direction's `image`, its product with the Gram matrices, follows the same recurrence as it does.
+        """
         inverses = damped_inverse(self._blocks, damping)
+        blocks = self._blocks + damping * self._diagonals
         residual = -self.gradient
         step = np.zeros_like(residual)
         direction = residual @ inverses
-        first = size = self.dot(residual, direction)
+        image = self._grams @ direction
+        first = size = float(np.vdot(residual, image))
         for _ in range(_INNER_STEPS if damping > _NEXT_TO_NO_DAMPING else _INNER_STEPS_UNDAMPED):
-            product = self.times(direction, damping)
-            if not (size > _INNER_TOLERANCE**2 * first and (bend := self.dot(direction, product)) > 0):
+            if not size > _INNER_TOLERANCE**2 * first:
                 break
-            step = step + size / bend * direction
-            residual = residual - size / bend * product
+            product = self._times(direction, image, blocks)
+            if not (bend := float(np.vdot(image, product))) > 0:
+                break
+            step += size / bend * direction
+            residual -= size / bend * product
             preconditioned = residual @ inverses
-            earlier, size = size, self.dot(residual, preconditioned)
+            own_image = self._grams @ preconditioned
+            earlier, size = size, float(np.vdot(residual, own_image))
             direction = preconditioned + size / earlier * direction
+            image = own_image + size / earlier * image
         return step, -self.dot(step, self.gradient + self.times(step) / 2)
+
+    def _times(self, vector: np.ndarray, image: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        rank = self._rank
+        product = vector @ blocks
+        overlaps = image[:, :rank].transpose(0, 2, 1).reshape(len(vector), -1)
+        for covers, between in self._couplings:
+            mixes = np.einsum("nmk,mk->nk", between, covers @ overlaps)
+            product[:, :rank] += (covers.T @ mixes).reshape(-1, rank, rank)
+        return product

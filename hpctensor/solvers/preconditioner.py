@@ -45,6 +45,7 @@ class Preconditioner:
         self.links = {
             n: self._link(n, *each.unscaled())
             for n, constraints in enumerate(point.penalty.constraints)
+            if layout.factors[n].is_linked
             for each in constraints.where(lambda each: each.has("hessian")).smooth[:1]
             if isinstance(each, Scaled) and len(layout.ownership[n].owned)
         }
@@ -223,7 +224,9 @@ def _em_curvature(objective: Objective, point: Point, segment: Segment, hessian:
     means = None if objective.layout.factors[segment.factor].sqrt_parametrized else vectors.pop(0)
     terms = [objective.terms[t] for t, _ in objective.layout.uses(segment)]
     positive = [term for term in terms if term.loss.nonnegative]
-    constraints = point.penalty.constraints[segment.factor].where(lambda c: c.together != "factor")
+    constraints = point.penalty.constraints[segment.factor]
+    if objective.layout.factors[segment.factor].is_undivided:
+        constraints = constraints.where(lambda each: each.together != "factor")
     is_alike = not constraints.smooth and all(term.loss.nonnegative and not term.scales.stiffening for term in terms)
     if means is None and is_alike:
         return np.broadcast_to(4 * sum(vectors[::2], 1e-30), x.shape)

@@ -30,7 +30,7 @@ _SMALLEST_TILE, _LARGEST_TILE, _ENTRIES_IN_ALL_THREADS = 2**17, 2**19, 2**21
 _ENTRIES_WORTH_A_COPIED_ROW = 8
 # By the size of a vector. Wider rows would spill from the registers, and their factors from the cache.
 _VECTORS_IN_A_SLAB = {64: 4, 32: 4, 16: 8}
-_NUMBERS_WORTH_COMPILING = 2**20
+_NUMBERS_WORTH_COMPILING = 2**19
 
 
 class CpuBackend(HostArrays):

@@ -26,6 +26,9 @@ class CompiledProducts(Products):
         kernel(len(left), *map(address, (left, right, table)))
         return table
 
+    def inner(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return self.cross(left, right)[:-1]
+
     def add_product(self, target: np.ndarray, rows: np.ndarray, matrix: np.ndarray) -> None:
         if not target.flags.c_contiguous:
             return super().add_product(target, rows, matrix)
