@@ -78,9 +78,10 @@ def write_matrices(
     """Writes a file that appears whole or not at all. Collective.
 
     The first process writes what `write_rest` does, the matrices that are not spread, and vectors of text. The rest is
-    shared among the processes that see its file. `write_rest` makes the data sets for text.
+    shared among the processes that see its file. `write_rest` makes the data sets for text. An empty matrix
+    is left out.
     """
-    arrays = dict(matrices)
+    arrays = {name: array for name, array in matrices if array.shape[0]}
     texts = {name: each for name, each in arrays.items() if isinstance(each, SpreadArray) and each.dtype == object}
     spread = {name: each for name, each in arrays.items() if _is_spread(each) and name not in texts}
     offsets: dict[str, int] = {}

@@ -174,7 +174,7 @@ class Checkpointer:
 
 
 def _matrices(arrays: list[tuple[str, Objective, Array]]) -> Iterator[tuple[str, Rows]]:
-    """Yields each factor's part of each array in turn, so that a GPU's are never all on the host."""
+    """Yields each factor's part of each array on the host."""
     for group, objective, array in arrays:
         for n, rows in enumerate(objective.layout.rows):
             yield f"{group}/{n}", objective.layout.spread(n, array[rows])

@@ -32,6 +32,7 @@ def test_a_file_holds_every_process_s_rows_under_their_checksums(monkeypatch, co
     whole, spread = spread_matrix(length, dtype, comm)
     numbers = SpreadArray.of_parts(np.array(own_share(length, comm), np.int64), comm)
     arrays = {"spread": spread, "local": LocalRows(whole), "numbers": numbers}
+    arrays["empty"] = spread_matrix(0, dtype, comm)[1]
     write_matrices(folder / "m.h5", lambda file: None, arrays.items(), comm)
     with h5py.File(folder / "m.h5", locking=False) as file:
         for name, expected in {"spread": whole, "local": whole, "numbers": np.arange(length)}.items():

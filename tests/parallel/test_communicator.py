@@ -4,9 +4,11 @@ import ctypes
 import os
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from rigs import launch
 
+from hpctensor.parallel import communicator
 from hpctensor.parallel.communicator import _is_cuda_aware
 
 FAILING = """
@@ -149,3 +151,20 @@ def test_each_librarys_answer_on_cuda_is_read_as_it_is_meant(monkeypatch, name, 
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(**symbols))
     mpi = SimpleNamespace(get_vendor=lambda: (name, (major, 0, 0)), Get_library_version=lambda: name, __file__="")
     assert _is_cuda_aware(mpi) is expected
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("are_alike", [True, False])
+def test_processes_that_round_differently_take_the_first_one_s_result(monkeypatch, are_alike):
+    comm = communicator.world()
+    monkeypatch.setattr(communicator, "_arithmetic", lambda: ("kernel", are_alike or comm.index == 1))
+    assert comm.agreed(lambda: comm.index) == (comm.index if are_alike else 0)
+
+
+@pytest.mark.mpi
+def test_a_flag_of_one_process_reaches_all_with_a_sum():
+    comm = communicator.world()
+    for is_raised in (False, True):
+        comm.watched = lambda is_raised=is_raised: is_raised and comm.index == 1
+        assert comm.sum_with_flag(np.ones(2)).tolist() == [comm.size] * 2
+        assert comm.flag is is_raised
