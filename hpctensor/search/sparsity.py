@@ -1,4 +1,4 @@
-"""Tells the components that tensors share from those that only some of them have.
+"""Puts exact zeros in a fit: for the components that a tensor lacks, and for entries that L1 has all but removed.
 
 As in ACMTF (Acar and others, 2014), each tensor has its own weight for each component, and weights may be zero. Each
 is set to zero on trial, the model is fitted again, and the zero stays if the loss has risen by no more than noise
@@ -22,16 +22,17 @@ from hpctensor.search.strategy import Limits
 from hpctensor.solvers import SolverConfig, resolve
 from hpctensor.tensor import Array
 
-_TRIAL, _SEEKING = Limits(100, 1e-6), Limits(300, 1e-8)
+# A trial has to converge to within the noise that it is judged by, and the search for the least weights further.
+_TRIAL = Limits(100, 1e-6)
+_SEEKING = Limits(300, 1e-8)
 # Of a matrix's norm: how much its weights shrink while the least are sought.
 _SHRINKAGE = 0.01
 # A tensor's components are tried from the smallest up, until so many have proved to be needed.
 _MOST_NEEDED = 3
+# Beyond the noise's expected spectral norm: Gaussian concentration leaves a chance of exp(-9 / 2), or 1%.
 _DEVIATIONS = 3
 # Of a tensor's variation. Where there is no noise, a trial converges no closer than this.
 _NEGLIGIBLE = 1e-5
-
-_SHARES_OF_NO_ACCOUNT = 1e-3, 1e-4, 1e-6, 1e-9
 
 Absences = list[tuple[int, int]]
 """Pairs of a tensor and a component that it lacks."""
@@ -84,7 +85,8 @@ def with_exact_zeros(objective: Objective, run: Descent) -> Descent:
     if not roots:
         return run
     point = objective.evaluate(run.x)
-    for share in _SHARES_OF_NO_ACCOUNT:
+    # Ever smaller shares of a row count as zero, until setting them so costs nothing.
+    for share in np.logspace(-3, -9, 7).tolist():
         x = point.x.copy()
         for rows in roots:
             own = point.x[rows] * point.x[rows]

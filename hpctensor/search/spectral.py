@@ -15,8 +15,6 @@ from hpctensor.objective.objective import Objective
 from hpctensor.search.starts import balanced, marginal_factors, needs_offset
 from hpctensor.tensor import Array, Entries
 
-# Below it, a full eigendecomposition is sooner than Lanczos' method.
-_ROWS_FOR_A_DENSE_GRAM = 300
 # Of ALS on the core, which costs less than one pass over the data. The columns that are damped have unit norm.
 _CORE_SWEEPS = 60
 _CORE_DAMPING = 0.01
@@ -77,7 +75,8 @@ def _subspace(entries: Entries, mode: int, length: int, rank: int, rng: np.rando
     _, fibers = np.unique(cell_keys(entries.coords[:mode] + entries.coords[mode + 1 :]), return_inverse=True)
     unfolding = csr_array((entries.values, (entries.coords[mode], fibers)), (length, fibers.max() + 1))
     diagonal = np.bincount(entries.coords[mode], entries.values**2, length)
-    if length <= max(_ROWS_FOR_A_DENSE_GRAM, 2 * rank + 1):
+    # Lanczos' method needs room for twice as many vectors as it finds.
+    if length <= 2 * rank + 1:
         vectors = np.linalg.eigh((unfolding @ unfolding.T).toarray() - np.diag(diagonal))[1][:, -rank:]
     else:
         # The shift keeps the operator from being zero where no two entries share a fiber.
