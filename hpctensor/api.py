@@ -80,7 +80,7 @@ def fit(
             `Constraint`, or "fixed", which keeps the factor that `init` gives.
         init: "mixed" (the default), "marginals" or "random"; a `Model` or a saved one's path; a pyttb or TensorLy
             model; or matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
-        starts: how many starts compete. By default 2, or 1 from a given model.
+        starts: how many starts compete. By default 2 or 4, but 1 from a given model.
         seed: one seed gives the same starts on any number of processes. By default 0.
         modes: the modes' names, which are "mode0", "mode1", ... by default. For an array, also a mapping from names
             to lists of labels. For a table, a mapping from names to columns, such as

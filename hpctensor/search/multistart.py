@@ -23,8 +23,10 @@ from hpctensor.search.starts import (
     random_factors,
     scaled_to_data,
     signed_factors,
+    warm_start,
 )
 from hpctensor.search.strategy import REPLACEMENT_PATIENCE, WORTH_ANOTHER_REPLACEMENT, Limits, Strategy
+from hpctensor.search.surrogate import surrogate_of
 from hpctensor.solvers import SOLVERS, SolverConfig, resolve
 from hpctensor.solvers.als import can_sweep, sweep
 from hpctensor.tensor import Array
@@ -47,13 +49,13 @@ def solve(
     """
     limits = Limits(settings.max_iterations, settings.tolerance)
     descend = partial(driver.descend, stage, objective, settings, limits=limits)
-    surrogate = objective.with_poisson_losses() if strategy.surrogate and not given else objective
+    surrogate = objective if given else surrogate_of(objective, strategy)
     if surrogate is not objective:
         # A method that was named is for the loss that was named.
         own = SolverConfig(max_iterations=limits.most_iterations, tolerance=limits.tolerance)
         search = _Search(strategy, surrogate, resolve(own, surrogate, strategy.rank), driver)
         found = search.from_row_sample() or search.from_starts()
-        return descend(lambda: moved_off_zero(objective, found.take()))
+        return descend(lambda: warm_start(objective, found.take()))
     search = _Search(strategy, objective, settings, driver, given)
     best = search.from_row_sample()
     if not best and strategy.starts == 1:
@@ -110,14 +112,14 @@ class _Search:
         return layout.to_unknowns(factors)
 
     def _first_factors(self, number: int, key: int) -> Array:
-        """Mixed starts take turns: one follows the data, by its spectrum or its marginals, and the next does not."""
+        """Mixed starts follow the marginals and ignore them in turn, but most of a completion's are spectral."""
         objective = self.objective
         rank = self.strategy.rank
         if self.strategy.init == "mixed" and all(term.models_the_data for term in objective.terms):
+            if self.strategy.spectral and number != 1:
+                return spectral_start(objective, self.strategy.spectral, rank, key)
             if number % 2:
                 return signed_factors(objective, rank, key)
-            if self.strategy.spectral:
-                return spectral_start(objective, self.strategy.spectral, rank, key)
         return marginal_factors(objective, rank, key)
 
     def _successive_halving(self) -> Descent:

@@ -172,3 +172,9 @@ def log_growth_to_data(objective: Objective, factors: Array) -> np.ndarray:
     stats = [term.data.stats for term in objective.terms]
     sizes = [math.sqrt(max(moments.product(t)[0].sum() / own.cells, 1e-300)) for t, own in enumerate(stats)]
     return np.log([[own.mass / own.total_weight / size] for own, size in zip(stats, sizes, strict=True)])
+
+
+def warm_start(objective: Objective, x: Array) -> Array:
+    """Returns a start from the unknowns that a descent has left on an objective of other losses or penalties."""
+    x = moved_off_zero(objective, x)
+    return x if any(factor.positive for factor in objective.layout.factors) else balanced(objective, x)

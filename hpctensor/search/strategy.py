@@ -30,7 +30,7 @@ FEWEST_VALUES = 100
 """A tensor with fewer has under ten to hold out, which say too little."""
 
 STARTS = 2
-"""One of each kind. Ablation: `one start` and `eight starts`."""
+"""One of each kind. A completion has more minima, and twice as many. Ablation: `one start` and `eight starts`."""
 
 WORTH_ANOTHER_REPLACEMENT = 0.1
 """The share of the added components' gain that has to outlast the pruning. Ablation: `replace to the end`."""
@@ -55,6 +55,9 @@ SAMPLE_ENTRIES = 2**19
 
 LARGEST_SAMPLE = 1 / 8
 """Of the entries. Making and extending a sample costs some 50 passes, and a search on it 150 of its own."""
+
+DAMPING = 0.05
+"""The share by which a completion's surrogate shrinks each component. Ablation: `no surrogate`."""
 
 UNIT_PRIOR = 1.0
 """One event for each row, as in Laplace's rule of succession; or a `shrink` of 1 on a model of logarithms."""
@@ -111,9 +114,9 @@ class Strategy:
     held_along: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each tensor, the axes along which cells are held out together."""
     spectral: str | None = None
-    """The tensor whose unfoldings give every other start."""
+    """The tensor whose unfoldings give the starts."""
     surrogate: bool = True
-    """Whether positive models are searched for under Poisson's loss."""
+    """Whether the search is made on an easier objective, where there is one."""
     row_sample: bool = True
     replacement: bool = True
     line_search: bool = True
@@ -158,24 +161,24 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
     return Strategy(
         rank=config.rank,
         init=init,
-        starts=_starts(config),
+        starts=_starts(config, is_completion=bool(suited)),
         regularised=regularised,
         to_tune=tuple(_open_questions(config, structure, tensors, regularised)),
         held_along={tensor.name: _held_along(structure, tensor) for tensor in tensors},
-        spectral=max(suited, key=lambda tensor: tensor.observed).name if suited else None,
+        spectral=max(suited, key=lambda tensor: tensor.observed).name if suited and init == "mixed" else None,
         surrogate=init != "random",
         row_sample=init == "mixed",
     )
 
 
-def _starts(config: Config) -> int:
+def _starts(config: Config, is_completion: bool) -> int:
     """Returns the number of starts. A stochastic method that is named gets one, unless a surrogate can have more."""
     if config.starts != "auto":
         return config.starts
     solver = SOLVERS.get(config.solver.method)
     has_surrogate = any(keys.loss.nonnegative and not keys.loss.zero_sum for keys in config.tensors.values())
     is_stochastic = solver and solver.is_stochastic and not has_surrogate
-    return 1 if is_stochastic or not isinstance(config.init, str) else STARTS
+    return 1 if is_stochastic or not isinstance(config.init, str) else STARTS * (1 + is_completion)
 
 
 def _observations(tensor: TensorStatistics, loss: Loss) -> float:
