@@ -91,9 +91,10 @@ def pruned(objective: Objective, x: Array, rank: int) -> Array:
     while x.shape[1] > rank:
         factors = layout.to_factors(x)
         moments = layout.moments(factors)
-        mixes = np.array([_merger(moments, *pair) for pair in _redundant_pairs(layout.moments(x))])
+        pairs = _redundant_pairs(layout.moments(x))
+        mixes = np.array([_merger(moments, *pair) for pair in pairs])
         if is_free:
-            mixes = _refitted(np.array([moments.of(n)[:-1] for n in range(len(layout.factors))]), mixes)
+            _refit_neighbours(np.array([moments.of(n)[:-1] for n in range(len(layout.factors))]), pairs, mixes)
         # Processors may round their way to different mixes.
         candidates = (_mixed(objective, factors, mix) for mix in objective.comm.broadcast(mixes))
         x = min(candidates, key=partial(_value, objective))
@@ -152,22 +153,45 @@ def _merger(moments: Moments, s: int, r: int) -> np.ndarray:
     return np.delete(mixes, s, axis=2)
 
 
+def _refit_neighbours(grams: np.ndarray, pairs: list[tuple[int, int]], mixes: np.ndarray) -> None:
+    """Refits, in place, the components that are most like each spared one, and the newest.
+
+    The others stay, and so cancel from the error. The cost is then that of a low rank, where it would grow as its cube.
+    """
+    overlaps = grams.prod(axis=0)
+    likeness = abs(overlaps) / np.sqrt(overlaps.diagonal() + 1e-300)
+    likeness[:, -EXTRA_COMPONENTS - 1 :] = np.inf
+    factors = range(len(grams))
+    own_grams, blocks = [], []
+    for candidate, (s, r) in enumerate(pairs):
+        closeness = likeness[s].copy()
+        closeness[[s, r]] = np.inf
+        near = np.sort(np.argsort(-closeness, kind="stable")[: strategy.REFIT_COMPONENTS])
+        kept = near[near != s]
+        own_grams.append(grams[np.ix_(factors, near, near)])
+        blocks.append((candidate, *np.ix_(factors, near, kept - (kept > s))))
+    refitted = _refitted(np.array(own_grams), np.array([mixes[block] for block in blocks]))
+    for block, mix in zip(blocks, refitted, strict=True):
+        mixes[block] = mix
+
+
 def _refitted(grams: np.ndarray, mixes: np.ndarray) -> np.ndarray:
     """Improves mixes of each factor's columns by ALS on the model itself, which needs only the Gram matrices.
 
-    That finds three components that share the work of two. `mixes` is candidates x factors x rank x (rank - 1).
+    That finds three components that share the work of two. `mixes` is candidates x factors x rank x (rank - 1), and
+    `grams` is candidates x factors x rank x rank.
     """
     cross = grams @ mixes
     own = mixes.mT @ cross
     for sweep in range(strategy.REFIT_SWEEPS):
         # The newest components sit out at first, or they would be drawn into the gap that a large one has left.
         free = slice(None, -EXTRA_COMPONENTS if 2 * sweep < strategy.REFIT_SWEEPS else None)
-        for n, gram in enumerate(grams):
-            others = np.arange(len(grams)) != n
+        for n in range(grams.shape[1]):
+            others = np.arange(grams.shape[1]) != n
             products = own[:, others].prod(axis=1)
             residual = cross[:, others].prod(axis=1) - mixes[:, n] @ products
             mixes[:, n, :, free] += residual[..., free] @ damped_inverse(products[:, free, free], _JITTER**2)
-            cross[:, n] = gram @ mixes[:, n]
+            cross[:, n] = grams[:, n] @ mixes[:, n]
             own[:, n] = mixes[:, n].mT @ cross[:, n]
     return mixes
 

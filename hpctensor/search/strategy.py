@@ -50,6 +50,9 @@ CANDIDATES = 3
 REFIT_SWEEPS = 20
 """Of ALS on the model itself, after a component has been pruned. Ablation: `no refit`."""
 
+REFIT_COMPONENTS = 24
+"""The most that such a refit moves. With all of 200, it took as long as the rest of a fit in `benchmarks/survey.py`."""
+
 SAMPLE_ENTRIES = 2**19
 """The least in a sample of rows: a pass over fewer takes no longer than the rest of an iteration."""
 
