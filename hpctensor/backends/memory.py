@@ -44,7 +44,7 @@ class Recycler:
 
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _CACHE_LINE
     return memory[start : start + size]
 
 

@@ -46,7 +46,7 @@ def plan_job(
             f"{processes:,} processes cannot be shared evenly among {nodes:,} nodes of {cluster.cores} cores. "
             "Give a multiple of the nodes, with at most one for each core."
         )
-    estimates = []
+    estimates: list[dict[str, Any]] = []
     for on_node in [processes // nodes] if processes else _processes_to_try(cluster.cores):
         threads = cluster.cores // on_node
         estimate = estimate_job(config, dataset, nodes * on_node, cluster.network(on_node), comm, threads)

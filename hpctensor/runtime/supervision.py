@@ -66,7 +66,7 @@ class Supervision:
         self._comm = comm
         self._every = config.checkpoint.every if config.checkpoint else math.inf
         # One clock decides, so a job of any size asks Slurm once.
-        self._end, self._least_margin = _time_limit(config.time_limit, stops.began) if comm.is_root else (math.inf, 0)
+        self._end, self._least_margin = _time_limit(config.time_limit if comm.is_root else math.inf, stops.began)
         self._last_saved = self._last_asked = time.time()
         self._seconds_to_save = 0.0
 

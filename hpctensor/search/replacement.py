@@ -161,8 +161,9 @@ def _refit_neighbours(grams: np.ndarray, pairs: list[tuple[int, int]], mixes: np
     overlaps = grams.prod(axis=0)
     likeness = abs(overlaps) / np.sqrt(overlaps.diagonal() + 1e-300)
     likeness[:, -EXTRA_COMPONENTS - 1 :] = np.inf
-    factors = range(len(grams))
-    own_grams, blocks = [], []
+    factors = np.arange(len(grams))
+    own_grams = []
+    blocks: list[tuple] = []
     for candidate, (s, r) in enumerate(pairs):
         closeness = likeness[s].copy()
         closeness[[s, r]] = np.inf

@@ -67,7 +67,7 @@ def address(array: np.ndarray | None) -> int:
         return 0
     try:
         # A third of the time of `array.ctypes`, for an array that is contiguous, writable and not empty.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 
