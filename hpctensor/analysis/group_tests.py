@@ -15,7 +15,7 @@ import numpy as np
 from hpctensor.analysis.row_measures import RowTotals
 from hpctensor.analysis.sampling_noise import FEWEST_DRAWS, Noise, expected_totals, marginal_weights
 from hpctensor.backends.hashing import cell_keys
-from hpctensor.expectation.calibration import LARGE_SAMPLE, Residuals, one_sided, stratified, two_sided
+from hpctensor.expectation.calibration import LARGE_SAMPLE, Residuals, heavy_tailed, one_sided, stratified, two_sided
 from hpctensor.io.cells import distinct_cells
 from hpctensor.observations import Observations, slope_of_mean
 from hpctensor.observations.peaks import peaks
@@ -122,6 +122,11 @@ class _Groups:
             observations, axes, noise, totals.coords, totals.values, expected[kept], cells[kept], share[kept], bar
         )
 
+    @property
+    def _is_least_squares(self) -> bool:
+        """Whether the model is a mean that may be negative. Its errors do not shrink with the total."""
+        return self.observations.loss.models_mean and not self.observations.loss.nonnegative
+
     @cached_property
     def _margins(self) -> list[RowTotals]:
         return [RowTotals.measured(self.observations, axis, self.noise) for axis in self.axes]
@@ -164,7 +169,7 @@ class _Groups:
                 spread *= (totals / totals.sum())[index]
         scale = np.minimum((observed + event) / (modelled + event), 1)
         expected = expected * scale[rows] + (np.maximum(observed - modelled, 0) + event)[rows] * spread
-        if fitted.loss.nonnegative or not fitted.loss.models_mean:
+        if not self._is_least_squares:
             return expected, 0.0
         modelled = self.share * scale[rows] * expected_totals(fitted, self.axes, self.coords, len(rows))
         return expected, np.maximum(observed[rows] * spread, np.minimum(modelled, 2 * expected))
@@ -196,7 +201,8 @@ class _Groups:
         corrected = np.maximum(observed - side * self.noise.size / 2, observed / 2)
         # Among so many tests a null is used far out in its tail, where its own error counts: so strata are large.
         reference = self._sample(residuals(observed), expected)
-        return stratified(one_sided, residuals(corrected), expected, reference, LARGE_SAMPLE)
+        test = heavy_tailed if self._is_least_squares else one_sided
+        return stratified(test, residuals(corrected), expected, reference, LARGE_SAMPLE)
 
     def _sample(self, residuals: Residuals, sizes: np.ndarray) -> tuple[Residuals, np.ndarray]:
         """Those of a sample of the combinations, which does not depend on which process has which."""

@@ -129,14 +129,18 @@ def _component_p_values(sequence: ExpectedRows, totals: list[RowTotals]) -> np.n
     # Noise grows with the size of nonnegative data, and an empty row still has some.
     scales = sizes + usual / 10 if all(own.noise.is_positive for own in totals) else usual
     distances = _ratios(activities.norms(changes), scales)
-    p_value = stratified(heavy_tailed, Residuals(distances, np.full(len(sizes), RESOLUTION**2)), sizes)
+    reference = Residuals(distances, np.full(len(sizes), RESOLUTION**2))
+    # One event in a cell that has a component to itself moves the slice by that event's size.
+    event = max(own.noise.size * own.noise.is_positive for own in totals)
+    tested = Residuals(distances, reference.variance + np.square(_ratios(event, scales)))
+    p_value = stratified(heavy_tailed, tested, sizes, (reference, sizes))
     p_values[np.nan_to_num(abs(changes)).argmax(axis=1), np.arange(len(sizes))] = p_value
     return p_values
 
 
-def _ratios(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def _ratios(observed: Any, expected: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return observed / expected
+        return np.divide(observed, expected)
 
 
 def _component_name(model: FittedModel, tensor: str, mode: str, r: int) -> str:

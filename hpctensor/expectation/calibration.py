@@ -133,8 +133,12 @@ class EmpiricalNull:
         return np.where(self.count >= FEWEST_RESIDUALS, self.center + np.sqrt(square), np.nan)
 
     def p_values(self, residuals: Residuals) -> np.ndarray:
-        """The chance of a residual as high as each. Student's t allows for the null's being an estimate."""
-        return stdtr(self.count - 1, -self.scores(residuals))
+        """The chance of a residual as high as each. Student's t allows for the null's being an estimate.
+
+        A scale from two quantiles of n normal values has the relative variance 2.1 / n, as a standard deviation with
+        n / 4 degrees of freedom has. The model's own noise, which is a floor, adds a few.
+        """
+        return stdtr(np.minimum(self.count - 1, FEWEST_RESIDUALS + self.count / 4), -self.scores(residuals))
 
 
 def one_sided(residuals: Residuals, reference: Residuals) -> np.ndarray:
