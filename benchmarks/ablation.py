@@ -45,6 +45,7 @@ VARIANTS = {
     "no regularisation": {"regularised": {}},
     "no line search": {"line_search": False},
     "Bayesian shrinkage": {"SHRINKAGE": 1.0},
+    "no damping": {"damped": None},
     "strong first penalty": {"FIRST_NOISE": 0.25},
 }
 NAMES = [*problems.REAL, *problems.PLANTED]

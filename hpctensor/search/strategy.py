@@ -30,7 +30,7 @@ FEWEST_VALUES = 100
 """A tensor with fewer has under ten to hold out, which say too little."""
 
 STARTS = 2
-"""One of each kind. A completion has more minima, and twice as many. Ablation: `one start` and `eight starts`."""
+"""One of each kind. Twice as many where most cells are missing. Ablation: `one start` and `eight starts`."""
 
 WORTH_ANOTHER_REPLACEMENT = 0.1
 """The share of the added components' gain that has to outlast the pruning. Ablation: `replace to the end`."""
@@ -60,12 +60,12 @@ LARGEST_SAMPLE = 1 / 8
 """Of the entries. Making and extending a sample costs some 50 passes, and a search on it 150 of its own."""
 
 DAMPING = 0.05
-"""The share by which a completion's surrogate shrinks each component. Ablation: `no surrogate`."""
+"""The share by which a completion's surrogate shrinks each component. Ablation: `no damping`."""
 
 UNIT_PRIOR = 1.0
 """One event for each row, as in Laplace's rule of succession; or a `shrink` of 1 on a model of logarithms."""
 
-SHRINKAGE = 2.0
+SHRINKAGE = 4.0
 """The first `shrink` that is tried, over that of the Bayesian prior. Ablation: `Bayesian shrinkage`."""
 
 FIRST_NOISE = 0.015
@@ -118,6 +118,8 @@ class Strategy:
     """For each tensor, the axes along which cells are held out together."""
     spectral: str | None = None
     """The tensor whose unfoldings give the starts."""
+    damped: str | None = None
+    """The tensor that is completed from too few cells, and whose components are damped during the search."""
     surrogate: bool = True
     """Whether the search is made on an easier objective, where there is one."""
     row_sample: bool = True
@@ -160,28 +162,31 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
         if own.modes and tensor.listed >= FEWEST_VALUES and _added_variance(config, structure, tensor) > 1 / AMPLE:
             regularised[tensor.name] = own
     init = config.init if config.init in ("marginals", "random") else "mixed"
-    suited = [tensor for tensor in tensors if _suits_spectral_start(config, structure, tensor)]
+    completions = [tensor for tensor in tensors if init == "mixed" and _is_completion(config, structure, tensor)]
+    largest = max(completions, key=lambda tensor: tensor.observed, default=None)
+    spectral = largest.name if largest and _suits_spectral_start(largest, config.rank) else None
     return Strategy(
         rank=config.rank,
         init=init,
-        starts=_starts(config, is_completion=bool(suited)),
+        starts=_starts(config, is_hard=bool(spectral)),
         regularised=regularised,
         to_tune=tuple(_open_questions(config, structure, tensors, regularised)),
         held_along={tensor.name: _held_along(structure, tensor) for tensor in tensors},
-        spectral=max(suited, key=lambda tensor: tensor.observed).name if suited and init == "mixed" else None,
+        spectral=spectral,
+        damped=largest.name if largest else None,
         surrogate=init != "random",
         row_sample=init == "mixed",
     )
 
 
-def _starts(config: Config, is_completion: bool) -> int:
+def _starts(config: Config, is_hard: bool) -> int:
     """Returns the number of starts. A stochastic method that is named gets one, unless a surrogate can have more."""
     if config.starts != "auto":
         return config.starts
     solver = SOLVERS.get(config.solver.method)
     has_surrogate = any(keys.loss.nonnegative and not keys.loss.zero_sum for keys in config.tensors.values())
     is_stochastic = solver and solver.is_stochastic and not has_surrogate
-    return 1 if is_stochastic or not isinstance(config.init, str) else STARTS * (1 + is_completion)
+    return 1 if is_stochastic or not isinstance(config.init, str) else STARTS * (1 + is_hard)
 
 
 def _observations(tensor: TensorStatistics, loss: Loss) -> float:
@@ -291,11 +296,16 @@ def _held_along(structure: Structure, tensor: TensorStatistics) -> tuple[int, ..
     return tensor.missing_along if is_shared or structure.factors[root].is_linked else ()
 
 
-def _suits_spectral_start(config: Config, structure: Structure, tensor: TensorStatistics) -> bool:
-    """Returns whether it is a signed least-squares completion, small enough for one process to decompose."""
+def _is_completion(config: Config, structure: Structure, tensor: TensorStatistics) -> bool:
+    """Returns whether it is least squares of signed factors, with so many cells missing that a fit may stray there."""
     factors = [structure.factors[n] for n in structure.modes[structure.tensors.index(tensor.name)]]
     is_signed = not any(factor.nonnegative or factor.source for factor in factors)
-    is_least_squares = config.tensors[tensor.name].loss.zero_sum == "squares"
+    is_scarce = tensor.missing >= tensor.observed or _added_variance(config, structure, tensor) > 1 / AMPLE
+    return is_signed and config.tensors[tensor.name].loss.zero_sum == "squares" and tensor.missing > 0 and is_scarce
+
+
+def _suits_spectral_start(tensor: TensorStatistics, rank: int) -> bool:
+    """Returns whether most cells are missing, and one process can decompose the others in about a second."""
     # The core has rank^order cells, and each observed cell adds to all of them.
-    is_affordable = tensor.observed <= LARGE and config.rank ** len(factors) * max(tensor.observed, 2**15) <= 2**33
-    return is_signed and is_least_squares and tensor.missing >= tensor.observed and is_affordable
+    is_affordable = tensor.observed <= LARGE and rank ** len(tensor.shape) * max(tensor.observed, 2**15) <= 2**33
+    return tensor.missing >= tensor.observed and is_affordable

@@ -13,8 +13,8 @@ def surrogate_of(objective: Objective, strategy: Strategy) -> Objective:
     """Returns Poisson's loss for positive models, damping for a completion, or else the objective. Collective."""
     if not strategy.surrogate:
         return objective
-    if strategy.spectral:
-        objective = _damped(objective, objective.layout.structure.tensors.index(strategy.spectral))
+    if strategy.damped:
+        objective = _damped(objective, objective.layout.structure.tensors.index(strategy.damped))
     return objective.with_poisson_losses()
 
 
@@ -23,6 +23,7 @@ def _damped(objective: Objective, t: int) -> Objective:
 
     Where few cells are observed, a descent gets caught with a component that grows in the others. This ridge is one on
     each component's whole norm. It rules that out, and shrinks weak components by no larger a share than strong ones.
+    A strong penalty on every mode would instead wipe out a start's components before they had found a pattern.
     """
     structure = objective.layout.structure
     term = objective.terms[t]
