@@ -9,6 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 
 from hpctensor.backends.base import INNER_PRODUCT, Backend, Integrand, Tile
+from hpctensor.errors import InputError
 from hpctensor.objective.data import PackedTensor
 from hpctensor.objective.losses import Loss
 from hpctensor.tensor import Array, Entries
@@ -21,6 +22,20 @@ _HOST_BOX_CELLS, _DEVICE_BOX_CELLS = 2**15, 2**23
 _WEIGHTED_SQUARES = Integrand(
     lambda x, m: -2 * x * m, lambda x, m: -2 * x, counted=Integrand(lambda x, m: m * m, lambda x, m: 2 * m)
 )
+
+# Zeros are enumerated while that takes no longer than sampling them would.
+_ZEROS_ALWAYS_ENUMERATED = 2_000_000
+_ZEROS_ENUMERATED_PER_NONZERO = 10
+_MOST_ZEROS_ENUMERATED = 10**13
+
+
+def are_enumerated(zeros: int, listed: int, asked: str | None = None) -> bool:
+    """Returns whether a tensor's zeros are visited one by one, and not sampled. `asked` is the key `solver.zeros`."""
+    if asked == "all" and zeros > _MOST_ZEROS_ENUMERATED:
+        raise InputError(f"solver.zeros: all cannot visit more than {_MOST_ZEROS_ENUMERATED:.0e} cells. Use sample.")
+    if asked and zeros:
+        return asked == "all"
+    return zeros <= max(_ZEROS_ALWAYS_ENUMERATED, _ZEROS_ENUMERATED_PER_NONZERO * listed)
 
 
 class Part(Protocol):

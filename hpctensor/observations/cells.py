@@ -14,16 +14,12 @@ from hpctensor.cp.ktensor import values_at
 from hpctensor.errors import InputError
 from hpctensor.io.cells import distinct_cells
 from hpctensor.objective.losses import Loss
+from hpctensor.objective.sums import are_enumerated
 from hpctensor.observations.peaks import peaks
 from hpctensor.observations.sums import Groups
 from hpctensor.observations.zeros import WeightedCells, enumerated_zeros, sampled_zeros
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import Entries, SparseTensor
-
-# Zeros are enumerated while that takes no longer than sampling them would. A fit has the same limits.
-_ZEROS_ALWAYS_ENUMERATED = 2_000_000
-_ZEROS_ENUMERATED_PER_NONZERO = 10
-_MOST_ZEROS_ENUMERATED = 10**13
 
 Score = Callable[[Entries, np.ndarray], np.ndarray]
 """Takes some cells and the model's values at them, and gives a number for each."""
@@ -111,13 +107,7 @@ class Observations:
     def has_few_zeros(self) -> bool:
         """Returns whether `each_zero` gives all the zeros, and not a sample."""
         listed, zeros = self.counts()
-        if self.zeros == "all" and zeros > _MOST_ZEROS_ENUMERATED:
-            raise InputError(
-                f"solver.zeros: all cannot visit more than {_MOST_ZEROS_ENUMERATED:.0e} cells. Use sample."
-            )
-        if self.zeros and zeros:
-            return self.zeros == "all"
-        return zeros <= max(_ZEROS_ALWAYS_ENUMERATED, _ZEROS_ENUMERATED_PER_NONZERO * listed)
+        return are_enumerated(zeros, listed, self.zeros)
 
     def each_zero(self, axes: Sequence[int]) -> Iterator[WeightedCells]:
         """Returns this process's share of the zeros, or of a sample of them, with their coordinates in `axes`."""

@@ -20,7 +20,7 @@ from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
 from hpctensor.objective.domain import check_range, refuse_cell
 from hpctensor.objective.losses import Loss
 from hpctensor.objective.objective import Objective
-from hpctensor.objective.sums import Summation
+from hpctensor.objective.sums import Summation, are_enumerated
 from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import Placement, distribute
 from hpctensor.parallel.communicator import Communicator
@@ -28,11 +28,6 @@ from hpctensor.parallel.ownership import Ownership, all_rows
 from hpctensor.problem.refusals import check_constraints, check_nesting, check_rows
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, SparseTensor, mode_of
-
-# Zeros are summed one by one while that takes no longer than sampling them would.
-_ZEROS_ALWAYS_SUMMED = 2_000_000
-_ZEROS_SUMMED_PER_NONZERO = 10
-_MOST_ZEROS_SUMMED = 10**13
 
 _Packed = tuple[list[PackedTensor], dict[str, Ownership]]
 
@@ -206,12 +201,8 @@ def _check_data(tensor: PackedTensor, dataset: Dataset, loss: Loss) -> None:
 def _paths(stats: Sequence[TensorStats], losses: Sequence[Loss], zeros: str | None) -> list[Summation]:
     """How each tensor's loss is summed."""
     open_ended = [each for each, loss in zip(stats, losses, strict=True) if each.zeros and not loss.zero_sum]
-    are_few = all(
-        each.zeros <= max(_ZEROS_ALWAYS_SUMMED, _ZEROS_SUMMED_PER_NONZERO * each.listed) for each in open_ended
-    )
-    visited: Summation = "all cells" if zeros == "all" or (zeros is None and are_few) else "fixed sample"
-    if visited == "all cells" and any(each.zeros > _MOST_ZEROS_SUMMED for each in open_ended):
-        raise InputError(f"solver.zeros: all cannot visit more than {_MOST_ZEROS_SUMMED:.0e} cells. Use sample.")
+    are_few = [are_enumerated(each.zeros, each.listed, zeros) for each in open_ended]
+    visited: Summation = "all cells" if all(are_few) else "fixed sample"
     return [
         "listed cells" if not each.zeros else "closed form" if loss.zero_sum else visited
         for each, loss in zip(stats, losses, strict=True)

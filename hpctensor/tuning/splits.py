@@ -12,6 +12,7 @@ import numpy as np
 from hpctensor.backends.hashing import cell_keys, derive_key, uniform
 from hpctensor.io.cells import distinct_cells
 from hpctensor.objective.losses import Loss
+from hpctensor.objective.sums import are_enumerated
 from hpctensor.parallel.blocks import total_counts, touched_rows
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.spread_array import SpreadArray, own_share
@@ -20,9 +21,7 @@ from hpctensor.tensor import CHUNK_ENTRIES, Dataset, Entries, SparseTensor
 
 HELD_SHARE = 0.1
 
-# Held zeros have to be listed, so all of them are found only where they are not many more than the nonzeros.
-_CELLS_ALWAYS_SEARCHED = 2_000_000
-_CELLS_SEARCHED_PER_ENTRY = 10
+# Of cells, where zeros are sampled. A tenth of them is held out, which tells their mean loss to within 1%.
 _FEWEST_DRAWS = 2**17
 
 
@@ -61,9 +60,15 @@ def hold_out(
     tensor: SparseTensor, shape: Sequence[int], loss: Loss, along: tuple[int, ...], key: int, comm: Communicator
 ) -> HeldOut:
     """Makes the cells missing in `tensor`. They do not depend on the number of processes. Collective."""
-    rows = [counts.nonzero() for counts in total_counts(touched_rows(tensor.chunks, shape), shape, comm)]
-    listed, cells = int(comm.sum([sum(map(len, tensor.chunks))])[0]), math.prod(map(len, rows))
-    is_sampled = tensor.absent == "zero" and cells > max(_CELLS_ALWAYS_SEARCHED, _CELLS_SEARCHED_PER_ENTRY * listed)
+    listed = int(comm.sum([sum(map(len, tensor.chunks))])[0])
+    cells = math.prod(map(len, tensor.spans))
+    # Held zeros have to be listed. Where they are too many, some are drawn from the rows that have entries.
+    is_sampled = tensor.absent == "zero" and not are_enumerated(cells - listed, listed)
+    rows: Sequence[np.ndarray | SpreadArray] = []
+    if is_sampled:
+        rows = [counts.nonzero() for counts in total_counts(touched_rows(tensor.chunks, shape), shape, comm)]
+    elif tensor.absent == "zero":
+        rows = [np.arange(span.start, span.stop) for span in tensor.spans]
     chosen = [Entries((np.zeros(0, np.uint16),) * len(shape), np.zeros(0, np.float32))]
     if listed < FEWEST_VALUES:
         return HeldOut(chosen[0], 0, 0.0, "cells", np.zeros(0, np.uint64))

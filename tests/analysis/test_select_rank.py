@@ -14,6 +14,7 @@ from hpctensor.config.sources import Source
 from hpctensor.cp.congruence import flaws
 from hpctensor.cp.ktensor import Components
 from hpctensor.io.dataset import read_dataset
+from hpctensor.objective import sums
 from hpctensor.objective.losses import Gaussian
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import SpreadRows
@@ -94,7 +95,7 @@ def test_zeros_that_are_left_in_stand_for_those_too_many_to_list(monkeypatch):
     rng = np.random.default_rng(2)
     x = rng.poisson(0.015 * dense(planted((60, 50, 40), 1, rng, share=1)))
     exact = ht.select_rank(x, [1], loss="poisson", **QUICK)
-    monkeypatch.setattr(splits, "_CELLS_ALWAYS_SEARCHED", 0)
+    monkeypatch.setattr(sums, "_ZEROS_ALWAYS_ENUMERATED", 0)
     monkeypatch.setattr(splits, "_FEWEST_DRAWS", 2**14)
     sampled = ht.select_rank(x, [1], loss="poisson", **QUICK)
     assert sampled.held_out_cells["x"] < exact.held_out_cells["x"] / 4

@@ -128,6 +128,14 @@ def test_a_small_block_beside_a_large_pattern_is_found_whole(loss):
     assert reconstruct(model)[block].sum() == pytest.approx(rates[block].sum(), rel=0.2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_zeros_are_held_out_in_empty_rows_too_so_that_a_prior_does_not_fill_them(seed):
+    x = np.random.default_rng(seed).poisson(3, (6, 7, 70)) * 1.0
+    x[..., 6::7] = 0
+    model = ht.fit(x, 1, loss="poisson", seed=seed)
+    assert reconstruct(model)[..., 6::7].mean() < 0.1 and model.summary["tensors"]["x"]["held_out"] < 0.7
+
+
 def test_bursts_are_called_overdispersed():
     rng = np.random.default_rng(4)
     counts = rng.poisson(dense([rng.gamma(1, 0.4, (rows, 1)) for rows in (30, 20, 10)])) * 1.0
