@@ -528,18 +528,20 @@ class Model:
         forecast: int | None = None,
         read_data: bool | None = None,
         overwrite: bool = True,
+        configuration: bool = False,
     ) -> None:
         """Writes the report, as `hpctensor report` does.
 
         Args:
             path: a name that ends in .html, .png or .pdf.
             components: the numbers of those that get a card, from 1. By default, the largest.
-            modes: the modes to show. By default, all.
+            modes: the modes to show. By default, all. The labels of the others are nowhere in the file.
             attributes: for a mode, a `table` (a file or a frame) and which of its columns to `group` by, to draw a
                 `map` from (latitude and longitude) or to `show` as labels. `key` is the column with the mode's labels.
             forecast: how many bins of time to forecast, or 0 for none. By default, two seasons.
             read_data: whether to read the fitted data again, to compare. By default, if their files are small.
             overwrite: whether a file may be replaced.
+            configuration: whether a page shows the configuration.
 
         Examples:
             >>> model = ht.fit(np.outer([3.0, 4.0], [1.0, 2.0, 2.0]), 1, modes=["shop", "item"])
@@ -558,7 +560,7 @@ class Model:
                 content = replace(content, data=data)
             with comm.agreement():
                 if comm.is_root:
-                    subject = subject_of(content, components, modes, attributes)
+                    subject = subject_of(content, components, modes, attributes, configuration)
                     write_report(checked_path(path), subject, Path(path).stem, forecast, read_data, [], overwrite)
 
     @property

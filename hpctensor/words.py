@@ -2,6 +2,9 @@
 
 _MOST_CHARACTERS = 200
 
+HIDDEN = "(hidden)"
+"""What stands for a label that its reader is not to see."""
+
 
 def counted(count: int, noun: str, ending: str = "s") -> str:
     return f"{count:,} {noun}{ending * (count != 1)}"

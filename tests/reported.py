@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hpctensor.config import read_yaml
-from hpctensor.cp.ktensor import Ktensors, LocalRows
+from hpctensor.cp.ktensor import Ktensors, LocalRows, TimeAxis
 from hpctensor.io.labels.order import WEEKDAYS
 from hpctensor.io.models.fitted import FittedModel, Run, typed
 from hpctensor.io.models.settings import settings_from
@@ -15,7 +15,7 @@ from hpctensor.report.subject import subject_of
 
 MARKUP = '<img src=x.png><b>"&amp;'
 MATHS = r"$5 or $\oops"
-CONFIG = """# </pre><script>document.title = 1</script>
+CONFIG = """output: </pre><script>document.title = 1</script>
 tensors:
   t:
     modes:
@@ -70,20 +70,23 @@ def planted(modes, rank=2, labels=LABELS, config=CONFIG, summary=None, **changes
 
 
 def streamed():
-    series = np.where(np.arange(120) % 7 == 3, np.nan, np.random.default_rng(1).uniform(1, 2, (4, 120)))
+    """A stream in which 2023-02-05 alone is significant, though it kept a report of the day after too."""
+    series = np.where(np.arange(120) % 7 == 3, np.nan, np.random.default_rng(1).uniform(1, 2, (6, 120)))
     cells = [{"tensor": "t", "labels": {MARKUP: label}, "value": 9.0, "expected": 0.1} for label in LABELS[MARKUP]][::2]
-    anomalies = [{"slice": "2023-02-05", "anomaly": 7.5, "cells": cells}, {"slice": MARKUP, "anomaly": 3, "cells": []}]
+    anomalies = [{"slice": "2023-02-05", "anomaly": 7.5, "cells": cells}, {"slice": "2023-02-06", "anomaly": 2.5}]
     facts = {"mode": "day", "method": "online_gcp", "slices": 120, "warmup_slices": 14, "anomalies": anomalies}
-    stream = dict(zip(("local_loss", "global_loss", "anomaly", "seconds"), series, strict=True))
-    return planted({"t": (MARKUP, "day")}, 1, status="streamed", history={}, stream=stream, summary={"stream": facts})
+    stream = dict(zip(("local_loss", "global_loss", "seconds", "observed", "expected", "ratio"), series, strict=True))
+    stream |= {"anomaly": np.r_[np.zeros(35), 7.5, 2.5, np.zeros(83)], "sign": np.zeros(120, int)}
+    changes = {"status": "streamed", "history": {}, "stream": stream, "time": TimeAxis("day", "1d")}
+    return planted({"t": (MARKUP, "day")}, 1, summary={"stream": facts}, **changes)
 
 
 def plot(content, components=None, modes=None, **attributes):
     return formats.plot(subject_of(content, components, modes, attributes))
 
 
-def page_of(path, content, modes=None, title="m", **attributes):
-    formats.write_report(path, subject_of(content, None, modes, attributes), title, None, None, [], True)
+def page_of(path, content, modes=None, title="m", configuration=False, **attributes):
+    formats.write_report(path, subject_of(content, None, modes, attributes, configuration), title, None, None, [], True)
     return path.read_text()
 
 

@@ -1,7 +1,8 @@
 """Lists the rows of a mode, or the combinations of rows in several, by how unusual they are."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -19,10 +20,11 @@ from hpctensor.errors import InputError, by_front_end
 from hpctensor.expectation.calibration import FEWEST_RESIDUALS, normal_score
 from hpctensor.expectation.slice_causes import NOTABLE, Kind, Statistics, recorded_alarms
 from hpctensor.io.models.fitted import FittedModel
-from hpctensor.labels import label_series
+from hpctensor.labels import Labels, label_series
 from hpctensor.observations import Observations
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.tensor import axes_of
+from hpctensor.words import HIDDEN
 
 _COLUMNS = "score", "p_value", "observed", "expected", "q_value", "cause", "tensor"
 
@@ -34,8 +36,9 @@ def anomalies(
     fdr: float | None,
     settings: Mapping[str, Any],
     comm: Communicator,
+    hidden: Collection[str] = (),
 ) -> pl.DataFrame:
-    """Returns the labels and then `_COLUMNS`, with the highest score first. Collective."""
+    """Returns the labels and then `_COLUMNS`, highest score first. No cause names a `hidden` mode's row. Collective."""
     modes = _checked_modes(model, mode)
     if fdr is not None and not (isinstance(fdr, Real) and 0 < fdr <= 1):
         raise InputError(f"The false discovery rate is a share above 0, such as 0.05, not {fdr!r}.")
@@ -47,10 +50,12 @@ def anomalies(
         frame, tests = _groups(model, modes, _observed(model, tensors, data, settings, comm), comm)
     else:
         [mode] = modes
+        masks = {name: Labels(np.full(len(model.labels[name]), HIDDEN, object)) for name in hidden}
+        masked = replace(model, labels=model.labels | masks)
         if "sign" in model.stream and model.time and model.time.mode == mode and comm.broadcast(data is None):
-            columns = recorded_alarms(model)
+            columns = recorded_alarms(masked)
         else:
-            columns = tested_rows(model, mode, _observed(model, tensors, data, settings, comm), comm)
+            columns = tested_rows(masked, mode, _observed(model, tensors, data, settings, comm), comm)
         frame = _frame([label_series("label", model.labels[mode].gather())], columns)
         tests = frame["p_value"].count()
     frame = _with_q_values(frame, tests)

@@ -22,7 +22,9 @@ def report(
     components: Annotated[
         str | None, typer.Option(help="Those that get a card, as in 1:5,9. By default, the largest.")
     ] = None,
-    modes: Annotated[str | None, typer.Option(help="Those to show, as in hour,origin. By default, all.")] = None,
+    modes: Annotated[
+        str | None, typer.Option(help="Those to show, as in hour,origin. No other's labels are in the file.")
+    ] = None,
     attributes: Annotated[list[str] | None, _for_modes("FILE", "A table that describes the mode's rows.")] = None,
     key: Annotated[list[str] | None, _for_modes("COLUMN", "Its column of labels, if not named as in the fit.")] = None,
     group: Annotated[list[str] | None, _for_modes("COLUMNS", "Its categories, to group the rows by.")] = None,
@@ -39,6 +41,9 @@ def report(
     read_data: Annotated[
         bool | None, typer.Option(help="Read the fitted data again, to compare. By default, if their files are small.")
     ] = None,
+    configuration: Annotated[
+        bool, typer.Option("--configuration", help="Put the configuration on the page, which otherwise leaves it out.")
+    ] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -55,7 +60,7 @@ def report(
             numbers = None if components is None else parse_ranges(components, "--components")
             names = None if modes is None else [mode.strip() for mode in modes.split(",")]
             tables = _tables(attributes, key=key, group=group, map=places, show=shown, encoding=encoding)
-            subject = subject_of(read_model(source), numbers, names, tables)
+            subject = subject_of(read_model(source), numbers, names, tables, configuration)
             write_report(output, subject, title, forecast, read_data, [source], overwrite)
             show({"output": str(output)}, "Saved {output}".format_map, as_json, comm)
 

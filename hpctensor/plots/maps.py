@@ -2,11 +2,16 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from hpctensor.plots.charts import mark_across, round_numbers
-from hpctensor.plots.panels import BLUE, ORANGE, indent_for, size_of
+from hpctensor.plots.panels import BLUE, ORANGE, SIZE, indent_for, size_of
+from hpctensor.words import rounded
 
+MAP_WIDTH, MAP_HEIGHT = 400, 300
 _MOST_CELLS_ACROSS = 80
+_KEY_HEIGHT = 18
+_GREY = "#d5dae0"
 
 
 class Map:
@@ -38,21 +43,47 @@ class Map:
         shown = np.flatnonzero(sizes > 0.01)
         side = self._frame(axes)
         # The more dots, the smaller, so that they do not hide each other.
-        largest = np.clip(900 / max(sizes.sum(), 1), 1.5 * side**2, max(45, 1.5 * side**2))
+        largest = np.clip(5000 / max(sizes.sum(), 1), 1.5 * side**2, max(150, 1.5 * side**2))
         across, up = self._places.T
-        axes.scatter(across, up, max(side, 1.8) ** 2, "#d5dae0", marker="s", linewidths=0, rasterized=True)
+        axes.scatter(across, up, max(side, 1.8) ** 2, _GREY, marker="s", linewidths=0, rasterized=True)
         colours = np.where(peaks[shown] < 0, ORANGE, BLUE).tolist()
         axes.scatter(across[shown], up[shown], largest * sizes[shown], colours, linewidths=0, rasterized=True)
+        _draw_key(axes, peaks, largest)
 
     def _frame(self, axes: Axes) -> float:
         """Sets the limits and ticks, and returns the side of a cell in points."""
         indent_for(axes, round_numbers(self._low[1] - self._cell[1], self._high[1] + self._cell[1], 8)[1])
-        room = np.array(size_of(axes))
+        room = np.array(size_of(axes)) - [0, _KEY_HEIGHT]
         per_point = (self._high - self._low + self._cell) / (room - 6)
         if self._shrink:
             per_point = max(per_point[0] * self._shrink, per_point[1]) / np.array([self._shrink, 1])
         low, high = (self._low + self._high + np.outer([-1, 1], per_point * room)) / 2
+        high[1] += _KEY_HEIGHT * per_point[1]
         axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
         mark_across(axes, *round_numbers(low[0], high[0], 4))
         axes.set_yticks(*round_numbers(low[1], high[1], 4))
         return min(float((self._cell / per_point).min()), 12)
+
+
+def _draw_key(axes: Axes, peaks: np.ndarray, largest: float) -> None:
+    """Dots for the extreme values and for a quarter of the largest, whose area is `largest`; and the grey of none."""
+    peak = peaks[abs(peaks).argmax()]
+    opposite = peaks.min() if peak > 0 else peaks.max()
+    values = [peak, peak / 4] * bool(peak) + [opposite] * bool(opposite * peak < -0.01 * peak**2)
+    marks = [
+        (rounded(value), "o", np.sqrt(largest * abs(value / peak)), ORANGE if value < 0 else BLUE) for value in values
+    ]
+    handles = [
+        Line2D([], [], linestyle="", label=label, marker=marker, markersize=size, color=colour, markeredgewidth=0)
+        for label, marker, size, colour in [*marks, ("about 0", "s", 4, _GREY)]
+    ]
+    axes.legend(
+        handles=handles,
+        loc="upper right",
+        ncols=len(handles),
+        frameon=False,
+        fontsize=SIZE - 1,
+        borderaxespad=0,
+        handletextpad=0.3,
+        columnspacing=1,
+    )

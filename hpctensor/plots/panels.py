@@ -54,11 +54,19 @@ class Panel:
     description: str = ""
     """What it shows, in words and with labels in full."""
     has_ticks: bool = True
+    height: float = PANEL_HEIGHT
 
 
 def in_rows(panels: Sequence[Panel]) -> list[list[Panel]]:
-    """As few rows as hold the panels, about equally full, and stretched to the page's width."""
+    """As few rows as hold the panels, about equally full, and stretched to the page's width. Tall ones come last."""
+    heights = sorted({panel.height for panel in panels})
+    return [row for height in heights for row in _in_rows([panel for panel in panels if panel.height == height])]
+
+
+def _in_rows(panels: Sequence[Panel]) -> list[list[Panel]]:
     rows: list[list[Panel]] = []
+    # A map gains nothing from being wider than its places.
+    most_stretch = 3 if panels[0].height == PANEL_HEIGHT else 1.2
     left = [panel.width + GUTTER for panel in panels]
     while left:
         even = sum(left) / math.ceil(sum(left) / (ROW_WIDTH + GUTTER))
@@ -66,7 +74,7 @@ def in_rows(panels: Sequence[Panel]) -> list[list[Panel]]:
         while count < len(left) and sum(left[:count]) < even and sum(left[: count + 1]) <= ROW_WIDTH + GUTTER:
             count += 1
         row, panels, left = panels[:count], panels[count:], left[count:]
-        stretch = min(3, (ROW_WIDTH - GUTTER * (count - 1)) / sum(panel.width for panel in row))
+        stretch = min(most_stretch, (ROW_WIDTH - GUTTER * (count - 1)) / sum(panel.width for panel in row))
         rows.append([replace(panel, width=math.floor(panel.width * stretch)) for panel in row])
     return rows
 
@@ -121,7 +129,7 @@ def place(panel: Panel, figure: Figure, left: float, top: float, axes: Axes | No
         )
     indent, foot = (_INDENT, 16) if panel.has_ticks else (0, 2)
     across, down = figure.get_size_inches() * 72
-    bottom, height = down - top - PANEL_HEIGHT + foot, PANEL_HEIGHT - _TITLE_HEIGHT - foot
+    bottom, height = down - top - panel.height + foot, panel.height - _TITLE_HEIGHT - foot
     axes = axes or blank_axes(figure)
     axes.set_position(((left + indent) / across, bottom / down, (panel.width - indent) / across, height / down))
     axes.axison = panel.has_ticks

@@ -14,7 +14,7 @@ from hpctensor.report.modes import column_of, views_of
 from hpctensor.report.overview import MOST_LABELS, Line, leading_labels, leading_rows, line_of
 from hpctensor.report.subject import Subject
 from hpctensor.tensor import mode_of
-from hpctensor.words import counted, printable
+from hpctensor.words import counted, printable, rounded
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,11 @@ def component_line(subject: Subject, number: int) -> Line:
     for mode in _modes_of(subject, number):
         attributes, rows = subject.attributes[mode], subject.leading[mode][number - 1]
         entries = subject.model.factors[mode].whole()[:, number - 1]
-        sign = np.sign(subject.units.of(mode, number - 1).scale)
         # Of many bins, the second and third highest say nothing that the first does not.
         rows = rows[:1] if (keys := subject.keys_of(mode)) and keys.is_binned and len(entries) > MOST_NAMED else rows
-        leading[mode] = leading_labels(attributes.labels[rows], sign * entries[rows])
+        leading[mode] = leading_labels(attributes.labels[rows], entries[rows])
         for name, grouping in attributes.groupings.items():
-            shares = grouping.shares(sign * entries.astype(float))
+            shares = grouping.shares(entries.astype(float))
             groups = leading_rows(shares, MOST_LABELS)
             names = leading_labels(grouping.names[groups], shares[groups])
             words = [f"{label} {abs(share):.0%}" for label, share in zip(names, shares[groups], strict=False)]
@@ -58,12 +57,28 @@ def component_cards(subject: Subject, most: int) -> dict[int, Card]:
             continue
         columns = {mode: column_of(subject, mode, number) for mode in _modes_of(subject, number)}
         panels = [view(column) for mode, column in columns.items() for view in views[mode]]
-        panels += [_share_panel(model, number)] if len(model.modes) > 1 else []
-        facts = [f"share {line.share:.1%}"]
+        if len(model.modes) > 1 or any(weights[number - 1] < 0 for weights in model.weights.values()):
+            panels.append(_share_panel(model, number))
+        facts = _size_in_words(subject, number - 1)
         facts += [] if line.stability is None else [f"stability {line.stability:.2f}"]
         facts += [f"only in {', '.join(map(printable, line.tensors))}"] if line.tensors else []
         cards[number] = Card(title, ", ".join(facts), in_rows(panels))
     return cards
+
+
+def _size_in_words(subject: Subject, r: int) -> list[str]:
+    """Returns a component's total, if it has one, with its share of the same tensor; and its share of the model."""
+    model, tensor = subject.model, subject.units.counted_in(r)
+    is_coupled = len(model.modes) > 1
+    total = subject.units.total(tensor, r) if tensor else None
+    if tensor is None or total is None:
+        return [f"{'mean share' if is_coupled else 'share'} {model.shares[r]:.1%}"]
+    share = f"share {model.shares_of(tensor)[r]:.1%}"
+    if not model.settings.tensors[tensor].loss.nonnegative:
+        share += " of the squares"
+    if not is_coupled:
+        return [f"total {rounded(total)}", share]
+    return [f"total {rounded(total)} in {printable(tensor)}", f"{share} there"]
 
 
 def _modes_of(subject: Subject, number: int) -> list[str]:

@@ -14,7 +14,6 @@ from hpctensor.plots.panels import (
     DPI,
     GUTTER,
     MUTED,
-    PANEL_HEIGHT,
     ROW_WIDTH,
     RULE,
     NotebookFigure,
@@ -27,15 +26,19 @@ from hpctensor.plots.panels import (
 )
 from hpctensor.report.cards import Card, component_cards, run_card
 from hpctensor.report.evidence import Evidence, evidence_of
-from hpctensor.report.overview import warnings_of
 from hpctensor.report.page import page_of
 from hpctensor.report.subject import Subject
 from hpctensor.words import escaped
 
 _MOST_CARDS = 50
 _MARGIN, _HEADING, _LINE = 18, 30, 13
+_BETWEEN_ROWS = 8
 _LETTERS_A_LINE = 160
 _PAGE_HEIGHT = 1240
+_KEY = (
+    "A component is the product of its plots, in which blue is positive and orange negative. Its share is its part of "
+    "all that the components add up to: in values under a positive loss such as Poisson's, and otherwise in squares."
+)
 _MOST_PIXELS_DOWN = 2**16 - 1
 
 
@@ -52,6 +55,8 @@ def write_report(
     ending = output.suffix.lower()
     if ending not in (".html", ".htm", ".png", ".pdf"):
         raise InputError(f"{output}: a report's name ends in .html, .png or .pdf. Choose one of those.")
+    if subject.shows_configuration and ending in (".png", ".pdf"):
+        raise InputError(f"{output}: only a page can show the configuration. End the name in .html.")
     tables = [own.path for own in subject.attributes.values() if own.path]
     inputs = [*inputs, *tables, *subject.model.inputs]
     with claimed_outputs([output], inputs, overwrite, Communicator()), whole_file(output) as temporary:
@@ -60,7 +65,7 @@ def write_report(
         if ending == ".png":
             temporary.write_bytes(as_png(plot(subject, evidence)))
         elif ending == ".pdf":
-            _write_pdf(temporary, subject, evidence)
+            _write_pdf(temporary, subject, evidence, title)
         else:
             temporary.write_text(page_of(subject, evidence, title), encoding="utf-8", errors="backslashreplace")
 
@@ -74,13 +79,13 @@ def plot(subject: Subject, evidence: Evidence | None = None) -> Figure:
         return _sheet(cards)
 
 
-def _write_pdf(path: Path, subject: Subject, evidence: Evidence) -> None:
+def _write_pdf(path: Path, subject: Subject, evidence: Evidence, title: str) -> None:
     from matplotlib.backends.backend_pdf import PdfPages
 
-    with house_style(), PdfPages(path) as document:
-        pages: list[list[Card]] = [[]]
+    with house_style(), PdfPages(path, metadata={"Title": escaped(title)}) as document:
+        pages = [[Card(escaped(title), f"a CP model of rank {subject.model.rank}", [], [_KEY])]]
         for card in _cards(subject, evidence):
-            if pages[-1] and sum(map(_height, [*pages[-1], card])) > _PAGE_HEIGHT:
+            if sum(map(_height, [*pages[-1], card])) > _PAGE_HEIGHT:
                 pages.append([])
             pages[-1].append(card)
         for cards in pages:
@@ -92,7 +97,7 @@ def _cards(subject: Subject, evidence: Evidence | None) -> list[Card]:
     if subject.chosen is not None:
         return cards
     evidence = evidence or evidence_of(subject, 0, False)
-    doubts = Card("Warnings", "", [], messages) if (messages := warnings_of(subject.model)) else None
+    doubts = Card("Warnings", "", [], messages) if (messages := subject.warnings) else None
     around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast
     return list(filter(None, (*around, *cards, run_card(subject.model))))
 
@@ -102,7 +107,7 @@ def _text_of(card: Card) -> list[str]:
 
 
 def _height(card: Card) -> float:
-    return _HEADING + len(card.rows) * (PANEL_HEIGHT + 8) + len(_text_of(card)) * _LINE + 6
+    return _HEADING + sum(row[0].height + _BETWEEN_ROWS for row in card.rows) + len(_text_of(card)) * _LINE + 6
 
 
 def _sheet(cards: list[Card]) -> NotebookFigure:
@@ -116,11 +121,13 @@ def _sheet(cards: list[Card]) -> NotebookFigure:
         write(figure, _MARGIN, top + 21, title, size=11, weight="bold")
         indent = width_of(title, 11, "bold") + 10
         write(figure, _MARGIN + indent, top + 21, fitted(card.note, ROW_WIDTH - indent, 9.5), size=9.5, color=MUTED)
-        for number, row in enumerate(card.rows):
+        above = top + _HEADING
+        for row in card.rows:
             left: float = _MARGIN
             for panel in row:
-                place(panel, figure, left, top + _HEADING + number * (PANEL_HEIGHT + 8))
+                place(panel, figure, left, above)
                 left += panel.width + GUTTER
+            above += row[0].height + _BETWEEN_ROWS
         top += _height(card)
         for number, line in enumerate(reversed(_text_of(card))):
             write(figure, _MARGIN, top - 10 - number * _LINE, fitted(line, ROW_WIDTH))

@@ -22,8 +22,8 @@ from hpctensor.plots.charts import (
     trend,
     upright_bars,
 )
-from hpctensor.plots.maps import Map
-from hpctensor.plots.panels import SIZE, Panel, width_of
+from hpctensor.plots.maps import MAP_HEIGHT, MAP_WIDTH, Map
+from hpctensor.plots.panels import PANEL_HEIGHT, SIZE, Panel, width_of
 from hpctensor.report.attributes import Grouping
 from hpctensor.report.overview import leading_rows
 from hpctensor.report.subject import Subject
@@ -66,7 +66,7 @@ def views_of(subject: Subject, mode: str) -> Iterator[View]:
     part, times = getattr(keys, "part", None) or _part_of(labels), times_of(labels)
     is_described = attributes.labels is not labels or attributes.groupings or attributes.places is not None
     if grid := _grid_of(labels, keys):
-        yield _view(mode, grid[1], grid[0].draw, 190, has_unit=False)
+        yield _view(mode, grid[1], grid[0].draw, MAP_WIDTH, MAP_HEIGHT)
     elif times is not None and (weeks := Weeks.of(times)):
         yield _view(mode, f"with its weekly mean; {weeks.days.note}", weeks.draw_trend, 230)
         yield _view(f"{mode} by weekday", "", weeks.draw_profile, 172)
@@ -84,13 +84,13 @@ def views_of(subject: Subject, mode: str) -> Iterator[View]:
     for name, grouping in attributes.groupings.items():
         yield partial(_groups, name, grouping, _width_for(grouping.names))
     if attributes.places is not None:
-        yield _view(mode, "map", Map(attributes.places, on_earth=True).draw, 190, has_unit=False)
+        yield _view(mode, "map", Map(attributes.places, on_earth=True).draw, MAP_WIDTH, MAP_HEIGHT)
 
 
-def _view(title: str, note: str, draw: Callable[..., None], width: float, has_unit: bool = True) -> View:
+def _view(title: str, note: str, draw: Callable[..., None], width: float, height: float = PANEL_HEIGHT) -> View:
     def panel(column: Column) -> Panel:
-        notes = _joined(column.unit.name * has_unit, note)
-        return Panel(title, notes, lambda axes: draw(axes, values=column.values), width, column.words)
+        notes = _joined(column.unit.name, note)
+        return Panel(title, notes, lambda axes: draw(axes, values=column.values), width, column.words, height=height)
 
     return panel
 

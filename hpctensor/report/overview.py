@@ -46,9 +46,14 @@ def largest_first(model: FittedModel) -> list[int]:
     return (np.argsort(-model.shares.round(12), kind="stable") + 1).tolist()
 
 
-def warnings_of(model: FittedModel) -> list[str]:
+def warnings_of(model: FittedModel, general: Mapping[str, str]) -> list[str]:
+    """`general` has, for some kinds of warning, words to use in place of their messages."""
+    messages = [
+        f"Tensor {own['tensor']}: {general[own['kind']]}" if own["kind"] in general else own["message"]
+        for own in model.warnings
+    ]
     unfinished = [_UNFINISHED[model.status]] if model.status in _UNFINISHED else []
-    return [warning["message"] for warning in model.warnings] + unfinished
+    return list(dict.fromkeys(messages)) + unfinished
 
 
 def line_of(model: FittedModel, number: int, leading: Mapping[str, Sequence[str]]) -> Line:
@@ -81,14 +86,14 @@ def leading_labels(labels: Iterable[Any], values: np.ndarray) -> list[str]:
     ]
 
 
-def overview_of(model: FittedModel, lines: list[Line]) -> dict[str, Any]:
+def overview_of(model: FittedModel, lines: list[Line], warnings: list[str]) -> dict[str, Any]:
     """What the macros of overview.html take."""
     columns = dict.fromkeys(
         column for line in sorted(lines, key=lambda line: -len(line.leading)) for column in line.leading
     )
     lengths = {column: [len(", ".join(line.leading.get(column, ()))) for line in lines] for column in columns}
     widths = {column: 3 + min(max(np.quantile(own, 0.75), len(column)), 45) for column, own in lengths.items()}
-    facts = {"model": model, "warnings": warnings_of(model), "is_forecast": model.status == FORECAST}
+    facts = {"model": model, "warnings": warnings, "is_forecast": model.status == FORECAST}
     return facts | {"lines": lines, "widths": widths}
 
 
@@ -104,4 +109,4 @@ def notebook_html(model: FittedModel) -> str:
             rows = {mode: leading_rows(column, MOST_LABELS) for mode, column in columns.items()}
             found = {mode: (model.labels[mode].take(own).tolist(), columns[mode][own]) for mode, own in rows.items()}
         lines.append(line_of(model, number, {mode: leading_labels(*pair) for mode, pair in found.items()}))
-    return templates().get_template("notebook.html").render(overview_of(model, lines))
+    return templates().get_template("notebook.html").render(overview_of(model, lines, warnings_of(model, {})))

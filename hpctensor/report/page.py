@@ -15,8 +15,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hpctensor.plots.panels import PANEL_HEIGHT, Panel, blank_axes, house_style, place, wipe
+from hpctensor.plots.panels import Panel, blank_axes, house_style, place, wipe
 from hpctensor.report.cards import component_cards, component_line, run_card
+from hpctensor.report.configuration import shown_configuration
 from hpctensor.report.evidence import Evidence
 from hpctensor.report.overview import largest_first, overview_of, templates
 from hpctensor.report.search import search_index
@@ -38,6 +39,7 @@ _BLEED = 5
 def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
     script = files(__package__).joinpath("search.js").read_text(encoding="utf-8")
     lines = [component_line(subject, number) for number in largest_first(subject.model)]
+    configuration = shown_configuration(subject.model.config, subject.hidden) if subject.shows_configuration else ""
     with house_style(), matplotlib.rc_context(_SVG), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure()
@@ -45,8 +47,9 @@ def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
             templates()
             .get_template("page.html")
             .render(
-                overview_of(subject.model, lines),
+                overview_of(subject.model, lines, subject.warnings),
                 title=title,
+                configuration=configuration,
                 attributes=subject.attributes,
                 evidence=evidence,
                 cards=component_cards(subject, _MOST_CARDS),
@@ -63,7 +66,7 @@ def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
 def _svg(figure: Figure, axes: Axes, panel: Panel, width: float | None = None) -> Markup:
     panel = replace(panel, width=width or panel.width)
     wipe(figure)
-    figure.set_size_inches((panel.width + 2 * _BLEED) / 72, PANEL_HEIGHT / 72)
+    figure.set_size_inches((panel.width + 2 * _BLEED) / 72, panel.height / 72)
     place(panel, figure, _BLEED, 0, axes)
     text = io.StringIO()
     blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])

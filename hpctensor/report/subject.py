@@ -15,7 +15,7 @@ from hpctensor.errors import InputError
 from hpctensor.io.models.fitted import FittedModel
 from hpctensor.io.models.names import check_component
 from hpctensor.report.attributes import Attributes, read_attributes
-from hpctensor.report.overview import largest_first, leading_rows
+from hpctensor.report.overview import largest_first, leading_rows, warnings_of
 from hpctensor.report.units import Units
 
 MOST_LEADING = 100
@@ -30,6 +30,26 @@ class Subject:
     """The numbers of the components that were asked for, from 1."""
     attributes: dict[str, Attributes]
     """For each mode that is shown, in order."""
+    shows_configuration: bool = False
+
+    @property
+    def hidden(self) -> list[str]:
+        """The modes whose labels may be nowhere in the report."""
+        return [mode for mode in self.model.factors if mode not in self.attributes]
+
+    @property
+    def shows_time(self) -> bool:
+        return self.model.time is not None and self.model.time.mode in self.attributes
+
+    @property
+    def warnings(self) -> list[str]:
+        """The model's, in general terms where they would quote the configuration or a hidden mode."""
+        general = {}
+        if self.hidden or not self.shows_configuration:
+            general["unmatched"] = "no row has a value that `where` lists. `hpctensor info` says which."
+        if not self.shows_time:
+            general["gap"] = "a long run of bins has no data, and counts as zeros. `hpctensor info` says which."
+        return warnings_of(self.model, general)
 
     def numbers(self, most: int) -> list[int]:
         return largest_first(self.model)[:most] if self.chosen is None else self.chosen
@@ -52,6 +72,7 @@ def subject_of(
     components: Iterable[int] | None = None,
     modes: Sequence[str] | None = None,
     tables: Mapping[str, Any] | None = None,
+    shows_configuration: bool = False,
 ) -> Subject:
     """Checks what was asked for, and reads the tables. Local: the model's factors have to be whole."""
     chosen: dict[int, None] = {}
@@ -74,7 +95,7 @@ def subject_of(
         attributes[mode] = read_attributes(
             mode, model.labels[mode].gather(), given, keys if isinstance(keys, Mode) else None
         )
-    return Subject(model, None if components is None else list(chosen), attributes)
+    return Subject(model, None if components is None else list(chosen), attributes, shows_configuration)
 
 
 def _keys_of(mode: str, sources: Mapping[str, Source]) -> Mode | ListedMode | None:

@@ -1,7 +1,7 @@
 """Turns a component's factor entries into the data's own units, such as trips a day, where that has a meaning."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,11 +17,14 @@ from hpctensor.words import shortened
 
 _PERIODS = {"1s": "a second", "1min": "a minute", "1h": "an hour", "1d": "a day", "1w": "a week", "1mo": "a month"}
 _NUMBERS_AT_ONCE = 2**20
+_SLIGHT = 0.1
+"""Times a component's largest share of any tensor."""
 
 
 @dataclass(frozen=True)
 class Unit:
     scale: float = 1.0
+    """Positive, so that a plot has the signs of the factor."""
     name: str = ""
     """Empty for bare factor entries."""
 
@@ -34,18 +37,39 @@ class Units:
     sources: Mapping[str, Source]
 
     def of(self, mode: str, r: int) -> Unit:
-        """Those of the first tensor with the mode in which component `r`, counted from 0, is not slight."""
-        shares = {name: self.model.shares_of(name)[r] for name in self.model.modes if mode in self._modes(name)}
-        tensor = next(name for name, share in shares.items() if share >= 0.1 * max(shares.values()))
-        kind = self._measure(tensor)
+        """Returns the mode's unit in component `r`, counted from 0.
+
+        Coupled tensors give a component different totals, so all totals are those of its `counted_in`. A mode that
+        only another tensor counts is in percent.
+        """
+        having = [name for name in self.model.modes if mode in self._modes(name)]
+        counted = self.counted_in(r)
+        tensor = counted if counted and counted in having else self._not_slight(having, r)[0]
+        kind, axis = self._measure(tensor), self._modes(tensor).index(mode)
         sums, magnitudes = self._others(tensor, mode)[:, :, r]
         scale = float(self.model.weights[tensor][r] * sums.prod())
-        if not kind or not scale or not is_one_signed(sums, magnitudes).all():
+        if not kind or scale <= 0 or not is_one_signed(sums, magnitudes).all():
             return Unit()
+        if kind == "total" and tensor != counted:
+            own, magnitude = self._sums[tensor][:, axis, r]
+            return Unit(100 / own, "% of the component") if own > 0 and is_one_signed(own, magnitude) else Unit()
         if kind == "mean":
             lengths = [len(span) for span in self.model.fitted_to(tensor).spans]
-            scale *= lengths[self._modes(tensor).index(mode)] / math.prod(lengths)
+            scale *= lengths[axis] / math.prod(lengths)
         return Unit(scale, self._name(tensor, mode, kind))
+
+    def counted_in(self, r: int) -> str | None:
+        """Returns the first tensor whose values add up and in which the component is not slight."""
+        return next((name for name in self._not_slight(self.model.modes, r) if self._measure(name) == "total"), None)
+
+    def total(self, tensor: str, r: int) -> float | None:
+        """Returns the component's sum over the tensor's cells, unless its terms cancel."""
+        sums, magnitudes = self._sums[tensor][:, :, r]
+        return float(self.model.weights[tensor][r] * sums.prod()) if is_one_signed(sums, magnitudes).all() else None
+
+    def _not_slight(self, tensors: Iterable[str], r: int) -> list[str]:
+        shares = {name: self.model.shares_of(name)[r] for name in tensors}
+        return [name for name, share in shares.items() if share >= _SLIGHT * max(shares.values())]
 
     def masses(self, mode: str) -> np.ndarray:
         """What an entry of 1 in the mode's factor gives each component, in magnitude, with tensors counting alike."""

@@ -139,7 +139,10 @@ def test_the_flights_example(run, tmp_path):
     summary = json.loads(run("example flights --json", processes=2).stdout)
     assert [tensor["sum"] for tensor in summary["tensors"].values()] == [336_776] * 2
     networks = {(part["top"]["carrier"][0], part["top"]["origin"][0]) for part in summary["components"]}
-    assert {("UA", "EWR"), ("B6", "JFK")} <= networks
+    assert {
+        ("UA United Air Lines Inc.", "EWR Newark Liberty Intl"),
+        ("B6 JetBlue Airways", "JFK John F Kennedy Intl"),
+    } <= networks
     assert (tmp_path / "flights.yaml").is_file() and (tmp_path / "flights.model.h5").is_file()
 
 

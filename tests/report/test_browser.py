@@ -55,7 +55,7 @@ def test_nothing_overlaps_or_is_cut_off_or_fetched(browser, tmp_path):
     page.on("request", lambda request: requests.append(request.url))
     for name, content in models.items():
         path = tmp_path / f"{name}.html"
-        page_of(path, content, [MARKUP] if name == "rank 50" else None, MARKUP)
+        page_of(path, content, [MARKUP] if name == "rank 50" else None, MARKUP, configuration=True)
         requests.clear()
         page.goto(path.as_uri())
         page.add_style_tag(content="#cards section { content-visibility: visible }")
@@ -63,10 +63,10 @@ def test_nothing_overlaps_or_is_cut_off_or_fetched(browser, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate(LAYOUT_FAULTS) == [], name
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
-        assert page.locator("img, b").count() == 0 and page.locator("script").count() == 2 and page.title() == MARKUP
+        assert page.locator("img, b").count() == 0 and page.locator("script").count() == 1 and page.title() == MARKUP
         assert MARKUP in page.locator("svg text").all_text_contents()
-        assert page.locator("pre").text_content() == CONFIG
-        assert page.locator("#overview a").count() == content.rank
+        assert CONFIG.splitlines()[0] in page.locator("pre").text_content()
+        assert page.locator(".components a").count() == content.rank
         assert page.locator(".warnings li").all_inner_texts() == [f"Warning. {w['message']}" for w in content.warnings]
 
 
@@ -78,6 +78,10 @@ def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_pat
         "Café Nord": [1, 0, 9],
         closing: [0, 0, 1],
         "tiny": [0, 1e-3, 0],
+        "Tromsø Łódź Straße": [0, 1e-3, 0],
+        "Park North (70)": [0.4, 0, 0.1],
+        "Park South": [0.4, 0, 0.1],
+        "Park Beach": [0, 0.01, 0],
     }
     items = {7: [1, 0, 0], 17: [0, 1, 0], 70: [0, 0, 1]}
     content = planted(
@@ -103,6 +107,9 @@ def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_pat
         return lines
 
     expected = {"shop 1": [1], "SHOP": [1, 2], "hop 10": [2], "7": [1], "tiny": [2], "owls": [2], "fruit": [1, 2]}
+    expected |= {"tromso lodz STRASSE": [2], "ŁÓDŹ": [2], "shop 1 fruit": [1], "nord bread": [3], "tiny bread": []}
+    # Component 2 has all of one small park, and component 1 most of two large ones. 70 is an item and a shop's code.
+    expected |= {"park": [1, 2], "70": [3, 1]}
     assert {query: found(query) for query in expected} == expected
     # Component 1 has 3 x 1 of this shop, and component 3 has 1 x 9.
     assert found(" cafe ") == [3, 1]

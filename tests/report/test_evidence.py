@@ -2,15 +2,17 @@
 
 import re
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
 from oracles import reconstruct
-from reported import words
+from reported import planted, plot, texts, words
 
 import hpctensor as ht
+from hpctensor.cp.ktensor import LocalRows
 from hpctensor.errors import InputError
 from hpctensor.io.models.result import read_result
 from hpctensor.report.evidence import evidence_of
@@ -47,6 +49,39 @@ def test_counts_are_drawn_as_totals(trips):
     assert [float(word.replace(",", "")) for word in words(start)[1::2]] == pytest.approx(counts.sum((1, 2)), rel=0.01)
     assert trend.lines[1].get_ydata() == pytest.approx(counts.sum((0, 1)), rel=0.01)
     assert any(word.startswith("trips a day") for word in words(figure))
+
+
+def test_a_coupled_card_has_one_total_and_the_share_that_goes_with_it():
+    rng = np.random.default_rng(3)
+    shop, item, hour = (rng.gamma(0.5, 3, (rows, 2)) for rows in (5, 4, 6))
+    data = {"sales": rng.poisson(shop * [9, 3] @ item.T), "visits": rng.poisson(shop * [4, 8] @ hour.T)}
+    modes = {"sales": ["shop", "item"], "visits": ["shop", "hour"]}
+    model = fitted({"tensors": {name: {"data": data[name], "modes": modes[name], "loss": "poisson"} for name in data}})
+    parts = np.einsum("r,ir,jr->rij", model.weights["sales"], model.factors["shop"], model.factors["item"])
+    for r, part in enumerate(parts):
+        figure = model.plot([r + 1])
+        by_shop, by_item, by_hour = ([float(w.replace(",", "")) for w in words(a)[1::2]] for a in figure.axes[:3])
+        assert by_shop == pytest.approx(part.sum(1), rel=0.05) and by_item == pytest.approx(part.sum(0), rel=0.05)
+        assert by_hour == pytest.approx(100 * model.factors["hour"][:, r] / model.factors["hour"][:, r].sum(), rel=0.05)
+        total, share = re.fullmatch(r"total (\S+) in sales, share (\S+)% there", words(figure)[1]).groups()
+        assert float(total.replace(",", "")) == pytest.approx(part.sum(), rel=0.005)
+        assert float(share) == pytest.approx(100 * part.sum() / parts.sum(), abs=0.051)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_product_of_a_cards_signs_is_the_models(seed):
+    rng = np.random.default_rng(seed)
+    modes = {"a": ("x", "y", "z"), "b": ("z", "w")} if seed % 2 else {"a": ("x", "y")}
+    labels = {mode: texts("pqr") for mode in "xyzw"}
+    content = planted(modes, 1, labels, weights={name: rng.choice([-2.0, 2.0], 1) for name in modes})
+    columns = {mode: rng.choice([-1, 1]) * np.array([2, 1, rng.choice([-2, 2])]) / 3 for mode in content.factors}
+    content = replace(content, factors={mode: LocalRows(own[:, None]) for mode, own in columns.items()})
+    signs = [np.sign([float(word.rstrip("%")) for word in words(axes)[1::2]]) for axes in plot(content, [1]).axes]
+    of_tensors = signs[-1] if len(signs) > len(columns) else [1]
+    shown = dict(zip(columns, signs, strict=False))
+    for (name, own), sign in zip(modes.items(), of_tensors, strict=True):
+        values = reduce(np.multiply.outer, [columns[mode] for mode in own]) * content.weights[name]
+        assert np.array_equal(sign * reduce(np.multiply.outer, [shown[mode] for mode in own]), np.sign(values))
 
 
 def test_measurements_are_drawn_as_means_unless_they_cancel():
@@ -97,6 +132,8 @@ def test_a_page_has_the_anomalies_and_the_forecast_with_or_without_the_data(trip
         assert remark in page and "the next 14 bins" in page
     with pytest.raises(InputError, match=r"t\.csv"):
         model.report(tmp_path / "m.html", read_data=True)
+    numbers = re.findall(r'word">2024-03-[\d]+<td class="number">([\d,.]+)<td class="number">[\d,.]+<td', page)
+    assert [float(number.replace(",", "")) for number in numbers] == pytest.approx(expected, rel=0.01)
     model.forecast(3).report(tmp_path / "m.html")
     assert "the next 3 bins" in (tmp_path / "m.html").read_text()
 

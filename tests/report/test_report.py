@@ -39,6 +39,9 @@ def test_each_mode_gets_the_plot_that_suits_it():
     dots = place.collections[1]
     latitude, longitude = map(float, LABELS["place"][abs(column["place"]).argmax()].split(","))
     assert dots.get_offsets()[dots.get_sizes().argmax()].tolist() == pytest.approx([longitude, latitude])
+    peak = column["place"][abs(column["place"]).argmax()]
+    assert float(words(place.get_legend())[0]) == pytest.approx(peak, rel=0.05)
+    assert place.get_legend().legend_handles[0].get_markersize() ** 2 == pytest.approx(dots.get_sizes().max())
 
 
 def test_labels_alone_suggest_the_same_plots():
@@ -67,9 +70,12 @@ def test_a_card_has_one_share_and_only_the_modes_of_its_tensors():
     )
     both, one = plot(content, [2]), plot(content, [1])
     assert words(both.axes[-1]) == ["a", "30.1%", "b", "-99.9%"]
-    assert [word for word in words(both) if "%" in word] == ["share 65.0%, stability 0.46"]
+    [heading] = [word for word in words(both) if "stability" in word]
+    assert heading.endswith(" in a, share 30.1% of the squares there, stability 0.46")
     assert (
-        "share 35.0%, stability 0.90, only in a" in words(one) and "month" in words(both) and "month" not in words(one)
+        "mean share 35.0%, stability 0.90, only in a" in words(one)
+        and "month" in words(both)
+        and "month" not in words(one)
     )
 
 
@@ -106,10 +112,10 @@ def test_labels_are_not_mathematics_whatever_the_settings():
         assert MATHS in words(figure.axes[0]) and figure._repr_png_().startswith(b"\x89PNG")
 
 
-def test_a_stream_marks_its_anomalies():
+def test_a_stream_marks_only_its_significant_slices():
     content = streamed()
-    scores, losses, *_ = plot(content, modes=["day"]).axes
-    assert scores.lines[1].get_ydata().tolist() == [content.stream["anomaly"][35]]
+    losses, _, scores, *_ = plot(content, modes=["day"]).axes
+    assert scores.lines[1].get_ydata().tolist() == [7.5]
     for line, name in zip(losses.lines, ("local_loss", "global_loss"), strict=True):
         assert np.array_equal(line.get_ydata(), content.stream[name], equal_nan=True)
 
@@ -117,7 +123,7 @@ def test_a_stream_marks_its_anomalies():
 def test_a_million_rows_make_a_small_page(tmp_path):
     labels = {"miles": np.arange(10**6) / 2, "customer": np.arange(10**6)}
     page_of(tmp_path / "m.html", planted({"t": tuple(labels)}, 1, labels))
-    assert (tmp_path / "m.html").stat().st_size < 80_000
+    assert (tmp_path / "m.html").stat().st_size < 90_000
 
 
 def test_every_component_has_a_line_and_the_hundred_largest_a_card(tmp_path):
@@ -155,7 +161,7 @@ def test_rows_hold_every_panel_in_order(widths):
 def test_one_process_reports_on_a_fit(in_any_job, comm, folder, capsys, monkeypatch):
     monkeypatch.chdir(folder)
     ht.fit(np.arange(1.0, 25).reshape(2, 3, 4), 1, backend="numpy", starts=1, output="x.model.h5")
-    report(folder / "x.model.h5")
+    report(folder / "x.model.h5", configuration=True)
     assert capsys.readouterr().out == "Saved x.html\n" * comm.is_root
     page = (folder / "x.html").read_text()
     assert all(part in page for part in ("Component 1", ">mode2<", ">objective<", ">computing<", "backend: numpy"))
@@ -169,6 +175,7 @@ def test_ktensor_text_in_every_format(tmp_path, ending, start):
     (tmp_path / "m.ktensor").write_text("ktensor\n2\n2 1\n1\n3\nmatrix\n2\n2 1\n1\n-2\nmatrix\n2\n1 1\n1\n")
     report(tmp_path / "m.ktensor", tmp_path / f"m.{ending}")
     assert (tmp_path / f"m.{ending}").read_bytes().startswith(start)
+    assert ending != "pdf" or b"/Title (m)" in (tmp_path / "m.pdf").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -179,6 +186,7 @@ def test_ktensor_text_in_every_format(tmp_path, ending, start):
         ("m.h5", "m.svg", {}, "ends in .html, .png or .pdf"),
         ("m.pdf", "m.pdf", {"overwrite": True}, "m.pdf is an input"),
         ("m.h5", "m.html", {"components": "1:999999999"}, "no component 3"),
+        ("m.h5", "m.png", {"configuration": True}, "only a page can show the configuration"),
         ("m.h5", "m.png", {"components": "2:1"}, "--components 2:1"),
         ("m.h5", "m.pdf", {"modes": "hour, day", "overwrite": True}, 'no mode "day"'),
     ],

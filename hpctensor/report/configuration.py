@@ -1,0 +1,41 @@
+"""A model's configuration as a page shows it: without folders, and without the labels of hidden modes."""
+
+import io
+from collections.abc import Collection
+from pathlib import PurePath
+
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
+
+from hpctensor.words import HIDDEN
+
+# Their values are cells of the tables. Such a value may be any mode's label, and may look like a path.
+_QUOTING_CELLS = ("where", "derive", "missing_values", "pairs")
+
+
+def shown_configuration(text: str, hidden: Collection[str]) -> str:
+    """Returns the YAML with each file's name alone. With `hidden` modes, their keys and all quoted cells are masked."""
+    yaml, shown = YAML(typ="safe", pure=True), io.StringIO()
+    if root := yaml.compose(text):
+        yaml.serialize(_shown(root, "", hidden), shown)
+    return shown.getvalue()
+
+
+def _shown(node: Node, key: str, hidden: Collection[str]) -> Node:
+    """`key` is the one under which the node stands."""
+    mask = ScalarNode("tag:yaml.org,2002:str", HIDDEN)
+    if key in _QUOTING_CELLS:
+        return mask if hidden else node
+    if isinstance(node, ScalarNode):
+        path = PurePath(node.value)
+        return ScalarNode(node.tag, path.name) if path.is_absolute() else node
+    if isinstance(node, SequenceNode):
+        node.value = [_shown(item, key, hidden) for item in node.value]
+    elif key == "modes" and any(name.value == "name" and str(own.value) in hidden for name, own in node.value):
+        return mask
+    else:
+        node.value = [
+            (name, mask if key == "modes" and name.value in hidden else _shown(own, name.value, hidden))
+            for name, own in node.value
+        ]
+    return node
