@@ -164,13 +164,18 @@ class CpuBackend(HostArrays):
         # Not this class's own, which would wait for the threads that are at work here.
         own_zeros = super().zeros
 
+        # One block for all the tiles in turn. Arrays that threads allocated would stay in their own heaps.
+        most_rows = {n: max(len(tile.compacted(n)[0]) for tile in tiles) for n in compact}
+        room = {n: self.empty((threads - 1, rows, shared[n].shape[1])) for n, rows in most_rows.items()}
+
         def work(batch: Sequence[Runs], thread: int) -> tuple[float, list]:
             if not thread:
                 return self._run(batch[::threads], factors, shared, integrand, scale), shared
             sums = list(shared)
             for n in copied:
                 if n in compact:
-                    sums[n] = own_zeros((len(batch[thread].compacted(n)[0]), shared[n].shape[1]))
+                    sums[n] = room[n][thread - 1, : len(batch[thread].compacted(n)[0])]
+                    sums[n].fill(0)
                 elif copies[thread][n] is None:
                     sums[n] = copies[thread][n] = own_zeros(shared[n].shape)
                 else:
