@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePath
 
 from ruamel.yaml import YAML
-from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from hpctensor.words import HIDDEN
 
@@ -31,11 +31,16 @@ def _shown(node: Node, key: str, hidden: Collection[str]) -> Node:
         return ScalarNode(node.tag, path.name) if path.is_absolute() else node
     if isinstance(node, SequenceNode):
         node.value = [_shown(item, key, hidden) for item in node.value]
-    elif key == "modes" and any(name.value == "name" and str(own.value) in hidden for name, own in node.value):
+    elif key == "modes" and _defines_any(node, hidden):
         return mask
     else:
-        node.value = [
-            (name, mask if key == "modes" and name.value in hidden else _shown(own, name.value, hidden))
-            for name, own in node.value
-        ]
+        for n, (name, own) in enumerate(node.value):
+            is_hidden = key == "modes" and (name.value in hidden or _defines_any(own, hidden))
+            node.value[n] = name, mask if is_hidden else _shown(own, name.value, hidden)
     return node
+
+
+def _defines_any(keys: Node, modes: Collection[str]) -> bool:
+    """Whether these are the keys of one of the modes, by their `name` or their `factor`."""
+    pairs = keys.value if isinstance(keys, MappingNode) else ()
+    return any(key.value in ("name", "factor") and str(own.value) in modes for key, own in pairs)

@@ -6,8 +6,21 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.errors import InputError
+from hpctensor.report.configuration import shown_configuration
 
 PEOPLE = [f"Secret{n}" for n in range(8)]
+
+
+def test_a_hidden_mode_is_masked_however_the_configuration_defines_it():
+    text = """
+    tensors:
+      listed: {path: [/home/me/a.tns], modes: [{name: person, labels: [Secret]}, {name: item, labels: [tea]}]}
+      wide: {modes: {person: {across: [Secret]}, day: at}, derive: {other: "who != 'Secret'"}}
+      mail: {modes: {sender: {factor: person, names: {pairs: '[[1, "Secret"]]'}, across: [Secret]}}, where: {url: /a/b}}
+    """
+    masked, whole = shown_configuration(text, ["person"]), shown_configuration(text, [])
+    assert "Secret" not in masked and "tea" in masked and "day: at" in masked
+    assert whole.count("Secret") == 5 and "[a.tns]" in whole and "/a/b" in whole
 
 
 @pytest.mark.parametrize("run", [ht.fit, ht.stream])

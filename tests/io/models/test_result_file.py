@@ -92,7 +92,7 @@ def test_a_released_file_opens_whole_and_is_saved_whole(name, tmp_path):
         assert (model.summary, model.config) == (summary, config)
         np.testing.assert_array_equal(model.factors["day"], factor)
         assert model.totals(tensor="sales")["total"][0] == pytest.approx(reconstruct(model, "sales").sum())
-    model.report(tmp_path / "m.html", components=[1], modes="item", forecast=None if name == "forecast" else 0)
+    model.report(tmp_path / "m.html", components=[1], modes=["item", "day"], forecast=None if name == "forecast" else 0)
     words = {"coupled": "stability 0.58", "forecast": "the next 3 bins", "streamed": "16 slices, 10 of them"}
     assert words[name] in (tmp_path / "m.html").read_text()
 
