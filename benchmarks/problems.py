@@ -48,7 +48,9 @@ def factors_of(model, name="x"):
 
 def values_at(model, cells, name="x"):
     factors, weights = factors_of(model, name)
-    return np.prod([factor[index] for factor, index in zip(factors, cells.T, strict=True)], axis=0) @ weights
+    offsets = getattr(model, "offsets", {}).get(name, {})
+    shifts = sum(own[cells[:, model.modes[name].index(mode)]] for mode, own in offsets.items())
+    return np.prod([factor[index] for factor, index in zip(factors, cells.T, strict=True)], axis=0) @ weights + shifts
 
 
 def relative(found, truth):

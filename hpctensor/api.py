@@ -45,6 +45,7 @@ def fit(
     value: str | Mapping[str, str] = UNSET,
     absent: Literal["zero", "missing"] = UNSET,
     cell_weights: Any = UNSET,
+    offsets: Sequence[str] | Mapping[str, float] | Literal["auto"] = UNSET,
     method: str = UNSET,
     max_iterations: int = UNSET,
     tolerance: float = UNSET,
@@ -91,6 +92,8 @@ def fit(
             means or maxima, or one whose values lie `across` its columns.
         cell_weights: what each cell's loss is multiplied by: a table's column, an array like the data, or a value for
             each entry of a `Share`. An unlisted zero has the weight 1, and a weight of 0 is a missing cell.
+        offsets: the modes that get a term for each row, beside the components; `[]` for none. By default a fit that
+            holds out cells takes those that clearly gain. A mapping also gives the strengths of their penalties.
         method: "lbfgs", "gauss_newton", "als", "adam" or "sgd". By default it is chosen for the problem.
         max_iterations: the most iterations for each start. By default 500.
         tolerance: the relative progress at which to stop. By default 1e-6.

@@ -51,6 +51,8 @@ class Model:
         scales: for each mode, what its columns were multiplied by in the fit. Constraints hold at that scale.
         modes: for each tensor, the names of its modes.
         history: `objective`, `seconds` and `passes`, for each iteration.
+        offsets: for each tensor, and each mode in which it has offsets, what each row adds to the components' sum.
+            The `to_` methods and saved files carry them as further components.
         stream: after a stream, `local_loss`, `anomaly` and other series, for each row of the streamed mode.
         status: `converged`, `max_iterations`, `stalled`, `interrupted`, `streamed`, `forecast`, `projected` or
             `imported`.
@@ -80,6 +82,7 @@ class Model:
         self.factors: Mapping[str, np.ndarray] = _GatheredOnDemand(content.factors)
         self.labels = {mode: labels.gather() for mode, labels in content.labels.items()}
         self.weights = content.weights
+        self.offsets = {name: content.offsets.get(name, {}) for name in content.modes}
         self.scales = content.scales
         self.modes = content.modes
         self.history = content.history
@@ -601,7 +604,7 @@ class Model:
         from hpctensor.io.models.labelled_csv import labelled_frame
 
         checked_mode(self._content, mode)
-        return labelled_frame(mode, self.labels[mode], self.factors[mode])
+        return labelled_frame(mode, self.labels[mode], self._exported.factors[mode])
 
     def to_pandas(self, mode: str) -> Any:
         """Gives one mode's factor as a table. It needs pandas.
@@ -620,7 +623,9 @@ class Model:
         import pandas as pd
 
         names = self.to_polars(mode).columns[1:]
-        return pd.DataFrame(self.factors[mode], in_memory.pandas_index(mode, self.labels[mode]), names, copy=True)
+        return pd.DataFrame(
+            self._exported.factors[mode], in_memory.pandas_index(mode, self.labels[mode]), names, copy=True
+        )
 
     def to_xarray(self, mode: str | None = None) -> Any:
         """Gives the factors with their names and labels. It needs xarray.
@@ -636,10 +641,11 @@ class Model:
             >>> (parts.weights * parts.shop_factor * parts.item_factor).sum("component").round(2).values.tolist()
             [[3.0, 6.0, 6.0], [4.0, 8.0, 8.0]]
         """
+        exported = self._exported
         if mode is None:
-            return in_memory.xarray_dataset(self._content, self.factors)
+            return in_memory.xarray_dataset(exported._content, exported.factors)
         checked_mode(self._content, mode)
-        return in_memory.xarray_factor(self._content, mode, self.factors[mode])
+        return in_memory.xarray_factor(exported._content, mode, exported.factors[mode])
 
     def to_pyttb(self, tensor: str | None = None) -> Any:
         """Gives one tensor's model to pyttb, which has to be installed.
@@ -681,7 +687,13 @@ class Model:
 
     def _parts_of(self, tensor: str | None) -> tuple[np.ndarray, list[np.ndarray]]:
         name = one_tensor(self._content, tensor)
-        return self.weights[name].astype(float), [self.factors[mode].astype(float) for mode in self.modes[name]]
+        exported = self._exported
+        return exported.weights[name].astype(float), [exported.factors[mode].astype(float) for mode in self.modes[name]]
+
+    @property
+    def _exported(self) -> "Model":
+        """The model with its offsets as further components."""
+        return Model(self._content.expanded()) if self._content.offsets else self
 
     @property
     def _is_whole(self) -> bool:

@@ -15,6 +15,7 @@ SOME = {
         "cp",
         "parallel",
         "fitting/test_cell_weights.py",
+        "fitting/test_offsets.py",
         "fitting/test_process_counts.py",
         "fitting/test_row_sample.py",
         "streaming/test_tracking.py",

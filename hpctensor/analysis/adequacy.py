@@ -61,7 +61,13 @@ def core_consistency(model: FittedModel, data: Any, settings: Mapping[str, Any],
     """
     [(name, modes), *others] = model.modes.items()
     rank = model.rank
-    if others or model.losses[name] != "gaussian" or model.fitted_to(name).observed < 1 or len(modes) < 3:
+    if (
+        others
+        or model.offsets
+        or model.losses[name] != "gaussian"
+        or model.fitted_to(name).observed < 1
+        or len(modes) < 3
+    ):
         return None
     if rank > min(len(model.labels[mode]) for mode in modes) or rank ** len(modes) > _MOST_CORE_ENTRIES:
         return None

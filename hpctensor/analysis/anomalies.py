@@ -42,7 +42,7 @@ def anomalies(
     modes = _checked_modes(model, mode)
     if fdr is not None and not (isinstance(fdr, Real) and 0 < fdr <= 1):
         raise InputError(f"The false discovery rate is a share above 0, such as 0.05, not {fdr!r}.")
-    model = model.gathered()
+    model = model.gathered().expanded()
     tensors = [name for name, own in model.modes.items() if Counter(modes) <= Counter(own)]
     if not tensors:
         raise InputError(f"No tensor has the modes {', '.join(modes)} together. Choose from the modes of one.")

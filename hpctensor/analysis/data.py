@@ -76,6 +76,7 @@ def observations_of(
     model: FittedModel, config: Config, aligned: Aligned, comm: Communicator
 ) -> dict[str, Observations]:
     """Returns what `read_data` has read beside a gathered model, by tensor. Collective."""
+    model = model.expanded()
     found = {}
     for tensor in aligned.dataset.tensors:
         name = tensor.name
@@ -145,6 +146,7 @@ def _within(tensor: SparseTensor, rows: Sequence[np.ndarray]) -> SparseTensor:
 def _check_signs(model: FittedModel, tensor: str, loss: Loss) -> None:
     """Refuses a loss that needs a nonnegative model where that is not the loss which was fitted, and made one."""
     if loss.nonnegative and not model.settings.tensors[tensor].loss.nonnegative:
+        model = model.expanded()
         parts = [model.weights[tensor], *(model.factors[mode].whole() for mode in model.modes[tensor])]
         if any((part < 0).any() for part in parts):
             cause = f"The {loss.name} loss needs a nonnegative model, and {tensor}'s is not"

@@ -1,5 +1,6 @@
 """Makes a model in which one mode has new rows, as a projection or a forecast gives them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,19 @@ from hpctensor.labels import Labels
 
 
 def with_new_rows(
-    model: FittedModel, mode: str, labels: np.ndarray, rows: np.ndarray, status: str, until: Any = None
+    model: FittedModel,
+    mode: str,
+    labels: np.ndarray,
+    rows: np.ndarray,
+    status: str,
+    until: Any = None,
+    offsets: Mapping[str, np.ndarray] | None = None,
 ) -> FittedModel:
     """Returns the model of the tensors that have `mode`, with these `labels` and `rows` in place of that mode's own.
 
     `rows` are on the scale of the model's own factor. For new bins, `until` is where the last one ends: the model then
     reads those bins from the files that were fitted, which may have grown. Otherwise it has no data of its own.
+    `offsets` are those of the new rows, by tensor. Where they are not given, the rows get the mean offset.
     """
     modes = {name: own for name, own in model.modes.items() if mode in own}
     kept = list(dict.fromkeys(each for own in modes.values() for each in own))
@@ -28,7 +36,12 @@ def with_new_rows(
         fitted = model.fitted_to(name)
         spans = (range(len(labels)) if each == mode else span for each, span in zip(own, fitted.spans, strict=True))
         records[name] = replace(fitted, spans=tuple(spans), totals=None, uncovered=(0.0, 0.0))
+    kept_offsets = {name: dict(own) for name, own in model.offsets.items() if name in modes}
+    for name, own_offsets in kept_offsets.items():
+        if mode in own_offsets:
+            own_offsets[mode] = (offsets or {}).get(name, np.full(len(labels), own_offsets[mode].mean()))
     content = Ktensors(
+        offsets=kept_offsets,
         factors={each: model.factors[each] for each in kept} | {mode: LocalRows(rows / np.where(norms > 0, norms, 1))},
         labels={each: model.labels[each] for each in kept} | {mode: Labels(labels)},
         weights={name: model.weights[name] * norms ** own.count(mode) for name, own in modes.items()},

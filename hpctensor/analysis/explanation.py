@@ -62,8 +62,8 @@ def explain(
     model: FittedModel, question: Question, data: Any, settings: Mapping[str, Any], comm: Communicator
 ) -> pl.DataFrame:
     """Returns the cells behind a component or an anomaly, or their source rows, highest score first. Collective."""
+    model = model.gathered().expanded()
     question.check(model)
-    model = model.gathered()
     among = _tensors_meant(model, question)
     given = data_by_tensor(model, data, among, comm, default=among[0])
     name = next(iter(given or among))

@@ -30,7 +30,7 @@ def forecast(model: FittedModel, steps: int, mode: str | None, coverage: float, 
         raise InputError(f"Ask for a whole number of steps from 1 to {MOST_STEPS:,}, not {steps!r}.")
     if not (isinstance(coverage, Real) and 0 < coverage < 1):
         raise InputError(f"An interval's coverage is a share below 1, such as 0.9, not {coverage!r}.")
-    model = model.gathered()
+    model = model.gathered().expanded()
     timeline = _checked_timeline(model, time.mode)
     labels = timeline.labels(timeline.following(steps + 1))
     found = _forecast(model, time.mode, timeline, labels[:-1], coverage) if comm.is_root else None

@@ -44,6 +44,7 @@ class Predictor:
         The expected datum is the inverse link of the model's value, with any standardization undone.
         """
         _check_choice("units", units, Units)
+        model = model.expanded()
         factors = [model.factors[mode].whole() for mode in model.modes[tensor]]
         weights = model.weights[tensor].astype(float)
         if units == "model":

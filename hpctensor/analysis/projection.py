@@ -1,7 +1,7 @@
 """Factor rows for new data: a fit in which all of a model's other factors are fixed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.problem.formulation import build_objective, structure_of
 from hpctensor.runtime.resources import check_memory, choose_backend
 from hpctensor.search.driver import Driver, Observer, Progress, Stage
+from hpctensor.search.offsets import set_offsets
 from hpctensor.search.starts import observed_rows
 from hpctensor.search.strategy import Limits
 from hpctensor.solvers import resolve
@@ -44,6 +45,8 @@ class Projection:
     status: str
     left_out: dict[str, dict[str, int]]
     """For each tensor, what was not used, by cause."""
+    offsets: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each tensor of the new data that has offsets in the mode, those of the new rows."""
 
 
 def project(
@@ -72,11 +75,15 @@ def project(
     config = restricted(config, dataset.modes)
     n = structure.names.index(mode)
     factors[mode] = np.broadcast_to(factors[mode].mean(axis=0), (len(dataset.labels[mode]), model.rank))
+    offsets = {name: dict(own) for name, own in model.offsets.items()}
+    for own in (own for own in offsets.values() if mode in own):
+        own[mode] = np.full(len(dataset.labels[mode]), own[mode].mean())
 
     def start() -> Array:
         layout = objective.layout
         x = layout.scatter([factors[name] for name in structure.names])
         x[layout.rows[n]] *= backend.xp.asarray(observed_rows(objective)[layout.rows[n]])
+        set_offsets(objective, x, offsets)
         return layout.to_unknowns(x)
 
     with threadpool_limits(1, "blas"):
@@ -86,16 +93,22 @@ def project(
         limits = Limits(solver.max_iterations, solver.tolerance)
         run = Driver(observer, config.seed).descend(Stage("solve"), objective, solver, start, limits)
         layout = objective.layout
-        rows = layout.spread(n, layout.to_factors(run.x)[layout.rows[n]]).whole()[kept] @ to_units
-    left_out = {own.name: own.left_out for own in dataset.tensors if own.left_out}
-    return Projection(mode, dataset.labels[mode].gather()[kept], rows, str(run.status), left_out)
+        found = layout.to_factors(run.x)
+        rows = layout.spread(n, found[layout.rows[n]]).whole()[kept] @ to_units
+        new_offsets = {}
+        for placed in (placed for placed in layout.offsets if placed.factor == n):
+            # About the mean, which a row with no data then gets.
+            changes = layout.spread(n, found[placed.rows] - placed.offset.mean).whole()
+            new_offsets[placed.offset.tensor] = changes[kept, 0] + placed.offset.mean
+    left_out = {tensor.name: tensor.left_out for tensor in dataset.tensors if tensor.left_out}
+    return Projection(mode, dataset.labels[mode].gather()[kept], rows, str(run.status), left_out, new_offsets)
 
 
 def with_rows(model: FittedModel, found: Projection) -> FittedModel:
     """Returns the model of the tensors that have the projection's mode, with its rows in place of that mode's own."""
     if not isinstance(found, Projection) or found.mode not in model.factors or found.rows.shape[1] != model.rank:
         raise InputError("projection: give what this model's `project` returned.")
-    return with_new_rows(model, found.mode, found.labels, found.rows, PROJECTED)
+    return with_new_rows(model, found.mode, found.labels, found.rows, PROJECTED, offsets=found.offsets)
 
 
 def _with_others_fixed(
@@ -122,7 +135,14 @@ def _with_others_fixed(
     kept += [Nonnegative()] if whole.factors[whole.roots[n]].nonnegative else []
     factors = {name: Factor(name, (Fixed(),)) for name in whole.names}
     factors[mode] = Factor(mode, tuple(kept), any(source.loss.nonnegative for source in config.tensors.values()))
-    structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors)
+    offsets = [
+        replace(each, mean=float(model.offsets[each.tensor][mode].mean()))
+        if each.mode == mode
+        else replace(each, strength=0.0, is_fixed=True)
+        for each in whole.offsets
+        if each.tensor in config.tensors
+    ]
+    structure = Structure({name: whole.modes_of(name) for name in config.tensors}, factors, offsets)
     return (
         structure,
         dict(zip(whole.names, wholes, strict=True)),

@@ -65,6 +65,7 @@ def is_nonnegative(model: FittedModel, tensors: list[str]) -> bool:
 
 def totals_along(model: FittedModel, tensor: str, mode: str) -> np.ndarray:
     """Each row's observed total where that is stored, or else the model's if it has a closed form. NaN is unknown."""
+    model = model.expanded()
     fitted = model.fitted_to(tensor)
     if fitted.totals is not None and model.time and model.time.mode == mode:
         return fitted.totals

@@ -91,9 +91,13 @@ def settings_for(
     for name in configured:
         theirs = load_config(data[name], {"rank": 1, **changes}, comm).tensors[name]
         own = config.tensors[name]
-        config.tensors[name] = theirs.model_copy(update={"loss": own.loss, "weight": own.weight})
+        config.tensors[name] = theirs.model_copy(
+            update={"loss": own.loss, "weight": own.weight, "offsets": own.offsets}
+        )
     for name, source in config.tensors.items():
         _check_saved(name, source.loss)
+        if source.given_offsets.keys() != model.settings.tensors[name].given_offsets.keys():
+            raise InputError(f"The offsets of tensor {name} are a part of the model. To change them, fit again.")
     return config
 
 
@@ -225,7 +229,7 @@ def _keys_for(keys: dict[str, Any], data: Any, kind: _Kind, free: str | None) ->
     else:
         names = [mode["name"] if isinstance(mode, dict) else mode for mode in modes]
     if was_a_table or kind in ("array", "frame"):
-        kept = {key: keys[key] for key in ("loss", "weight", "absent", "diagonal") if key in keys}
+        kept = {key: keys[key] for key in ("loss", "weight", "offsets", "absent", "diagonal") if key in keys}
         return kept | origin | {"modes": names}
     listed = [name if name == free else mode for name, mode in zip(names, modes, strict=True)]
     return without(keys, "shape") | origin | {"modes": listed}

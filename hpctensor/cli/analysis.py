@@ -262,7 +262,8 @@ def project(
         notes += [f"The rows are approximate: the status is {found.status}."] * (found.status != "converged")
         if notes and comm.is_root:
             print(printable(notes), file=sys.stderr, flush=True)
-        give(labelled_frame(found.mode, found.labels, found.rows), output, as_json, comm)
+        offsets = {f"offset_{name}": values for name, values in found.offsets.items()}
+        give(labelled_frame(found.mode, found.labels, found.rows).with_columns(**offsets), output, as_json, comm)
 
 
 def forecast(

@@ -28,6 +28,8 @@ def summary_text(summary: dict[str, Any]) -> str:
     lines, kind = [], f" ({summary['stream']['losses']})" if "stream" in summary else ""
     for name, tensor in summary["tensors"].items():
         lines += [*_tensor_lines(name, tensor), f"  {_quality(tensor)}{kind}"]
+        if "offsets" in tensor:
+            lines += [f"  with an offset for each {' and each '.join(tensor['offsets'])}"]
         if "held_out" in tensor:
             held_out = f"{tensor['held_out']:.4g} of held-out {tensor.get('held_out_by', 'cells')}"
             shares = f"{tensor['unexplained']:.4g} of the fitted cells, {held_out}"

@@ -11,7 +11,7 @@ from hpctensor.config.stream import StreamConfig
 from hpctensor.config.values import AutoLoss, ConstraintList, Init, LossValue
 from hpctensor.config.yaml_text import as_yaml
 from hpctensor.cp.ktensor import Ktensors
-from hpctensor.options import Count, Keys, Number, Positive, Word
+from hpctensor.options import Count, Keys, Number, Positive, Strength, Word
 from hpctensor.parallel.ownership import Route
 from hpctensor.solvers import SolverConfig
 from hpctensor.tensor import mode_of
@@ -37,6 +37,19 @@ class TensorConfig(Source):
         default="auto",
         description="The tensor's weight in the objective. auto goes by likelihood, and equal gives each an equal say.",
     )
+    offsets: Annotated[
+        Literal["auto"] | list[str] | dict[str, Strength], expecting("auto, a list of modes, or {mode: strength}")
+    ] = Field(
+        default="auto",
+        description="The modes that get a term for each row, beside the components. auto goes by held-out cells.",
+    )
+
+    @property
+    def given_offsets(self) -> dict[str, float]:
+        """The modes that are named for offsets, each with the strength of its penalty. An open one counts as 0."""
+        if isinstance(self.offsets, dict):
+            return self.offsets
+        return {} if self.offsets == "auto" else dict.fromkeys(self.offsets, 0.0)
 
 
 class Config(Keys):
@@ -119,10 +132,14 @@ class Config(Keys):
         return [path for tensor in self.tensors.values() for path in tensor.inputs]
 
     def plain(self) -> "Config":
-        """The keys of a fit that needs no held-out cells: no penalty is added, and each tensor has an equal say."""
+        """The keys of a fit that needs no held-out cells: no penalty or offset is added, and tensors count alike."""
         tensors = {
             name: keys.model_copy(
-                update={"weight": "equal" if keys.weight == "auto" else keys.weight, "loss": keys.loss.settled()}
+                update={
+                    "weight": "equal" if keys.weight == "auto" else keys.weight,
+                    "loss": keys.loss.settled(),
+                    "offsets": keys.given_offsets or [],
+                }
             )
             for name, keys in self.tensors.items()
         }

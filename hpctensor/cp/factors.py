@@ -11,7 +11,8 @@ import numpy as np
 from hpctensor.backends.base import Backend
 from hpctensor.backends.dense import elementwise, moments, sum_over_pieces
 from hpctensor.cp.constraints import Constraint, value_of
-from hpctensor.cp.structure import Structure
+from hpctensor.cp.offsets import OffsetMoments
+from hpctensor.cp.structure import Offset, Structure
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.exchange import RowExchange, RowSums
 from hpctensor.parallel.ownership import Ownership, SpreadRows
@@ -26,6 +27,17 @@ class Segment:
     factor: int
     rows: slice
     tensors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PlacedOffset:
+    """An offset's place in the buffer. Its rows have the owners of its mode's, and its number follows the factors'."""
+
+    offset: Offset
+    number: int
+    tensor: int
+    factor: int
+    rows: slice
 
 
 class Layout:
@@ -50,7 +62,7 @@ class Layout:
         self.spans = spans or [[range(self.ownership[n].length) for n in modes] for modes in self.modes]
         starts = np.cumsum([0, *(len(each.owned) for each in self.ownership)]).tolist()
         self.rows = [slice(start, stop) for start, stop in pairwise(starts)]
-        self.size = starts[-1]
+        self._place_offsets()
         self.segments: list[Segment] = []
         for n in range(len(self.factors)):
             self._add_segments(n)
@@ -63,7 +75,8 @@ class Layout:
 
     @cached_property
     def exchange(self) -> RowExchange:
-        return RowExchange(self.ownership, self.backend, self.comm)
+        of_offsets = [self.ownership[placed.factor] for placed in self.offsets]
+        return RowExchange(self.ownership + of_offsets, self.backend, self.comm)
 
     @cached_property
     def exchanges(self) -> list[RowExchange]:
@@ -76,16 +89,44 @@ class Layout:
         return self.comm.sum([len(each.owned) for each in self.ownership]).tolist()
 
     def with_constraints_of(self, structure: Structure) -> "Layout":
-        """The same rows, for the same factors under other penalties."""
+        """The same rows, for the same factors under other penalties, and with other offsets."""
         layout = copy.copy(self)
         layout.structure, layout.factors = structure, structure.factors
+        layout._place_offsets()
+        if [placed.factor for placed in layout.offsets] != [placed.factor for placed in self.offsets]:
+            vars(layout).pop("exchange", None)
         return layout
 
+    def parts_of(self, buffer: Array) -> list[Array]:
+        """Returns a view of the rows of each factor, and then of each offset."""
+        return [buffer[rows] for rows in (*self.rows, *(placed.rows for placed in self.offsets))]
+
+    def spanned(self, t: int, n: int) -> slice:
+        """Returns those of the rows of factor n that are owned here which tensor t covers."""
+        span = self.spans[t][self.modes[t].index(n)]
+        return slice(*np.searchsorted(self.ownership[n].owned, [span.start, span.stop]).tolist())
+
+    def set_offset(self, buffer: Array, placed: PlacedOffset, whole: np.ndarray) -> None:
+        """Puts an offset into the buffer, from a value for each of its mode's rows on the host."""
+        [buffer[placed.rows, 0]] = self.backend.to_device(whole[self.ownership[placed.factor].owned])
+
+    def _place_offsets(self) -> None:
+        structure = self.structure
+        self.size = self.rows[-1].stop
+        self.offsets: list[PlacedOffset] = []
+        for number, offset in enumerate(structure.offsets, len(self.factors)):
+            n = structure.names.index(offset.mode)
+            rows = slice(self.size, self.size + len(self.ownership[n].owned))
+            self.offsets.append(PlacedOffset(offset, number, structure.tensors.index(offset.tensor), n, rows))
+            self.size = rows.stop
+        self.offsets_of = [[placed for placed in self.offsets if placed.tensor == t] for t in range(len(self.modes))]
+        self.offset_rows = slice(self.rows[-1].stop, self.size)
+
     def scatter(self, wholes: Sequence[np.ndarray]) -> Array:
-        """The buffer, from whole factors on the host."""
+        """The buffer, from whole factors on the host. Any offsets are zero."""
         owned = np.concatenate([whole[each.owned] for whole, each in zip(wholes, self.ownership, strict=True)])
-        buffer = self.backend.zeros(owned.shape)
-        [buffer[:]] = self.backend.to_device(owned)
+        buffer = self.backend.zeros((self.size, owned.shape[1]))
+        [buffer[: len(owned)]] = self.backend.to_device(owned)
         return buffer
 
     def spread(self, n: int, rows: Array) -> SpreadRows:
@@ -95,7 +136,7 @@ class Layout:
     def to_factors(self, unknowns: Array) -> Array:
         if not self._roots and not self._maps:
             return unknowns
-        if len(self._roots) == len(self.factors):
+        if len(self._roots) == len(self.factors) and not self.offsets:
             return elementwise(self.backend, np.multiply, unknowns, unknowns, self.backend.empty(unknowns.shape))
         factors = unknowns.copy()
         for rows in self._roots:
@@ -218,7 +259,7 @@ class Moments:
 class Factors:
     """A buffer with its moments, and with the rows that the local entries touch.
 
-    Its methods are collective, and so is the first use of `local` and of `moments`.
+    Its methods are collective, and so is the first use of `local` and of the moments.
     """
 
     def __init__(self, layout: Layout, buffer: Array) -> None:
@@ -234,6 +275,10 @@ class Factors:
     @cached_property
     def moments(self) -> Moments:
         return self.layout.moments(self.buffer)
+
+    @cached_property
+    def offset_moments(self) -> OffsetMoments:
+        return OffsetMoments(self.layout, self.buffer)
 
     def add_up(self, sums: Sequence[Array]) -> np.ndarray:
         """Adds numbers over processes. If the moments are not known yet, the same call finds them."""

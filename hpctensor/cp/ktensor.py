@@ -99,6 +99,8 @@ class Ktensors:
     """
     tensors: dict[str, FittedTensor] = field(default_factory=dict)
     time: TimeAxis | None = None
+    offsets: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """For each tensor that has any, and each of their modes, what each row adds to the model. They are whole."""
 
     @property
     def rank(self) -> int:
@@ -125,6 +127,34 @@ class Ktensors:
     def gathered(self) -> Self:
         """The model with whole factors on every process. Collective."""
         return replace(self, factors={mode: LocalRows(factor.whole()) for mode, factor in self.factors.items()})
+
+    def expanded(self) -> Self:
+        """Returns the same values as plain Kruskal tensors, with each offset as one more component. Collective.
+
+        That has constant columns in the tensor's other modes, and the weight 0 in other tensors.
+        """
+        offsets = [(name, mode, values) for name, own in self.offsets.items() for mode, values in own.items()]
+        if not offsets:
+            return self
+        columns = {mode: np.zeros((factor.shape[0], len(offsets))) for mode, factor in self.factors.items()}
+        weights = {name: np.zeros(len(offsets)) for name in self.weights}
+        for k, (name, own_mode, values) in enumerate(offsets):
+            weights[name][k] = 1
+            for mode in self.modes[name]:
+                column = values if mode == own_mode else np.ones(len(columns[mode]))
+                norm = np.linalg.norm(column)
+                columns[mode][:, k] = column / (norm or 1)
+                weights[name][k] *= norm
+        factors = {}
+        for mode, factor in self.factors.items():
+            whole = factor.whole()
+            factors[mode] = LocalRows(np.hstack([whole, columns[mode].astype(whole.dtype)]))
+        tensors = {}
+        for name, added in weights.items():
+            squares = np.append(self.shares_of(name) * np.square(self.weights[name], dtype=float).sum(), added * added)
+            tensors[name] = replace(self.fitted_to(name), shares=squares / max(squares.sum(), 1e-300))
+        weights = {name: np.append(own, weights[name].astype(own.dtype)) for name, own in self.weights.items()}
+        return replace(self, factors=factors, weights=weights, scales={}, tensors=tensors, offsets={})
 
     def stored_scales(self, structure: Structure) -> list[np.ndarray] | None:
         """The `scales` of the structure's factors as matrices, if they are known and suit it."""

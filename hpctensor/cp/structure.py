@@ -101,6 +101,18 @@ class Factor:
         return bool(self.constraints.nonsmooth) and not self.sqrt_parametrized
 
 
+@dataclass(frozen=True)
+class Offset:
+    """A term b for each row of one mode of a tensor, under the penalty strength * sum((b - mean)^2)."""
+
+    tensor: str
+    mode: str
+    strength: float = 0.0
+    mean: float | None = None
+    """None stands for the mean of b itself, which leaves the tensor's level free."""
+    is_fixed: bool = False
+
+
 def finest_first(sources: Mapping[str, str]) -> list[str]:
     """The modes that are made of others, each after its source."""
     try:
@@ -113,7 +125,10 @@ def finest_first(sources: Mapping[str, str]) -> list[str]:
 class Structure:
     """A coupled CP model without its numbers. Tensors and factors are numbered in the order in which they are named."""
 
-    def __init__(self, modes: Mapping[str, Sequence[str]], factors: Mapping[str, Factor]) -> None:
+    def __init__(
+        self, modes: Mapping[str, Sequence[str]], factors: Mapping[str, Factor], offsets: Sequence[Offset] = ()
+    ) -> None:
+        self.offsets = tuple(offsets)
         self.tensors = list(modes)
         self.names = list(dict.fromkeys(mode for own in modes.values() for mode in own))
         self.factors = [factors[name] for name in self.names]
@@ -139,6 +154,7 @@ class Structure:
         positive: Collection[str] = (),
         finer: Mapping[str, str] | None = None,
         on_weights: Sequence[Constraint] = (),
+        offsets: Sequence[Offset] = (),
     ) -> "Structure":
         """From each tensor's modes, each mode's constraints, and the tensors whose models have to be positive.
 
@@ -166,7 +182,7 @@ class Structure:
                 given[name] = Factor(name, (*on_weights, *bounds))
                 axes[tensor] += (name,)
         above_zero = {root[name] for tensor in positive for name in axes[tensor]}
-        return cls(axes, {name: replace(each, positive=name in above_zero) for name, each in given.items()})
+        return cls(axes, {name: replace(each, positive=name in above_zero) for name, each in given.items()}, offsets)
 
     def with_constraints(self, change: Callable[[Factor, Constraint], Constraint]) -> "Structure":
         """The same, with what `change` makes of each constraint that was given."""

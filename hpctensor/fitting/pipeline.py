@@ -36,6 +36,7 @@ from hpctensor.runtime.supervision import StopRequests
 from hpctensor.search.driver import Descent, Driver, Observer, Progress
 from hpctensor.search.given_start import GivenStart, given_start
 from hpctensor.search.multistart import Start, solve
+from hpctensor.search.offsets import offsets_of
 from hpctensor.search.sparsity import with_exact_zeros, with_private_components
 from hpctensor.search.strategy import Strategy, choose_strategy
 from hpctensor.solvers import resolve
@@ -73,13 +74,15 @@ def fit_dataset(
     clock = _Clock({"reading": seconds_reading}, time.perf_counter())
     check_memory(config, dataset, backend, comm)
     structure = structure_of(config, dataset.modes)
+    given = given_start(config.init, config.rank, structure, dataset, comm)
     strategy = choose_strategy(config, structure, statistics_of(dataset, comm))
     checkpointer = Checkpointer(config, record, dataset.labels, stops, comm)
     if record:
         observer(Progress(f"resuming from {config.checkpoint_path}"))
     driver = checkpointer.driver(observer)
     work = Work(passes=sum(driver.journal.passes.values()))
-    start: Start | None = given_start(config.init, config.rank, structure, dataset, comm)
+    start: Start | None = given
+    config = given.applied_to(config) if given else config
     if checkpointer.start:
         start = checkpointer.start
         strategy = replace(strategy, starts=1)
@@ -94,7 +97,7 @@ def fit_dataset(
                 tuning, best = Tuner(config, strategy, training, scorer, driver, checkpointer.scores).tune(start)
             checkpointer.end_tuning(tuning, driver)
             if best and (driver.hurried or checkpointer.start):
-                start = GivenStart.of(components_of(best.objective, best.x))
+                start = GivenStart.of(components_of(best.objective, best.x), offsets_of(best.objective, best.x))
                 strategy = replace(strategy, starts=1)
             del training, scorer, best
             clock.end("validating")
@@ -182,7 +185,8 @@ def _result(
     status = "interrupted" if driver.hurried else str(run.status)
     history = dict(zip(("objective", "seconds", "passes"), np.array(comm.broadcast(run.trace)).T, strict=True))
     tensors = _tensor_results(objective, run, dataset, time_axis(config), tuning.held_out)
-    return assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts)
+    model = assemble(config, objective.layout, components, dataset.labels, tensors, status, history, facts)
+    return replace(model, offsets=offsets_of(objective, run.x))
 
 
 def _steps(strategy: Strategy, driver: Driver, passes: float) -> Iterator[dict[str, Any]]:
@@ -216,6 +220,8 @@ def _tensor_results(
             facts["held_out"] = held_out[tensor.name].loss
             facts["held_out_by"] = held_out[tensor.name].by
             facts["unexplained"] = max(loss - term.scales.floor, 0) / term.scales.spread
+        if own := objective.layout.offsets_of[len(results)]:
+            facts["offsets"] = [placed.offset.mode for placed in own]
         facts |= {"loss_parameters": term.loss.parameters} if term.loss.parameters else {}
         if term.loss.zero_sum != "squares":
             facts["deviance_explained"] = 1 - (loss - term.scales.floor) / term.scales.spread

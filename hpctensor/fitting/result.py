@@ -157,7 +157,9 @@ def components_of(objective: Objective, x: Array) -> Components:
         # The signs of eigenvectors depend on the processor, so one process finds them.
         turns = layout.comm.broadcast(_turns_to_svd(objective, grams) if layout.comm.is_root else [])
         factors = [rows @ turn for rows, turn in zip(factors, layout.backend.to_device(*turns), strict=True)]
-    sizes = _observed_sizes(objective, buffer if factors is fitted else np.concatenate(factors))
+    sizes = _observed_sizes(
+        objective, buffer if factors is fitted else np.concatenate([*factors, buffer[layout.offset_rows]])
+    )
     components = standard_form(layout.structure, [layout.spread(n, rows) for n, rows in enumerate(factors)], sizes)
     if factors is fitted or not layout.structure.is_penalised:
         return components

@@ -17,6 +17,7 @@ from hpctensor.backends.dense import add_products
 from hpctensor.backends.hashing import derive_key
 from hpctensor.cp.constraints import Constraints
 from hpctensor.cp.factors import Factors, Layout, Moments, Segment
+from hpctensor.cp.offsets import add_narrowed, widened
 from hpctensor.cp.penalties import Penalty, penalty
 from hpctensor.objective.losses import Poisson
 from hpctensor.objective.sums import Part
@@ -134,12 +135,14 @@ class Objective:
         factors = Factors(self.layout, self.layout.to_factors(x))
         sums, gradient = self._sum_parts(self._parts, factors, self._free if with_gradient else ())
         self.work.passes += 1
-        losses = self._losses(factors.add_up(sums), factors.moments)
+        losses = self._losses(factors.add_up(sums), factors)
         cost = penalty(factors.moments)
+        if self.layout.offsets:
+            cost = replace(cost, value=cost.value + factors.offset_moments.penalty)
         if with_gradient:
             self.work.gradient_bytes = self.comm.row_bytes_sent - sent
             self._add_closed_forms(gradient, factors, self._free)
-            self.add_penalties(gradient, factors, cost, self._free)
+            self._add_all_penalties(gradient, factors, cost)
             self.layout.apply_chain_rule(gradient, x)
         return Point(x, self.weighted(losses) + cost.value, gradient, losses, factors.moments, cost)
 
@@ -148,16 +151,16 @@ class Objective:
         factors = Factors(self.layout, self.layout.to_factors(x))
         _, gradient = self._sum_parts(samples, factors, self._free)
         constraints = [factor.constraints for factor in self.layout.factors]
-        if self.layout.structure.is_penalised:
+        if self.layout.structure.is_penalised or self.layout.offsets:
             cost = penalty(factors.moments)
-            self.add_penalties(gradient, factors, cost, self._free)
+            self._add_all_penalties(gradient, factors, cost)
             constraints = cost.constraints
         self.layout.apply_chain_rule(gradient, x)
         return gradient, constraints
 
     def losses(self, factors: Factors) -> np.ndarray:
         """Each tensor's loss, unweighted."""
-        return self._losses(self.sums(self._parts, factors), factors.moments)
+        return self._losses(self.sums(self._parts, factors), factors)
 
     def loss_gradient(self, factors: Factors, wanted: Collection[int]) -> Array:
         """The gradient of the weighted losses in the factors that are wanted. In the others it is zero."""
@@ -200,12 +203,42 @@ class Objective:
                 _add_gradient(gradient[self.layout.rows[n]], cost.constraints[n], factors[n], self.backend)
 
     @cached_property
+    def offset_curvatures(self) -> list[np.ndarray]:
+        """For each offset, about the second derivative of the weighted loss in each row that is owned here."""
+        curvatures = []
+        for placed in self.layout.offsets:
+            term = self.terms[placed.tensor]
+            axis = self.layout.modes[placed.tensor].index(placed.factor)
+            cells = term.data.stats.cells / len(self.layout.spans[placed.tensor][axis])
+            spanned = self.layout.spanned(placed.tensor, placed.factor)
+            own = np.zeros_like(term.data.row_coverage[axis])
+            own[spanned] = np.maximum(term.data.row_coverage[axis][spanned], 0)
+            curvatures.append(term.weight * term.scales.stiffness * cells * own)
+        return curvatures
+
+    @cached_property
+    def offset_steps(self) -> Array:
+        """A column with the inverse of the objective's curvature in each row of the offsets, or 0 if it is to stay."""
+        steps = [np.zeros(0)]
+        for placed, of_loss in zip(self.layout.offsets, self.offset_curvatures, strict=True):
+            curvature = of_loss + 2 * placed.offset.strength
+            steps.append((curvature > 0) * (not placed.offset.is_fixed) / np.where(curvature > 0, curvature, 1))
+        return self.backend.to_device(np.concatenate(steps)[:, None])[0]
+
+    def _add_all_penalties(self, gradient: Array, factors: Factors, cost: Penalty) -> None:
+        self.add_penalties(gradient, factors, cost, [n for n in self._free if n < len(self.layout.factors)])
+        if self.layout.offsets:
+            factors.offset_moments.add_penalty_gradient(gradient)
+
+    @cached_property
     def _parts(self) -> Parts:
         return [term.parts for term in self.terms]
 
     @cached_property
     def _free(self) -> list[int]:
-        return [n for n, factor in enumerate(self.layout.factors) if not factor.is_fixed]
+        """The numbers of the factors and offsets that have unknowns."""
+        factors = [n for n, factor in enumerate(self.layout.factors) if not factor.is_fixed]
+        return factors + [placed.number for placed in self.layout.offsets if not placed.offset.is_fixed]
 
     def _sum_parts(self, parts: Parts, factors: Factors, wanted: Collection[int]) -> tuple[list[Array], Array]:
         if not wanted:
@@ -218,18 +251,33 @@ class Objective:
     def _run(self, parts: Parts, factors: Factors, gradients: Sequence[Array | None]) -> list[Array]:
         local = factors.local
         start = time.perf_counter()
-        sums = [
-            sum(part.add([local[n] for n in modes], [gradients[n] for n in modes], term.weight) for part in own)
-            for term, modes, own in zip(self.terms, self.layout.modes, parts, strict=True)
-        ]
+        sums = [self._run_tensor(t, own, local, gradients) for t, own in enumerate(parts)]
         self.work.kernel_seconds += time.perf_counter() - start
         return sums
 
-    def _losses(self, weighted_sums: np.ndarray, moments: Moments) -> np.ndarray:
+    def _run_tensor(
+        self, t: int, parts: Sequence[Part], local: Sequence[Array], gradients: Sequence[Array | None]
+    ) -> Array:
+        layout = self.layout
+        modes = layout.modes[t]
+        weight = self.terms[t].weight
+        if not (parts and layout.offsets_of[t]):
+            return sum(part.add([local[n] for n in modes], [gradients[n] for n in modes], weight) for part in parts)
+        matrices = widened(layout, t, local)
+        if all(gradient is None for gradient in gradients):
+            return sum(part.add(matrices, [None] * len(modes), weight) for part in parts)
+        wide = [self.backend.zeros(matrix.shape) for matrix in matrices]
+        total = sum(part.add(matrices, wide, weight) for part in parts)
+        add_narrowed(layout, t, wide, gradients)
+        return total
+
+    def _losses(self, weighted_sums: np.ndarray, factors: Factors) -> np.ndarray:
+        moments = factors.moments
         losses = weighted_sums / [term.weight for term in self.terms]
         for t, term in enumerate(self.terms):
             if term.zero_sum == "squares":
                 losses[t] += term.data.stats.sum_of_squares + moments.product(t)[0].sum()
+                losses[t] += factors.offset_moments.added_squares(t) if self.layout.offsets_of[t] else 0
             elif term.zero_sum == "total":
                 losses[t] += moments.product(t)[1].sum()
         return losses
@@ -237,7 +285,10 @@ class Objective:
     def _add_closed_forms(self, gradient: Array, factors: Factors, wanted: Collection[int]) -> None:
         if not any(term.zero_sum for term in self.terms):
             return
-        segments = [segment for n in wanted for segment in self.layout.segments_of[n]]
+        for t, term in enumerate(self.terms):
+            if term.zero_sum and self.layout.offsets_of[t]:
+                factors.offset_moments.add_squares_gradient(t, term.weight, gradient, wanted)
+        segments = [segment for segment in self.layout.segments if segment.factor in wanted]
         forms = [self.closed_form(segment, factors.moments) for segment in segments]
         on_device = self.backend.to_device(*(array for form in forms for array in form))
         for k, (segment, (quadratic, linear)) in enumerate(zip(segments, forms, strict=True)):

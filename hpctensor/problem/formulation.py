@@ -13,7 +13,7 @@ from hpctensor.cp.constraints import L1, Absent, Constraint, Nonnegative, Ridge
 from hpctensor.cp.constraints.probing import with_degree
 from hpctensor.cp.factors import Layout
 from hpctensor.cp.priors import Perplexity, PseudoEvents, Shrinkage
-from hpctensor.cp.structure import Factor, Structure
+from hpctensor.cp.structure import Factor, Offset, Structure
 from hpctensor.errors import InputError
 from hpctensor.objective.arrays import as_array, pack_array
 from hpctensor.objective.data import PackedTensor, TensorStats, pack_tensor
@@ -25,7 +25,7 @@ from hpctensor.objective.term import Term
 from hpctensor.parallel.blocks import Placement, distribute
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.parallel.ownership import Ownership, all_rows
-from hpctensor.problem.refusals import check_constraints, check_nesting, check_rows
+from hpctensor.problem.refusals import check_constraints, check_nesting, check_offsets, check_rows
 from hpctensor.solvers import SOLVERS
 from hpctensor.tensor import Dataset, SparseTensor, mode_of
 
@@ -55,8 +55,10 @@ def structure_of(config: Config, modes: Mapping[str, Sequence[str]], also_positi
     check_nesting(config, names)
     if config.private and len(modes) < 2:
         raise InputError("private is for coupled tensors, and there is only one. Remove it.")
+    check_offsets(config, modes)
+    offsets = [Offset(name, *own) for name in modes for own in config.tensors[name].given_offsets.items()]
     structure = Structure.of(
-        modes, constraints, [*positive, *also_positive], config.finer_modes, [Absent()] * bool(config.private)
+        modes, constraints, [*positive, *also_positive], config.finer_modes, [Absent()] * bool(config.private), offsets
     )
     check_constraints(structure)
     return structure
@@ -74,13 +76,14 @@ def placement_of(config: Config, structure: Structure, dataset: Dataset) -> Plac
     tensors = [_with_weights_mode(tensor, structure.modes_of(tensor.name)) for tensor in dataset.tensors]
     losses_at_zeros = {t.name: config.tensors[t.name].loss for t in tensors if t.absent == "zero"}
     names = structure.names
+    shifted = {offset.tensor for offset in structure.offsets}
     lengths = {f.name: 1 if f.is_weights else len(dataset.labels[mode_of(f.name)]) for f in structure.factors}
     return Placement(
         tensors,
         lengths,
         routes=_for_each_mode("exchange", {} if config.exchange == "auto" else config.exchange, list(dataset.labels)),
         visit_zeros=visits_zeros(config, tensors),
-        keep_empty_rows={name for name, loss in losses_at_zeros.items() if not loss.favours_zero},
+        keep_empty_rows={name for name, loss in losses_at_zeros.items() if name in shifted or not loss.favours_zero},
         whole_modes={factor.name for factor in structure.factors if factor.keeps_empty_rows},
         undivided=[factor.name for factor in structure.factors if factor.is_undivided],
         groups=[

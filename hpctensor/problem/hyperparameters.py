@@ -20,6 +20,8 @@ class Hyperparameters:
     smooth: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     loss_parameters: dict[str, dict[str, float]] = field(default_factory=dict)
+    offsets: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each tensor, the modes that have offsets, with the strengths of their penalties."""
 
     def applied_to(self, config: Config, modes: Collection[str]) -> Config:
         """Returns the configuration with these numbers wherever it has none. Those that the user gave stay."""
@@ -34,7 +36,10 @@ class Hyperparameters:
         for name, keys in config.tensors.items():
             weight = self.weights.get(name, "equal") if keys.weight == "auto" else keys.weight
             loss = keys.loss.settled(**self.loss_parameters.get(name, {}))
-            update["tensors"][name] = keys.model_copy(update={"weight": weight, "loss": loss})
+            chosen = self.offsets.get(name, {})
+            if keys.offsets != "auto":
+                chosen = keys.given_offsets | (chosen if isinstance(keys.offsets, list) else {})
+            update["tensors"][name] = keys.model_copy(update={"weight": weight, "loss": loss, "offsets": chosen or []})
         return config.model_copy(update=update)
 
     def _with_strength(self, constraint: Constraint, mode: str) -> Constraint:

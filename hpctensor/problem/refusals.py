@@ -1,6 +1,6 @@
 """Refuses constraints that contradict each other, the loss or the labels. Every process comes to the same verdict."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import permutations
 
 from hpctensor.config import Config
@@ -33,6 +33,22 @@ def check_nesting(config: Config, modes: Collection[str]) -> None:
         for key in ("constraints", "nonnegative", "ridge", "l1"):
             if isinstance(given := getattr(config, key), Mapping | list) and mode in given:
                 raise InputError(f"{key}: the factor of {mode} follows from that of {finer}. Name {finer} instead.")
+
+
+def check_offsets(config: Config, modes: Mapping[str, Sequence[str]]) -> None:
+    for name, own in modes.items():
+        keys = config.tensors[name]
+        for mode in keys.given_offsets:
+            subject = f"tensors.{name}.offsets"
+            if keys.loss.nonnegative:
+                raise InputError(
+                    f"{subject}: the {keys.loss.name} loss needs a nonnegative model, and offsets have either sign. "
+                    "Remove them, or choose a loss such as gaussian, poisson_log or bernoulli_logit."
+                )
+            if mode not in own:
+                raise InputError(f'{subject}: tensor {name} has no mode "{mode}". Its modes are {", ".join(own)}.')
+            if list(own).count(mode) > 1:
+                raise InputError(f"{subject}: tensor {name} uses {mode} twice, and such a mode takes none. Remove it.")
 
 
 def check_rows(config: Config, structure: Structure, labels: Mapping[str, Labels]) -> None:

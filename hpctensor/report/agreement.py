@@ -21,6 +21,7 @@ _CELLS_SHOWN, _CELLS_DRAWN, _BANDS = 3000, 40_000, 16
 
 def cells_panel(model: FittedModel, name: str) -> Panel | None:
     """Returns the plot of the data that were fitted against the model. Data that have changed are refused. Local."""
+    model = model.expanded()
     fitted, rng = model.fitted_to(name), np.random.default_rng(0)
     observations = observe(model, name, None, {}, Communicator())
     listed, zeros = observations.counts()
@@ -43,6 +44,7 @@ def cells_panel(model: FittedModel, name: str) -> Panel | None:
 
 
 def totals_panel(model: FittedModel, name: str) -> Panel | None:
+    model = model.expanded()
     observed = model.fitted_to(name).totals
     if observed is None or not model.time:
         return None

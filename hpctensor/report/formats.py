@@ -26,6 +26,7 @@ from hpctensor.plots.panels import (
 )
 from hpctensor.report.cards import Card, component_cards, run_card
 from hpctensor.report.evidence import Evidence, evidence_of
+from hpctensor.report.offsets import offsets_card
 from hpctensor.report.page import page_of
 from hpctensor.report.subject import Subject
 from hpctensor.words import escaped
@@ -98,7 +99,7 @@ def _cards(subject: Subject, evidence: Evidence | None) -> list[Card]:
         return cards
     evidence = evidence or evidence_of(subject, 0, False)
     doubts = Card("Warnings", "", [], messages) if (messages := subject.warnings) else None
-    around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast
+    around = doubts, evidence.stream, evidence.agreement, evidence.anomalies, evidence.forecast, offsets_card(subject)
     return list(filter(None, (*around, *cards, run_card(subject.model))))
 
 

@@ -19,6 +19,7 @@ from hpctensor.plots.panels import Panel, blank_axes, house_style, place, wipe
 from hpctensor.report.cards import component_cards, component_line, run_card
 from hpctensor.report.configuration import shown_configuration
 from hpctensor.report.evidence import Evidence
+from hpctensor.report.offsets import offsets_card
 from hpctensor.report.overview import largest_first, overview_of, templates
 from hpctensor.report.search import search_index
 from hpctensor.report.subject import Subject
@@ -53,6 +54,7 @@ def page_of(subject: Subject, evidence: Evidence, title: str) -> str:
                 attributes=subject.attributes,
                 evidence=evidence,
                 cards=component_cards(subject, _MOST_CARDS),
+                offsets=offsets_card(subject),
                 run=run_card(subject.model),
                 index=search_index(subject),
                 svg=partial(_svg, figure, blank_axes(figure)),

@@ -68,6 +68,7 @@ def settings_of(config: Config, streaming: bool = False) -> dict[str, Any]:
     settings = config.model_dump(mode="json", exclude=_FREE_KEYS | (set() if streaming else {"stream"}))
     for name, tensor in config.tensors.items():
         own = tensor.model_dump(mode="json", include={"loss", "weight"})
+        own |= {"offsets": str(tensor.offsets)} if tensor.given_offsets else {}
         custom = {} if type(tensor.loss) in LOSSES.values() else {"loss": spell(tensor.loss.value)}
         settings[f"tensors.{name}"] = own | custom
     return dict(flattened(settings))

@@ -164,7 +164,7 @@ class Checkpointer:
         return moved_off_zero(objective, pruned(objective, x, self._config.rank))
 
     def _read(self, group: str, objective: Objective) -> Array:
-        wanted = {f"{group}/{n}": each.owned for n, each in enumerate(objective.layout.ownership)}
+        wanted = {f"{group}/{n}": objective.layout.ownership[m].owned for n, m in enumerate(_owners(objective))}
         return objective.backend.to_device(np.concatenate(read_rows(self._path, wanted, self._comm)))[0]
 
     def _facts(self) -> dict[str, TensorFacts]:
@@ -176,8 +176,14 @@ class Checkpointer:
 def _matrices(arrays: list[tuple[str, Objective, Array]]) -> Iterator[tuple[str, Rows]]:
     """Yields each factor's part of each array on the host."""
     for group, objective, array in arrays:
-        for n, rows in enumerate(objective.layout.rows):
-            yield f"{group}/{n}", objective.layout.spread(n, array[rows])
+        for n, (m, rows) in enumerate(zip(_owners(objective), objective.layout.parts_of(array), strict=True)):
+            yield f"{group}/{n}", objective.layout.spread(m, rows)
+
+
+def _owners(objective: Objective) -> list[int]:
+    """Returns for each factor, and then for each offset, the factor whose rows it has."""
+    layout = objective.layout
+    return [*range(len(layout.factors)), *(placed.factor for placed in layout.offsets)]
 
 
 def _tensor_facts(objective: Objective, labels: Mapping[str, Labels], rank: int) -> dict[str, TensorFacts]:

@@ -99,12 +99,14 @@ def check_memory(config: Config, dataset: Dataset, backend: Backend, comm: Commu
     for tensor, count in zip(dataset.tensors, listed, strict=True):
         lengths = [len(dataset.labels[mode]) for mode in tensor.modes]
         held += count * (entry_bytes(lengths) + np.dtype(float).itemsize * tensor.is_weighted)
-        all_rows = tensor.absent == "zero" and not config.tensors[tensor.name].loss.favours_zero
+        keys = config.tensors[tensor.name]
+        all_rows = tensor.absent == "zero" and (bool(keys.given_offsets) or not keys.loss.favours_zero)
         for mode, length in zip(tensor.modes, lengths, strict=True):
             rows[mode] = length if all_rows else min(rows[mode] + count, length)
     structure = structure_of(config, dataset.modes)
     undivided = [rows[f.name] for f in structure.factors if f.is_undivided and f.name in rows and comm.size > 1]
-    factor_bytes = (sum(rows.values()) - sum(undivided)) * solver_bytes_per_row(config)
+    of_offsets = sum(rows.get(mode, 0) for keys in config.tensors.values() for mode in keys.given_offsets)
+    factor_bytes = (sum(rows.values()) + of_offsets - sum(undivided)) * solver_bytes_per_row(config)
     gram_bytes = 8 * config.rank**2 * 4 * len(rows)
     planning_bytes = PLANNING_BYTES_PER_ROW * sum(map(len, dataset.labels.values())) // comm.size
 

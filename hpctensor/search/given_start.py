@@ -1,11 +1,12 @@
 """The start that `init` gives: a saved model, or matrices."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from hpctensor.config import Config
 from hpctensor.config.values import Matrices
 from hpctensor.cp.ktensor import IMPORTED, Components, Ktensors
 from hpctensor.cp.structure import Structure
@@ -15,6 +16,7 @@ from hpctensor.io.same_files import check_same_files
 from hpctensor.labels import Labels
 from hpctensor.objective.objective import Objective
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.search.offsets import Offsets, set_offsets
 from hpctensor.search.starts import balanced, log_growth_to_data, marginal_factors, moved_off_zero
 from hpctensor.tensor import Array, Dataset, mode_of
 
@@ -30,12 +32,23 @@ class GivenStart:
     rows: dict[str, np.ndarray]
     """For each of the data's rows, the given one, or -1."""
     weights: dict[str, np.ndarray]
+    offsets: Offsets = field(default_factory=dict)
+    """By the data's rows."""
 
     @staticmethod
-    def of(components: Components) -> "GivenStart":
+    def of(components: Components, offsets: Offsets) -> "GivenStart":
         """Returns the start from a fit of the same rows. Collective."""
         factors = {mode: rows.whole() for mode, rows in components.factors.items()}
-        return GivenStart(factors, {mode: np.arange(len(rows)) for mode, rows in factors.items()}, components.weights)
+        rows = {mode: np.arange(len(own)) for mode, own in factors.items()}
+        return GivenStart(factors, rows, components.weights, offsets)
+
+    def applied_to(self, config: Config) -> Config:
+        """Returns the keys in which `offsets: auto` stands for those that the start has."""
+        tensors = dict(config.tensors)
+        for name, own in self.offsets.items():
+            if tensors[name].offsets == "auto" and not tensors[name].loss.nonnegative:
+                tensors[name] = tensors[name].model_copy(update={"offsets": list(own)})
+        return config.model_copy(update={"tensors": tensors})
 
     def __call__(self, objective: Objective, start: int, key: int) -> Array:
         """The unknowns of a start. All but the first keep only the fixed factors."""
@@ -68,6 +81,7 @@ class GivenStart:
                 factors[rows] = abs(factors[rows])
         if not is_whole:
             balanced(objective, factors, log_growth_to_data(objective, factors))
+        set_offsets(objective, factors, self.offsets)
         return moved_off_zero(objective, layout.to_unknowns(balanced(objective, factors)))
 
 
@@ -132,6 +146,7 @@ def _from_matrices(given: Matrices, rank: int, dataset: Dataset) -> GivenStart:
 def _from_model(origin: str, model: Ktensors, dataset: Dataset) -> GivenStart:
     """Tensors and modes go by name, and rows by label. A lone tensor may have another name, and an imported one any."""
     factors, rows, weights = {}, {}, {}
+    offsets: Offsets = {}
     for tensor in dataset.tensors:
         name = next(iter(model.modes)) if len(model.modes) == len(dataset.tensors) == 1 else tensor.name
         modes = model.modes.get(name, ())
@@ -141,7 +156,9 @@ def _from_model(origin: str, model: Ktensors, dataset: Dataset) -> GivenStart:
         for mode, saved in zip(tensor.modes, tensor.modes if set(modes) == set(tensor.modes) else modes, strict=True):
             factors[mode] = model.factors[saved].whole()
             rows[mode] = _saved_rows(origin, model, saved, mode, dataset.labels)
-    return GivenStart(factors, rows, weights)
+            if (own := model.offsets.get(name, {}).get(saved)) is not None:
+                offsets.setdefault(tensor.name, {})[mode] = np.where(rows[mode] < 0, own.mean(), own[rows[mode]])
+    return GivenStart(factors, rows, weights, offsets)
 
 
 def _saved_rows(origin: str, model: Ktensors, saved: str, mode: str, labels: Mapping[str, Labels]) -> np.ndarray:

@@ -13,11 +13,13 @@ from itertools import count
 from hpctensor.backends.hashing import derive_key
 from hpctensor.objective.objective import Objective
 from hpctensor.search.driver import SOLVE, Descent, Driver, Stage
+from hpctensor.search.offsets import backfitted, backfitting_passes
 from hpctensor.search.replacement import pruned, with_residual_components
 from hpctensor.search.row_sample import RowSample
 from hpctensor.search.spectral import spectral_start
 from hpctensor.search.starts import (
     balanced,
+    beside_offsets,
     marginal_factors,
     moved_off_zero,
     random_factors,
@@ -103,6 +105,10 @@ class _Search:
         key = derive_key(self.driver.seed, number)
         if self.given and (not number or any(factor.is_fixed for factor in layout.factors)):
             return self.given(objective, number, key)
+        if layout.offsets:
+            offsets = backfitted(objective, self.strategy.rank)
+            objective.work.passes += backfitting_passes(objective)
+            return layout.to_unknowns(beside_offsets(objective, self._first_factors(number, key, offsets), offsets))
         if self.strategy.init == "random":
             return layout.to_unknowns(scaled_to_data(objective, random_factors(objective, self.strategy.rank, key)))
         factors = self._first_factors(number, key)
@@ -111,14 +117,16 @@ class _Search:
             factors = balanced(objective, sweep(objective, factors, sweeps, is_start=True))
         return layout.to_unknowns(factors)
 
-    def _first_factors(self, number: int, key: int) -> Array:
+    def _first_factors(self, number: int, key: int, offsets: Array | None = None) -> Array:
         """Mixed starts follow the marginals and ignore them in turn, but most of a completion's are spectral."""
         objective = self.objective
         rank = self.strategy.rank
-        if self.strategy.init == "mixed" and all(term.models_the_data for term in objective.terms):
+        pairs = zip(objective.terms, objective.layout.offsets_of, strict=True)
+        if self.strategy.init == "mixed" and all(term.models_the_data or own for term, own in pairs):
             if self.strategy.spectral and number != 1:
-                return spectral_start(objective, self.strategy.spectral, rank, key)
-            if number % 2:
+                return spectral_start(objective, self.strategy.spectral, rank, key, offsets)
+            # What offsets leave has no marginals to follow.
+            if number % 2 or offsets is not None:
                 return signed_factors(objective, rank, key)
         return marginal_factors(objective, rank, key)
 

@@ -200,6 +200,7 @@ def _refitted(grams: np.ndarray, mixes: np.ndarray) -> np.ndarray:
 def _mixed(objective: Objective, factors: Array, mixes: np.ndarray) -> Array:
     layout = objective.layout
     parts = [factors[rows] @ mix for rows, mix in zip(layout.rows, layout.backend.to_device(*mixes), strict=True)]
+    parts += [factors[placed.rows, : mixes.shape[-1]] for placed in layout.offsets]
     return layout.to_unknowns(balanced(objective, np.concatenate(parts)))
 
 

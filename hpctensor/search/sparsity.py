@@ -116,7 +116,9 @@ def _with_least_weights(objective: Objective, tensors: list[int]) -> Objective:
         size = math.sqrt(term.model_variance * term.data.stats.cells)
         penalty, weights = L1(2 * _SHRINKAGE * term.weight * term.variation / size), layout.factors[last]
         factors[weights.name] = replace(weights, given=(*weights.given, penalty))
-    structure = Structure({name: layout.structure.modes_of(name) for name in layout.structure.tensors}, factors)
+    structure = Structure(
+        {name: layout.structure.modes_of(name) for name in layout.structure.tensors}, factors, layout.structure.offsets
+    )
     return replace(objective, layout=layout.with_constraints_of(structure))
 
 

@@ -20,8 +20,11 @@ _CORE_SWEEPS = 60
 _CORE_DAMPING = 0.01
 
 
-def spectral_start(objective: Objective, tensor: str, rank: int, key: int) -> Array:
-    """Returns factors of which one tensor's come from its spectrum, unless its mean would drown that. Collective."""
+def spectral_start(objective: Objective, tensor: str, rank: int, key: int, offsets: Array | None = None) -> Array:
+    """Returns factors of which one tensor's come from its spectrum, unless its mean would drown that. Collective.
+
+    Any `offsets`, which are in a buffer, are taken off the tensor first.
+    """
     layout = objective.layout
     comm = objective.comm
     t = layout.structure.tensors.index(tensor)
@@ -31,6 +34,11 @@ def spectral_start(objective: Objective, tensor: str, rank: int, key: int) -> Ar
     owners = [layout.ownership[n] for n in layout.modes[t]]
     nothing = Entries((np.zeros(0, np.uint16),) * len(owners), np.zeros(0))
     listed = Entries.join([nothing, *(objective.backend.unpack(tile).on_host() for tile in data.listed)])
+    if layout.offsets_of[t]:
+        local = layout.exchange.expand(offsets)
+        for placed in layout.offsets_of[t]:
+            index = listed.coords[layout.modes[t].index(placed.factor)]
+            listed = listed.with_values(listed.values - objective.backend.to_host(local[placed.number])[index, 0])
     ids = tuple(each.local[index] for each, index in zip(owners, listed.coords, strict=True))
     mean_weight = data.stats.total_weight / data.stats.observed
     parts = comm.gather(Entries(ids, listed.weighted(listed.values.astype(float)) / mean_weight))

@@ -10,6 +10,7 @@ from hpctensor.cp.penalties import is_gaussian, pooled_costs
 from hpctensor.cp.priors import Shrinkage
 from hpctensor.objective.data import TensorStats
 from hpctensor.objective.objective import Objective
+from hpctensor.search.offsets import variances_left
 from hpctensor.tensor import Array
 
 # Of the mean row's mass: no row may start at zero, where a square root would stay for ever.
@@ -108,7 +109,9 @@ def _negate(objective: Objective, factors: Array, t: int, components: slice) -> 
 
 
 def needs_offset(objective: Objective, t: int) -> bool:
-    """True for models of logarithms, and for data that hardly vary about their mean."""
+    """True for models of logarithms, and for data that hardly vary about their mean, unless offsets take the level."""
+    if objective.layout.offsets_of[t]:
+        return False
     term = objective.terms[t]
     mean, deviation = _mean_and_deviation(term.data.stats)
     is_shrunk = any(objective.layout.factors[n].is_about_mean for n in objective.layout.modes[t])
@@ -141,6 +144,19 @@ def _around_baseline(objective: Objective, factors: Array) -> Array:
         growth.append(np.append(abs(level), np.full(len(size) - 1, spread / len(size) ** 0.5)) / size)
         if level < 0:
             _negate(objective, factors, t, slice(1))
+    return balanced(objective, factors, np.log(growth))
+
+
+def beside_offsets(objective: Objective, factors: Array, offsets: Array) -> Array:
+    """Returns the factors with the `backfitted` offsets, and with components that are small beside what those leave."""
+    layout = objective.layout
+    moments = layout.moments(factors)
+    growth = np.ones((len(objective.terms), 1))
+    for t, (term, variance) in enumerate(zip(objective.terms, variances_left(objective, offsets), strict=True)):
+        if layout.offsets_of[t]:
+            squares = max(moments.product(t)[0].sum(), 1e-300)
+            growth[t] = _SMALL * math.sqrt(variance * term.data.stats.cells / squares)
+    factors[layout.offset_rows] = offsets[layout.offset_rows]
     return balanced(objective, factors, np.log(growth))
 
 

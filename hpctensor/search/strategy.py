@@ -74,6 +74,9 @@ FIRST_NOISE = 0.015
 RIDGE_ON_THE_MEAN = 0.01
 """Of `shrink`: the mean row's prior is ten times as wide as a row's. With none it could take a component's scale."""
 
+CLEAR_GAIN = 2.0
+"""In standard errors of a held-out loss: what an offset has to gain. By chance one in 44 does."""
+
 TRIAL_STEP = 3.0
 """Between the strengths that a line search tries. A parabola through three of them gives thirds of a step."""
 
@@ -116,6 +119,12 @@ class Strategy:
     """What held-out data have to settle, in words. If there is nothing, none are held out."""
     held_along: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each tensor, the axes along which cells are held out together."""
+    new_rows: dict[str, int] = field(default_factory=dict)
+    """For each tensor that has rows known only through another, their axis. Some rows there are held out as well."""
+    judged_by_rows: tuple[str, ...] = ()
+    """Those of them in which such rows make up most of what is missing."""
+    offsets: tuple[tuple[str, str], ...] = ()
+    """The tensors and modes whose offsets held-out data are to try."""
     spectral: str | None = None
     """The tensor whose unfoldings give the starts."""
     damped: str | None = None
@@ -165,15 +174,28 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
     completions = [tensor for tensor in tensors if init == "mixed" and _is_completion(config, structure, tensor)]
     largest = max(completions, key=lambda tensor: tensor.observed, default=None)
     spectral = largest.name if largest and _suits_spectral_start(largest, config.rank) else None
+    to_tune = tuple(_open_questions(config, structure, tensors, regularised))
+    offsets = tuple(_offsets_to_try(config, structure, tensors)) if to_tune else ()
+    held_along = {tensor.name: _held_along(structure, tensor) for tensor in tensors}
+    new_rows = dict(_axes_with_new_rows(config, structure, tensors))
+    judged_by_rows = tuple(
+        tensor.name
+        for tensor in tensors
+        if tensor.name in new_rows
+        and {*range(len(tensor.shape))} - {*held_along[tensor.name]} == {new_rows[tensor.name]}
+    )
     return Strategy(
         rank=config.rank,
         init=init,
         starts=_starts(config, is_hard=bool(spectral)),
         regularised=regularised,
-        to_tune=tuple(_open_questions(config, structure, tensors, regularised)),
-        held_along={tensor.name: _held_along(structure, tensor) for tensor in tensors},
+        to_tune=to_tune + ("the offsets",) * bool(offsets),
+        offsets=offsets,
+        new_rows=new_rows,
+        judged_by_rows=judged_by_rows,
+        held_along=held_along | dict.fromkeys(judged_by_rows, ()),
         spectral=spectral,
-        damped=largest.name if largest else None,
+        damped=largest.name if largest and largest.missing else None,
         surrogate=init != "random",
         row_sample=init == "mixed",
     )
@@ -221,18 +243,38 @@ def _added_variance(config: Config, structure: Structure, tensor: TensorStatisti
     return max(variances)
 
 
+def _leader(config: Config, structure: Structure, tensors: Sequence[TensorStatistics], n: int) -> int:
+    """Returns the tensor that says or asks most of factor n. What is chosen for a shared mode follows that one."""
+    users = (user for user, own in enumerate(structure.modes) if n in own)
+    return max(
+        users, key=lambda t: _observations(tensors[t], config.tensors[tensors[t].name].loss) + tensors[t].missing
+    )
+
+
+def _axes_with_new_rows(
+    config: Config, structure: Structure, tensors: Sequence[TensorStatistics]
+) -> Iterator[tuple[str, int]]:
+    """Yields each tensor that leads a shared mode, but has no cell in some of its rows, with the first such axis."""
+    for t, tensor in enumerate(tensors):
+        for axis, mode in enumerate(tensor.modes):
+            others = [
+                other.shape[other.modes.index(mode)] for other in tensors if other is not tensor and mode in other.modes
+            ]
+            lacks_rows = not tensor.least_observed[axis] or tensor.shape[axis] < max(others, default=0)
+            if others and lacks_rows and _leader(config, structure, tensors, structure.modes[t][axis]) == t:
+                yield tensor.name, axis
+                break
+
+
 def _regularisation(
     config: Config, structure: Structure, tensors: Sequence[TensorStatistics], t: int
 ) -> Regularisation:
     """Returns the penalty that suits a tensor's loss, on those modes that can take it and are left to the fit."""
     loss = config.tensors[tensors[t].name].loss
-    evidence = [_observations(tensor, config.tensors[tensor.name].loss) for tensor in tensors]
     factors = []
     for n in dict.fromkeys(structure.modes[t]):
         factor = structure.factors[n]
-        # A shared mode follows the tensor that says most of it.
-        leader = max((user for user, own in enumerate(structure.modes) if n in own), key=evidence.__getitem__)
-        if leader == t and not (factor.is_weights or factor.is_fixed or factor.source):
+        if _leader(config, structure, tensors, n) == t and not (factor.is_weights or factor.is_fixed or factor.source):
             factors.append(factor)
 
     def left_open(key: Penalty, factors: Iterable[Factor]) -> Regularisation:
@@ -276,6 +318,25 @@ def _needs_no_tuning(tensor: TensorStatistics, loss: Loss, rank: int) -> bool:
     return loss.counts_events and is_large and has_enough and not tensor.missing
 
 
+def _offsets_to_try(
+    config: Config, structure: Structure, tensors: Sequence[TensorStatistics]
+) -> Iterator[tuple[str, str]]:
+    """Yields each tensor and mode that may have offsets, where they are left to a fit that makes its own starts."""
+    if not isinstance(config.init, str) or config.solver.method in ("als", "gauss_newton"):
+        return
+    for t, (tensor, modes) in enumerate(zip(tensors, structure.modes, strict=True)):
+        keys = config.tensors[tensor.name]
+        is_signed = not all(structure.factors[structure.roots[n]].nonnegative for n in modes)
+        is_plain = isinstance(keys.loss, Gaussian) and len(tensors) == 1 and not tensor.missing
+        # A model that is to be zero at most cells has no level.
+        is_sparse = keys.loss.favours_zero and 2 * tensor.listed < tensor.observed
+        if keys.offsets == "auto" and is_signed and tensor.listed >= FEWEST_VALUES and not (is_plain or is_sparse):
+            for mode, n in zip(tensor.modes, modes, strict=False):
+                # Elsewhere an offset would keep to itself what a side table has to tell of the rows.
+                if tensor.modes.count(mode) == 1 and _leader(config, structure, tensors, n) == t:
+                    yield tensor.name, mode
+
+
 def modes_to_smooth(structure: Structure) -> list[str]:
     """Returns the modes that have `smooth: auto`."""
     return [
@@ -300,12 +361,13 @@ def _is_completion(config: Config, structure: Structure, tensor: TensorStatistic
     """Returns whether it is least squares of signed factors, with so many cells missing that a fit may stray there."""
     factors = [structure.factors[n] for n in structure.modes[structure.tensors.index(tensor.name)]]
     is_signed = not any(factor.nonnegative or factor.source for factor in factors)
+    is_uneven = tensor.missing > 0 or tensor.evenness < 1
     is_scarce = tensor.missing >= tensor.observed or _added_variance(config, structure, tensor) > 1 / AMPLE
-    return is_signed and config.tensors[tensor.name].loss.zero_sum == "squares" and tensor.missing > 0 and is_scarce
+    return is_signed and config.tensors[tensor.name].loss.zero_sum == "squares" and is_uneven and is_scarce
 
 
 def _suits_spectral_start(tensor: TensorStatistics, rank: int) -> bool:
     """Returns whether most cells are missing, and one process can decompose the others in about a second."""
     # The core has rank^order cells, and each observed cell adds to all of them.
     is_affordable = tensor.observed <= LARGE and rank ** len(tensor.shape) * max(tensor.observed, 2**15) <= 2**33
-    return tensor.missing >= tensor.observed and is_affordable
+    return (tensor.missing >= tensor.observed or tensor.evenness < 1) and is_affordable

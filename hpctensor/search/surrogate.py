@@ -30,10 +30,10 @@ def _damped(objective: Objective, t: int) -> Objective:
     own = [n for n in structure.modes[t] if structure.is_private(n) and not structure.factors[n].is_fixed]
     if not own or needs_offset(objective, t):
         return objective
-    damping = Ridge(DAMPING * term.weight * term.data.stats.observed / term.data.stats.cells)
+    damping = Ridge(DAMPING * term.weight * term.data.stats.total_weight / term.data.stats.cells)
     factors = {factor.name: factor for factor in structure.factors}
     for n in structure.modes[t]:
         kept = tuple(each for each in structure.factors[n].given if not each.degree)
         factors[structure.names[n]] = replace(structure.factors[n], given=kept + (damping,) * (n == own[-1]))
-    damped = Structure({name: structure.modes_of(name) for name in structure.tensors}, factors)
+    damped = Structure({name: structure.modes_of(name) for name in structure.tensors}, factors, structure.offsets)
     return replace(objective, layout=objective.layout.with_constraints_of(damped))

@@ -22,7 +22,7 @@ _PROXIMAL_STEPS = 30
 class ALS(Solver):
     name = "als"
     scope = (
-        "the gaussian loss with no missing cells, no cell_weights, no `of` or factor used twice, "
+        "the gaussian loss with no missing cells, no cell_weights or offsets, no `of` or factor used twice, "
         "and entrywise constraints"
     )
 
@@ -40,13 +40,14 @@ class ALS(Solver):
 def can_sweep(objective: Objective, filling_in: bool = False) -> bool:
     """`filling_in` admits a few missing cells."""
     is_plain = (t.is_nearly_plain_least_squares if filling_in else t.is_plain_least_squares for t in objective.terms)
-    return all(is_plain) and not objective.layout.structure.sources
+    return all(is_plain) and not objective.layout.structure.sources and not objective.layout.offsets
 
 
 def has_separate_entries(objective: Objective) -> bool:
     """Whether only the losses tie one unknown to another."""
     structure = objective.layout.structure
-    return not structure.sources and all(_is_entrywise(each) for f in structure.factors for each in f.constraints)
+    is_entrywise = all(_is_entrywise(each) for f in structure.factors for each in f.constraints)
+    return is_entrywise and not structure.sources and not structure.offsets
 
 
 def _is_entrywise(constraint: Constraint) -> bool:

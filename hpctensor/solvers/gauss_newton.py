@@ -31,7 +31,7 @@ class GaussNewton(Solver):
 
     name = "gauss_newton"
     scope = (
-        "the gaussian loss with few missing cells, no cell_weights, no `of` or factor used twice, "
+        "the gaussian loss with few missing cells, no cell_weights or offsets, no `of` or factor used twice, "
         "and no constraint but ridge"
     )
 

@@ -134,6 +134,9 @@ class LBFGS(Solver):
                 fall = is_kept_up * _DEEPEST_FALL ** (0.5 if factor.sqrt_parametrized else 1)
                 free = None if active.free is None else active.free[rows]
                 _move(objective.backend, x[rows], point.x[rows], float(step), direction[rows], fall, free)
+            if objective.layout.offsets:
+                rows = objective.layout.offset_rows
+                _move(objective.backend, x[rows], point.x[rows], float(step), direction[rows], 0, None)
             active.project(x)
             mapping.project(x, float(step))
             return objective.evaluate(x)

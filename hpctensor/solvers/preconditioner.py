@@ -58,6 +58,11 @@ class Preconditioner:
     def apply(self, piece: Array, first_row: int, result: Array) -> None:
         """Adds to `result` its product with a piece of a vector, or with each in a stack of pieces."""
         layout = self._objective.layout
+        own = layout.offset_rows
+        if (start := max(own.start, first_row)) < (stop := min(own.stop, first_row + piece.shape[-2])):
+            part = slice(start - first_row, stop - first_row)
+            steps = self._objective.offset_steps[start - own.start : stop - own.start]
+            result[..., part, :] += piece[..., part, :] * steps
         products = layout.backend.products((layout.size, piece.shape[1])) if piece.ndim == 2 else Products()
         for segment, inverse, diagonal in zip(layout.segments, self._inverses, self._diagonals, strict=True):
             start, stop = max(segment.rows.start, first_row), min(segment.rows.stop, first_row + piece.shape[-2])

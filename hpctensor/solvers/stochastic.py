@@ -181,6 +181,8 @@ class SGD(Solver):
         for segment in self.objective.layout.segments:
             diagonal = preconditioner.own_diagonal(segment)
             scale[segment.rows] = (diagonal > 0) / np.maximum(diagonal, 1e-30)
+        if self.objective.layout.offsets:
+            scale[self.objective.layout.offset_rows] = self.objective.offset_steps
         return scale
 
     def _direction(self, gradient: Array, memory: _Memory, steps: int) -> tuple[Array, Array]:
@@ -195,7 +197,10 @@ class Adam(SGD):
         return any(term.path == "fixed sample" for term in objective.terms)
 
     def _scale(self, point: Point, preconditioner: Preconditioner) -> Array:
-        return np.sqrt(np.square(point.x).mean(axis=1, keepdims=True))
+        scale = np.sqrt(np.square(point.x).mean(axis=1, keepdims=True))
+        for placed in self.objective.layout.offsets:
+            scale[placed.rows] = self.objective.terms[placed.tensor].model_variance ** 0.5
+        return scale
 
     def _direction(self, gradient: Array, memory: _Memory, steps: int) -> tuple[Array, Array]:
         return adam_step(memory.mean, memory.mean_square, gradient, steps)

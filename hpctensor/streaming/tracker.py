@@ -115,6 +115,13 @@ def refuse_weights(tensor: str, is_weighted: bool) -> None:
         raise InputError(f"Tensor {tensor} has cell_weights, which a stream cannot use. Leave them out, or use fit.")
 
 
+def _start_of(config: Config, comm: Communicator) -> Ktensors:
+    model = read_start(config.init, config.rank, comm)
+    if model.offsets:
+        raise InputError("init: the model has offsets, which a stream cannot fit. Fit it with offsets: [].")
+    return model
+
+
 class Tracker:
     """Runs a stream, whatever its source: the warm-up, and then for each slice its score, the update and the log.
 
@@ -127,6 +134,8 @@ class Tracker:
         with comm.agreement():
             for name, source in config.tensors.items():
                 refuse_weights(name, bool(source.cell_weights) or isinstance(source.data, WeightedData))
+                if source.given_offsets:
+                    raise InputError(f"tensors.{name}.offsets: a stream cannot fit offsets. Remove them, or use fit.")
         self.config = config
         self.settings = stream_settings(config)
         self.backend = backend
@@ -161,7 +170,7 @@ class Tracker:
     def open_saved(self) -> None:
         """Reads the model to start from, if there is no warm-up. Its rows come first, so no label may precede it."""
         if not self.settings.warmup:
-            self._saved = read_start(self.config.init, self.config.rank, self.comm)
+            self._saved = _start_of(self.config, self.comm)
             for mode, labels in self._saved.labels.items():
                 if mode != self.settings.mode and self._saved.status != IMPORTED:
                     self.book.enter(mode, labels.gather())
@@ -215,7 +224,7 @@ class Tracker:
         slices = standardized(self.waiting, self._running, comm)
         observed = [piece for piece in slices if piece.entries]
         dataset = dataset_of(observed, self.settings.mode, self.schemas, self.book.labels)
-        given = read_start(config.init, config.rank, comm) if config.starts_from_model else config.init
+        given = _start_of(config, comm) if config.starts_from_model else config.init
         if isinstance(given, Matrices) or (isinstance(given, Ktensors) and given.status == IMPORTED):
             config = config.model_copy(update={"init": matrices_for_warmup(given, config, dataset, self.settings.mode)})
         record = read_checkpoint(config, comm)

@@ -25,6 +25,8 @@ from hpctensor.tensor import Dataset, Entries, SparseTensor
 def warmup_config(config: Config) -> Config:
     """Returns the keys of the warm-up's fit. It has a checkpoint of its own and, like the stream, adds no penalty."""
     config = config.model_copy(update={key: 0.0 for key in AUTOMATIC_PENALTIES if getattr(config, key) == "auto"})
+    tensors = {name: keys.model_copy(update={"offsets": []}) for name, keys in config.tensors.items()}
+    config = config.model_copy(update={"tensors": tensors})
     if not (config.checkpoint and (path := config.checkpoint_path)):
         return config
     own = CheckpointConfig(path=path.with_name(f"{path.name}.warmup")).model_copy(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -16,6 +16,7 @@ from hpctensor.objective.sums import OverEntries
 from hpctensor.objective.term import Term
 from hpctensor.parallel.exchange import RowExchange
 from hpctensor.search.driver import Descent
+from hpctensor.search.offsets import offsets_of
 from hpctensor.tensor import Array, Entries
 from hpctensor.tuning.splits import HeldOut, cell_hash
 
@@ -42,6 +43,17 @@ class Score:
     cells: list[float]
     parameters: list[dict[str, float]]
     """Estimates of each loss's open parameters."""
+    offset_variances: list[float] = field(default_factory=list)
+    """For each of the model's offsets, an estimate of how much its true values vary."""
+    new_rows: "Score | None" = None
+    """The same on rows that were held out whole, to be known only through other tensors."""
+
+    @property
+    def parts(self) -> list[tuple[np.ndarray, float]]:
+        """The batches and about the number of independent units, for each tensor's held-out cells and then rows."""
+        own = [(np.array(batches), cells) for batches, cells in zip(self.batches, self.cells, strict=True) if cells]
+        of_rows = self.new_rows.parts if self.new_rows else []
+        return own + [(batches, float(np.count_nonzero(batches))) for batches, _ in of_rows]
 
     @property
     def deviances(self) -> list[float]:
@@ -51,8 +63,11 @@ class Score:
 class Scorer:
     """Scores models of the objective that lacks the held-out cells. Its methods are collective."""
 
-    def __init__(self, layout: Layout, held: Sequence[HeldOut], losses: Sequence[Loss]) -> None:
-        """The `losses` are as they were given, with any open parameters."""
+    def __init__(
+        self, layout: Layout, held: Sequence[HeldOut], losses: Sequence[Loss], new_rows: "Scorer | None" = None
+    ) -> None:
+        """The `losses` are as they were given, with any open parameters. `new_rows` has the rows that were held out."""
+        self._new_rows = new_rows
         self._held, self._losses, self._comm = held, losses, layout.comm
         self.counts = [each.count for each in held]
         self._batches = [(uniform(0, each.units) * BATCHES).astype(np.uint8) for each in held]
@@ -70,9 +85,12 @@ class Scorer:
         objective = run.objective
         factors = Factors(objective.layout, objective.layout.to_factors(run.x))
         of_zeros = self._fitted_zeros(objective, factors, run)
-        score = Score([], [], [], [], [], [])
+        score = Score([], [], [], [], [], [], _offset_variances(objective, factors))
+        offsets = offsets_of(objective, run.x)
         for t, (term, each, m) in enumerate(zip(objective.terms, self._held, self._values(factors), strict=True)):
             x, stats = each.cells.values.astype(float), term.data.stats
+            for mode, values in offsets.get(term.data.name, {}).items():
+                m += values[each.cells.coords[objective.modes[term.data.name].index(mode)]]
             if term.loss.nonnegative:
                 m = np.maximum(m, _LEAST_MODEL * np.minimum(x, stats.typical_model))
             floor, zeros = _losses(term, x), each.zero_weight * stats.zeros
@@ -89,7 +107,7 @@ class Scorer:
                 score.errors.append(float(np.nan_to_num((of_mean - batches).std(ddof=1))) * math.sqrt(BATCHES))
             score.cells.append(each.count + zeros)
             score.parameters.append(self.parameters(term, t, term.loss.mean(m)))
-        return self._comm.broadcast(score)
+        return replace(self._comm.broadcast(score), new_rows=self._new_rows.score(run) if self._new_rows else None)
 
     def parameters(self, term: Term, t: int, means: np.ndarray | None = None) -> dict[str, float]:
         """Estimates a loss's open parameters, from the cells' expected values or else from the data's mean."""
@@ -119,7 +137,7 @@ class Scorer:
         return self._comm.sum(np.bincount(self._batches[t], losses, BATCHES).astype(float))
 
     def _values(self, factors: Factors) -> Iterator[np.ndarray]:
-        fetched = iter(self._rows.fetch(factors.buffer))
+        fetched = iter(self._rows.fetch(factors.buffer[: factors.layout.offset_rows.start]))
         for modes in factors.layout.modes:
             matrices, coords = zip(*islice(fetched, len(modes)), strict=True)
             yield values_at(matrices, np.ones(matrices[0].shape[1]), coords)
@@ -130,6 +148,18 @@ class Scorer:
             return [0.0] * len(self._held)
         parts = [[OverEntries(objective.backend, term.data.listed, term.loss.whole)] for term in objective.terms]
         return (run.losses - objective.sums(parts, factors) / [term.weight for term in objective.terms]).tolist()
+
+
+def _offset_variances(objective: Objective, factors: Factors) -> list[float]:
+    """Returns each offset's sum of squares over the number of its rows that the data determine (MacKay, 1992).
+
+    A row with the loss's curvature h counts for h / (h + 2 * strength).
+    """
+    if not objective.layout.offsets:
+        return []
+    pairs = zip(objective.layout.structure.offsets, objective.offset_curvatures, strict=True)
+    counts = objective.comm.sum([(h[h > 0] / (h[h > 0] + 2 * offset.strength)).sum() for offset, h in pairs])
+    return (factors.offset_moments.squares / np.maximum(counts, 1e-300)).tolist()
 
 
 def _losses(term: Term, x: np.ndarray, m: np.ndarray | float | None = None) -> np.ndarray:

@@ -40,14 +40,17 @@ class HeldOut:
 def split(
     dataset: Dataset, losses: Sequence[Loss], along: Mapping[str, tuple[int, ...]], seed: int, comm: Communicator
 ) -> tuple[Dataset, list[HeldOut]]:
-    """A copy of the dataset in which some cells are missing, and those cells. Collective."""
+    """A copy of the dataset in which some cells are missing, and those cells. Collective.
+
+    Only the tensors in `along` lose any.
+    """
     tensors = [replace(tensor, chunks=[chunk.on_host() for chunk in tensor.chunks]) for tensor in dataset.tensors]
     held = [
         hold_out(
             tensor,
             [len(dataset.labels[mode]) for mode in tensor.modes],
             loss,
-            along[tensor.name],
+            along.get(tensor.name),
             derive_key(seed, t, 1, 1),
             comm,
         )
@@ -57,7 +60,7 @@ def split(
 
 
 def hold_out(
-    tensor: SparseTensor, shape: Sequence[int], loss: Loss, along: tuple[int, ...], key: int, comm: Communicator
+    tensor: SparseTensor, shape: Sequence[int], loss: Loss, along: tuple[int, ...] | None, key: int, comm: Communicator
 ) -> HeldOut:
     """Makes the cells missing in `tensor`. They do not depend on the number of processes. Collective."""
     listed = int(comm.sum([sum(map(len, tensor.chunks))])[0])
@@ -70,7 +73,7 @@ def hold_out(
     elif tensor.absent == "zero":
         rows = [np.arange(span.start, span.stop) for span in tensor.spans]
     chosen = [Entries((np.zeros(0, np.uint16),) * len(shape), np.zeros(0, np.float32))]
-    if listed < FEWEST_VALUES:
+    if listed < FEWEST_VALUES or along is None:
         return HeldOut(chosen[0], 0, 0.0, "cells", np.zeros(0, np.uint64))
     # A fiber's zeros can be held out only where all are listed.
     along = () if is_sampled else along

@@ -5,26 +5,31 @@ weights and a first strength for each penalty. A line search then adjusts each s
 best before it. The fit of all the data then searches afresh, so that the chosen numbers alone repeat it.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from hpctensor.backends.base import Backend
+from hpctensor.backends.hashing import derive_key
 from hpctensor.config import Config
 from hpctensor.cp.constraints import Ridge
 from hpctensor.cp.penalties import weigh
-from hpctensor.cp.structure import Factor, Structure
+from hpctensor.cp.structure import Factor, Offset, Structure
 from hpctensor.objective.objective import Objective, Work
 from hpctensor.parallel.communicator import Communicator
 from hpctensor.problem.formulation import build_objective, reconfigured, structure_of
-from hpctensor.problem.hyperparameters import Hyperparameters
+from hpctensor.problem.hyperparameters import Hyperparameters, given_strength
 from hpctensor.search.driver import Descent, Driver, Stage
 from hpctensor.search.multistart import Start, solve, within
+from hpctensor.search.offsets import backfitted, offsets_of, set_offsets, variances_left
 from hpctensor.search.starts import balanced, scaled_to_data
 from hpctensor.search.strategy import (
     AMPLE,
+    CLEAR_GAIN,
     FIRST_NOISE,
     MOST_TRIALS,
     RIDGE_ON_THE_MEAN,
@@ -39,10 +44,12 @@ from hpctensor.search.strategy import (
 from hpctensor.solvers import SolverConfig, resolve
 from hpctensor.tensor import Array, Dataset
 from hpctensor.tuning.scores import Score, Scorer
-from hpctensor.tuning.splits import split
+from hpctensor.tuning.splits import HeldOut, split
 
 # Of a tensor's variance. It keeps the weights finite for data with no noise.
 _LEAST_NOISE = 1e-6
+# Of the variance that noise gives a row's offset. With less the offsets are all but equal, and would shrink for ever.
+_LEAST_OFFSET_VARIANCE = 0.1
 # Of a held-out loss: a tenth of what ample data leave a penalty to gain.
 _LEAST_GAIN = 0.1 / AMPLE
 
@@ -70,10 +77,17 @@ def training_problem(
 ) -> tuple[Objective, Scorer]:
     """Returns the objective without the held-out cells, and their scorer. The dataset stays as it is. Collective."""
     losses = [config.tensors[tensor.name].loss for tensor in dataset.tensors]
-    training, held = split(dataset, losses, strategy.held_along, config.seed, comm)
-    placed = strategy.untuned.applied_to(config, dataset.labels)
+    training = dataset
+    of_rows: list[HeldOut] = []
+    if strategy.new_rows:
+        across = {name: tuple(np.delete(range(len(dataset.modes[name])), n)) for name, n in strategy.new_rows.items()}
+        training, of_rows = split(dataset, losses, across, derive_key(config.seed, 1), comm)
+    training, held = split(training, losses, strategy.held_along, config.seed, comm)
+    widest = replace(strategy.untuned, offsets=_by_tensor(dict.fromkeys(strategy.offsets, 0.0)))
+    placed = widest.applied_to(config, dataset.labels)
     objective = build_objective(placed, structure_of(placed, dataset.modes), training, backend, comm)
-    return replace(objective, work=work), Scorer(objective.layout, held, losses)
+    new_rows = Scorer(objective.layout, of_rows, losses) if of_rows else None
+    return replace(objective, work=work), Scorer(objective.layout, held, losses, new_rows)
 
 
 @dataclass(frozen=True)
@@ -85,8 +99,14 @@ class _Estimates:
     dispersion: list[float]
     """For each tensor, what its loss is divided by to be a negative log-likelihood."""
     loss_parameters: list[dict[str, float]]
+    signal: list[float]
+    """For each tensor, about how much the sum of its components varies."""
+    offsets: dict[tuple[str, str], float]
+    """For each tensor and mode that has offsets, their variance."""
     multiples: dict[str, float] = field(default_factory=dict)
     """For each tensor, what the line search has multiplied its penalty by."""
+    trust: dict[str, float] = field(default_factory=dict)
+    """For each tensor, what the line search has multiplied its weight by."""
     smoothing: dict[str, float] = field(default_factory=dict)
     """For each mode, the strength of `smooth` over the loss's curvature in an entry."""
 
@@ -122,27 +142,69 @@ class Tuner:
 
     def tune(self, given: Start | None) -> tuple[Tuning, Descent | None]:
         """Returns what was settled, and the best model of the training data."""
-        estimates = self._first_estimates()
+        named = [(name, mode) for name, keys in self._config.tensors.items() for mode in keys.given_offsets]
+        estimates = self._first_estimates(named)
         if not any(self._scorer.counts):
             return Tuning(self._hyperparameters(estimates)), None
         objective, settings = self._problem(estimates)
         self._driver.within = "tuning"
         run = solve(self._strategy, objective, settings, self._driver, given, Stage("tuning"))
-        best = self._with_measured_noise(self._scored(estimates, run))
+        best = self._with_best_strengths(self._with_measured_noise(self._scored(estimates, run)))
+        if self._strategy.offsets and not given and not self._driver.hurried:
+            best = self._with_offsets(best)
+        for name, axis in self._strategy.new_rows.items():
+            best = self._for_new_rows(best, self._structure.tensors.index(name), axis)
+        self._driver.within = None
+        held_out = {}
+        for t, name in enumerate(self._structure.tensors):
+            score, by = best.score, self._scorer.by[t]
+            if name in self._strategy.judged_by_rows and score.new_rows and score.new_rows.cells[t]:
+                score, by = score.new_rows, "rows"
+            if score.cells[t]:
+                whole = score.of_baseline[t]
+                held_out[name] = HeldOutLoss(score.deviances[t] / whole, score.of_mean[t] / whole, by)
+        return Tuning(self._hyperparameters(best.estimates), held_out), best.run
+
+    def _with_best_strengths(self, best: _Trial, step: float = 1.0) -> _Trial:
         for mode in modes_to_smooth(self._structure):
             best = self._smoothed(best, mode)
         for t, name in enumerate(self._structure.tensors):
             # Held-out rows would favour any penalty that flattens the model, however it harms the other rows.
             if self._strategy.line_search and name in self._strategy.regularised and self._scorer.by[t] != "rows":
-                best = self._regularised(best, t)
-        self._driver.within = None
-        score = best.score
-        held_out = {
-            name: HeldOutLoss(score.deviances[t] / score.of_baseline[t], score.of_mean[t] / score.of_baseline[t], by)
-            for t, (name, by) in enumerate(zip(self._structure.tensors, self._scorer.by, strict=True))
-            if score.cells[t]
-        }
-        return Tuning(self._hyperparameters(best.estimates), held_out), best.run
+                best = self._regularised(best, t, step)
+        return best
+
+    def _with_offsets(self, plain: _Trial) -> _Trial:
+        """Returns the trial with those of the strategy's offsets that clearly gain, by backward elimination.
+
+        The model with all of them has two starts. One is the plain model under its tuned penalties. The other is new,
+        since that model may have spent components on the offsets' work, and taken what it missed for noise.
+        """
+        first = self._first_estimates([*plain.estimates.offsets, *self._strategy.offsets])
+        objective, settings = self._problem(first)
+        lone = replace(self._strategy, starts=1, surrogate=False)
+        run = solve(lone, objective, settings, self._driver, stage=Stage("tuning", self._trials))
+        best = self._with_measured_noise(self._scored(first, run))
+        estimates = replace(plain.estimates, signal=first.signal, offsets=first.offsets)
+        other = self._with_measured_noise(self._try(estimates, plain))
+        if not _gains_clearly(best.score, other.score):
+            best, other = other, best
+        other.run.x = None
+        if not _gains_clearly(best.score, plain.score):
+            best.run.x = None
+            return plain
+        plain.run.x = None
+        signal = dict(zip(self._structure.tensors, first.signal, strict=True))
+        for key in sorted(self._strategy.offsets, key=lambda key: best.estimates.offsets[key] / signal[key[0]]):
+            if self._driver.hurried:
+                break
+            fewer = {other: variance for other, variance in best.estimates.offsets.items() if other != key}
+            trial = self._try(replace(best.estimates, offsets=fewer), best)
+            if not _gains_clearly(best.score, trial.score):
+                best, trial = trial, best
+            trial.run.x = None
+        # Beside offsets the components gain in a narrow range of strengths, above which they vanish.
+        return self._with_best_strengths(self._with_measured_noise(best), step=0.5)
 
     def _with_measured_noise(self, best: _Trial) -> _Trial:
         """Estimates the noise from a trial's residuals and fits again, until the hyperparameters stand still."""
@@ -155,12 +217,14 @@ class Tuner:
             best = trial
         return best
 
-    def _regularised(self, best: _Trial, t: int) -> _Trial:
-        """Returns the trial with the best strength of one tensor's penalty."""
+    def _regularised(self, best: _Trial, t: int, step: float) -> _Trial:
+        """Returns the trial with the best strength of one tensor's penalty, in steps of this share of the usual."""
         first = best.estimates
 
+        name = self._structure.tensors[t]
+
         def multiplied(multiple: float) -> _Estimates:
-            return replace(first, multiples=first.multiples | {self._structure.tensors[t]: multiple})
+            return replace(first, multiples=first.multiples | {name: multiple**step * first.multiples.get(name, 1.0)})
 
         def loss(score: Score) -> float:
             # A coupled tensor may be a small table, whose few cells can mislead. So it is judged one error worse.
@@ -168,6 +232,24 @@ class Tuner:
             return score.deviances[t] + is_coupled * min(score.errors[t], score.deviances[t])
 
         return self._line_search(best, multiplied, loss, MOST_TRIALS, _LEAST_GAIN)
+
+    def _for_new_rows(self, best: _Trial, t: int, axis: int) -> _Trial:
+        """Returns the trial with the best weights of the tensors through which alone some rows of tensor t are known.
+
+        Such rows are free to fit the other tensor's noise, which its likelihood does not allow for.
+        """
+
+        def loss(score: Score) -> float:
+            # Held-out rows are few, and can favour a table by chance. So they are judged one error worse.
+            rows = score.new_rows or score
+            return score.deviances[t] + rows.deviances[t] + min(rows.errors[t], rows.deviances[t])
+
+        structure = self._structure
+        for u in np.flatnonzero(structure.incidence[:, structure.roots[structure.modes[t][axis]]]).tolist():
+            name = structure.tensors[u]
+            if u != t and self._config.tensors[name].weight == "auto":
+                best = self._line_search(best, partial(_trusting, best.estimates, name), loss, MOST_TRIALS, _LEAST_GAIN)
+        return best
 
     def _smoothed(self, best: _Trial, mode: str) -> _Trial:
         """Returns the trial with the best smoothing of one mode.
@@ -178,20 +260,30 @@ class Tuner:
         first = best.estimates
 
         def multiplied(multiple: float) -> _Estimates:
-            return replace(first, smoothing=first.smoothing | {mode: multiple**2})
+            return replace(first, smoothing=first.smoothing | {mode: multiple**2 * first.smoothing.get(mode, 1.0)})
 
         def loss(score: Score) -> float:
             return math.fsum(np.divide(score.deviances, first.dispersion))
 
         return self._line_search(best, multiplied, loss, 2 * MOST_TRIALS, _LEAST_GAIN**2)
 
-    def _first_estimates(self) -> _Estimates:
+    def _first_estimates(self, offsets: Sequence[tuple[str, str]]) -> _Estimates:
+        """Returns the estimates from the data alone, for a model with offsets in these tensors and modes."""
         terms = self._objective.terms
-        variances = [term.variation / term.data.stats.observed for term in terms]
+        structure = copy.copy(self._structure)
+        structure.offsets = tuple(Offset(*key) for key in offsets)
+        objective = replace(self._objective, layout=self._objective.layout.with_constraints_of(structure))
+        signal = objective.comm.broadcast(variances_left(objective, backfitted(objective, 1) if offsets else None))
+        variances = [
+            term.variation / term.data.stats.observed * (left / term.model_variance)
+            for term, left in zip(terms, signal, strict=True)
+        ]
         return _Estimates(
             [FIRST_NOISE * variance for variance in variances],
             [term.loss.dispersion(variance) for term, variance in zip(terms, variances, strict=True)],
             [self._scorer.parameters(term, t) for t, term in enumerate(terms)],
+            signal,
+            {key: terms[structure.tensors.index(key[0])].model_variance for key in offsets},
         )
 
     def _reestimated(self, trial: _Trial) -> _Estimates:
@@ -207,7 +299,16 @@ class Tuner:
                     residual = min(residual, self._fitted_noise(trial.run, t))
                 noise[t] = min(max(residual, _LEAST_NOISE * variance), variance)
                 dispersion[t] = term.loss.dispersion(noise[t])
-        return _Estimates(noise, dispersion, score.parameters)
+        offsets = dict(trial.estimates.offsets)
+        layout = trial.run.objective.layout
+        for placed, variance in zip(layout.offsets, score.offset_variances, strict=True):
+            term = trial.run.objective.terms[placed.tensor]
+            curvature = term.scales.stiffness * term.data.stats.total_weight / layout.row_counts[placed.factor]
+            least = _LEAST_OFFSET_VARIANCE * dispersion[placed.tensor] / curvature
+            offsets[placed.offset.tensor, placed.offset.mode] = max(variance, least)
+        return replace(
+            trial.estimates, noise=noise, dispersion=dispersion, loss_parameters=score.parameters, offsets=offsets
+        )
 
     def _fitted_noise(self, run: Descent, t: int) -> float:
         """Returns the training deviance for each degree of freedom. A held-out row's also has that row's own error."""
@@ -248,7 +349,11 @@ class Tuner:
 
         def begin() -> Array:
             layout = objective.layout
-            factors = layout.to_factors(last.run.x).copy()
+            earlier = last.run.objective.layout.to_factors(last.run.x)
+            factors = layout.backend.zeros((layout.size, earlier.shape[1]))
+            own = slice(layout.offset_rows.start)
+            factors[own] = earlier[own]
+            set_offsets(objective, factors, offsets_of(last.run.objective, last.run.x))
             if estimates.loss_parameters != last.estimates.loss_parameters:
                 factors = scaled_to_data(objective, factors, only_nonnegative=True)
             return layout.to_unknowns(balanced(objective, factors) if layout.structure.is_penalised else factors)
@@ -282,9 +387,14 @@ class Tuner:
 
     def _hyperparameters(self, estimates: _Estimates) -> Hyperparameters:
         names = self._structure.tensors
-        weights = self._weights(estimates.dispersion)
+        by_likelihood = zip(names, self._weights(estimates.dispersion), strict=True)
+        weights = [weight * estimates.trust.get(name, 1.0) for name, weight in by_likelihood]
         gaussian = self._gaussian_strengths(estimates, weights)
         shrunk = [mode for each in self._strategy.regularised.values() if each.key == "shrink" for mode in each.modes]
+        for name, each in self._strategy.regularised.items():
+            # In a matrix, `shrink` would make a component a cheaper offset than the real one. A plain ridge does not.
+            if len(self._objective.modes[name]) == 2 and any(name == own for own, _ in estimates.offsets):
+                shrunk = [m for m in shrunk if m not in each.modes or given_strength(self._config, "ridge", m)]
         prior = {
             mode: UNIT_PRIOR * each.mean_weight * estimates.multiples.get(name, 1.0)
             for name, each in self._strategy.regularised.items()
@@ -295,7 +405,11 @@ class Tuner:
             mode: self._curvature(mode, weights) * estimates.smoothing.get(mode, 1.0)
             for mode in modes_to_smooth(self._structure)
         }
+        # A Gaussian prior costs b^2 / (2 variance) of log-likelihood.
+        units = dict(zip(names, np.multiply(weights, estimates.dispersion).tolist(), strict=True))
+        offsets = _by_tensor({key: units[key[0]] / (2 * variance) for key, variance in estimates.offsets.items()})
         found = Hyperparameters(
+            offsets={name: _rounded(own) for name, own in offsets.items()},
             ridge=_rounded(gaussian | {mode: RIDGE_ON_THE_MEAN * gaussian[mode] for mode in shrunk}),
             shrink=_rounded({mode: gaussian[mode] for mode in shrunk}),
             prior=_rounded(prior),
@@ -324,13 +438,14 @@ class Tuner:
         """
         layout = self._objective.layout
         rank = self._strategy.rank
+        terms = self._objective.terms
         shrunk = {name: each.modes for name, each in self._strategy.regularised.items() if each.key != "prior"}
         chosen = {mode for modes in shrunk.values() for mode in modes}
         names = self._structure.names
         factors = {f.name: Factor(f.name, (Ridge(1.0),) * (f.name in chosen), source=f.source) for f in layout.factors}
         unit = Structure({name: self._structure.modes_of(name) for name in self._structure.tensors}, factors)
         squares = unit.balanced(
-            np.log([[term.data.stats.cells * term.model_variance / rank] for term in self._objective.terms])
+            np.log([[term.data.stats.cells * own / rank] for term, own in zip(terms, estimates.signal, strict=True)])
         )
         _, multipliers, *_ = weigh(
             unit, squares, [[own] * (mode in chosen) for mode, own in zip(names, squares, strict=True)]
@@ -357,10 +472,40 @@ class Tuner:
         return total
 
 
+def _trusting(estimates: _Estimates, tensor: str, multiple: float) -> _Estimates:
+    return replace(estimates, trust=estimates.trust | {tensor: multiple})
+
+
+def _gains_clearly(trial: Score, other: Score) -> bool:
+    """Returns whether one model's held-out loss is clearly below another's in some tensor, and over all.
+
+    Over all, n held-out units count by n log(deviance), which is -2 log-likelihood if their noise is unknown. That has
+    to fall by log(n), as in the Bayesian information criterion.
+    """
+    is_clear = False
+    total = 0.0
+    for (ours, units), (theirs, _) in zip(trial.parts, other.parts, strict=True):
+        if not np.isfinite(ours + theirs).all():
+            return bool(np.isfinite(ours).all())
+        gains = theirs - ours
+        error = gains.std(ddof=1) * math.sqrt(len(gains))
+        is_clear |= bool(gains.sum() > max(CLEAR_GAIN * error, _LEAST_GAIN * ours.sum()))
+        total += units * math.log(max(theirs.sum(), 1e-300) / max(ours.sum(), 1e-300))
+    return is_clear and total > math.log(sum(units for _, units in trial.parts))
+
+
+def _by_tensor(numbers: dict[tuple[str, str], float]) -> dict[str, dict[str, float]]:
+    nested: dict[str, dict[str, float]] = {}
+    for (tensor, mode), number in numbers.items():
+        nested.setdefault(tensor, {})[mode] = number
+    return nested
+
+
 def _are_close(one: Hyperparameters, other: Hyperparameters) -> bool:
     """Returns whether no number differs by half a step of the line search."""
     pairs = [(one.ridge, other.ridge), (one.weights, other.weights)]
     pairs += [(own, other.loss_parameters[name]) for name, own in one.loss_parameters.items()]
+    pairs += [(own, other.offsets[name]) for name, own in one.offsets.items()]
     return all(abs(math.log(own[key] / theirs[key], TRIAL_STEP)) < 0.5 for own, theirs in pairs for key in own)
 
 

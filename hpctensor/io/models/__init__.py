@@ -69,9 +69,9 @@ def write_model(output: Path, model: FittedModel, comm: Communicator, overwrite:
     with claimed_outputs(paths, [], overwrite, comm):
         if form == "ktensor":
             for path, tensor in zip(paths, model.modes, strict=True):
-                write_text(path, ktensor_text(model, tensor), comm)
+                write_text(path, ktensor_text(model.expanded(), tensor), comm)
         elif form == "csv":
-            write_text(output, labelled_csv(model), comm)
+            write_text(output, labelled_csv(model.expanded()), comm)
         else:
             write_result(output, model, comm)
     return paths

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -115,6 +115,14 @@ class FittedModel(Ktensors):
     def inputs(self) -> list[Path]:
         """The files and patterns that no output may replace."""
         return [*self.settings.inputs, *self.other_inputs]
+
+    def expanded(self) -> Self:
+        """Returns the model with its offsets as further components, and with settings that say so. Collective."""
+        if not self.offsets:
+            return self
+        wide = super().expanded()
+        tensors = {name: keys.model_copy(update={"offsets": []}) for name, keys in self.settings.tensors.items()}
+        return replace(wide, settings=self.settings.model_copy(update={"rank": wide.rank, "tensors": tensors}))
 
     @property
     def summary(self) -> dict[str, Any]:

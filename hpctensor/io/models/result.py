@@ -42,8 +42,10 @@ def write_result(path: Path, model: FittedModel, comm: Communicator) -> None:
             _check_storable(path, mode, labels.own)
             if isinstance(labels, SpreadLabels):
                 spread[f"labels/{mode}"] = _encoded(labels.parts)
-    spread |= {f"factors/{mode}": factor for mode, factor in model.factors.items()}
-    write_matrices(path, lambda file: _write_record(file, model), spread.items(), comm)
+    # A program that reads only the factors and the weights gets the whole model.
+    wide = model.expanded()
+    spread |= {f"factors/{mode}": factor for mode, factor in wide.factors.items()}
+    write_matrices(path, lambda file: _write_record(file, model, wide.weights), spread.items(), comm)
 
 
 def _check_storable(path: Path, mode: str, labels: np.ndarray) -> None:
@@ -90,7 +92,7 @@ def rename_components(path: Path, names: Mapping[int, str]) -> dict[int, str]:
         raise InputError(f"{path} is no result file, and only those hold names. `hpctensor convert` makes one of text.")
     with claimed_outputs([path.resolve()], [], True, Communicator()):
         with _opened(path) as file:
-            merged = with_names(_read_names(file), names, len(next(iter(file["weights"].values()))))
+            merged = with_names(_read_names(file), names, _read_rank(file))
         _replace_attributes(path.resolve(), component_names=merged)
     return merged
 
@@ -124,6 +126,11 @@ def read_result(path: Path) -> FittedModel:
         )
 
 
+def _read_rank(file: h5py.File) -> int:
+    """Returns the number of components. The columns after those are the offsets'."""
+    return len(next(iter(file["weights"].values()))) - sum(map(len, file.get("offsets", {}).values()))
+
+
 def _read_names(file: h5py.File) -> dict[int, str]:
     return {int(number): name for number, name in json.loads(file.attrs.get("component_names", "{}")).items()}
 
@@ -152,6 +159,7 @@ def _read_settings(text: str, model: Ktensors, labels_as_written: bool) -> Confi
 
 def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
     weights = dict(file["weights"].items())
+    rank = _read_rank(file)
     if (fit := file.get("fit")) is None:
         scales = {}
         tensors, time = migrations.fit_in(facts)
@@ -160,9 +168,9 @@ def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
         tensors = {name: _read_tensor(stored) for name, stored in fit["tensors"].items()}
         time = TimeAxis(**fit["time"].attrs) if "time" in fit else None
     return Ktensors(
-        factors={mode: LocalRows(_read_factor(factor)) for mode, factor in file["factors"].items()},
+        factors={mode: LocalRows(_read_factor(factor)[:, :rank]) for mode, factor in file["factors"].items()},
         labels={mode: Labels(_read_labels(file["labels"][mode])) for mode in file["factors"]},
-        weights={name: stored[:] for name, stored in weights.items()},
+        weights={name: stored[:rank] for name, stored in weights.items()},
         modes={name: tuple(stored.attrs["modes"]) for name, stored in weights.items()},
         losses={name: stored.attrs["loss"] for name, stored in weights.items()},
         history={name: series[:] for name, series in file["history"].items()},
@@ -170,6 +178,7 @@ def _read_ktensors(file: h5py.File, facts: dict[str, Any]) -> Ktensors:
         scales=scales,
         tensors=tensors,
         time=time,
+        offsets={name: {mode: own[mode][:] for mode in own} for name, own in file.get("offsets", {}).items()},
     )
 
 
@@ -248,7 +257,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         yield file
 
 
-def _write_record(file: h5py.File, model: FittedModel) -> None:
+def _write_record(file: h5py.File, model: FittedModel, wide_weights: dict[str, np.ndarray]) -> None:
     file.attrs.update(
         kind="model",
         format_version=FORMAT_VERSION,
@@ -263,7 +272,11 @@ def _write_record(file: h5py.File, model: FittedModel) -> None:
     labels, weights, history = (file.create_group(name, track_order=True) for name in ("labels", "weights", "history"))
     for mode, names in model.labels.items():
         _write_labels(labels, mode, names)
-    for name, values in model.weights.items():
+    for name, own in model.offsets.items():
+        if "offsets" not in file:
+            file.create_group("offsets", track_order=True)
+        file["offsets"].create_group(name, track_order=True).update(own)
+    for name, values in wide_weights.items():
         weights[name] = values
         weights[name].attrs.update(modes=np.array(model.modes[name], h5py.string_dtype()), loss=model.losses[name])
     history.update(model.history)
