@@ -48,11 +48,10 @@ class Score:
     new_rows: "Score | None" = None
     """The same on rows that were held out whole, to be known only through other tensors."""
 
-    @property
-    def parts(self) -> list[tuple[np.ndarray, float]]:
-        """The batches and about the number of independent units, for each tensor's held-out cells and then rows."""
-        own = [(np.array(batches), cells) for batches, cells in zip(self.batches, self.cells, strict=True) if cells]
-        of_rows = self.new_rows.parts if self.new_rows else []
+    def parts(self, tensors: Sequence[int]) -> list[tuple[np.ndarray, float]]:
+        """Returns the batches and about the number of independent units, for these tensors' cells and then rows."""
+        own = [(np.array(self.batches[t]), self.cells[t]) for t in tensors if self.cells[t]]
+        of_rows = self.new_rows.parts(tensors) if self.new_rows else []
         return own + [(batches, float(np.count_nonzero(batches))) for batches, _ in of_rows]
 
     @property

@@ -187,10 +187,10 @@ class Tuner:
         best = self._with_measured_noise(self._scored(first, run))
         estimates = replace(plain.estimates, signal=first.signal, offsets=first.offsets)
         other = self._with_measured_noise(self._try(estimates, plain))
-        if not _gains_clearly(best.score, other.score):
+        if not self._beats(best, other):
             best, other = other, best
         other.run.x = None
-        if not _gains_clearly(best.score, plain.score):
+        if not self._beats(best, plain):
             best.run.x = None
             return plain
         plain.run.x = None
@@ -200,11 +200,17 @@ class Tuner:
                 break
             fewer = {other: variance for other, variance in best.estimates.offsets.items() if other != key}
             trial = self._try(replace(best.estimates, offsets=fewer), best)
-            if not _gains_clearly(best.score, trial.score):
+            if not self._beats(best, trial):
                 best, trial = trial, best
             trial.run.x = None
         # Beside offsets the components gain in a narrow range of strengths, above which they vanish.
         return self._with_best_strengths(self._with_measured_noise(best), step=0.5)
+
+    def _beats(self, trial: _Trial, other: _Trial) -> bool:
+        """Returns whether a trial gains clearly over all tensors, or over those that the others are there to inform."""
+        names = self._structure.tensors
+        informed = list(map(names.index, self._strategy.new_rows))
+        return any(_gains_clearly(trial.score, other.score, own) for own in (range(len(names)), informed) if own)
 
     def _with_measured_noise(self, best: _Trial) -> _Trial:
         """Estimates the noise from a trial's residuals and fits again, until the hyperparameters stand still."""
@@ -476,22 +482,22 @@ def _trusting(estimates: _Estimates, tensor: str, multiple: float) -> _Estimates
     return replace(estimates, trust=estimates.trust | {tensor: multiple})
 
 
-def _gains_clearly(trial: Score, other: Score) -> bool:
-    """Returns whether one model's held-out loss is clearly below another's in some tensor, and over all.
+def _gains_clearly(trial: Score, other: Score, tensors: Sequence[int]) -> bool:
+    """Returns whether one model's held-out loss is clearly below another's in one of these tensors, and over all.
 
     Over all, n held-out units count by n log(deviance), which is -2 log-likelihood if their noise is unknown. That has
     to fall by log(n), as in the Bayesian information criterion.
     """
     is_clear = False
     total = 0.0
-    for (ours, units), (theirs, _) in zip(trial.parts, other.parts, strict=True):
+    for (ours, units), (theirs, _) in zip(trial.parts(tensors), other.parts(tensors), strict=True):
         if not np.isfinite(ours + theirs).all():
             return bool(np.isfinite(ours).all())
         gains = theirs - ours
         error = gains.std(ddof=1) * math.sqrt(len(gains))
         is_clear |= bool(gains.sum() > max(CLEAR_GAIN * error, _LEAST_GAIN * ours.sum()))
         total += units * math.log(max(theirs.sum(), 1e-300) / max(ours.sum(), 1e-300))
-    return is_clear and total > math.log(sum(units for _, units in trial.parts))
+    return is_clear and total > math.log(sum(units for _, units in trial.parts(tensors)))
 
 
 def _by_tensor(numbers: dict[tuple[str, str], float]) -> dict[str, dict[str, float]]:
