@@ -79,6 +79,27 @@ def test_sum_and_gradients_match_dense_arithmetic(backend_name, case, integrand,
             )
 
 
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_weights_multiply_each_entry_and_what_was_counted_of_it(backend_name, is_linear):
+    shape, arrangement, rank = CASES["fibers"]
+    rng, backend = np.random.default_rng(3), make_backend(backend_name, "float64")
+    x, w = rng.uniform(1, 2, shape) * (rng.random(shape) < 0.1), rng.integers(1, 9, shape)
+    cells = np.nonzero(x)
+    counts = [np.bincount(index, minlength=rows) for index, rows in zip(cells, shape, strict=True)]
+    [entries] = sorted_tiles([Entries(cells, x[cells], w[cells]).narrowed()], counts, arrangement, backend)
+    factors = [rng.uniform(0.1, 1, (rows, rank)) for rows in shape]
+    m = dense(factors)
+    integrand = INNER_PRODUCT if is_linear else Integrand(CURVED.value, CURVED.slope, counted=INNER_PRODUCT)
+    surplus = 0 if is_linear else w - 1
+    gradients = [backend.zeros(factor.shape) for factor in factors]
+    on_device = list(map(backend.xp.asarray, factors))
+    total = backend.mttkrp(backend.pack(entries, arrangement), on_device, gradients, integrand, 1.0)
+    assert float(total) == pytest.approx((w * integrand.value(x, m) + surplus * x * m)[cells].sum(), rel=1e-11)
+    slopes = (w * integrand.slope(x, m) + surplus * x) * (x != 0)
+    for n, gradient in enumerate(gradients):
+        np.testing.assert_allclose(backend.to_host(gradient), dense_mttkrp(slopes, factors, n), atol=1e-9)
+
+
 @pytest.mark.parametrize("arrangement", [Arrangement((0,), (2, 1)), Arrangement((0, 1), (2,)), Arrangement.unsorted(3)])
 def test_many_threads_copy_only_the_rows_that_they_touch(monkeypatch, arrangement):
     for module in ("tiling", "cpu.backend"):
