@@ -50,6 +50,8 @@ from hpctensor.tuning.splits import HeldOut, split
 _LEAST_NOISE = 1e-6
 # Of the variance that noise gives a row's offset. With less the offsets are all but equal, and would shrink for ever.
 _LEAST_OFFSET_VARIANCE = 0.1
+# Of a tensor's sum of squares. Less variation than this is the rounding error of its sums.
+_CONSTANT = 1e-11
 # Of a held-out loss: a tenth of what ample data leave a penalty to gain.
 _LEAST_GAIN = 0.1 / AMPLE
 
@@ -150,7 +152,7 @@ class Tuner:
         self._driver.within = "tuning"
         run = solve(self._strategy, objective, settings, self._driver, given, Stage("tuning"))
         best = self._with_best_strengths(self._with_measured_noise(self._scored(estimates, run)))
-        if self._strategy.offsets and not given and not self._driver.hurried:
+        if self._strategy.offsets and not given and not self._driver.hurried and not self._is_exact(best.score):
             best = self._with_offsets(best)
         for name, axis in self._strategy.new_rows.items():
             best = self._for_new_rows(best, self._structure.tensors.index(name), axis)
@@ -205,6 +207,14 @@ class Tuner:
             trial.run.x = None
         # Beside offsets the components gain in a narrow range of strengths, above which they vanish.
         return self._with_best_strengths(self._with_measured_noise(best), step=0.5)
+
+    def _is_exact(self, score: Score) -> bool:
+        """Returns whether the held-out cells leave offsets nothing to gain but the bias of the least penalty."""
+        for t, term in enumerate(self._objective.terms):
+            is_constant = term.variation <= _CONSTANT * term.data.stats.sum_of_squares
+            if score.cells[t] and not is_constant and score.deviances[t] > _LEAST_NOISE * score.of_mean[t]:
+                return False
+        return True
 
     def _beats(self, trial: _Trial, other: _Trial) -> bool:
         """Returns whether a trial gains clearly over all tensors, or over those that the others are there to inform."""
