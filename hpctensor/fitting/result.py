@@ -105,13 +105,14 @@ def assemble(
         "processes": comm.size,
         "warnings": [],
     }
+    plain = config.plain()
     weighted = {
-        t.name: config.tensors[t.name].model_copy(
+        t.name: plain.tensors[t.name].model_copy(
             update={"weight": t.weight, "loss": config.tensors[t.name].loss.settled(**t.loss.parameters)}
         )
         for t in tensors
     }
-    resolved = config.plain().model_copy(update={"backend": backend.name, "tensors": weighted})
+    resolved = plain.model_copy(update={"backend": backend.name, "tensors": weighted})
     summary = comm.broadcast(summary | facts)
     return FittedModel(
         factors=components.factors,
