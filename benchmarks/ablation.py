@@ -36,7 +36,6 @@ VARIANTS = {
     "no row sample": {"row_sample": False},
     "no replacement": {"replacement": False},
     "replace to the end": {"WORTH_ANOTHER_REPLACEMENT": 0},
-    "no power steps": {"POWER_STEPS": 0},
     "small seeds": {"SEED_SIZE": 0.01},
     "one candidate": {"CANDIDATES": 1},
     "no refit": {"REFIT_SWEEPS": 0},
@@ -46,7 +45,6 @@ VARIANTS = {
     "no line search": {"line_search": False},
     "Bayesian shrinkage": {"SHRINKAGE": 1.0},
     "no damping": {"damped": None},
-    "strong first penalty": {"FIRST_NOISE": 0.25},
 }
 NAMES = [*problems.REAL, *problems.PLANTED]
 

@@ -38,11 +38,11 @@ def leading(model, mode):
 def test_delays_go_with_rain_heat_and_wind(configs):
     model = ht.fit(configs / "flights-weather.yaml")
     assert model.summary["tensors"]["delays"]["sum"] == 26_581
-    assert leading(model, "measure")[:3] == ["precip", "temp", "temp"]
-    assert np.sign(model.factors["measure"][0, 1:3]).tolist() == [1, -1]
+    assert leading(model, "measure")[:3] == ["temp", "precip", "temp"]
+    assert np.sign(model.factors["measure"][0, [0, 2]]).tolist() == [1, -1]
     delays, weather = model.summary["tensors"].values()
     assert delays["held_out"] < 0.42 and 0.85 < weather["held_out"] < 1
-    assert set(model.labels["day"][np.argsort(model.factors["day"][:, 0])[-2:]]) == {"2013-03-08", "2013-06-07"}
+    assert set(model.labels["day"][np.argsort(model.factors["day"][:, 1])[-2:]]) == {"2013-03-08", "2013-06-07"}
 
 
 def test_the_morning_rush_misses_the_monday_holidays(configs):

@@ -1,8 +1,8 @@
 """Gives a model more components where its residual is largest, and prunes those that it can best do without."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from hpctensor.cp.factors import Factors, Moments
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
 from hpctensor.search import strategy
-from hpctensor.search.starts import balanced, moved_off_zero, signed_factors
+from hpctensor.search.starts import balanced, moved_off_zero, random_factors, signed_factors
 from hpctensor.solvers.preconditioner import damped_inverse
 from hpctensor.tensor import Array
 
@@ -20,6 +20,8 @@ EXTRA_COMPONENTS = 2
 
 # Of the smallest component's size: small enough to leave the residual as it is, to first order.
 _INFINITESIMAL = 1e-4
+# Of a row that is split. It has to be able to grow back.
+_LEAST_PART = 0.05
 # Of a Gram matrix's diagonal. It keeps the matrix regular where two components are the same.
 _JITTER = 1e-6
 
@@ -27,9 +29,10 @@ _JITTER = 1e-6
 def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
     """Returns unknowns with two more components, which start from patterns that the model lacks. Collective.
 
-    They are rank-one models of the residual, or under a link function of the loss's gradient tensor, by the
-    higher-order power method (De Lathauwer, De Moor and Vandewalle, 2000). One starts at random, and the other from
-    the cell that is fitted worst.
+    They are rank-one models of the residual, or under a link function of the loss's gradient tensor, by one sweep of
+    the higher-order power method (De Lathauwer, De Moor and Vandewalle, 2000). One starts at random, and the other from
+    the cell that is fitted worst. A positive component cannot cancel part of another, so there the random one gives way
+    to half of the largest component, which is the likeliest to hold two patterns.
     """
     layout = objective.layout
     rank = x.shape[1]
@@ -55,12 +58,12 @@ def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
     # Poisson's own gradient is led by lone events where the model is all but zero.
     terms = [term.as_least_squares() if term.loss.zero_sum == "total" else term for term in objective.terms]
     residuals = replace(objective, terms=terms)
-    for step in range(order + strategy.POWER_STEPS):
+    for step in range(order):
         gradient = residuals.loss_gradient(Factors(layout, with_columns(_INFINITESIMAL)), range(len(layout.factors)))
         objective.work.passes += 1
         for n, (factor, rows) in enumerate(zip(layout.factors, layout.rows, strict=True)):
-            # All modes at once would swing between two signs, so in the first steps they take turns.
-            if step >= order or n % order == step:
+            # All modes at once would swing between two signs, so they take turns.
+            if n % order == step:
                 gains = -gradient[rows, rank:]
                 columns[rows] = np.maximum(gains, 0) + _INFINITESIMAL * abs(gains) if factor.nonnegative else gains
 
@@ -69,8 +72,32 @@ def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
 
     if any(term.is_of_logarithms for term in objective.terms):
         # A component that lies in a few cells could overflow.
-        return min((unknowns(strategy.SEED_SIZE / 10**k) for k in range(4)), key=partial(_value, objective))
-    return moved_off_zero(objective, unknowns(strategy.SEED_SIZE))
+        return _lowest(objective, (unknowns(strategy.SEED_SIZE / 10**k) for k in range(4)))
+    widened = with_columns(strategy.SEED_SIZE)
+    if all(term.loss.nonnegative for term in objective.terms):
+        widened = _with_largest_split(objective, widened, rank, key)
+    return moved_off_zero(objective, layout.to_unknowns(widened))
+
+
+def _with_largest_split(objective: Objective, factors: Array, new: int, key: int) -> Array:
+    """Cuts the largest component of a positive model in two, and puts one part in column `new`.
+
+    In every mode, each row goes almost wholly to one part or the other, at random. Together they keep the total.
+    """
+    layout = objective.layout
+    before = layout.moments(factors)
+    totals = np.array([before.product(t)[1] for t in range(len(layout.modes))])
+    weights = [term.weight for term in objective.terms]
+    largest = objective.comm.broadcast(int(np.argmax(weights @ totals[:, :new])))
+    shares = np.where(random_factors(objective, 1, key)[:, 0] > 0.5, 1 - _LEAST_PART, _LEAST_PART)
+    factors[:, new] = factors[:, largest] * shares
+    factors[:, largest] *= 1 - shares
+    after = layout.moments(factors)
+    parts = [largest, new]
+    growth = np.zeros_like(totals)
+    for t in range(len(layout.modes)):
+        growth[t, parts] = np.log((totals[t, largest] + 1e-300) / (after.product(t)[1][parts].sum() + 1e-300))
+    return balanced(objective, factors, growth)
 
 
 def _worst_row(objective: Objective, factors: Array, n: int) -> Array:
@@ -97,7 +124,7 @@ def pruned(objective: Objective, x: Array, rank: int) -> Array:
             _refit_neighbours(np.array([moments.of(n)[:-1] for n in range(len(layout.factors))]), pairs, mixes)
         # Processors may round their way to different mixes.
         candidates = (_mixed(objective, factors, mix) for mix in objective.comm.broadcast(mixes))
-        x = min(candidates, key=partial(_value, objective))
+        x = _lowest(objective, candidates)
     return x
 
 
@@ -204,6 +231,17 @@ def _mixed(objective: Objective, factors: Array, mixes: np.ndarray) -> Array:
     return layout.to_unknowns(balanced(objective, np.concatenate(parts)))
 
 
-def _value(objective: Objective, x: Array) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(objective.evaluate(x, with_gradient=False).value, nan=np.inf))
+def _lowest(objective: Objective, candidates: Iterable[Array]) -> Array:
+    """Returns the unknowns with the lowest objective. Of two that differ only by rounding, it is the earlier.
+
+    Merging r into s gives the same model as merging s into r, and the order of a sum must not choose between them.
+    """
+    best = None
+    to_beat = math.inf
+    for x in candidates:
+        with np.errstate(all="ignore"):
+            point = objective.evaluate(x, with_gradient=False)
+        if best is None or point.value < to_beat:
+            best = x
+            to_beat = point.value - 100 * objective.noise(point) if math.isfinite(point.value) else math.inf
+    return best

@@ -38,9 +38,6 @@ WORTH_ANOTHER_REPLACEMENT = 0.1
 REPLACEMENT_PATIENCE = 2
 """Epochs of a stochastic method, each at a tenth of the last one's rate. Lower rates cannot grow a component."""
 
-POWER_STEPS = 3
-"""Of the power method, after each mode has had its first. Ablation: `no power steps`."""
-
 SEED_SIZE = 0.3
 """An added component's first size, beside the smallest other one. Ablation: `small seeds`."""
 
@@ -67,9 +64,6 @@ UNIT_PRIOR = 1.0
 
 SHRINKAGE = 4.0
 """The first `shrink` that is tried, over that of the Bayesian prior. Ablation: `Bayesian shrinkage`."""
-
-FIRST_NOISE = 0.015
-"""The share of the variance that is taken for noise until that is measured. Ablation: `strong first penalty`."""
 
 RIDGE_ON_THE_MEAN = 0.01
 """Of `shrink`: the mean row's prior is ten times as wide as a row's. With none it could take a component's scale."""

@@ -30,7 +30,6 @@ from hpctensor.search.starts import balanced, scaled_to_data
 from hpctensor.search.strategy import (
     AMPLE,
     CLEAR_GAIN,
-    FIRST_NOISE,
     MOST_TRIALS,
     RIDGE_ON_THE_MEAN,
     SHRINKAGE,
@@ -295,7 +294,8 @@ class Tuner:
             for term, left in zip(terms, signal, strict=True)
         ]
         return _Estimates(
-            [FIRST_NOISE * variance for variance in variances],
+            # A weak penalty comes first, since components that a strong one has wiped out do not return.
+            [variance / AMPLE for variance in variances],
             [term.loss.dispersion(variance) for term, variance in zip(terms, variances, strict=True)],
             [self._scorer.parameters(term, t) for t, term in enumerate(terms)],
             signal,

@@ -136,6 +136,17 @@ def test_zeros_are_held_out_in_empty_rows_too_so_that_a_prior_does_not_fill_them
     assert reconstruct(model)[..., 6::7].mean() < 0.1 and model.summary["tensors"]["x"]["held_out"] < 0.7
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_two_shops_that_share_a_component_are_parted(seed):
+    rng = np.random.default_rng(seed)
+    popularity = rng.dirichlet(np.full(3000, 0.3))
+    products = popularity[:, None] * rng.gamma(1, 1, (3000, 5))
+    counts = rng.poisson(dense([products, np.eye(5), np.full((30, 5), 200.0)])) * 1.0
+    model = ht.fit(counts, 5, loss="poisson", prior=2, seed=seed)
+    assert sorted(model.factors["mode1"].argmax(axis=0)) == [0, 1, 2, 3, 4]
+    assert model.factors["mode1"].max(axis=0).min() > 0.95
+
+
 def test_bursts_are_called_overdispersed():
     rng = np.random.default_rng(4)
     counts = rng.poisson(dense([rng.gamma(1, 0.4, (rows, 1)) for rows in (30, 20, 10)])) * 1.0
