@@ -5,7 +5,7 @@ A number's source is a paper, a derivation, or `benchmarks/ablation.py`, which h
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from hpctensor.config import Config
@@ -89,6 +89,10 @@ class Limits:
     """If it is not 0, a descent that has gained nothing in its first so many iterations has stalled."""
 
 
+ROUND = Limits(10, 1e-4)
+"""Enough to tell good starts from bad. Under a bound it takes twice as many iterations. Ablation: `long rounds`."""
+
+
 @dataclass(frozen=True)
 class Regularisation:
     """The automatic penalty of one tensor."""
@@ -128,8 +132,8 @@ class Strategy:
     row_sample: bool = True
     replacement: bool = True
     line_search: bool = True
-    round: Limits = Limits(10, 1e-4)
-    """One round of successive halving, or one descent of a replacement. Ablation: `long rounds`."""
+    round: Limits = ROUND
+    """One round of successive halving, or one descent of a replacement."""
     rough: Limits = Limits(40, 1e-5)
     """The winner's last round, or one trial of hyperparameters. Ablation: `short trials`."""
 
@@ -178,6 +182,7 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
         if tensor.name in new_rows
         and {*range(len(tensor.shape))} - {*held_along[tensor.name]} == {new_rows[tensor.name]}
     )
+    is_bounded = any(factor.nonnegative for factor in structure.factors)
     return Strategy(
         rank=config.rank,
         init=init,
@@ -192,6 +197,7 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
         damped=largest.name if largest and largest.missing else None,
         surrogate=init != "random",
         row_sample=init == "mixed",
+        round=replace(ROUND, most_iterations=ROUND.most_iterations * (1 + is_bounded)),
     )
 
 

@@ -198,7 +198,9 @@ def test_groups_come_from_a_table_and_may_be_chained(comm, folder):
 )
 def test_bins_that_nest(fine, coarse, sizes):
     hours, days = {"name": "hour", **fine}, {"name": "day", "of": "hour", **coarse}
-    model = ht.fit(nested(np.ones((sum(sizes), 2, 2)), np.outer(sizes, [1.0, 2]), hours, days), 1, tolerance=1e-12)
+    model = ht.fit(
+        nested(np.ones((sum(sizes), 2, 2)), np.outer(sizes, [1.0, 2]), hours, days), 1, tolerance=1e-12, ridge=0
+    )
     np.testing.assert_allclose(model.factors["day"][:, 0], sizes / np.linalg.norm(sizes), rtol=1e-4)
     np.testing.assert_allclose(reconstruct(model, "trips"), 1, rtol=1e-4)
 

@@ -119,7 +119,7 @@ def test_a_damaged_checkpoint_is_refused_and_costs_no_result(stopped, folder, da
 def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_fit(stopped, folder, monkeypatch, capfd):
     before, stages = (folder / "m.h5.checkpoint").read_bytes(), []
     with monkeypatch.context() as patch:
-        patch.setattr(ShieldedFile, "__init__", lambda self, path, open=ShieldedFile.__init__: open(self, "/dev/full"))
+        patch.setattr(ShieldedFile, "__init__", lambda self, *_, open=ShieldedFile.__init__: open(self, "/dev/full"))
         with pytest.raises(ht.InputError, match=r"m\.h5 cannot be written: No space left"):
             ht.fit(X, **stopped, checkpoint={"every": "0s"}, progress=stages.append)
     assert "The fit goes on" in capfd.readouterr().err and stages[-1].iteration > 5

@@ -249,11 +249,13 @@ def test_a_checkpoint_tells_one_users_penalty_from_another(tmp_path):
         fit(case()[0], constraints={"mode0": Squares(2.0)}, **keys)
 
 
-def test_a_model_fitted_under_a_users_penalty_projects():
+def test_a_model_fitted_under_a_users_penalty_projects(tmp_path):
     x, _ = case()
     model = fit(x, constraints={"mode2": Squares(0.5)}, tolerance=1e-14)
     found = model.project(x, "mode2", constraints={"mode2": Squares(0.5)})
     np.testing.assert_allclose(found.rows, model.factors["mode2"], atol=1e-5)
     assert len(model.worst_cells(x, 3)) == len(model.predict([[0, 0, 0]] * 3))
+    np.testing.assert_allclose(model.project(x, "mode2").rows, found.rows)
+    model.save(tmp_path / "m.h5")
     with pytest.raises(ht.InputError, match=r"from Python, Squares\. Pass it again"):
-        model.project(x, "mode2")
+        ht.load(tmp_path / "m.h5").project(x, "mode2")
