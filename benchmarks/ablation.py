@@ -34,6 +34,7 @@ VARIANTS = {
     "no spectral start": {"spectral": None},
     "no surrogate": {"surrogate": False},
     "no row sample": {"row_sample": False},
+    "no wide starts": {"wide_starts": False},
     "no replacement": {"replacement": False},
     "replace to the end": {"WORTH_ANOTHER_REPLACEMENT": 0},
     "small seeds": {"SEED_SIZE": 0.01},

@@ -48,7 +48,8 @@ class Stage:
 
     def __str__(self) -> str:
         words = {
-            "multi-start": f"start {self.number}" + (f", round {self.round + 1}" if self.round else ""),
+            "multi-start": f"start {self.number}"
+            + {0: ", with more components", 1: ""}.get(self.round, f", round {self.round}"),
             "replacement": f"replacement {self.number}, {'pruned' if self.round else 'with more components'}",
             "extension": "extending to all rows",
             "tuning": f"tuning, trial {self.number + 1}",

@@ -14,7 +14,7 @@ from hpctensor.backends.hashing import derive_key
 from hpctensor.objective.objective import Objective
 from hpctensor.search.driver import SOLVE, Descent, Driver, Stage
 from hpctensor.search.offsets import backfitted, backfitting_passes
-from hpctensor.search.replacement import pruned, with_residual_components
+from hpctensor.search.replacement import EXTRA_COMPONENTS, pruned, with_residual_components
 from hpctensor.search.row_sample import RowSample
 from hpctensor.search.spectral import spectral_start
 from hpctensor.search.starts import (
@@ -135,11 +135,17 @@ class _Search:
         runs: dict[int, Descent] = {}
         for number in range(1, self.strategy.starts + 1):
             begin = partial(self.start, number - 1)
-            runs[number] = self._descend(Stage("multi-start", number), begin, self.strategy.round)
+            if self.strategy.wide_starts and self._can_resize and not self.given:
+                wider = replace(self, strategy=replace(self.strategy, rank=self.strategy.rank + EXTRA_COMPONENTS))
+                wide = self._descend(
+                    Stage("multi-start", number), partial(wider.start, number - 1), self.strategy.round
+                )
+                begin = partial(self._pruned, wide)
+            runs[number] = self._descend(Stage("multi-start", number, 1), begin, self.strategy.round)
             runs = _best_of(runs, (self.strategy.starts + 1) // 2)
             if self.driver.hurried:
                 break
-        for round in count(1):
+        for round in count(2):
             limits = self.strategy.round if len(runs) > 1 else self.strategy.rough
             for number, run in runs.items():
                 runs[number] = self._descend(Stage("multi-start", number, round), run.take, limits, run)
@@ -152,9 +158,7 @@ class _Search:
     def _with_replacements(self, best: Descent) -> Descent:
         """Adds components that fit the residual and prunes back to the rank, for as long as that gains."""
         objective = self.objective
-        structure = objective.layout.structure
-        can_resize = structure.takes_any_rank and not any(factor.is_fixed for factor in structure.factors)
-        if not (self.strategy.replacement and self.strategy.starts > 1 and can_resize):
+        if not (self.strategy.replacement and self._can_resize):
             return best
         # As many attempts as components could replace them all.
         for attempt in range(1, self.strategy.rank + 1):
@@ -177,6 +181,13 @@ class _Search:
             if is_last:
                 break
         return best
+
+    @property
+    def _can_resize(self) -> bool:
+        """Whether the search may try more components than were asked for. A lone start is left as it is."""
+        structure = self.objective.layout.structure
+        is_free = structure.takes_any_rank and not any(factor.is_fixed for factor in structure.factors)
+        return is_free and self.strategy.starts > 1
 
     def _pruned(self, wide: Descent) -> Array:
         return moved_off_zero(self.objective, pruned(self.objective, wide.take(), self.strategy.rank))

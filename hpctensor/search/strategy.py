@@ -130,6 +130,8 @@ class Strategy:
     surrogate: bool = True
     """Whether the search is made on an easier objective, where there is one."""
     row_sample: bool = True
+    wide_starts: bool = False
+    """Whether each start has more components for one round, and is then pruned. Only positive models gain by it."""
     replacement: bool = True
     line_search: bool = True
     round: Limits = ROUND
@@ -197,6 +199,7 @@ def choose_strategy(config: Config, structure: Structure, tensors: Sequence[Tens
         damped=largest.name if largest and largest.missing else None,
         surrogate=init != "random",
         row_sample=init == "mixed",
+        wide_starts=any(factor.positive for factor in structure.factors),
         round=replace(ROUND, most_iterations=ROUND.most_iterations * (1 + is_bounded)),
     )
 
