@@ -56,6 +56,7 @@ def tested_groups(fitted: Observations, axes: Sequence[int], sequence: tuple[int
             if not comm.sum([np.sum(is_outlier == is_ordinary)])[0]:
                 break
             is_ordinary = ~(is_outlier & (is_later | (groups.observed > expected)))
+        p_value = np.where(groups.are_told(sequence[0]), p_value, np.nan)
     table = np.array([*groups.coords, groups.observed, expected, p_value])
     table = _least(np.hstack(comm.gather(_least(table)) or [table]))
     *coords, observed, expected, p_value = comm.broadcast(table)
@@ -136,6 +137,11 @@ class _Groups:
         if self.observations.tensor.absent == "zero":
             return math.prod(float(len(self.observations.rows[n])) for n in self.axes)
         return float(self.observations.comm.sum([len(self.observed)])[0])
+
+    def are_told(self, sequence: int) -> np.ndarray:
+        """Whether each combination's time has cells enough to tell every component's weight, as a bin's test asks."""
+        place = list(self.axes).index(sequence)
+        return self._margins[place].is_told.all(axis=1)[self.coords[place]]
 
     def by_own_history(self, fitted: Observations, sequence: int, is_ordinary: np.ndarray) -> tuple[np.ndarray, Any]:
         """The expected totals, made to add up to the observed ones over each row's ordinary combinations.

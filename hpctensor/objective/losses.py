@@ -105,14 +105,16 @@ class Loss(ABC):
         """
         return max(2 * deviance, 1.0 if self.is_likelihood else 0.0)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves out the cached formulas, which are closures over this instance."""
+        return {key: value for key, value in vars(self).items() if not isinstance(value, Integrand)}
+
     def for_models_of_size(self, size: float) -> Self:
         epsilon = 10.0 ** math.floor(math.log10(size) - 3)
         if not self.nonnegative or epsilon >= self.epsilon:
             return self
         loss = copy.copy(self)
         vars(loss)["epsilon"] = epsilon
-        for formulas in ("whole", "excess", "weighted_zero", "at_zero", "pull", "misfit"):
-            vars(loss).pop(formulas, None)
         return loss
 
     @cached_property
