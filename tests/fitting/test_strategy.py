@@ -170,9 +170,8 @@ def test_standardized_data_give_one_model_on_any_number_of_processes():
 
     rng = np.random.default_rng(6)
     x = rng.normal(signed(rng, (30, 12, 8), 5), 1)
-    table = pl.DataFrame(np.argwhere(x), list("ijk"), orient="row").with_columns(value=x.ravel())
-    keys = {"modes": {"i": "i", "j": "j", "k": {"column": "k", "standardize": True}}, "value": {"mean": "value"}}
-    together, alone = (
-        ht.fit(table, 3, comm=comm, starts=1, max_iterations=5, **keys) for comm in (None, MPI.COMM_SELF)
-    )
+    columns = {f"c{k}": x[..., k].ravel() for k in range(8)}
+    table = pl.DataFrame(np.argwhere(x[..., 0]), list("ij"), orient="row").with_columns(**columns)
+    modes = {"i": "i", "j": "j", "k": {"across": list(columns), "standardize": True}}
+    together, alone = (ht.fit(table, 3, modes=modes, comm=comm) for comm in (None, MPI.COMM_SELF))
     assert error(reconstruct(together), reconstruct(alone)) < 1e-6
