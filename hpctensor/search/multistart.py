@@ -27,7 +27,7 @@ from hpctensor.search.starts import (
     signed_factors,
     warm_start,
 )
-from hpctensor.search.strategy import REPLACEMENT_PATIENCE, WORTH_ANOTHER_REPLACEMENT, Limits, Strategy
+from hpctensor.search.strategy import REPLACEMENT_PATIENCE, ROUND, WORTH_ANOTHER_REPLACEMENT, Limits, Strategy
 from hpctensor.search.surrogate import surrogate_of
 from hpctensor.solvers import SOLVERS, SolverConfig, resolve
 from hpctensor.solvers.als import can_sweep, sweep
@@ -94,9 +94,9 @@ class _Search:
         if not (sample := RowSample.of(self.objective, self.strategy.rank)):
             return None
         best = replace(self, objective=sample.objective, on_sample=True).from_starts()
-        run = self._descend(Stage("extension"), lambda: sample.extended(best.take()), self.strategy.round)
-        # A small pattern may have had no row in the sample.
-        return self._with_replacements(run)
+        run = self._descend(Stage("extension"), lambda: sample.extended(best.take()), self.strategy.rough)
+        # A small pattern may have had no row in the sample. One that is there shows within a short round.
+        return replace(self, strategy=replace(self.strategy, round=ROUND))._with_replacements(run)
 
     def start(self, number: int) -> Array:
         """Returns the unknowns of a start, by its number from 0."""

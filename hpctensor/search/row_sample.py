@@ -114,6 +114,8 @@ def _chances_of_rows(whole: Objective, sizes: list[np.ndarray], rank: int) -> di
     lengths = whole.layout.row_counts
     listed = whole.terms[0].data.stats.listed
     counts = _row_sums(whole, _ONES)
+    # Half of the largest sample is still cheap, and a positive model's many minima are told apart better on it.
+    least = max(strategy.SAMPLE_ENTRIES, listed * strategy.LARGEST_SAMPLE / 2 * whole.terms[0].loss.nonnegative)
     length = 2 * rank
     while length < max(lengths):
         chances = {n: _chances(sizes[n], length, whole.comm) for n, rows in enumerate(lengths) if rows > length}
@@ -121,7 +123,7 @@ def _chances_of_rows(whole: Objective, sizes: list[np.ndarray], rank: int) -> di
         if share > strategy.LARGEST_SAMPLE:
             break
         other_rows = sum(min(rows, length) for rows in lengths) - length
-        if share * listed >= max(strategy.SAMPLE_ENTRIES, strategy.AMPLE * other_rows):
+        if share * listed >= max(least, strategy.AMPLE * other_rows):
             return chances
         # A tenth more in one mode is under a half more entries in four.
         length = math.ceil(length * 1.1 ** (4 / len(chances)))
