@@ -141,7 +141,7 @@ class _Groups:
     def are_told(self, sequence: int) -> np.ndarray:
         """Whether each combination's time has cells enough to tell every component's weight, as a bin's test asks."""
         place = list(self.axes).index(sequence)
-        return self._margins[place].is_told.all(axis=1)[self.coords[place]]
+        return np.take(self._margins[place].is_told.all(axis=1), self.coords[place])
 
     def by_own_history(self, fitted: Observations, sequence: int, is_ordinary: np.ndarray) -> tuple[np.ndarray, Any]:
         """The expected totals, made to add up to the observed ones over each row's ordinary combinations.
