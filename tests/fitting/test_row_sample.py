@@ -35,7 +35,8 @@ def fit(x, rank, **keys):
 
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize(("loss", "size"), [("gaussian", "sum_of_squares"), ("poisson", "sum")])
-def test_the_sample_has_the_size_of_the_whole(comm, loss, size):
+def test_the_sample_has_the_size_of_the_whole(monkeypatch, comm, loss, size):
+    monkeypatch.setattr(strategy, "LARGEST_SAMPLE", 0.25)
     whole = Rig(counts()[1], comm, loss=loss).objective
     few, every = (each.terms[0].data.stats for each in (RowSample.of(whole, 3).objective, whole))
     assert few.listed < 0.25 * every.listed
