@@ -11,7 +11,7 @@ from hpctensor.cp.factors import Factors, Moments
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
 from hpctensor.search import strategy
-from hpctensor.search.starts import balanced, moved_off_zero, random_factors, signed_factors
+from hpctensor.search.starts import balanced, moved_off_zero, random_factors
 from hpctensor.solvers.preconditioner import damped_inverse
 from hpctensor.tensor import Array
 
@@ -42,7 +42,8 @@ def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
     # A component that has vanished would leave the new ones no size to start from.
     smallest = np.maximum(norms.min(axis=1), np.median(norms, axis=1) / 10)[:, None]
     order = max(map(len, layout.modes))
-    columns = signed_factors(objective, EXTRA_COMPONENTS, key)
+    # With a mean, they overlap a pattern of one sign far more than factors about zero do.
+    columns = random_factors(objective, EXTRA_COMPONENTS, key)
     columns[:, -1] = columns[:, -1] != 0
 
     def with_columns(size: float) -> Array:
