@@ -11,7 +11,7 @@ from hpctensor.cp.factors import Factors, Moments
 from hpctensor.objective.objective import Objective
 from hpctensor.objective.sums import OverEntries
 from hpctensor.search import strategy
-from hpctensor.search.starts import balanced, moved_off_zero, random_factors
+from hpctensor.search.starts import balanced, moved_off_zero, random_factors, signed_factors
 from hpctensor.solvers.preconditioner import damped_inverse
 from hpctensor.tensor import Array
 
@@ -42,8 +42,9 @@ def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
     # A component that has vanished would leave the new ones no size to start from.
     smallest = np.maximum(norms.min(axis=1), np.median(norms, axis=1) / 10)[:, None]
     order = max(map(len, layout.modes))
-    # With a mean, they overlap a pattern of one sign far more than factors about zero do.
-    columns = random_factors(objective, EXTRA_COMPONENTS, key)
+    is_of_logarithms = any(term.is_of_logarithms for term in objective.terms)
+    # Positive factors overlap a faint block far more than those about zero. Models of logarithms fit worse from them.
+    columns = (signed_factors if is_of_logarithms else random_factors)(objective, EXTRA_COMPONENTS, key)
     columns[:, -1] = columns[:, -1] != 0
 
     def with_columns(size: float) -> Array:
@@ -71,7 +72,7 @@ def with_residual_components(objective: Objective, x: Array, key: int) -> Array:
     def unknowns(size: float) -> Array:
         return layout.to_unknowns(with_columns(size).copy())
 
-    if any(term.is_of_logarithms for term in objective.terms):
+    if is_of_logarithms:
         # A component that lies in a few cells could overflow.
         return _lowest(objective, (unknowns(strategy.SEED_SIZE / 10**k) for k in range(4)))
     widened = with_columns(strategy.SEED_SIZE)
