@@ -2,8 +2,8 @@
 
     python benchmarks/losses.py trips.yaml --curves curves.csv
 
-The configuration holds one table of counts. Every tool runs with its defaults, and every final loss is
-computed here, exactly, per event (Poisson) or per nonzero (Bernoulli).
+The configuration holds one table of counts. The peers run with their defaults, and ours with no prior, so that all
+have one objective. Every final loss is computed here, exactly, per event (Poisson) or per nonzero (Bernoulli).
 """
 
 import argparse
@@ -62,7 +62,7 @@ def compare(config, loss, folder):
     hpctensor("convert", config, folder / f"{loss}.tns", value)
     table = np.loadtxt(folder / f"{loss}.tns")
     coords, values = table[:, :-1].astype(np.int64) - 1, table[:, -1].copy()
-    fit = "fit", config, value, f"--loss={loss}", "--output", folder / "m.h5", "--overwrite"
+    fit = "fit", config, value, f"--loss={loss}", "--set=prior=0", "--output", folder / "m.h5", "--overwrite"
     hpctensor(*fit)  # Compiles the kernels.
     for seed in SEEDS:
         seconds = hpctensor(*fit, f"--seed={seed}")

@@ -52,12 +52,12 @@ def our_traces(share, rank, loss, **settings):
     ht.fit(share, rank, loss=loss, max_iterations=1, **settings)  # It compiles the kernels.
     for seed in SEEDS:
         model = ht.fit(share, rank, loss=loss, seed=seed, **settings)
-        objective, seconds = (
-            model.history["objective"],
-            model.history["seconds"] + model.summary["seconds"].get("validating", 0),
-        )
-        score = 1 - np.sqrt(objective / (share.values @ share.values)) if loss == "gaussian" else -objective
-        traces.append(np.column_stack([seconds, score / (1 if loss == "gaussian" else share.values.sum())]))
+        objective = model.history["objective"]
+        if loss == "gaussian":
+            score = 1 - np.sqrt(objective / (share.values @ share.values))
+        else:
+            score = -objective / share.values.sum()
+        traces.append(np.column_stack([model.history["seconds"], score]))
     return traces
 
 
@@ -108,8 +108,9 @@ def least_squares(args, path, rank):
 
 def poisson(args, path, rank):
     share = read(path.parent, path.stem)
-    traces = {"hpctensor": our_traces(share, rank, "poisson", starts=1)}
-    traces["hpctensor, the default"] = our_traces(share, rank, "poisson")
+    # With no prior, the objective is the peer's.
+    traces = {"hpctensor": our_traces(share, rank, "poisson", prior=0, starts=1)}
+    traces["hpctensor, the default search"] = our_traces(share, rank, "poisson", prior=0)
     best = max(trace[:, 1].max() for own in traces.values() for trace in own)
     target = best - 0.001 * abs(best)
     ours = min(seconds_to(target, own) for own in traces.values())

@@ -2,7 +2,7 @@
 
     python benchmarks/stream.py trips.yaml --picture losses.png
 
-Every loss of a whole model is computed here, exactly.
+Static fits have no prior, as streams have none. Every loss of a whole model is computed here, exactly.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def genten(share, penalty, rate):
     np.ascontiguousnarray = np.ascontiguousarray  # pygenten 0.1.5 calls it by this name.
     parts = [days(share, 0, WARMUP), *(days(share, day, day + 1) for day in range(WARMUP, share.shape[-1]))]
     first, *slices = (pyttb.sptensor(part.coords, part.values[:, None], part.shape) for part in parts)
-    warm = ht.fit(parts[0], 10, loss="poisson")
+    warm = ht.fit(parts[0], 10, loss="poisson", prior=0)
     *spatial, times = warm.factors.values()
     times = times * warm.weights["x"]
     solver = {"sampling": "stratified", "fnzs": 10_000, "fzs": 10_000, "gnzs": 1000, "gzs": 1000, "hash": True}
@@ -89,7 +89,7 @@ def beside_static_fits(share):
     for loss in ("gaussian", "bernoulli", "poisson"):
         own = ht.Share(share.coords, np.ones(len(share.values)), share.shape) if loss == "bernoulli" else share
         frozen = stream(own, loss=loss, method="online_sgd", steps=1, rate=1e-12)
-        models = ht.fit(own, 10, loss=loss), stream(own, loss=loss), frozen
+        models = ht.fit(own, 10, loss=loss, prior=0), stream(own, loss=loss), frozen
         losses = " | ".join(f"{loss_of(model, loss, own):.4f}" for model in models)
         print(f"| {loss} | {losses} | {milliseconds(models[1]):.1f} |", flush=True)
 
@@ -105,7 +105,7 @@ def per_slice(model, share):
 
 
 def draw(share, rank, picture):
-    static = {name: per_slice(ht.fit(share, rank, loss=name), share) for name in ("poisson", "gaussian")}
+    static = {name: per_slice(ht.fit(share, rank, loss=name, prior=0), share) for name in ("poisson", "gaussian")}
     streams = {method: stream(share, rank, method=method).stream for method in METHODS}
     figure = Figure((10, 5.5), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True, sharey="row")

@@ -114,8 +114,7 @@ def _chances_of_rows(whole: Objective, sizes: list[np.ndarray], rank: int) -> di
     lengths = whole.layout.row_counts
     listed = whole.terms[0].data.stats.listed
     counts = _row_sums(whole, _ONES)
-    # Half of the largest sample is still cheap, and a positive model's many minima are told apart better on it.
-    least = max(strategy.SAMPLE_ENTRIES, listed * strategy.LARGEST_SAMPLE / 2 * whole.terms[0].loss.nonnegative)
+    least = strategy.least_sample(listed, whole.terms[0].loss)
     length = 2 * rank
     while length < max(lengths):
         chances = {n: _chances(sizes[n], length, whole.comm) for n, rows in enumerate(lengths) if rows > length}
