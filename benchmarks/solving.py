@@ -61,15 +61,15 @@ def our_traces(share, rank, loss, **settings):
     return traces
 
 
-def row(name, tool, seconds, ours, traces, target):
+def row(name, tool, seconds, traces, target):
     reached = sum(trace[:, 1].max() >= target for trace in traces)
     if seconds == np.inf:
         seconds = statistics.median(trace[-1, 0] for trace in traces)
-        print(
-            f"| {name} | {tool} | 0 of {len(SEEDS)} | over {seconds:.3f} s | over {seconds / ours:.1f}x |", flush=True
-        )
-    else:
-        print(f"| {name} | {tool} | {reached} of {len(SEEDS)} | {seconds:.3f} s | {seconds / ours:.1f}x |", flush=True)
+    best = max(trace[:, 1].max() for trace in traces)
+    print(
+        f"| {name} | {tool} | {reached} of {len(SEEDS)} | {'over ' * (not reached)}{seconds:.3f} s | {best:.6g} |",
+        flush=True,
+    )
 
 
 def least_squares(args, path, rank):
@@ -90,7 +90,7 @@ def least_squares(args, path, rank):
     }
     traces |= {tool: list(map(run, SEEDS)) for tool, run in runs.items() if tool.split()[0] in args.peers}
     target = 0.999 * max(trace[:, 1].max() for own in traces.values() for trace in own)
-    ours = seconds_to(target, traces["hpctensor"])
+    ours = statistics.median(trace[-1, 0] for trace in traces["hpctensor"])
 
     def cp_opt(seed, iterations):
         keys = {"rank": rank, "maxiters": iterations, "seed": seed, "ftol": 1e-12, "gtol": 1e-12}
@@ -102,7 +102,7 @@ def least_squares(args, path, rank):
         iterations = int(PATIENCE["cp_opt"] * ours / (cp_opt(1, 10)[-1, 0] / 10)) + 1
         traces["GenTen CP-OPT"] = [cp_opt(seed, iterations) for seed in SEEDS]
     for tool, own in traces.items():
-        row(f"{path.stem}, {rank}", tool, seconds_to(target, own), ours, own, target)
+        row(f"{path.stem}, {rank}", tool, seconds_to(target, own), own, target)
     return target, traces, options
 
 
@@ -134,7 +134,7 @@ def poisson(args, path, rank):
                 own.append(np.array([after(most)]))
         traces[f"ALTO CP-APR, {inner} inner iterations"] = own
     for tool, own in traces.items():
-        row(f"{path.stem}, {rank}", tool, seconds_to(target, own), ours, own, target)
+        row(f"{path.stem}, {rank}", tool, seconds_to(target, own), own, target)
 
 
 def whole_commands(args, path, rank, target, traces, options):
@@ -198,7 +198,7 @@ def main():
             "taxi": (args.workloads / "taxi.tns", 16),
             "trips": (path, 10),
         } | {name: (args.workloads / f"{name}.tns", rank) for name, rank in [*REAL_CASES, ("web", 16)]}
-        print("| data, rank | tool | starts that reach it | seconds | ours is ahead by |")
+        print("| data, rank | tool | starts that reach it | seconds | the best result |")
         for name in args.only if "gaussian" in args.loss else []:
             found = least_squares(args, *cases[name])
             if name == "milan" and {"SPLATT", "ALTO"} <= {*args.peers}:

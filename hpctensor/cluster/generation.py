@@ -31,7 +31,10 @@ from hpctensor.labels import Labels
 from hpctensor.parallel.communicator import Communicator, threads_per_process
 from hpctensor.tensor import CHUNK_ENTRIES, MAX_ORDER, MAX_ROWS, Absent, Entries, SparseTensor
 
-_MODEL_KEYS = {"backend", "dtype", "nonnegative", "ridge", "l1", "starts", "exchange", "solver"}
+# The keys that belong to one job or to its data. A configuration of planted tensors keeps all the others.
+_OWN_KEYS = {"rank", "seed", "output", "checkpoint", "time_limit", "tensors", "stream"}
+# A model to start from is of other rows, and so are the factors that it fixes.
+_KEYS_OF_A_START = {"init", "constraints"}
 
 # Half of what float32 counts to exactly, which leaves room for any Poisson noise.
 _LARGEST_SINGLE_MEAN = 2**23
@@ -92,7 +95,7 @@ def recipe_of_shape(shape: Sequence[int], nonzeros: int, tensors: int, rank: int
 
 
 def recipe_like(config: Config, longer: float, denser: float, seed: int, comm: Communicator) -> Recipe:
-    """The same modes, coupling, losses and solver. Reads the tensors to learn their sizes. Collective.
+    """The same modes, coupling, losses and settings. Reads the tensors to learn their sizes. Collective.
 
     Each tensor gets `longer * denser` times its nonzeros, and one of its modes `longer` times the rows.
     """
@@ -107,11 +110,12 @@ def recipe_like(config: Config, longer: float, denser: float, seed: int, comm: C
             # Even the fullest planted tensor has a few empty cells.
             each["absent"] if _admits(config, name, 0) else "missing",
             binary=not _admits(config, name, 2),
-            settings=config.tensors[name].model_dump(mode="json", include={"loss", "weight"}),
+            settings=config.tensors[name].model_dump(mode="json", include={"loss", "weight", "offsets"}),
         )
         for name, each in facts.items()
     }
-    settings = config.model_dump(mode="json", include=_MODEL_KEYS, exclude_none=True)
+    left_out = _OWN_KEYS if isinstance(config.init, str) else _OWN_KEYS | _KEYS_OF_A_START
+    settings = config.model_dump(mode="json", exclude=left_out, exclude_none=True)
     return Recipe(lengths, tensors, config.rank, seed, settings)
 
 

@@ -16,6 +16,7 @@ from hpctensor.config import Config
 from hpctensor.errors import InputError, reading
 from hpctensor.io.outputs import claimed_outputs, whole_file, writing
 from hpctensor.parallel.communicator import Communicator
+from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES
 
 SERIES = ("strong", "weak", "nonzeros", "tensors")
 FIXED_SETTINGS = {"starts": 1, "init": "random", "solver.tolerance": 0}
@@ -189,7 +190,7 @@ def _with_first_tensors(config: Config, count: int) -> Config:
     gone = {mode for tensor in config.tensors.values() for mode in tensor.modes or ()} - kept
     update: dict = {"tensors": tensors}
     # A setting for a mode that no tensor has would be refused.
-    for key in ("ridge", "l1", "exchange", "nonnegative"):
+    for key in (*AUTOMATIC_PENALTIES, "l1", "constraints", "exchange", "nonnegative"):
         if isinstance(given := getattr(config, key), dict):
             update[key] = {mode: value for mode, value in given.items() if mode not in gone}
         elif isinstance(given, list):

@@ -103,9 +103,10 @@ def fit_dataset(
             clock.end("validating")
         tuning = checkpointer.tuning = checkpointer.tuning or Tuning(strategy.untuned)
 
-        observer(Progress("distributing"))
-        settled = tuning.hyperparameters.applied_to(config, dataset.labels)
-        objective = replace(_objective_of(settled, dataset, backend, comm), work=work)
+        with driver.paused():
+            observer(Progress("distributing"))
+            settled = tuning.hyperparameters.applied_to(config, dataset.labels)
+            objective = replace(_objective_of(settled, dataset, backend, comm), work=work)
         checkpointer.use(objective)
         settings = resolve(config.solver, objective, config.rank)
         clock.end("distributing")

@@ -6,7 +6,8 @@ those that are finished, and takes up the one that is not.
 
 import time
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -131,7 +132,7 @@ class Driver:
         self.hurried = False
         """Whether the search has been asked to stop, and has nowhere to save a checkpoint."""
         self.iteration_costs: list[tuple[float, int, int]] = []
-        """Seconds, collective calls and bytes sent, for each iteration of the latest descent."""
+        """Seconds, collective calls and bytes sent, for each iteration of the latest descent that made any."""
         self.within: Step | None = None
         """The step that the search is a part of, if it is not the fit's own."""
         self._observer = observer
@@ -170,7 +171,8 @@ class Driver:
         descent.values = descent.values or [state.point.value]
         descent.memory = None
         self.journal.descents[stage] = descent
-        self.iteration_costs = []
+        if len(descent.trace) < limits.most_iterations and state.status is None:
+            self.iteration_costs = []
         self._account(stage, objective)
         words = str(stage) if self.within in (None, stage.step) else f"{self.within}: {stage}"
         while len(descent.trace) < limits.most_iterations and state.status is None:
@@ -186,6 +188,13 @@ class Driver:
         descent.losses = state.point.losses.tolist()
         descent.status = state.status or "max_iterations"
         return descent
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the block's time out of the search's seconds."""
+        since = time.perf_counter()
+        yield
+        self._began += time.perf_counter() - since
 
     def tuned(self, settings: SolverConfig) -> SolverConfig:
         """Returns the settings with the options that their solver has found by trial."""
