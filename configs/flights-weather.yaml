@@ -1,5 +1,5 @@
 # Which weather goes with which delays? Counts of late departures from New York in 2013, coupled on the day with
-# the weather at its airports. docs/studies.md says where to get the files.
+# the weather at its airports. docs/guides/studies.md says where to get the files.
 rank: 4
 starts: 8  # Several minima fit almost equally well.
 tensors:

@@ -1,5 +1,5 @@
 # A year of purchases in a grocery chain's five busiest stores, coupled with the products that those stores put on
-# display. docs/studies.md says where to get the files.
+# display. docs/guides/studies.md says where to get the files.
 rank: 7
 tensors:
   purchases:

@@ -1,5 +1,5 @@
 # New York's green taxi trips of January to April 2023, taken a day at a time after a warm-up of two weeks.
-# docs/studies.md says where to get the files.
+# docs/guides/studies.md says where to get the files.
 rank: 10
 tensors:
   trips:

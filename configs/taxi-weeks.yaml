@@ -1,5 +1,5 @@
 # Four weeks of New York's green taxi trips, one tensor each, coupled on the hour of the week. The weeks share their
-# rhythms, and each has its own places. docs/studies.md says where to get the files.
+# rhythms, and each has its own places. docs/guides/studies.md says where to get the files.
 rank: 10
 nonnegative: true
 tensors:

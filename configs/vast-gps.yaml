@@ -1,5 +1,5 @@
 # Two weeks of GPS fixes from a company's cars and trucks, from the VAST Challenge 2014, Mini-Challenge 2.
-# docs/studies.md says where to get the file.
+# docs/guides/studies.md says where to get the file.
 rank: 50
 tensors:
   fixes:

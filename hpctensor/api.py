@@ -180,6 +180,15 @@ def select_rank(
 ) -> RankSelection:
     """Judges each rank on held-out cells and by agreement between fits. Under MPI, every process must call it.
 
+    A tenth of the cells is held out, zeros and nonzeros alike. Each rank gets two fits, and up to four if they
+    disagree, each with 200 iterations at most and a tolerance of 1e-5. A saved `init` and `method="als"` give way to
+    "auto", and a fixed mode is refused.
+
+    The recommendation is among the ranks whose two best fits have a match score of 0.9, and no component that is empty,
+    duplicated or degenerate. It is the lowest that no higher one clearly beats. To do so, a rank must gain two standard
+    errors of the difference in held-out loss, or one if the gain is above 5%. Each extra component must also take a
+    third off the loss, or add 0.05% to what the model explains beyond the mean.
+
     Args:
         source: the data or a configuration, as for `fit`.
         ranks: the ranks to try.
@@ -214,6 +223,11 @@ def select_rank(
 def compare(model: Model | str | os.PathLike, other: Model | str | os.PathLike) -> "pl.DataFrame":
     """Pairs the components of two models, whose rows are matched by label. Under MPI, every process must call it.
 
+    The pairing has the highest total similarity, which is the product of a pair's cosines. Only the labels that both
+    models have count, so a mode with none in common, such as the days of two months, is passed over. Tensors and modes
+    go by name, or by position where no name agrees. Coupled tensors count by a component's share of each, times the
+    square root of that tensor's nonzeros.
+
     Args:
         model, other: each a `Model`, or a saved one's path. They may differ in rank, and share only some labels.
 
@@ -234,6 +248,12 @@ def compare(model: Model | str | os.PathLike, other: Model | str | os.PathLike) 
 
 def load(path: str | os.PathLike) -> Model:
     """Reads a result file, or `ktensor` text. Each process that calls it gets the whole model.
+
+    `ktensor` text holds no names, labels or loss. Its tensor is "x", its modes are "mode0", "mode1", ..., its rows
+    count from 1 and are matched to data by position, and its loss is "gaussian" unless a question sets another.
+
+    A factor of over 2^21 numbers is mapped from the file, so that a node holds it once. Do not change the file
+    meanwhile, or on NFS replace it.
 
     Args:
         path: a file that `fit`, `stream` or `Model.save` wrote, or a `ktensor` of pyttb, the Tensor Toolbox or GenTen.

@@ -43,6 +43,18 @@ class Model:
     A method's `data` are a file, an array or a table like those that were fitted; a dict of those by tensor; or a
     configuration. By default they are the fitted data themselves, which are refused if they have changed since.
 
+    The model knows those by a fingerprint of their cells. There is no check under a key that changes how they are read,
+    after a stream that followed files, or for a result file of format version 1. It keeps hold of an array or a frame
+    of up to ten million nonzeros, but never stores one: pass larger data again, and any after `load`. The same goes for
+    a `Loss` or a `Constraint` of your own.
+
+    Unless `absent` is "missing", a cell that is not listed counts as a zero, in every row that the tensor covered in
+    the fit. But other data cover only the time from their first bin to their last, and a DataArray or a Series only its
+    own labels. Where zeros have no closed form and are over two million, and over ten for each nonzero, their sum is
+    estimated from a sample; `zeros="all"` visits them all.
+
+    A model can be pickled. The pickle holds a result file, so later releases read it.
+
     Attributes:
         factors: for each mode, rows x rank, with columns of unit norm. Under MPI a larger model's factor is
             gathered when it is first asked for, so every process must ask.
@@ -102,6 +114,11 @@ class Model:
     def save(self, path: str | os.PathLike, overwrite: bool = True) -> None:
         """Writes the model to a file, which appears whole or not at all.
 
+        The CSV table has a line for each tensor's weights, and then one for each row of each factor. Text that a
+        spreadsheet would run gets an apostrophe before it. It cannot be read back. `ktensor` text is a file for each
+        tensor of a coupled model, and a negative weight's sign goes to the last factor, since GenTen refuses one. Add
+        .gz, .xz, .bz2 or .zst to compress either form.
+
         Args:
             path: a name that ends in .csv gets a labelled table; in .ktensor, .tns or .txt, the text that pyttb and
                 GenTen read; and any other, a result file in HDF5.
@@ -129,6 +146,10 @@ class Model:
     ) -> Any:
         """Computes the model at given cells. Under MPI they are those of process 0.
 
+        A table's row is found as in the fit, so a time finds its bin and an id its name, but `where` is not applied. A
+        column that is named after a mode holds labels, or any value within a bin. A .tns file goes by index, as in the
+        tensor file that was fitted; failing one, from 1, or from 0 if there is a 0.
+
         Args:
             cells: a table, as a file, a data frame or a dict of lists, with a column of labels for each mode or the
                 columns that the fit read; an array with a row of 0-based indices for each cell; a pandas Series, for
@@ -155,6 +176,10 @@ class Model:
     def score(self, data: Any = None, tensor: str | None = None, **settings: Any) -> dict[str, Any]:
         """Measures how well the model predicts data, such as some that were held out of the fit.
 
+        The `deviance` is how far the loss lies above that of a perfect prediction. The share left `unexplained` is that
+        over the deviance of the best constant, which for least squares and Huber is zero. So 0 is perfect, and above 1
+        is worse than the constant. Cells with a label that the model lacks are left out, and counted.
+
         Args:
             data: by default, what was fitted.
             tensor: the one that is meant, in a coupled model.
@@ -179,6 +204,10 @@ class Model:
         self, modes: str | Sequence[str] = (), tensor: str | None = None, *, units: str = "data", **settings: Any
     ) -> "pl.DataFrame":
         """Adds the model's values up over all modes but some. Cells that were missing count too.
+
+        Under "poisson_log", "bernoulli" and "bernoulli_logit" it has to visit every cell, and refuses more than 10^10
+        for each process. Above 10^8 the processes share that work, so all have to call it. An answer has at most 50
+        million rows.
 
         Args:
             modes: the modes to keep. By default none, which gives the grand total.
@@ -213,6 +242,9 @@ class Model:
     ) -> "pl.DataFrame":
         """Finds the rows of a mode in which the model is largest, such as the items to offer to each of some users.
 
+        Ties go to the earlier row. Under `diagonal="missing"` a row is not offered to itself. An answer has at most 50
+        million rows.
+
         Args:
             mode: the mode whose rows are ranked.
             given: a table or a dict of lists, with labels of other modes. Each of its rows gets its own answer. A
@@ -242,6 +274,9 @@ class Model:
         self, data: Any = None, count: int = 20, tensor: str | None = None, **settings: Any
     ) -> "pl.DataFrame":
         """Finds the observed cells that the model explains worst.
+
+        Unlisted zeros count too. They are found by a search of the model's largest values, which is exact unless very
+        many cells of a very large tensor are asked for.
 
         Args:
             data: by default, what was fitted.
@@ -273,6 +308,12 @@ class Model:
         **settings: Any,
     ) -> "Projection":
         """Fits one mode's rows to new data, with the other modes held fixed.
+
+        The rows are fitted under the model's loss, and those of its constraints that act row by row, to all the tensors
+        that are given data. New data are read with no `until` on the mode's column, and are standardized as the fitted
+        ones were. Unless `absent` is "missing", a new row is zero wherever it lists nothing, over all that the tensor
+        covered in the fit. Cells with a label that a fixed mode lacks are left out. A mode that a tensor uses twice is
+        refused.
 
         Args:
             data: by default, what was fitted.
@@ -317,6 +358,15 @@ class Model:
     def forecast(self, steps: int, mode: str | None = None, coverage: float = 0.9) -> "Model":
         """Forecasts the next bins of time, from the level, the trend and the seasons of each component.
 
+        A bin's forecast does not depend on `steps`, which is at most 100,000. Totals are forecast from the observed
+        totals where the model stores them, so they need not be the sum of the forecast's cells. Offsets become further
+        components.
+
+        The backtest makes the same forecast from up to 200 earlier bins, for up to 400 steps, beside the mean of the
+        last four cycles. It compares with the model's cells and not the data's, so it cannot show what the rank leaves
+        out. An interval is the conformal quantile of its errors at that step. It widens as a random walk's beyond the
+        steps that were tried, and is null with fewer than six errors.
+
         Args:
             steps: how many bins to forecast.
             mode: the mode that is time. By default the streamed one, or the one that is binned with `every`.
@@ -346,6 +396,15 @@ class Model:
         **settings: Any,
     ) -> "pl.DataFrame":
         """Scores each row of a mode, or each combination of rows in several, against what was to be expected of it.
+
+        The score is the standard normal quantile of the p-value, so an ordinary row exceeds 2.33 at most about once in
+        a hundred times. A row that cannot be judged has the score 0 and the p-value 1. The q-value is the least false
+        discovery rate at which the row is listed (Benjamini and Hochberg, 1995). A score above 2 has a cause, and
+        `observed` and `expected` are the row's totals in the `tensor` that the cause is about.
+
+        A mode of numbers counts as time if its rows are alike or a season predicts them, and it has at most 8,064. A
+        `part` of the calendar never does. If the fitted data are gone, bins of time are judged by their weights and
+        totals alone, and combinations, or rows that differ in size, are refused.
 
         Args:
             mode: the mode whose rows are scored, or a list such as `["host", "hour"]`. By default, time.
@@ -383,6 +442,11 @@ class Model:
         **settings: Any,
     ) -> "pl.DataFrame":
         """Finds the cells that a component accounts for most, or that lie behind an anomaly, and their source rows.
+
+        For a component of a positive model, the score is the part of the observed value that falls to it, and for any
+        other component how much the cell's loss would rise without it. For an anomaly, it is the deviance of
+        `expected`, which uses the factor row that the other rows lead one to expect. A Parquet file's rows count from
+        1, and a data frame's from 0. An answer has at most a million lines.
 
         Args:
             component: its number, from 1.
@@ -423,6 +487,14 @@ class Model:
     ) -> "pl.DataFrame":
         """Measures how well each component comes back in fresh fits to random halves of the data.
 
+        In a half, the other half's cells are missing. Where the zeros are too many to list, counts are shared out event
+        by event instead. Each refit has new starts, at most 200 iterations and a tolerance of 1e-5.
+
+        A refit scores a component by the lesser of two cosines over the cells. One is with the refit's nearest
+        component, which may be in two pieces. The other is between the span of the refit's components and what this one
+        adds to the larger ones. The stability is the mean score, without the best and the worst fifth. It is 0 for a
+        component that is empty, or has fewer events than the rows that it spreads over in each mode.
+
         Args:
             data: by default, what was fitted.
             refits: how many halves to fit.
@@ -454,6 +526,10 @@ class Model:
     def row_fit(self, mode: str, data: Any = None, tensor: str | None = None, **settings: Any) -> "pl.DataFrame":
         """Says how well the model explains each row of a mode, and how much each row weighs in it.
 
+        The `loss` is the row's deviance, zeros included. The `relative_loss` is that over its sum of squares, or for a
+        positive model over its total. With a `leverage` near 1 the row has a component to itself, and a small loss
+        proves nothing.
+
         Args:
             mode: the mode's name.
             data: by default, what was fitted.
@@ -476,6 +552,9 @@ class Model:
 
     def core_consistency(self, data: Any = None, **settings: Any) -> float | None:
         """Says how little the components of a least-squares model of one complete tensor interact.
+
+        It is the diagnostic of Bro and Kiers (2003). It needs three or more modes, none shorter than the rank, a core
+        of at most 65,536 entries, and no offsets or cell weights.
 
         Args:
             data: by default, what was fitted.
@@ -534,6 +613,14 @@ class Model:
         configuration: bool = False,
     ) -> None:
         """Writes the report, as `hpctensor report` does.
+
+        A picture has the warnings and the plots, without the tables. By default a page has cards for 100 components,
+        and a picture for 50. A picture uses Matplotlib's font, which has no Chinese, Japanese or Korean: name one that
+        does as `font.family` in your matplotlibrc.
+
+        The data count as small up to 200 MB and five million nonzeros. In a table of attributes, a row at latitude and
+        longitude 0 is left off the map, a label that the table lacks is grouped as "(none)", and one with two rows that
+        differ is refused.
 
         Args:
             path: a name that ends in .html, .png or .pdf.

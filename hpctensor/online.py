@@ -54,6 +54,16 @@ def stream(
 
     Under MPI, every process must call it.
 
+    A label that is first seen in mid-stream gets a new row, except in a fixed mode. An empty slice gets zero weights.
+    The streamed mode cannot be fixed. Constraints that take a whole factor, one factor twice, `of`, `private`, offsets
+    and cell weights are refused. Under a loss of nonnegative models, `group_l1` leaves rows near zero. Matrices as
+    `init` have no labels, so they need a row for each label that the stream starts with, and a table's labels have to
+    arrive in sorted order.
+
+    Names that were given to the components of the `output`, or of the model in `init`, go to the same components in the
+    next result. After a challenger or a new start, a name is kept only if some component has a congruence of 0.85 with
+    the named one.
+
     Args:
         source, rank: as for `fit`.
         mode: the mode along which slices arrive. It is needed unless the configuration has it.
@@ -156,6 +166,11 @@ class Stream:
 
     def update(self, data: Any, label: Any = None) -> Report | None:
         """Takes the next slice.
+
+        A report's `observed` and `expected` are the first tensor's total. Its `anomaly` is 0 and its `p_value` None
+        until six errors are known. A score above 2 has a `cause`, in which components are numbered as after the
+        warm-up, and three `rows`. The `local_loss` is over the slice's squared norm (least squares), its events
+        (Poisson) or its listed cells. It is an estimate where zeros are sampled. An array may grow from slice to slice.
 
         Args:
             data: an array, a `Share` or a table; or for coupled tensors, a mapping from their names to such.

@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +21,7 @@ PUBLIC = {name: getattr(ht, name) for name in ht.__all__} | {
 CALLS = [name for name, call in PUBLIC.items() if inspect.isfunction(call)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -39,16 +39,10 @@ def test_the_help_has_every_argument_and_the_result(name):
     assert ("Returns:" in text) == (signature.return_annotation is not None)
 
 
-def test_the_reference_page_has_a_row_for_every_public_name():
-    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
-    headings = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
-    owners = {
-        "ht": ht,
-        "model": ht.fit(np.ones((2, 2)), 1, backend="numpy"),
-        "stream": ht.Stream(rank=1, backend="numpy"),
-    }
-    public = {f"{word}.{name}" for word, owner in owners.items() for name in dir(owner) if not name.startswith("_")}
-    assert set(re.findall(r"`(\w+\.\w+)`", headings)) == public
+def test_the_help_of_a_model_has_every_attribute():
+    attributes = inspect.getdoc(ht.Model).partition("Attributes:\n")[2].partition("\n\n")[0]
+    public = {name for name in vars(ht.fit(np.ones((2, 2)), 1, backend="numpy")) if not name.startswith("_")}
+    assert set(re.findall(r"^    (\w+):", attributes, re.MULTILINE)) == public
 
 
 def test_the_help_of_fit_names_every_loss_and_solver():

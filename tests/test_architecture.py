@@ -1,4 +1,4 @@
-"""docs/architecture.md names what exists, and its examples work where it says to put them."""
+"""docs/guides/architecture.md names what exists, and its examples work where it says to put them."""
 
 import ast
 import pkgutil
@@ -17,7 +17,7 @@ from scipy.optimize import minimize
 import hpctensor as ht
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs" / "architecture.md").read_text()
+PAGE = (ROOT / "docs" / "guides" / "architecture.md").read_text()
 PROSE = re.sub(r"```.*?```", "", PAGE, flags=re.S)
 
 
@@ -47,6 +47,7 @@ def paste_examples(package):
         path.write_text("".join([*lines[:end], code, *lines[end:]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_the_three_examples_find_the_optimum_together(processes, tmp_path):
     paste_examples(shutil.copytree(Path(ht.__file__).parent, tmp_path / "hpctensor"))

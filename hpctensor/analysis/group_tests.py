@@ -2,6 +2,9 @@
 
 There may be far more combinations than nonzeros. Those that hold something are tested for a rise, given that they do,
 and those of which most is expected for a drop, empty or not. They stay shared among the processes.
+
+Under a link that is not linear, empty ones are tested only in small tables. No combination is judged in a bin of time
+that lacks most of some component's cells.
 """
 
 import math

@@ -143,7 +143,12 @@ def predict(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give a model's values at some cells, or the observed cells that it explains worst."""
+    """Give a model's values at some cells, or the observed cells that it explains worst.
+
+    It prints CSV, in the order of the rows. A file is answered a few megabytes at a time, so memory does not grow with
+    the cells, except under --json. A mistake far down a file leaves no --output, but standard output has the rows
+    before it.
+    """
     with job() as comm, opened_model(source, [cells], output, overwrite, comm) as model:
         settings = settings_of(assignments)
         if cells is None or worst is not None:

@@ -45,7 +45,16 @@ def generate(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Draw tensors of counts from a planted model, and save them with that model."""
+    """Draw tensors of counts from a planted model, and save them with that model.
+
+    Each cell is a Poisson count about a CP model, whose factor entries are 0.01 plus a gamma variate of shape 1/2. The
+    number of nonzeros varies by about its square root. Each process needs about 200 MB, and 8 bytes for each entry of
+    the factors. NAME.planted.h5 has the model, laid out as in a result file. With several tensors or --like, NAME.yaml
+    is a configuration that fits them.
+
+    --like takes the modes, coupling, shapes, nonzeros, rank, losses and settings. Under a Bernoulli loss every value is
+    then 1, and under a loss that admits no zero, empty cells are missing.
+    """
     with job() as comm:
         from hpctensor.cluster.generation import generate_files, recipe_like, recipe_of_shape
         from hpctensor.config.request import load_config
@@ -103,7 +112,16 @@ def plan(
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what a job would hold, send and take, without running it."""
+    """Say what a job would hold, send and take, without running it.
+
+    It reads the data and runs the real partitioner. The grid, the imbalance and the bytes of rows are those that the
+    job would have, except that copies of a cell count separately in the imbalance. Memory and time are estimates, for
+    the busiest process under L-BFGS.
+
+    Communicating takes the latency for each message, plus the bytes over the bandwidth, even within a node. Computing
+    takes 0.3 ms, plus 0.25 ns for each entry and component and 25 ns for each unknown, as least squares does on a Zen 5
+    core. Threads divide three quarters of that, by Amdahl's law from the gain of two; more have not been measured.
+    """
     with job() as comm:
         from hpctensor.cluster.advice import Cluster, plan_job
         from hpctensor.config.request import load_config
@@ -157,7 +175,12 @@ def _plan_text(facts: dict[str, Any]) -> str:
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Say which MPI, launcher, cores and GPUs a fit would use, and what is wrong. Launch it as you would the fit."""
+    """Say which MPI, launcher, cores and GPUs a fit would use, and what is wrong. Launch it as you would the fit.
+
+    Its exit status is 0 whatever it finds. With --json, the names under `problems` are no_mpi, mpi_does_not_start,
+    wrong_launcher, foreign_mpiexec, shadowed_mpi, mixed_versions, oversubscribed, throttled, idle_cores,
+    uneven_threads, no_cupy, no_gpu, shared_gpus and idle_gpus.
+    """
     from hpctensor.cluster.diagnosis import diagnose
     from hpctensor.cluster.survey import probe_job, survey_launcher
     from hpctensor.parallel.communicator import Communicator
@@ -217,7 +240,15 @@ def check_gpu(
     seconds: Annotated[int, typer.Option(min=1, help="The time allowed to all the steps together.")] = 280,
     as_json: AsJson = False,
 ) -> None:
-    """Run the GPU tests, compute-sanitizer and the benchmarks within five minutes, and print one table."""
+    """Run the GPU tests, compute-sanitizer and the benchmarks within five minutes, and print one table.
+
+    It lists the devices, runs the tests on one process and on two, runs compute-sanitizer from the PATH or CUDA_HOME,
+    and then benchmarks/gpu.py. A step that fails or hangs does not stop the others. The exit status is 0 if all passed,
+    and otherwise 1. With --json it prints `passed`, and `steps`, each with its name, status, seconds, detail, figures
+    and output.
+
+    The tests have to end within 70% of --seconds. No run on a GPU has confirmed that the default is enough.
+    """
     with lone_job("check-gpu") as comm:
         from dataclasses import asdict
 

@@ -62,7 +62,13 @@ def convert(
     assignments: Assignments = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write tensors or a model for another program, or as HDF5, which loads fastest and keeps the labels."""
+    """Write tensors or a model for another program, or as HDF5, which loads fastest and keeps the labels.
+
+    Each cell is listed once, in order, with its exact value. Add .gz, .xz, .bz2 or .zst to the name to compress any
+    format but HDF5 and .npz. All but HDF5 and FROSTT text state the number of entries first, so their entries wait in a
+    temporary file beside the output, at 4 bytes an index and 8 a value. GenTen's programs do not know the first line of
+    our sptensor text, which states its index base: give them --format genten.
+    """
     with job() as comm:
         from hpctensor.io.models import is_model
 

@@ -87,7 +87,11 @@ def stream(
         bool, typer.Option("--json", help="Print a JSON line for each slice, then the summary.")
     ] = False,
 ) -> None:
-    """Keep a model current as slices arrive, and flag those that surprise it."""
+    """Keep a model current as slices arrive, and flag those that surprise it.
+
+    Each slice gets a line, with its loss, its anomaly score and the cause of a high one. Without --follow or --idle it
+    replays the data that are there, or finishes a followed stream that was stopped.
+    """
     flags = {"rank": rank, "loss": loss, "seed": seed, "backend": backend, "output": output, "stream.mode": mode}
     with stoppable_job() as (comm, stops):
         from hpctensor.online import seconds_to_follow

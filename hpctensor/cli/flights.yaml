@@ -3,7 +3,7 @@
 # `names` shows each code with its name from another table.
 rank: 8
 tensors:
-  routes:
+  flights:
     path: $flights
     modes:
       carrier: {column: carrier, names: {path: $airlines, key: carrier, show: [carrier, name]}}

@@ -46,7 +46,20 @@ def scale(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure how an iteration's time scales, and write a table and plots. Run it alone: it launches the fits."""
+    """Measure how an iteration's time scales, and write a table and plots. Run it alone: it launches the fits.
+
+    The series `strong` adds processes for your data. `weak` adds processes, with one mode and the nonzeros in
+    proportion. `nonzeros` adds nonzeros in one shape, and `tensors` adds your coupled tensors one by one, both on the
+    most processes. Every point of `weak` and `nonzeros` is planted, the first too.
+
+    Each fit has one random start, no tolerance and no checkpoint. In scaling.csv, `seconds_per_iteration` is the median
+    of the repeats, without reading, distributing and the first evaluation. `speed_up` is the nonzeros per second over
+    those of the series' first row, and `efficiency` is that over the growth in processes. The seconds of each phase are
+    of a whole fit, and `collective_calls` and `bytes_sent` are for each iteration.
+
+    Open MPI needs --launcher "mpiexec --bind-to none" for more than one thread. The jobs of --slurm hold absolute
+    paths, so write them on the cluster.
+    """
     with lone_job("scale") as comm:
         from hpctensor.cluster.launching import find_launcher
         from hpctensor.cluster.scaling_results import collect_study

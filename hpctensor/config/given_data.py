@@ -1,6 +1,11 @@
-"""Takes the names and labels that xarray and pandas objects carry, and writes them out as a tensor's keys.
+"""Takes the names and labels that xarray and pandas objects carry, and writes them out as a tensor's keys. Other
+packages' types are known by their attributes, not imported.
 
-Other packages' types are known by their attributes, not imported.
+With a DataArray or a Series, `modes` reorders the dimensions if it has their names, and otherwise renames them. Three
+or more evenly spaced times become bins, as under `every`. Where a coupled tensor has labels that a DataArray lacks, its
+cells there are missing. A cell that a Series does not list is zero unless `absent` is `missing`, and one that it lists
+twice adds up. Data that a model is given later are matched by their names and labels if they have any, and else by
+position.
 """
 
 from collections.abc import Mapping, Sequence

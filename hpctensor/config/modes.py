@@ -35,7 +35,10 @@ class TimeFormat(Keys):
 
     format: str | None = Field(default=None, description="How times are written, as for strptime: %d/%m/%Y %H:%M.")
     unit: Unit | None = Field(default=None, description="What a time that is written as a number counts.")
+    """The time is rounded to the second if the unit is larger. A column of the type `time` in a Zeek log needs none."""
     origin: Time | None = Field(default=None, description="The time that is written as 0. By default 1970-01-01.")
+    """A spreadsheet's days are `unit: d, origin: 1899-12-30`. With a `timezone`, the origin is in UTC unless it has an
+    offset."""
 
     @property
     def has_format(self) -> bool:
@@ -56,7 +59,10 @@ class Bins(Keys):
     every: Width | None = Field(
         default=None, description="The width of a bin: a number such as 0.5, or a length of time such as 15min."
     )
+    """Time takes `s`, `min`, `h`, `d`, `w`, `mo` and `y`. A bin is labelled by its start. A mode has at most 50,000,000
+    bins."""
     start: Point | None = Field(default=None, alias="from", description="Where the first bin starts.")
+    """Otherwise bins are counted from 0, from Monday 1970-01-05, or from January 2000."""
 
     @property
     def is_time(self) -> bool:
@@ -118,6 +124,9 @@ class Nesting(Bins):
     """Makes each row of a mode's factor the sum of some rows of a finer mode's."""
 
     of: Name | None = Field(default=None, description="A finer mode. Each row is the sum of the rows of that in it.")
+    """Bins nest by their edges, and a `part` by the calendar. Weeks, which straddle months, are refused. A coarse row
+    that holds no fine one is left out, and one that the fine mode covers in part is the sum of that part. Constraints
+    and penalties go on the fine mode."""
     through: Names | None = Field(
         default=None,
         description="A table with each finer label under `key`, and its row here under `show`.",
@@ -144,20 +153,28 @@ class Mode(TimeFormat, Nesting):
         default=None,
         description="A row for each combination of these columns' values, or with `every` for each cell of a grid.",
     )
+    """The label is `Ada, Byron`, or the lower corner of a cell. A part that holds `, ` is put in double quotes."""
     across: Literal["rest"] | Columns | None = Field(
         default=None,
         description="A row for each of these columns, whose cells hold the values. rest is every other column.",
     )
+    """`rest` takes those that have a heading and that no other key names. A column with no heading is called `""`. Rows
+    that fall in one cell are averaged, unless `value` is `sum`, `max` or `count`. Headings that are text keep their
+    order, unless coupling adds others, and numbers and times can be binned with `every`."""
     excepted: Columns | None = Field(default=None, alias="except", description="Columns that across: rest passes over.")
     type: Annotated[Literal["text", "number"], Word] | None = Field(
         default=None, description="Whether labels are read as text or as numbers."
     )
+    """`text` keeps every label as it is written. `number` makes `1.50` 1.5, `007` 7 and `1 500` 1500, and refuses other
+    text."""
     standardize: bool | None = Field(
         default=None, description="Gives each column under `across` a mean of 0 and a variance of 1."
     )
+    """A constant column becomes zeros."""
     part: Annotated[Literal["hour", "weekday", "hour_of_week", "month", "time_of_day"], Word] | None = Field(
         default=None, description="A row for each such part of a time."
     )
+    """`time_of_day` needs an `every` that divides a day."""
     edges: Annotated[list[float], Field(min_length=2)] | None = Field(
         default=None, description="The edges of bins. Each bin includes its lower edge."
     )
@@ -165,10 +182,16 @@ class Mode(TimeFormat, Nesting):
     empty_bins: Annotated[Literal["keep", "drop"], Word] | None = Field(
         default=None, description="Whether bins of `every` that hold no row become rows."
     )
+    """They are kept by default. With `drop`, a stray date costs one row."""
     names: Names | None = Field(default=None, description="A table with a name to show for each label.")
+    """Rows are coupled and ordered by their labels first, so one tensor can name a mode for all. A label with no name
+    stays as it is, and a name that several share is followed by the label: `Corona (56)`. In Python it may also be a
+    dict or a pandas Series from labels to names, a frame of two columns, or `{"data": frame, "key": ..., "show": ...}`.
+    """
     factor: Name | None = Field(
         default=None, description="The name of its factor, if not its own. Two modes of one tensor may have the same."
     )
+    """Tables of cells then call the two columns `person` and `person_2`."""
 
     @property
     def is_time(self) -> bool:
@@ -252,6 +275,8 @@ class ListedMode(Nesting):
     labels: Path | GivenLabels | None = Field(
         default=None, description="A text file with a label on each line, or a list."
     )
+    """In Python it may also be an array, a series, a frame of one column, or a dict by row number. Where the tensor
+    declares no shape, more labels than rows add empty rows."""
     encoding: Encoding | None = Field(
         default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
     )

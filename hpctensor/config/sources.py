@@ -114,10 +114,14 @@ class Source(Keys):
     path: list[Path] | None = Field(
         default=None, description="The file, pattern or list of files, from the configuration's folder."
     )
+    """Several tables or FROSTT files add up to one tensor, and any other file is a whole one. A folder stands for the
+    Parquet files under it."""
     data: Any = Field(default=None, exclude=True, repr=False, description="An array, a Share or a table in memory.")
     modes: dict[str, Mode] | list[str] | None = Field(
         default=None, description="For a table, a mapping from names to columns. For a tensor file, a list of names."
     )
+    """A tensor file has the names that it stores, or else `mode0`, `mode1`, ... A data frame also takes a list of
+    columns."""
     derive: dict[Column, Annotated[str, AfterValidator(_check_expression)]] | None = Field(
         default=None, description="Further columns, each from an SQL expression of its row."
     )
@@ -125,32 +129,56 @@ class Source(Keys):
         default=None, description="For each column, the value, list of values or condition that a row must satisfy."
     )
     absent: Annotated[Absent, Word] | None = Field(default=None, description="What a cell that is not listed is.")
+    """It is `zero`, except under `mean`, `max` and `across`, and in a file that says otherwise. Under `missing` a
+    listed zero is kept."""
     diagonal: Annotated[Literal["keep", "missing"], Word] | None = Field(
         default=None, description="Whether cells in which one factor meets itself in the same row are fitted."
     )
+    """Unless `absent` is `missing`, each cell that is left out takes as much memory and time as a nonzero."""
     value: str | dict[str, str] | None = Field(
         default=None, description="What a cell holds, from the table's rows that fall in it."
     )
+    """`count`, the default; `any`; or `{sum: column}`, and likewise `mean`, `max`, `count` for the rows in which the
+    column is not empty, and `distinct` for its different labels, compared by hashes of at least 53 bits."""
     cell_weights: Column | None = Field(
         default=None, description="The column by which each cell's loss is multiplied. In Python, also an array."
     )
+    """The rows of one cell add their weights, and `mean` and `standardize` are weighted. With `across`, a row's weight
+    goes to each of its cells. A dense array takes an array of its shape, a sparse one an array that lists the same
+    cells, and a `Share` or a Series a weight for each value. Of the tensor files, only HDF5 keeps weights.
+
+    An unlisted zero has the weight 1, and a weight of 0 is a missing cell. A negative, infinite or empty weight is
+    refused, except where an array's value is NaN. The largest must lie between 1e-15 and 1e15. Streams, `anomalies`,
+    `als` and `gauss_newton` refuse weights.
+    """
     timezone: str | None = Field(
         default=None, description="The zone in which to bin times that carry an offset, such as America/New_York."
     )
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark, where no row settles it.")
+    """It is asked for where nothing says what `1,234` means, or `1.234` in a file with semicolons."""
     missing_values: CellList | None = Field(default=None, description="The texts that stand for an empty cell.")
+    r"""They replace the usual `NA`, `N/A`, `n/a`, `#N/A`, `NaN`, `nan`, `NULL`, `null` and `\N`, or Zeek's `-` and
+    `(empty)`, and then apply to typed columns too. So `[""]` keeps Namibia's `NA`, and `[-999]` drops that number. A
+    blank cell of delimited text is always empty, and a text that `where` names never is."""
     encoding: Encoding | None = Field(
         default=None, description="The text's encoding: utf-8 by default. Windows programs write cp1252 or utf-16."
     )
     quotes: bool | None = Field(default=None, description="Whether quotation marks enclose fields.")
     sheet: Cell | None = Field(default=None, description="A workbook's sheet.")
+    """It is asked for where several have the columns."""
     header: Columns | None = Field(default=None, description="The names of the columns of a file that has no header.")
+    """Every line is then a row, except comments at the top (`#` or `%`) and a first line that has just these names."""
     file_column: Column | None = Field(
         default=None, description="The name of a column that holds each row's file name."
     )
+    """The rows of `runs/s1.csv.gz` have `s1`. Where names repeat, each is the path from the common folder, as in
+    `north/s1`. Files that differ only in their endings keep those."""
     shape: list[PositiveInt] | None = Field(default=None, description="The length of each mode.")
+    """It is for FROSTT text, whose modes otherwise end at their largest index."""
     index_base: Literal[0, 1] | None = Field(default=None, description="The number of the first row.")
+    """In dense and binary files it only sets the labels, so that they meet those of a coupled tensor."""
     array: str | None = Field(default=None, description="Which array or variable of the file to read.")
+    """It is for `.npz`, `.mat` and NetCDF."""
     _labelled: dict[str, ListedMode] = PrivateAttr({})
 
     @property

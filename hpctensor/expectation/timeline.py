@@ -1,4 +1,9 @@
-"""Where the rows of a mode lie in time, how long each lasts, and which rows would follow them."""
+"""Where the rows of a mode lie in time, how long each lasts, and which rows would follow them.
+
+A bin is placed by its label, so gaps shift no season. Bins that `empty_bins: drop` removed in every cycle, such as
+weekends, are forecast empty. Months may be labelled by their starts, their ends, or any one day of each. Labels with an
+offset from UTC that are a day or more apart are taken for local midnights, and hours keep their phase in UTC.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The checkpoint file. Its layout is in docs/checkpoints.md, and every later version must read this one."""
+"""The checkpoint file. Its layout is in docs/reference/stored.md, and every later version must read this one."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -2,6 +2,9 @@
 
 A job claims an output with a lease: a hidden file beside it, which a thread keeps touching. That needs no `flock`,
 which Lustre and NFS may lack or honour on one node only, and it lapses when the job is killed.
+
+It needs no agreement between clocks either. After a kill on the same node the next job starts at once, and on another
+node once it has watched the lease stand still. A job that was suspended for that long can no longer replace the file.
 """
 
 import glob

@@ -1,4 +1,9 @@
-"""Packs a tensor that is mostly full as a dense array, with no coordinates, for one process on the CPU."""
+"""Packs a tensor that is mostly full as a dense array, with no coordinates, for one process on the CPU.
+
+The kernel is then matrix products over small boxes (Phan, Tichavsky and Cichocki, 2013). A contiguous array of floats
+is not copied, unless cells are held out. Coordinates are used instead where the solver samples, where a mode is used
+twice, and where zeros occur under a loss that has no closed form for them.
+"""
 
 import math
 

@@ -21,6 +21,10 @@ class Loss(ABC):
     Write `value` and `slope` with arithmetic and NumPy's elementwise functions. They are called on arrays,
     and are also traced once, to be compiled into the CPU and GPU kernels.
 
+    They may use comparisons, `abs`, and NumPy's `where`, `minimum`, `maximum`, `sign`, `square`, `sqrt`, `exp`,
+    `expm1`, `log`, `log1p` and `tanh`, but no `if` on `x` or `m`. Set `nonnegative = True` if the model must be.
+    Override `admits(x)` and `domain` to have other data refused, and `mean` if the expected datum is not `m`.
+
     Examples:
         >>> class Cauchy(ht.Loss):
         ...     def value(self, x, m):

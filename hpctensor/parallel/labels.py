@@ -1,4 +1,9 @@
-"""The labels of a long mode, of which each process of a job holds one consecutive part."""
+"""The labels of a long mode, of which each process of a job holds one consecutive part.
+
+They stay so in `fit`, `plan` and `info`, from reading to saving. Every process holds all the labels of bins, of a mode
+that has `names`, `labels` or `of`, and of a shared mode unless they are all numbers or all text from tables and every
+tensor covers all of its own. It also does while a saved model in `init` is matched to the data.
+"""
 
 from collections.abc import Iterator
 from typing import Any

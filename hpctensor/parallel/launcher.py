@@ -1,4 +1,8 @@
-"""What the launcher and the scheduler say of a job, which can be read before MPI starts."""
+"""What the launcher and the scheduler say of a job, which can be read before MPI starts.
+
+MPI is started only under a launcher that may have started other processes: srun, the mpiexec of MPICH, Intel MPI, Open
+MPI or MVAPICH, PALS, Flux, aprun, or any that speaks PMI or PMIx. A notebook, or a shell of `srun --pty`, runs alone.
+"""
 
 import os
 from dataclasses import dataclass

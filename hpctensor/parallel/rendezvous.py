@@ -4,6 +4,9 @@ They meet in a nonblocking reduction before the call's first blocking one. While
 gives up once another has exited. Nothing inside a call is checked, so a solver's iteration costs no more.
 
 This module is imported with the package, and so uses only the standard library. `mpi` is the module `mpi4py.MPI`.
+
+Before a communicator's first call, an exit is seen only on the same node, and not if the script has called
+`MPI.Finalize` itself.
 """
 
 import atexit

@@ -1,4 +1,9 @@
-"""The index with which a page finds the components that use a label. Its size is bounded by the rank."""
+"""The index with which a page finds the components that use a label. Its size is bounded by the rank.
+
+A component uses a label if it accounts for a fifth of it, or for more than any other does, or if the label's entry is
+at least a fifth of the component's largest. Of a long mode, the index has the largest rows and each component's leading
+ones.
+"""
 
 from typing import Any
 

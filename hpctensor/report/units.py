@@ -1,4 +1,12 @@
-"""Turns a component's factor entries into the data's own units, such as trips a day, where that has a meaning."""
+"""Turns a component's factor entries into the data's own units, such as trips a day, where that has a meaning.
+
+A row's value is what the component adds to the row's total, for counts, sums and sparse tensors; or to its mean, for
+means, dense arrays and data that are mostly missing. It is the factor's entry for standardized data and losses that do
+not model the mean, and where the component's other modes have mixed signs or a unit would turn the plot over.
+
+A card's totals are all of one tensor: the first that has totals, and in which the component has at least a tenth of its
+largest share. A mode that only other tensors count is in percent of the component.
+"""
 
 import math
 from collections.abc import Iterable, Mapping

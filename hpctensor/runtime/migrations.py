@@ -1,4 +1,13 @@
-"""Turns the record of an older checkpoint into one of the current version. No other module knows the older layouts."""
+"""Turns the record of an older checkpoint into one of the current version. No other module knows the older layouts.
+
+A fit of version 1 goes on exactly if it was in its last descent, though any `prior` is then today's. From earlier it
+goes on from its best point, or starts again if that was on a sample of rows. If it was tuning, only its modes and
+labels are checked against the data.
+
+A stream of version 1 keeps its slices' scores, and learns its expectation again from the log. Its tests of the shape,
+the worst cell and the rows resume after six slices. The earliest checkpoints of followed files know them by their
+CRC-32 and do not record `column`, so a change to that key goes unnoticed in that one run.
+"""
 
 import math
 from typing import Any

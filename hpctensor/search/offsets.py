@@ -1,4 +1,7 @@
-"""The offsets of a start, and those of a fit as plain arrays."""
+"""The offsets of a start, and those of a fit as plain arrays.
+
+During a fit, an offset takes as much memory as its mode's factor. In a result, every process holds the offsets whole.
+"""
 
 import numpy as np
 

@@ -20,6 +20,8 @@ SOLVERS: dict[str, type[Solver]] = {solver.name: solver for solver in (GaussNewt
 
 class _Choice(Options):
     method: Annotated[Literal[("auto", *SOLVERS)], Word] = Field(default="auto", description="The solver.")  # type: ignore[valid-type]
+    """`als` is for least squares with no missing cells, and `gauss_newton` for least squares with few, and no
+    `nonnegative` or `l1`. Neither takes a constraint that ties entries together, `of`, or one factor twice."""
 
     @model_validator(mode="before")
     @classmethod

@@ -38,13 +38,17 @@ class Options(Keys):
     """The keys that every solver takes. One of a solver's own that is left as None is chosen from the data."""
 
     max_iterations: Count = Field(default=500, description="The most iterations for each start.")
+    """An iteration of `adam` or `sgd` is an epoch."""
     tolerance: Strength = Field(
         default=1e-6, description="The relative progress at which to stop. 0 runs to max_iterations."
     )
+    """A run has converged when the mean gain of three iterations is below this share of the objective's height above
+    that of a perfect fit, so the data's units do not matter."""
 
 
 class SamplingOptions(Options):
     zero_samples: Samples | None = Field(None, description="The size of the fixed sample of zeros, or of each step's.")
+    """It is for `lbfgs`, `adam` and `sgd`."""
 
 
 class Solver(ABC):

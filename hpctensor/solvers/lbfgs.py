@@ -1,4 +1,8 @@
-"""Preconditioned L-BFGS on all the factors at once. Bounds and corners are met as in OWL-QN (Andrew and Gao, 2007)."""
+"""Preconditioned L-BFGS on all the factors at once. Bounds and corners are met as in OWL-QN (Andrew and Gao, 2007).
+
+For a positive model the unknowns are the factors' square roots. A square root near zero has next to no slope, so a step
+in the factors themselves is tried before the descent counts as converged.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -39,9 +43,12 @@ _NEGLIGIBLE_GAIN = 1e-3
 
 class _Options(SamplingOptions):
     memory: Annotated[Count, Field(le=100)] | None = Field(None, description="The steps that L-BFGS remembers.")
+    """By default 5, or 3 where the unknowns number over a million, and more than the nonzeros."""
     zeros: Annotated[Literal["all", "sample"], Word] | None = Field(
         None, description="Whether zeros that have no closed form are all summed, or sampled once."
     )
+    """It is for `lbfgs`. A fit could learn a fixed sample, so it is judged on a second one, and keeps its best point by
+    that."""
 
 
 class _Surroundings(NamedTuple):

@@ -37,11 +37,16 @@ def adam_step(mean: Array, mean_square: Array, gradient: Array, steps: Array) ->
 
 class _Options(SamplingOptions):
     sampling: Annotated[Scheme, Word] | None = Field(None, description="How zeros are told from the listed cells.")
+    """`semi_stratified`, the default, draws any cell as a zero, and corrects for that at the listed ones. `stratified`,
+    the default where cells are NaN, rejects draws that hit a listed cell. Both are unbiased."""
     nonzero_samples: Samples | None = Field(None, description="The listed cells drawn for each step and tensor.")
+    """By default a twentieth of the nonzeros, but at least 10,000 and four for each row, over all processes."""
     epoch_steps: Count | None = Field(None, description="The steps between two measurements of the objective.")
+    """It is for `adam` and `sgd`, and 100 by default."""
     rate: Positive | None = Field(
         None, description="For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."
     )
+    """By default it is the best of five short trials."""
 
 
 @dataclass(frozen=True)

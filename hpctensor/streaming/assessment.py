@@ -1,4 +1,8 @@
-"""Scores a slice before it changes the model, and names the rows and cells behind its score."""
+"""Scores a slice before it changes the model, and names the rows and cells behind its score.
+
+Under a log link, rows' totals are tested only where no cell is an unlisted zero. In a mode that is updated lazily, a
+row that falls silent is seen only in its turn.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -3,6 +3,13 @@
 One search finds a model of the training data. Its held-out residuals give each tensor's noise, from which follow the
 weights and a first strength for each penalty. A line search then adjusts each strength. Every trial starts from the
 best before it. The fit of all the data then searches afresh, so that the chosen numbers alone repeat it.
+
+The model with all the candidate offsets has to beat the one without them by a clear gain, and each is then dropped
+unless it gains as clearly. An offset's strength is the noise's variance over its own. In a matrix with offsets, the
+components get a plain `ridge` in place of `shrink`.
+
+Where some rows are known only through another tensor, a tenth of that mode's rows is held out too, and a line search
+sets the other tensor's weight. That needs `weight: auto`, and is not done where zeros are sampled.
 """
 
 import copy

@@ -21,6 +21,6 @@ def declared(kind):
 
 
 def test_the_manual_lists_every_field_of_every_record():
-    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text().partition("## A stream's record")[2]
+    page = (Path(__file__).parents[2] / "docs/reference/stored.md").read_text().partition("## A stream's checkpoint")[2]
     rows = re.findall(r"^\| ([A-Z]\w+) \| (.*) \|$", page, flags=re.M)
     assert {name: re.findall(r"`(\w+)`", text) for name, text in rows} == declared(StreamRecord)

@@ -1,4 +1,10 @@
-"""Packs entries on the device, and launches the kernels."""
+"""Packs entries on the device, and launches the kernels.
+
+Entries are sorted into tiles, so a device can hold more than 2^31. A group of 4 to 32 threads, one for each component,
+takes a stretch of a tile. The rows that change slowly stay in registers, which leaves one atomic row update for each
+entry, or one for each mode but the longest where fibers are short. Short modes have several copies of their gradient,
+so that those updates seldom collide.
+"""
 
 import math
 import socket

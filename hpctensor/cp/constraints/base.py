@@ -31,6 +31,9 @@ class Constraint:
     and `gradient`, and one with a corner has `value` and `prox`. The methods take the whole factor as a NumPy array
     of rows x rank, unless `together` says that less will do.
 
+    With `together` set to "row" or "entry", the factor stays divided among the processes, and on the GPU. A model
+    records only the class's name, so pass the constraint again to `project`.
+
     Examples:
         >>> import numpy as np
         >>> import hpctensor as ht

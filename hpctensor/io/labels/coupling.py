@@ -1,4 +1,15 @@
-"""Joins the labels that several tensors give one mode."""
+"""Joins the labels that several tensors give one mode.
+
+A shared mode's rows are the union of its labels in natural order: numbers by size, `a2` before `a10`, and weekdays from
+Monday. So index 1 of a `.tns` file meets the second row of an array. A fraction in float32 and the one in float64 that
+rounds to it are one label.
+
+These are refused:
+
+- times beside other labels, numbers beside text that spells none of them, or different bins or parts;
+- a tensor with no label in common with any other that shares the mode;
+- declared shapes that differ in the mode's length, or that count its rows from 0 in one and from 1 in another.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The result file. Its layout is in docs/results.md, and every later version must read this one."""
+"""The result file. Its layout is in docs/reference/stored.md, and every later version must read this one."""
 
 import json
 import shutil

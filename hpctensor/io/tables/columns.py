@@ -1,4 +1,25 @@
-"""Reads the columns of a table as numbers, times or labels, in the way that one tensor's keys ask."""
+"""Reads the columns of a table as numbers, times or labels, in the way that one tensor's keys ask.
+
+In delimited text, a label is the cell as it is written, without the spaces round it. So `3.1`, `3.10`, `007` and
+`1,500` all stay as they are. A mode's labels are kept as numbers where that changes none of them. The number 7 and the
+text `7` are one label.
+
+Two spellings may be read as numbers, so that files from different programs agree: a whole number with one or two zeros
+after its mark, and a decimal comma. The first file that has either, in natural order, decides for the column.
+
+| one file's column | another file's | labels |
+| --- | --- | --- |
+| `7`, `8` | `7.0`, `2,5` | 2.5, 7, 8: the second file holds only numbers |
+| `250.0`, `V58.6` | `250.0` | `250.0`, `V58.6`: the first holds codes |
+| `250.0` | `250`, `250.0` | `250`, `250.0`: a file that has both spellings overrules the others |
+
+A typed column is what its type says. A string is its text, even if that is `NA` or empty, and 7.0 is 7. A Boolean is
+`true` or `false`, a duration its seconds, and a timestamp ISO 8601, in UTC if it has a zone. Bytes are a UUID, the text
+that they hold, or their hexadecimal digits.
+
+A question to a model, and `init`, look a label up as it is written, and then under its other spelling. `1.50` also
+finds 1.5 if one of the two was never written as text, as a typed number or a tensor file's index was not.
+"""
 
 import re
 from collections import defaultdict

@@ -1,7 +1,22 @@
-"""CSV and its relatives. Polars parses the cells; this module finds the header and says where rows end.
+r"""CSV and its relatives. Polars parses the cells; this module finds the header, says where rows end, and puts cells
+whose quotes are text in the quotes that Polars expects.
 
-A cell is quoted if it starts with a quote, and the quote that closes it comes just before a separator or the line's
-end. Any other quote is text. Polars knows only the first kind, so cells with the second are put in quotes for it.
+Cells may be parted by commas, tabs, semicolons, bars or spaces. The header is the first of the top 100 lines that names
+the columns, ignoring case, stray spaces and underscores for spaces. It decides the separator. With `header`, the
+separator is the one that gives most rows so many fields.
+
+- A title above the header, a blank row, and the header again in any letter case are skipped.
+- A header with the columns in another order is refused, and so is a row with another number of fields.
+- Rows may each start with a name under no heading, as R writes them. The names are the column `""`. They have to be
+  quoted, parted by tabs, or, unless parted by commas, count from 1.
+
+A cell is quoted if it starts with `"`, and the quote that closes it stands just before a separator or the line's end.
+It may hold separators, line breaks (in a row of up to 16 MB), and quotes as `""` or, on one line, as `\"`. Any other
+quote is text, as in `12" pizza`.
+
+Two things are refused, since they could swallow rows: a quote that opens a cell and is never closed, and a row of
+several lines of which two would each be a full row if quotes were text. `quotes: false` takes all quotes as text, and
+`quotes: true` takes such a cell as it is.
 """
 
 import re

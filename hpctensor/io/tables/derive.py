@@ -2,6 +2,18 @@
 
 Whatever the file's format, an expression gets a column as text, unless it needs a number, a time or a truth value.
 Those are read as they are for a mode, so the decimal mark and the order of day and month are never guessed.
+
+- Text goes in single quotes. A name with a space or a full stop, such as `"id.orig_h"`, or one that is a word of SQL,
+  goes in double quotes. `who.home.city` reads nested JSON, Parquet or dicts, and `tags[1]` a list's first item.
+- `+` never joins texts; `||` does. `code::text < other::text` compares numbers as text, and `strptime(day, '%d/%m/%Y')`
+  gives a date its format. An empty cell is NULL.
+- The result is a typed column, which takes the place of any column of its name. It may use those derived before it.
+- Conditions under `where` on the file's own columns come first, and one on a derived column as soon as that is made.
+- An expression reads its row and nothing else. Subqueries, aggregates, windows, `unnest`, the clock, random numbers and
+  comments are refused, also in a stored model. It has at most 10,000 characters, but its time and memory are not
+  limited.
+- A question to a model may give a mode's labels, or the columns that they were derived from. If the mode has the name
+  of such a column, its cells count as labels where all of them are.
 """
 
 import re

@@ -1,4 +1,11 @@
-"""Rows directly under a header that describe its columns, with their types or their units."""
+"""Rows directly under a header that describe its columns, with their types or their units.
+
+A row of types or dashes (`string,int`), QIIME's `#q2:types` and Zeek's lines that start with `#` are skipped.
+
+A row of units is refused. That is one that has words in most of the columns that go on with numbers or times, shares no
+word with the next rows, and would be used. Leave it out with `where: {wavelength: {not: nm}}`. If it is data, set the
+mode's `type: text`, or list the word under `missing_values`.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,16 @@
-"""Tables whose cells have types: Parquet, JSON Lines, workbooks and data frames."""
+"""Tables whose cells have types: Parquet, JSON Lines, workbooks and data frames.
+
+- In JSON Lines, a key that an object lacks, `null` and `NaN` are empty. A wanted key has to occur in the first 100,000
+  lines. Nested objects and lists are for `derive`.
+- A folder of Parquet files leaves out those under a name that starts with `_` or `.`. A folder called `year=2023` in a
+  file's path gives it a column `year`.
+- In a workbook, a cell that holds an error is empty. Merged cells below the header hold for each of their rows, and if
+  they are not text for each of their columns. In an `.ods` only the first is filled.
+- A named pandas index counts as a column.
+
+In a typed column only nulls and a float's NaN are empty. A workbook's or a pandas column that mixes `NA` and the like
+with numbers or times has those as empty too.
+"""
 
 import io
 import json

@@ -1,4 +1,19 @@
-"""Reads the wanted columns of a table's files, whatever their formats, or of a data frame."""
+"""Reads the wanted columns of a table's files, whatever their formats, or of a data frame.
+
+A table's format is told from its content, whatever its name, and the files of one table may differ in format. An empty
+file among others adds nothing. The tensor is the same on any number of processes.
+
+| format | who reads it |
+| --- | --- |
+| delimited text, or JSON Lines | each process, a range of bytes |
+| either, if not UTF-8, or in gzip, xz, bzip2, zstd or zip | one process a file, which deals out blocks to all |
+| Parquet | each process, a range of rows |
+| a workbook | one process a file |
+| a data frame | process 0 |
+
+The columns that a run uses stay in memory, spread over the processes, until its tensors are built. Tensors without
+`across` that read the same files in the same way share one reading.
+"""
 
 import re
 import zipfile

@@ -1,4 +1,15 @@
-"""Columns as times on the local clock."""
+"""Columns as times on the local clock.
+
+- Dates may be ISO 8601, numbers in any order, or have English month names, with a 12- or 24-hour clock. The order of
+  day and month is decided once for a column, over all its files. Where no row settles it, the mode needs a `format`.
+- A month alone (`2023-02`) serves for bins of months, and a clock time alone for `hour` and `time_of_day`. A part that
+  is finer than the data, such as the hour of a date, is refused.
+- Times with an offset need the tensor's `timezone`, and are binned on its clock. The hour that daylight saving skips is
+  empty, and the one that it repeats holds both. Other times are taken as written.
+- A zone in a `format` counts as an offset. `%z` takes `Z` and `+05:30`. `%Z` takes `UTC`, `GMT`, `GMT+2`, and the names
+  that the `timezone` uses. Others are refused, since `CST` and `IST` each stand for several zones. A zone that is
+  spelled out, as in `%H:%M:%SZ`, is converted from if there is a `timezone`.
+"""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,11 @@
-"""Finds the rows that satisfy a condition."""
+"""Finds the rows that satisfy a condition.
+
+- A date stands for its whole day. `not` also holds for an empty cell.
+- Text is compared with the labels that the cells would have, so `version: "3.10"` is not `3.1`. YAML keeps no spelling
+  for a number without quotes, so `version: 3.10` matches by value, and is refused if the column has two labels of that
+  value.
+- A row that `where` excludes, such as a row of totals, may hold anything in its other columns.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,12 @@
-"""Files that hold a tensor as it stands. Their content chooses the reader."""
+"""Files that hold a tensor as it stands. Their content chooses the reader.
+
+Rows are labelled with their numbers, from the first row on. NaN marks a missing cell, an infinite value is refused, and
+the values of a cell that is listed twice are added. A file that is shorter or longer than its header says is refused.
+
+Any format but HDF5, NetCDF and `.mat` may be compressed with gzip, xz, bzip2, zstd or zip; a zip holds one file. Each
+process reads its own range of a file. Compressed text has one reader, which deals out blocks to all, and of a
+compressed binary file each process unpacks all that comes before its own range.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

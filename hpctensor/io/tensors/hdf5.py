@@ -1,4 +1,4 @@
-"""Our own tensor file. Its layout is in docs/formats.md, and every later version must read this one."""
+"""Our own tensor file. Its layout is in docs/reference/stored.md, and every later version must read this one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

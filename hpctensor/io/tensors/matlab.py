@@ -1,7 +1,12 @@
-"""MATLAB's .mat files of versions 5 to 7.3: arrays, sparse matrices, and the toolboxes' objects that hold them.
+"""MATLAB's .mat files of versions 5 to 7.3. The toolboxes' newer releases save `classdef` objects, which mat-io reads
+and SciPy does not.
 
-Those are the Tensor Toolbox's `tensor` and `sptensor`, and the PLS Toolbox's `dataset`.
-Their newer releases save `classdef` objects, which mat-io reads and SciPy does not.
+Files saved with `-v6`, `-v7` and `-v7.3` are read; in Octave, use `-v7`. The variable may be a real or logical array, a
+sparse matrix, the Tensor Toolbox's `tensor` or `sptensor`, or the PLS Toolbox's `dataset`. If the file has several
+besides text and single numbers, `array` names one. The first process holds it whole.
+
+The cells that an incomplete `sptensor` does not list are missing. A `dataset` gives its `data` in the rows that it
+includes, labelled by each mode's first `label` set, or else its first `axisscale`, where those are distinct.
 """
 
 import math

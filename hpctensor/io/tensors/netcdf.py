@@ -1,4 +1,9 @@
-"""One variable of a NetCDF file, with the names and labels that it has as a DataArray of xarray."""
+"""One variable of a NetCDF file, with the names and labels that it has as a DataArray of xarray.
+
+Classic files and NetCDF-4 are read; CDF-5 also needs the package `netCDF4`. The tensor is the only variable with two or
+more dimensions, or the one that `array` names, outside any group. The first process reads it whole. Dimensions name the
+modes, coordinates label them, and fill values are missing cells.
+"""
 
 from pathlib import Path
 from typing import Any

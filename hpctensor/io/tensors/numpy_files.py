@@ -1,6 +1,8 @@
-"""NumPy's .npy and .npz files, with the sparse arrays that SciPy and pydata/sparse store in the latter.
+"""NumPy's .npy and .npz files, with the sparse arrays that SciPy and pydata/sparse store in the latter. Their
+`load_npz` would put the whole array on one process, so each process reads its own range of `data`.
 
-Their `load_npz` would put the whole array on one process, so each process reads its own range of `data`.
+A dense array may hold booleans, integers or floats, and nothing is unpickled. SciPy's files may be COO of any order,
+CSR, CSC, BSR or DIA. Those of pydata/sparse may be COO or GCXS, with a fill value of 0 or NaN.
 """
 
 import math

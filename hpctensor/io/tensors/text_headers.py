@@ -1,4 +1,24 @@
-"""Tells the text formats apart by their first lines, and reads what those say about the tensor."""
+"""Tells the text formats apart by their first lines, and reads what those say about the tensor.
+
+In all of them blank lines are skipped, `#` and `//` start a comment, and so does `%` at the start of a line.
+
+**FROSTT.** A line holds a cell's indices and then its value, parted by any white space, or throughout by commas or
+semicolons. A first line of column names is skipped if the last is `value`, `val`, `count`, `weight`, `rating` or
+`data`. Rows count from 0 if any index is 0. A file whose name ends in `.csv` or `.tsv` is taken for a table instead.
+
+**Tensor Toolbox.** The first lines give a word (`sptensor`, `tensor` or `matrix`), the number of modes, their lengths
+and, for an `sptensor`, the number of entries. pyttb and MATLAB count its rows from 1, and GenTen from 0. The base is
+`index_base`; or else what the first line says, as in `indices-start-at-zero`; or else 0 if any index is 0, or 1 if any
+equals its mode's length. If none of those applies, the file is refused.
+
+A `tensor` lists its values with the first index changing fastest. A `matrix` is listed by rows in pyttb and GenTen, but
+by columns in MATLAB, whose files are known by a space after the lengths and none after the values. If an editor may
+have stripped that space, change the first word to `tensor`.
+
+**Matrix Market.** Both `coordinate` and `array` files are read, with `real`, `integer` or `pattern` values. The other
+triangle of a symmetric or skew-symmetric matrix is filled in, and such a file with entries on both sides of the
+diagonal is refused. taco's `%%MatrixMarket tensor` has any number of modes.
+"""
 
 import io
 import math

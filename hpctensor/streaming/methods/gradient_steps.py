@@ -1,4 +1,8 @@
-"""Updates the factors by Adam, on a slice's loss and on what each method keeps of the past."""
+"""Updates the factors by Adam, on a slice's loss and on what each method keeps of the past.
+
+`online_gcp` and `online_sgd` depart from their papers in solving for the time row exactly, and in sampling only the
+zeros, and only where those have no closed form.
+"""
 
 import math
 from collections.abc import Sequence

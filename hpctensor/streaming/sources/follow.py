@@ -1,4 +1,18 @@
-"""Takes files as they arrive, each once, and gives their slices as those close."""
+"""Takes files as they arrive, each once, and gives their slices as those close.
+
+A malformed file is reported, and tried again when it changes and each time the command starts. Its rows are counted
+under `left_out`, unless it cannot be cut into rows or was taken before it grew. The order of the files in a backlog
+does not matter: all that are ready are read before a slice closes, up to 33 million rows for each process.
+
+Three things about a column are decided once, by the first rows that show them: whether the day or the month comes
+first, the decimal mark, and whether `7.0` is the label `7`. A later file that contradicts one is malformed. Until then,
+a file that holds only values such as `01/02/2023` waits under `waiting_files`, as do those after it, and no slice
+closes. The wait ends when a later file settles the question, the command is started with `format` or `decimal`, or the
+file is removed. Leave the other waiting files in place, since the checkpoint has no copy of them.
+
+A later run may change a tensor's `path`. It may add `unit`, `origin` or `encoding`, and a `format` or `decimal` that
+agrees with the files taken so far. Any other change to the keys for reading is refused.
+"""
 
 import os
 from collections import Counter, deque

@@ -1,4 +1,15 @@
-"""Cuts tensors into slices, places those in time, and finds the stray times: outliers at either end of the data."""
+"""Cuts tensors into slices, places those in time, and finds the stray times: outliers at either end of the data.
+
+One wrong date must not close every slice before it. So these rows neither open nor close a slice:
+
+- the rows at either end of a file's times, as long as they add up to less than 5% of a usual slice;
+- a few rows, up to 1% of a file, whose times are far from the rest;
+- a whole file that is more than 100 slices ahead, until a second file confirms that time.
+
+A stray from the future is kept, and joins its slice if the stream gets there. Other strays are left out, and counted as
+rows under `count` and `distinct`, and otherwise as cells. A replay also leaves out strays at the start and the end of
+its data, unless `from` or `until` fixes that end.
+"""
 
 from dataclasses import dataclass
 from typing import Any, cast

@@ -1,6 +1,23 @@
-"""Finds the files whose writers have finished, and tells by their content whether they were taken before.
+"""Finds the files whose writers have finished, and tells by their content whether they were taken before. Only the
+first process looks at the files. Every process keeps the `FileLog`.
 
-Only the first process looks at the files. Every process keeps the `FileLog`.
+A file is taken once it has been unchanged for a second, and no program on this machine has it open for writing. Text
+whose last line has no end has to be unchanged for ten seconds. A file waits for an unfinished one before it in the
+order of names, but a log's rotated files do not wait for the log. An empty file is ignored, and so is a name that ends
+in `.tmp`, `.part` or the like.
+
+Files of two sources may begin alike. So a file is taken for one already seen only if it has all the same bytes, once
+unpacked; or if it begins with them, and the names show that it is that file.
+
+- A file that is renamed, compressed, unpacked or moved is recognised, and counts nothing.
+- Of a file that grows, the new rows are taken. If it is then rotated, its name has to extend the old one, as
+  `events.csv.1` does, or a new file has to take the old name.
+- A whole copy, or a first part under a name such as `events.csv.bak`, is listed under `duplicate_files`.
+- A new file under a rotated one's name is taken if the pattern also matches the rotated one, or if all its rows are in
+  later slices.
+- A file that is edited or replaced in any other way is reported and left out, since its rows may be in the model.
+- Under `file_column`, a file that is renamed to another label is a new file, and a rotated one keeps its label. If
+  `path` can match files in several folders, the label is always the path from the folder above those.
 """
 
 import hashlib
