@@ -23,8 +23,20 @@ def pytest_addoption(parser):
     parser.addoption("--every-count", action="store_true", help="run every MPI test on three and four processes too")
 
 
+def is_quick_tier(config):
+    """Whether no test was asked for by its path, its name or a mark."""
+    asked = (config.getoption(name) for name in ("keyword", "markexpr", "--only-mpi", "--with-mpi", "--guard"))
+    return config.args_source != config.ArgsSource.ARGS and not any(asked)
+
+
+def pytest_report_header(config):
+    return ["This is the quick tier. `pytest tests` runs the slow tests too."] * is_quick_tier(config)
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
+        if item.get_closest_marker("slow") and is_quick_tier(config):
+            return False
         # A plain run leaves the MPI tests to test_under_mpi.py, which starts them with --only-mpi.
         if not config.getoption("--with-mpi") and ("mpi" in item.keywords) != config.getoption("--only-mpi"):
             return False

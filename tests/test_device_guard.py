@@ -88,6 +88,7 @@ def after_stops(run, **settings):
     raise AssertionError("resuming makes no progress")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_every_solver(solver, dtype):
@@ -100,6 +101,7 @@ def test_a_bug_planted_in_a_kernel_fails_a_whole_fit(plant_in_kernels):
         assert_fit_agrees(counts(), SOLVERS["poisson"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holes", [False, True], ids=["whole", "holes"])
 @pytest.mark.parametrize("name", LOSS_TABLE)
 def test_every_loss(name, holes):
@@ -108,23 +110,27 @@ def test_every_loss(name, holes):
     assert_fit_agrees(with_holes(x) if holes else x, {"loss": loss})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", PENALTIES)
 @pytest.mark.parametrize("solver", ["race", "als", "poisson", "adam"])
 def test_bounds_and_penalties(solver, penalty):
     assert_fit_agrees(counts(), SOLVERS[solver] | PENALTIES[penalty])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["race", "poisson", "adam"])
 def test_absent_cells_that_are_missing(solver):
     sampled = {key: value for key, value in SOLVERS[solver].items() if key != "zero_samples"}
     assert_fit_agrees(counts(), sampled | {"absent": "missing"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"nonnegative": True}, {"l1": 0.3}, {"loss": "poisson"}], ids=str)
 def test_a_fit_that_runs_until_it_converges(settings):
     assert_fit_agrees(counts(), settings | {"max_iterations": 100, "tolerance": 1e-3}, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("exchange", ["allreduce", "alltoallv"])
 @pytest.mark.parametrize("method", ["als", "gauss_newton", "lbfgs"])
@@ -172,6 +178,7 @@ def test_a_cuda_aware_mpi_moves_device_arrays_but_adds_none(guard, monkeypatch, 
     assert moved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_fit_stops_and_resumes(solver, tmp_path):
     settings = BRIEF | SOLVERS[solver] | {"source": counts(), "max_iterations": 3}
@@ -187,6 +194,7 @@ def test_a_saved_start(loss, tmp_path):
     assert_agrees(lambda backend: ht.stream(counts(seed=1), mode="mode2", backend=backend, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 @pytest.mark.parametrize("method", STREAMS)
 def test_a_stream_grows_and_is_saved(method, loss, tmp_path):
@@ -205,6 +213,7 @@ def test_a_stream_grows_and_is_saved(method, loss, tmp_path):
     assert_agrees(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_any_job", "settings"),
     [
@@ -223,6 +232,7 @@ def test_a_replay_with_missing_cells(in_any_job, settings):
     assert_agrees(lambda backend: ht.stream(with_holes(counts()), backend=backend, **settings), tolerance)
 
 
+@pytest.mark.slow
 def test_coupled_streams_stop_and_resume(tmp_path):
     settings = BRIEF | {"source": coupled(), "mode": "a", "warmup": 4}
     model = after_stops(ht.stream, backend="gpu", output=tmp_path / "m.h5", **settings)
@@ -242,6 +252,7 @@ def test_project(settings):
     np.testing.assert_allclose(found, model.project(new, "mode0", backend="numpy").rows, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_select_rank(loss):
     found, expected = (
@@ -277,6 +288,7 @@ def plain_iterations(source, settings):
     return [counted.reads[span[1]] for span in plain], [counted.uploads[span[2]] for span in plain]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ITERATIONS)
 def test_an_iteration_reads_from_the_device_at_most_twice(solver):
     for source in (counts(), coupled(3)):
@@ -284,6 +296,7 @@ def test_an_iteration_reads_from_the_device_at_most_twice(solver):
         assert len(reads) <= 2, [read.where for read in reads]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ITERATIONS)
 def test_an_iterations_uploads_do_not_grow_with_the_modes_or_tensors(solver):
     few, *many = (
@@ -294,6 +307,7 @@ def test_an_iterations_uploads_do_not_grow_with_the_modes_or_tensors(solver):
         assert len(uploads) <= len(few), [upload.where for upload in uploads]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "share", "coo", "csr"])
 def test_a_device_array_does_not_pass_through_the_host(guard, kind):
     from cupyx.scipy import sparse

@@ -58,6 +58,7 @@ def test_numbers_that_are_merely_close_are_other_labels(known, wanted):
     assert (Labels(np.array(known)).find(np.array(wanted)) == -1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("types", [("f4", "f8"), ("f8", "f4")], ids="-".join)
 def test_single_and_double_coordinates_of_one_grid_are_the_same_labels(grid, types):

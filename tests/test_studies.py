@@ -1,4 +1,4 @@
-"""The worked studies find what docs/studies.md says they do."""
+"""The worked studies find what docs/guides/studies.md says they do."""
 
 import gzip
 import shutil
@@ -35,6 +35,7 @@ def leading(model, mode):
     return model.labels[mode][abs(model.factors[mode]).argmax(axis=0)].tolist()
 
 
+@pytest.mark.slow
 def test_delays_go_with_rain_heat_and_wind(configs):
     model = ht.fit(configs / "flights-weather.yaml")
     assert model.summary["tensors"]["delays"]["sum"] == 26_581
@@ -45,6 +46,7 @@ def test_delays_go_with_rain_heat_and_wind(configs):
     assert set(model.labels["day"][np.argsort(model.factors["day"][:, 1])[-2:]]) == {"2013-03-08", "2013-06-07"}
 
 
+@pytest.mark.slow
 def test_the_morning_rush_misses_the_monday_holidays(configs):
     model = ht.fit(configs / "taxi-weeks.yaml")
     assert {leading(model, f"origin{week}")[0] for week in "1234"} == {"East Harlem North"}
@@ -52,12 +54,14 @@ def test_the_morning_rush_misses_the_monday_holidays(configs):
     assert mornings[1:5].min() > 3 * mornings[[0, 5, 6]].max()
 
 
+@pytest.mark.slow
 def test_the_stream_finds_the_morning_rush(configs):
     model = stream(configs / "taxi-stream.yaml", starts=1)
     patterns = zip(leading(model, "origin"), leading(model, "hour"), strict=True)
     assert {("East Harlem North", 7), ("East Harlem North", 8)} & set(patterns)
 
 
+@pytest.mark.slow
 def test_the_gps_log_holds_commutes_and_trucks(configs):
     model = ht.fit(configs / "vast-gps.yaml", starts=1, max_iterations=60)
     parts = {mode: factor / factor.sum(axis=0) for mode, factor in model.factors.items()}

@@ -24,6 +24,7 @@ SOME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [2, 3, 4])
 def test_the_mpi_tests_pass(processes, request):
     arguments = "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider"

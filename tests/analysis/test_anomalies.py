@@ -34,6 +34,7 @@ def log(start, seconds, rng):
     return pl.DataFrame({"t": times, "shop": rng.integers(3, size=len(times))})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("how", ["stream", "fit"])
 def test_each_kind_is_found_and_put_down_to_its_cause(how):
@@ -57,6 +58,7 @@ def test_each_kind_is_found_and_put_down_to_its_cause(how):
     assert set(model.anomalies("day", fdr=0.01)["label"]) <= set(top)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["stream", "fit"])
 @pytest.mark.parametrize("noise", ["none", "days", "cells"])
 def test_ordinary_days_raise_no_more_alarms_than_their_p_values_say(how, noise):
@@ -70,6 +72,7 @@ def test_ordinary_days_raise_no_more_alarms_than_their_p_values_say(how, noise):
         np.testing.assert_allclose(frame["q_value"], false_discovery_control(frame["p_value"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sampled", [False, True])
 def test_odd_stations_are_found_whatever_their_size(tmp_path, monkeypatch, is_sampled):
     if is_sampled:
@@ -110,6 +113,7 @@ def test_a_station_is_judged_in_each_day_by_its_own_history(monkeypatch, loss, s
     np.testing.assert_allclose(frame["expected"], dense(factors).sum(axis=1)[frame["station"], frame["day"]], rtol=0.2)
 
 
+@pytest.mark.slow
 def test_pairs_cost_by_the_nonzeros_and_the_command_takes_several_modes(tmp_path):
     rng = np.random.default_rng(4)
     rows = rng.integers([20_000, 20_000, 3], size=(30_000, 3))
@@ -148,6 +152,7 @@ def test_a_saved_model_of_an_array_judges_days_alone_and_stations_with_the_data(
     np.testing.assert_allclose(model.anomalies("station", x).sort("label")["observed"], x.sum(axis=(1, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["stream", "fit"])
 def test_missing_cells_and_days_are_no_drop(how):
     factors, rng = weekly(70)

@@ -35,6 +35,7 @@ def saved(tmp_path, monkeypatch):
     return ht.fit({"tensors": tensors}, 2, output="m.h5", **QUICK | {"ridge": {"role": 0.1}})
 
 
+@pytest.mark.slow
 def test_every_question_takes_its_data_in_the_same_ways(saved):
     new = log(1)
     new.write_csv("new.csv")
@@ -129,6 +130,7 @@ def test_a_component_lists_nothing_of_a_tensor_in_which_it_is_negligible():
     ]
 
 
+@pytest.mark.slow
 def test_one_process_alone_may_read_a_small_model(tmp_path):
     script = """
 import pickle, numpy as np, hpctensor as ht

@@ -91,6 +91,7 @@ def test_rows_of_a_wide_table_with_names(tmp_path):
     assert found.select("who", "what", "observed", "line", "id").rows() == [("a", "b", 40, 8, 0), ("b", "b", 35, 7, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -108,6 +108,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr("hpctensor.io.tables.pieces._ROWS_LIKE_A_BLOCK", 7)
 
 
+@pytest.mark.slow
 def test_batches_keep_their_order_and_one_spelling(in_any_job, small_batches, folder, comm):
     rng, days = np.random.default_rng(0), [datetime(2023, 2, day) for day in range(1, 15)]
     shops, when = rng.integers(0, 3, 40), np.sort(np.append(rng.integers(0, 14, 38), [0, 13]))

@@ -40,6 +40,7 @@ def sample(kind, rng, shape=(6, 12, 10)):
     ] * 1.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSS_TABLE)
 def test_a_tensors_own_slices_give_back_their_rows(name):
     loss, _, kind = LOSS_TABLE[name]
@@ -49,6 +50,7 @@ def test_a_tensors_own_slices_give_back_their_rows(name):
     np.testing.assert_allclose(model.project(x[[4, 1]], "mode0").rows, model.factors["mode0"][[4, 1]], atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

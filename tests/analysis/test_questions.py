@@ -69,6 +69,7 @@ def test_top_is_that_of_brute_force(in_any_job, small_blocks, comm, name):
     assert model.top("day", count=99)["day"].to_list() == np.argsort(-m.sum(axis=(0, 1))).tolist()
 
 
+@pytest.mark.slow
 def test_top_and_totals_form_few_of_the_values():
     x = scipy.sparse.random_array((20_000, 20_000), density=1e-4, rng=np.random.default_rng(0))
     model = ht.fit(x, 2, modes=["user", "item"], init="random", **QUICK | {"max_iterations": 1})
@@ -115,6 +116,7 @@ def test_score_is_that_of_brute_force(in_any_job, name, absent):
         assert found["unexplained"] == pytest.approx(excess[0] / excess[1], 1e-3)
 
 
+@pytest.mark.slow
 def test_score_samples_zeros_that_are_too_many():
     x = (scipy.sparse.random_array((2_000, 1_500), density=1e-3, rng=np.random.default_rng(0)) > 0).astype(float)
     model = ht.fit(x, 1, loss="bernoulli", **QUICK | {"max_iterations": 1, "backend": "cpu"})

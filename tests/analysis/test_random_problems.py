@@ -198,6 +198,7 @@ def check_whole_model(model, problem, subjects, rng):
     assert "Component" in model._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(*GIVEN or [22, 32]))
 def test_every_call_agrees_with_brute_force(seed, comm, folder):
     problem, rng = draw_problem(seed), np.random.default_rng([seed, 1])

@@ -30,6 +30,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_the_planted_rank_is_recommended(loss):
     rng = np.random.default_rng(0)
@@ -38,6 +39,7 @@ def test_the_planted_rank_is_recommended(loss):
     assert ht.select_rank(x, range(2, 5), loss=loss, backend="numpy").recommended == 3
 
 
+@pytest.mark.slow
 def test_the_amino_acids_have_rank_three_though_the_loss_goes_on_falling(shared, tmp_path):
     # With this seed, the fits of rank 4 agree too.
     done = run(
@@ -57,6 +59,7 @@ def test_the_amino_acids_have_rank_three_though_the_loss_goes_on_falling(shared,
     assert (tmp_path / "r.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poisson_log", "bernoulli_logit", "gamma", "negative_binomial", "huber"])
 def test_so_it_is_under_other_losses(name):
     rng, shape = np.random.default_rng(0), (16, 15, 14)

@@ -28,6 +28,7 @@ def sample(kind, seed):
     return np.where(rng.random(shape) < 0.5 * (kind == "missing"), np.nan, x), factors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["real", "missing", "counts", "sparse counts"])
 def test_planted_components_are_stable_and_surplus_ones_are_not(kind):
     x, truth = sample(kind, 71)
@@ -63,6 +64,7 @@ def test_two_halves_make_the_whole(loss, absent, density, comm, in_any_job, monk
     assert (halves > 0).all(axis=0).any() == (is_thinned and loss.counts_events)
 
 
+@pytest.mark.slow
 def test_refits_keep_couplings_coarse_modes_and_constraints(in_any_job):
     rng = np.random.default_rng(3)
     shops, items, hours, kinds = planted((12, 10, 24, 30), 2, rng)
@@ -94,6 +96,7 @@ def run(*arguments):
     return CliRunner().invoke(app, ["stability", *map(str, arguments), "--refits", "2"])
 
 
+@pytest.mark.slow
 def test_the_command_stores_stability_and_changes_nothing_else(saved):
     with h5py.File(saved, "r+") as file:
         file["note"] = "mine"
@@ -113,6 +116,7 @@ def test_the_command_stores_stability_and_changes_nothing_else(saved):
     assert "stability 1.00" in CliRunner().invoke(app, ["info", str(saved)]).stdout
 
 
+@pytest.mark.slow
 def test_a_failure_or_another_output_leaves_the_model_as_it_was(saved, monkeypatch):
     original, other = saved.read_bytes(), saved.with_name("n.h5")
     assert "2 of 3 came back firmly" in run(saved, "--output", other).stdout

@@ -54,6 +54,7 @@ def dense_mttkrp(tensor, factors, mode):
     return np.einsum(tensor, range(tensor.ndim), *operands, [mode, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("integrand", [INNER_PRODUCT, CURVED], ids=["linear", "curved"])
 @pytest.mark.parametrize("case", CASES)
@@ -100,6 +101,7 @@ def test_weights_multiply_each_entry_and_what_was_counted_of_it(backend_name, is
         np.testing.assert_allclose(backend.to_host(gradient), dense_mttkrp(slopes, factors, n), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrangement", [Arrangement((0,), (2, 1)), Arrangement((0, 1), (2,)), Arrangement.unsorted(3)])
 def test_many_threads_copy_only_the_rows_that_they_touch(monkeypatch, arrangement):
     for module in ("tiling", "cpu.backend"):
@@ -143,6 +145,7 @@ def test_host_arrays_reach_the_device_with_their_shapes(backend_name, dtype):
     assert backend.to_device() == []
 
 
+@pytest.mark.slow
 def test_factors_and_gradients_may_be_some_columns_of_wider_arrays(backend_name):
     """There are two tiles, each large enough for a GPU to keep copies of the short modes' gradients."""
     shape, arrangement, rank = (60, 90, 110), Arrangement((1, 0), (2,)), 5
@@ -206,6 +209,7 @@ NARROWER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["AVX2", "SSE2"])
 @pytest.mark.parametrize("case", ["fibers", "scattered", "five modes"])
 def test_cpu_kernels_are_right_on_narrower_vectors(case, target, monkeypatch):
@@ -239,6 +243,7 @@ TERMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TERMS)
 @example(m=709.7)
 @example(m=709.8)
@@ -312,6 +317,7 @@ PLANTED_BUGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", PLANTED_BUGS)
 def test_a_bug_planted_in_a_kernel_fails_this_suite(plant_in_kernels, bug):
     right, wrong, symptom = PLANTED_BUGS[bug]

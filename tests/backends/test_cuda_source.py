@@ -41,6 +41,7 @@ def compile_errors():
     return compile_errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "outer", "rank"), [(2, 1, 1), (3, 2, 10), (3, 1, 16), (3, 0, 5), (5, 4, 50)])
 def test_every_layout_and_type_compiles(compile_errors, order, outer, rank):
     kinds = [("x * m", "x", True), ("log(m)", "x / m", False), (None, "x / m", False), ("m * m", "2.0 * m", False)]
@@ -49,6 +50,7 @@ def test_every_layout_and_type_compiles(compile_errors, order, outer, rank):
         assert compile_errors(mttkrp_source(Variant(order, outer, rank, *names, *kind))) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss_compiles(compile_errors, name):
     loss = LOSSES[name]().settled()

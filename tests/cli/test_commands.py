@@ -23,6 +23,7 @@ def run(tmp_path):
     return lambda line, **options: launch("-m", "hpctensor", *line.split(), folder=tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_convert_info_and_fit(run, tmp_path):
     assert run("convert x.tns y.h5", processes=2).returncode == 0
     assert json.loads(run("info y.h5 --json").stdout)["tensors"]["x"]["nonzeros"] == 60
@@ -38,6 +39,7 @@ def test_convert_info_and_fit(run, tmp_path):
     assert json.loads(run("fit elsewhere/again.yaml --json", processes=2).stdout)["objective"] == summary["objective"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "arguments", "message"),
     [
@@ -65,6 +67,7 @@ def test_bad_input_gets_one_message_and_status_2_on_every_process(tmp_path, file
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+@pytest.mark.slow
 def test_a_rank_too_high_for_a_memory_limit_is_refused(tmp_path):
     (tmp_path / "x.tns").write_text("".join(f"{n} {n} 1\n" for n in range(1, 100_000)))
     script = "import resource as r, hpctensor.cli as c; r.setrlimit(r.RLIMIT_DATA, (2 * 10**9,) * 2); c.main()"
@@ -72,6 +75,7 @@ def test_a_rank_too_high_for_a_memory_limit_is_refused(tmp_path):
     assert done.returncode == 2 and "rank: 80 needs about 2.6 GB" in done.stderr
 
 
+@pytest.mark.slow
 def test_any_letter_case_and_any_locale(run, tmp_path):
     config = "rank: 1\nbackend: NumPy\ntensors: {x: {path: x.tns, loss: Poisson, modes: [día, b, c]}}"
     (tmp_path / "r.yaml").write_bytes(config.encode())
@@ -79,6 +83,7 @@ def test_any_letter_case_and_any_locale(run, tmp_path):
     assert done.returncode == 0 and "poisson loss per event" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_launcher_from_another_mpi_is_refused(run):
     first, second = (
         run(
@@ -91,10 +96,12 @@ def test_a_launcher_from_another_mpi_is_refused(run):
     assert "each is alone in its job" in first.stderr
 
 
+@pytest.mark.slow
 def test_one_process_needs_no_mpi_library(run):
     assert run("fit x.tns --rank 2", environment={"MPI4PY_LIBMPI": "/no/such/libmpi.so"}).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_crash_on_one_process_ends_them_all(tmp_path):
     script = (
         "import numpy, hpctensor; from mpi4py import MPI\n"
@@ -104,6 +111,7 @@ def test_a_crash_on_one_process_ends_them_all(tmp_path):
     assert done.returncode not in (0, 2) and "ZeroDivisionError" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_crash_while_saving_ends_them_all(tmp_path):
     script = (
         "import h5py, numpy, hpctensor\n"
@@ -121,6 +129,7 @@ def test_a_gpu_that_is_asked_for_is_never_replaced_in_silence(run):
     assert done.returncode == 2 and "hpctensor[cuda13]" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(run, tmp_path):
     ours, theirs = os.openpty()
     command = [sys.executable, "-m", "hpctensor", "fit", "x.tns", "--rank", "2"]
@@ -135,6 +144,7 @@ def test_a_terminal_gets_a_live_bar(run, tmp_path):
     assert b"\x1b[" in shown and b"objective" in shown
 
 
+@pytest.mark.slow
 def test_the_flights_example(run, tmp_path):
     summary = json.loads(run("example flights --json", processes=2).stdout)
     assert [tensor["sum"] for tensor in summary["tensors"].values()] == [336_776] * 2
@@ -146,6 +156,7 @@ def test_the_flights_example(run, tmp_path):
     assert (tmp_path / "flights.yaml").is_file() and (tmp_path / "flights.model.h5").is_file()
 
 
+@pytest.mark.slow
 def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
     config = Path(__file__).parents[2] / "configs" / "gudibanda.yaml"
     summary = json.loads(run(f"fit {config} --json --set path={shared}/data/taxi/green_tripdata_2023-01.csv.gz").stdout)
@@ -153,6 +164,7 @@ def test_the_published_settings_of_gudibanda_et_al_run(run, shared):
     assert summary["status"] == "converged" and all(tensor["fit"] > 0.15 for tensor in summary["tensors"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

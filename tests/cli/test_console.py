@@ -25,6 +25,7 @@ def run(line, folder, **streams):
     return subprocess.run(command, cwd=folder, text=True, timeout=60, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["--help", "--version", "schema", "info m.h5 --json"])
 def test_a_full_disk_gets_one_message_and_status_2(folder, line):
     with Path("/dev/full").open("w") as full:
@@ -33,6 +34,7 @@ def test_a_full_disk_gets_one_message_and_status_2(folder, line):
     assert done.stderr.count("\n") == 1 and "standard output cannot be written: No space left" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_part_way_is_noticed(folder):
     with (folder / "out.csv").open("w") as output:
         limit = resource.RLIMIT_FSIZE, (4096, 4096)
@@ -48,6 +50,7 @@ def test_a_closed_pipe_ends_the_command_quietly(folder):
     assert (done.returncode, done.stderr) == (141, "")
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_written_costs_no_fit(folder):
     with Path("/dev/full").open("w") as full:
         done = run("fit x.tns --rank 1 --backend numpy", folder, stdout=subprocess.PIPE, stderr=full)

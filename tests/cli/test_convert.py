@@ -57,6 +57,7 @@ def test_other_packages_read_what_is_written(run):
         assert np.array_equal(sparse.load_npz(f"{name}.npz").todense(), array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill_value", [0, np.nan])
 def test_pydata_sparse_in_memory_and_saved(run, dense, fill_value):
     expected = np.where(CUBE == 0, fill_value, CUBE)

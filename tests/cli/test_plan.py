@@ -77,6 +77,7 @@ def test_collective_calls_do_not_grow_with_the_tensors(comm, method, expected):
         assert calls(1, 0.1) == calls(7, "auto") <= expected + (not comm._rounds_alike)
 
 
+@pytest.mark.slow
 def test_blocks_of_correlated_short_modes_are_evened_out():
     plan = estimate({"tensors": {"x": {"data": clustered((120, 120, 24, 150), 600_000, 2)}}}, 256)
     assert plan["tensors"]["x"]["imbalance"] < 1.12
@@ -94,6 +95,7 @@ def test_memory_follows_the_rows_of_a_process_unless_one_has_to_own_a_factor():
     assert smooth["memory"]["own_rows"] > 2 * few["memory"]["own_rows"]
 
 
+@pytest.mark.slow
 def test_the_advice_is_threads_where_rows_would_fill_the_network():
     def advice(shape, nodes, processes=None, node_bandwidth=1e9):
         config = load_config(clustered(shape, 100_000, 0), {"rank": 64}, alone := Communicator())
@@ -114,6 +116,7 @@ def test_the_advice_is_threads_where_rows_would_fill_the_network():
         advice((30, 30, 30), 4, 6)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     np.savetxt(tmp_path / "x.tns", [(i, j, 1) for i in range(1, 41) for j in range(1, 11)], "%d")
     command = "-m", "hpctensor", "plan", "x.tns", "--rank=5", "--processes=4"

@@ -24,6 +24,7 @@ def check(*options):
     return CliRunner().invoke(app, ["check-gpu", *map(str, options)])
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_a_crash_and_a_hang_and_keeps_to_its_time(tmp_path, monkeypatch):
     monkeypatch.setattr("hpctensor.cluster.launching._SECONDS_TO_END", 0.2)
     middle = [
@@ -71,6 +72,7 @@ def test_with_no_device_the_table_says_so(monkeypatch):
     assert len(others) == 4 and all("not run" in row for row in others)
 
 
+@pytest.mark.slow
 def test_the_real_steps_run_on_a_mock_checkout(tmp_path, monkeypatch, program):
     for name, text in {
         "benchmarks/gpu.py": f"print({json.dumps(CASE)!r}); print('a mock')",

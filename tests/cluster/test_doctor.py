@@ -77,6 +77,7 @@ def test_a_fault_of_many_nodes_is_told_once():
     assert (problem["name"], problem["nodes"]) == ("idle_cores", ["a", "b"])
 
 
+@pytest.mark.slow
 def test_a_real_job_is_described():
     variables = {"OMP_NUM_THREADS": "1"}
     facts = json.loads(doctor("--json", processes=2, environment=variables))

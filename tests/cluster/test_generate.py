@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import hpctensor as ht
 from hpctensor.cli import app
 from hpctensor.cluster.generation import generate_files, recipe_of_shape
+from hpctensor.config import read_yaml
 from hpctensor.parallel.communicator import Communicator
 
 
@@ -38,6 +39,7 @@ def planted(path, name="x"):
         return weights[:], [file["factors"][mode][:] for mode in weights.attrs["modes"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", [0.11, 0.6, 0.95])
 @pytest.mark.parametrize("shape", [(5, 200, 300), (3000, 10, 10), (2, 3, 50_000)])
 def test_counts_are_poisson_about_the_planted_model(run, shape, density):
@@ -79,6 +81,7 @@ def test_a_seed_gives_one_tensor_in_any_format_and_job(in_any_job, comm, folder)
     assert not np.array_equal(coords, entries(folder / f"other{comm.index}.h5")[0])
 
 
+@pytest.mark.slow
 def test_coupled_tensors_come_with_a_configuration_that_recovers_them(tmp_path):
     line = "-m hpctensor generate c.tns.gz --shape 20,30,40 --nonzeros 8e3 --rank 3 --tensors 2 --json"
     facts = json.loads(launch(*line.split(), processes=2, folder=tmp_path).stdout)
@@ -91,6 +94,7 @@ def test_coupled_tensors_come_with_a_configuration_that_recovers_them(tmp_path):
         assert cosines.max(axis=1).min() > 0.95
 
 
+@pytest.mark.slow
 def test_a_likeness_keeps_the_coupling_and_suits_the_losses(run, tmp_path):
     run("c.h5 --shape 20,30,40 --nonzeros 4e3 --rank 3 --tensors 2")
     done = run(
@@ -103,6 +107,16 @@ def test_a_likeness_keeps_the_coupling_and_suits_the_losses(run, tmp_path):
     fitted = ht.fit(tmp_path / "d.yaml", backend="numpy", starts=1, max_iterations=1).summary["tensors"]
     assert [tensor["loss"] for tensor in fitted.values()] == ["gamma", "bernoulli"]
     assert "is an input" in run("c.h5 --like c.yaml --overwrite").stderr
+
+
+def test_a_likeness_keeps_the_settings_but_no_model_to_start_from(run, tmp_path):
+    run("c.h5 --shape 20,30,40 --nonzeros 4e3 --rank 3")
+    run("d.h5 --like c.h5 --rank 3 --set init=random --set prior=2 --set constraints.mode1=unimodal --set loss=poisson")
+    kept = read_yaml((tmp_path / "d.yaml").read_text(), "")
+    assert (kept["init"], kept["prior"], [*kept["constraints"]]) == ("random", 2, ["mode1"])
+    ht.fit(tmp_path / "c.h5", 3, starts=1, max_iterations=1, output=tmp_path / "m.h5")
+    run("e.h5 --like c.h5 --rank 3 --longer 2 --set init=m.h5 --set constraints.mode2=fixed")
+    assert ht.fit(tmp_path / "e.yaml", starts=1, max_iterations=1).factors["mode2"].shape == (80, 3)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ for name in ("other", "longer", "copy"):
 """
 
 
+@pytest.mark.slow
 def test_another_file_at_the_same_path_is_refused_and_a_copy_is_not(tmp_path):
     """The output is on the first node's own disk too, and long enough for both to have a part of it to write."""
     for disk, seed in ("disk", 0), ("second", 1):
@@ -100,6 +101,7 @@ grep wire /proc/net/dev >&2
 """
 
 
+@pytest.mark.slow
 def test_a_fit_across_two_network_namespaces_agrees_with_one_process(tmp_path):
     version = subprocess.run([shutil.which("mpiexec", path=PATH), "--version"], capture_output=True, text=True)
     if "HYDRA" not in version.stdout:
@@ -192,6 +194,7 @@ sys.stdout.write(f"{own_bytes() - before}\\n")
 """
 
 
+@pytest.mark.slow
 def test_the_processes_of_a_question_share_one_copy_of_a_long_factor(tmp_path):
     ht.fit(np.random.default_rng(0).random((6, 2)), 2, output=tmp_path / "small.h5", **QUICK)
     rows, rng = 100_000, np.random.default_rng(0)

@@ -18,6 +18,8 @@ COUPLED = """
 rank: 2
 backend: numpy
 ridge: {c: 0.1, e: 0.1}
+shrink: {d: 0.1}
+constraints: {e: nonnegative}
 tensors:
   =SUM(A1): {path: x.tns, modes: [a, b, c]}
   second: {path: x.tns, modes: [a, d, e]}
@@ -40,6 +42,7 @@ def table(folder):
         return {row["run"]: row for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_a_study_is_run_and_collected(scale):
     done = scale("run.yaml --processes 2,1 --series strong,weak --iterations 3 --repeats 1 --timeout 60")
     assert done.exit_code == 0, done.output
@@ -54,6 +57,7 @@ def test_a_study_is_run_and_collected(scale):
     assert "--overwrite" in scale("run.scaling").stderr
 
 
+@pytest.mark.slow
 def test_the_table_takes_medians_and_counts_from_the_fewest_processes(scale):
     scale("run.yaml --processes 4,16,64 --slurm")
     assert "has finished" in scale("run.scaling").stderr
@@ -76,6 +80,7 @@ def test_the_table_takes_medians_and_counts_from_the_fewest_processes(scale):
     assert "has finished" in scale("run.scaling").stderr
 
 
+@pytest.mark.slow
 def test_jobs_run_in_a_folder_of_any_name(scale, program):
     folder = "it's $(touch harm) `touch harm`"
     line = "run.yaml --processes 1 --series nonzeros,tensors --sizes 0.5 --iterations 2 --repeats 1 --slurm --output"
@@ -88,6 +93,7 @@ def test_jobs_run_in_a_folder_of_any_name(scale, program):
     assert nonzeros == {"nonzeros-0.5": pytest.approx(1200, rel=0.1), "tensors-1": 1200, "tensors-2": 2400}
 
 
+@pytest.mark.slow
 def test_a_launch_that_hangs_is_ended(scale, program):
     program("hang", "sleep 60 & echo $! > child; wait")
     done = scale("run.yaml --processes 1 --launcher hang --timeout 1")

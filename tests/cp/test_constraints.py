@@ -99,6 +99,7 @@ def test_every_constraint_is_covered():
     assert set(CONSTRAINTS) - {"fixed", "nonnegative", "ridge", "l1"} <= SHAPES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", PROXES)
 def test_the_prox_is_what_a_general_minimiser_finds(name, seed):
@@ -155,6 +156,7 @@ def test_any_number_of_processes_gives_the_same(name, exchange):
     assert_same(together, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_holds_and_recovers_a_planted_model_better(name):
     """Judged by the factor that has the constraint, over several draws."""
@@ -167,6 +169,7 @@ def test_it_holds_and_recovers_a_planted_model_better(name):
     assert np.mean(gains) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSS_TABLE)
 def test_every_loss_with_missing_cells(loss):
     rng = np.random.default_rng(0)
@@ -180,6 +183,7 @@ def test_every_loss_with_missing_cells(loss):
     assert model.history["objective"][-1] < model.history["objective"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["adam", "sgd"])
 @pytest.mark.parametrize("name", ["smooth unimodal", "simplex rows", "orthogonal"])
 def test_sampled_solvers(name, method):
@@ -188,6 +192,7 @@ def test_sampled_solvers(name, method):
     assert match_score(list(model.factors.values()), truth) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("guard")
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_stand_in_for_cupy_gives_the_same(name):
@@ -198,6 +203,7 @@ def test_the_stand_in_for_cupy_gives_the_same(name):
         assert_same(*(fitted(name, x, backend=backend, **BRIEF, **settings) for backend in ("gpu", "numpy")))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("name", ["smooth unimodal", "simplex rows", "own gradient"])
 def test_a_fit_goes_on_from_its_checkpoints(folder, name):
@@ -212,6 +218,7 @@ def test_a_fit_goes_on_from_its_checkpoints(folder, name):
     raise AssertionError("resuming makes no progress")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_bins_with_no_observation_are_filled_from_their_neighbours(loss):
     rng = np.random.default_rng(0)
@@ -282,6 +289,7 @@ def test_an_order_is_needed(tmp_path, constraint):
         ht.fit(source, 1, constraints={"user": constraint})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_auto_smooths_as_much_as_the_truth_allows(loss):
     rng, errors = np.random.default_rng(31), {}

@@ -69,6 +69,7 @@ def test_penalties_on_such_factors_have_their_gradient(comm):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("settings", [{}, {"method": "adam", "epoch_steps": 2}], ids=["lbfgs", "adam"])
 def test_back_ends_and_checkpoints_agree(guard, folder, settings):
@@ -86,6 +87,7 @@ def test_back_ends_and_checkpoints_agree(guard, folder, settings):
         np.testing.assert_allclose(reconstruct(model, name), reconstruct(expected, name), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_one_factor_twice_recovers_more_than_two_factors(loss):
     gains = []
@@ -111,6 +113,7 @@ def test_the_diagonal_can_be_left_out(tmp_path):
     assert abs(reconstruct(ht.fit(source, 2)) - mean).max() > 0.1 * mean.max()
 
 
+@pytest.mark.slow
 def test_a_tensor_file_remembers_the_factor_that_it_uses_twice(tmp_path):
     (tmp_path / "log.csv").write_text("src,dst\nann,bob\nbob,cy\nann,cy\ncy,ann\n")
     modes = "{sender: {column: src, factor: person}, receiver: {column: dst, factor: person}}"
@@ -141,6 +144,7 @@ def test_a_table_of_messages(comm, folder):
         model.project(mode="person")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_days_are_sums_of_hours_and_are_recovered_better_for_it(loss):
     rng = np.random.default_rng(4)

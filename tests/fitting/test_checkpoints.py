@@ -31,6 +31,7 @@ def in_single_steps(fit):
     raise AssertionError("resuming makes no progress")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize(
     "settings",
@@ -142,6 +143,7 @@ hpctensor.cli.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT", "SIGKILL"])
 def test_signals_keep_the_work_done(tmp_path, name):
     np.savetxt(tmp_path / "x.tns", np.column_stack([np.argwhere(X), X[X != 0]]), "%d")
@@ -173,12 +175,14 @@ def test_ctrl_c_with_nowhere_to_save_returns_the_model_so_far():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_the_end_of_a_slurm_job_is_the_default_time_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 2))
     with pytest.raises(ht.Interrupted, match="time limit"):
         ht.fit(X, 3, output=tmp_path / "m.h5", progress=lambda now: time.sleep(0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "answer", "stops", "says_it_cannot"),
     [
@@ -210,6 +214,7 @@ def test_a_checkpoint_in_format_1_resumes(tmp_path):
     assert model.summary["objective"] == pytest.approx(ht.fit(x, 2, starts=2).summary["objective"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize(
     ("name", "loss", "reached", "penalties", "first_iteration"),

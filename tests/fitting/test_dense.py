@@ -62,6 +62,7 @@ def counts(missing=0.0, level=1.0):
     return np.where(rng.random(x.shape) < missing, np.nan, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "keys"),
     [
@@ -98,6 +99,7 @@ def test_a_bad_cell_is_named(value, message):
         ht.fit(x, 2, loss="poisson")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks_a_row", [False, True])
 def test_ample_cells_are_not_held_out_unless_a_row_has_few(packed, lacks_a_row):
     x = counts(0.1)
@@ -107,6 +109,7 @@ def test_ample_cells_are_not_held_out_unless_a_row_has_few(packed, lacks_a_row):
     assert reconstruct(model)[4].mean() > 0.3 * np.nanmean(x)
 
 
+@pytest.mark.slow
 def test_a_large_array_is_not_copied():
     rng = np.random.default_rng(0)
     factors = [rng.normal(size=(rows, 3)) for rows in (220, 210, 190)]

@@ -1,5 +1,7 @@
 """Whole fits of planted models and of real data."""
 
+import time
+
 import numpy as np
 import pytest
 from oracles import LOSS_TABLE, dense, match_score, planted, reconstruct
@@ -50,6 +52,7 @@ def noisy(name, rng):
     return draw[name]().astype(float), m
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "adam"])
 @pytest.mark.parametrize("name", [name for name in LOSS_TABLE if name not in ("beta0", "beta1")])
 def test_every_loss_does_as_well_as_the_model_that_made_the_data(fast_backend, name, method):
@@ -63,6 +66,7 @@ def test_every_loss_does_as_well_as_the_model_that_made_the_data(fast_backend, n
     assert model.history["objective"][-1] == pytest.approx(reached, rel=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver",
     [
@@ -88,6 +92,7 @@ class Cauchy(ht.Loss):
         return 2 * (m - x) / (1 + np.square(x - m))
 
 
+@pytest.mark.slow
 def test_a_loss_of_the_users_own(backend_name):
     x, m = noisy("huber", np.random.default_rng(3))
     model = ht.fit(x, 3, loss=Cauchy(), backend=backend_name, starts=2)
@@ -108,6 +113,7 @@ def test_a_rate_too_low_to_move_is_not_called_convergence():
     assert ht.fit(x, 3, loss="poisson", method="adam", rate=1e-12, epoch_steps=2).status == "stalled"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 def test_coupling_determines_a_factor_that_neither_tensor_does_alone(fast_backend):
     rng = np.random.default_rng(4)
@@ -135,6 +141,7 @@ def test_tensors_with_no_mode_of_their_own_take_their_own_weights():
         np.testing.assert_allclose(reconstruct(model, name), dense(truth, w), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_auto_weights_ignore_units_across_losses():
     rng = np.random.default_rng(6)
     a, b, c, d = planted((*SHAPE, 4), 3, rng)
@@ -190,6 +197,7 @@ def test_a_time_outside_a_tensors_span_is_missing_not_zero(tmp_path):
         np.testing.assert_allclose(reconstruct(model, "short"), np.outer(list(level.values()), [1, 2]), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"loss": "bernoulli", "method": "adam", "max_iterations": 3}], ids=str)
 def test_the_stored_configuration_repeats_the_run(settings):
     x, _ = noisy("bernoulli", np.random.default_rng(9))
@@ -222,6 +230,7 @@ def test_missing_cells_cannot_be_used_to_cheat_the_sum_over_zeros():
     assert model.summary["objective"] == pytest.approx(LOSS_TABLE["poisson_log"][1](x[known], m[known]).sum())
 
 
+@pytest.mark.slow
 def test_a_fit_to_a_fixed_sample_is_judged_on_another():
     x = np.random.default_rng(11).poisson(dense(planted((30, 40, 50), 2, np.random.default_rng(11), 0.3)) / 4)
     model = ht.fit(x, 4, loss="poisson_log", method="lbfgs", zeros="sample", zero_samples=2000, ridge=0)
@@ -259,3 +268,10 @@ def test_a_problem_too_large_for_the_host_is_refused_up_front(monkeypatch):
     rows = np.arange(50_000)
     with pytest.raises(ht.InputError, match=r"rank: 500 needs about .* GB of memory on each process.* or run on \d+"):
         ht.fit(ht.Share(np.column_stack([rows, rows]), np.ones(len(rows)), (len(rows),) * 2), 500)
+
+
+def test_the_seconds_of_solving_leave_out_distributing(monkeypatch):
+    clock, delays = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(delays))
+    model = ht.fit(np.ones((2, 3)), 1, progress=lambda now: delays.append(1e6 * (now.stage == "distributing")))
+    assert model.history["seconds"][-1] < 1e6 <= model.summary["seconds"]["distributing"]

@@ -75,6 +75,7 @@ def test_under_other_losses_the_free_mode_is_the_optimum(name):
     assert_kept(model, "mode0", a)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"starts": 4}, {"ridge": 1e-9}, {"l1": 1e-9}, {"nonnegative": True, "starts": 3}])
 def test_the_other_modes_are_found_around_a_fixed_one(keys, backend_name):
     x, (a, _, _) = case(noise=0)
@@ -132,6 +133,7 @@ def test_a_stopped_fit_goes_on_with_the_same_init_alone(folder):
     np.testing.assert_allclose(reconstruct(resumed), reconstruct(fit(x, init={"mode0": a}, **keys)), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal", "online_gcp", "online_sgd"])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])

@@ -114,6 +114,7 @@ def test_a_coupled_model_in_memory_is_a_start():
         np.testing.assert_allclose(reconstruct(again, name), tensor["data"], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["pair", "list", "dict", "model"])
 @pytest.mark.parametrize("keys", [{}, {"warmup": 4}])
 def test_a_stream_starts_from_each_form(form, keys):

@@ -22,6 +22,7 @@ assert left < 1.01 * best and abs(1 - left / np.linalg.norm(x) - model.summary["
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="OpenBLAS has these kernels for x86 alone")
 def test_a_matrix_fit_on_two_kinds_of_processor_is_as_good_as_it_says():
     done = launch("-c", SCRIPT, processes=2)

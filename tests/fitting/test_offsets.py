@@ -150,6 +150,7 @@ def test_offsets_that_cannot_be_fitted_are_refused(keys, cause):
         ht.fit(np.ones((3, 3)), 1, **keys)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("is_relevant", [True, False])
 def test_a_side_table_with_means_helps_new_rows_if_it_is_relevant(is_relevant):

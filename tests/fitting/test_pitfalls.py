@@ -20,6 +20,7 @@ def tns(comm, folder):
     return tns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"loss": "poisson"}, {"loss": "bernoulli", "epoch_steps": 3, "method": "adam"}], ids=str
 )
@@ -45,6 +46,7 @@ def test_a_cell_listed_at_both_ends_of_a_file_is_added_up(tns, backend_name):
     assert model.summary["tensors"]["x"]["fit"] == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exchange", ["allreduce", "alltoallv"])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson", "huber"])
 def test_fewer_nonzeros_and_rows_than_processes(tns, backend_name, exchange, loss):

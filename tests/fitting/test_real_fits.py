@@ -23,6 +23,7 @@ def at_trips(model, trips):
     return np.prod(rows, axis=0) @ model.weights["trips"], trips["len"].to_numpy().astype(float)
 
 
+@pytest.mark.slow
 def test_taxi_least_squares(shared, trips):
     model = ht.fit(shared / "configs/taxi-gaussian.yaml", loss="gaussian")
     (m, x), w = at_trips(model, trips), model.weights["trips"]
@@ -31,6 +32,7 @@ def test_taxi_least_squares(shared, trips):
     assert model.summary["tensors"]["trips"]["fit"] >= 0.2465
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_taxi_poisson(shared, trips, seed):
     model = ht.fit(shared / "configs/taxi-poisson.yaml", seed=seed)
@@ -39,6 +41,7 @@ def test_taxi_poisson(shared, trips, seed):
     assert (total - x @ np.log(m + 1e-10)) / x.sum() <= 3.115
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_taxi_bernoulli(shared, trips, seed):
     model = ht.fit(shared / "configs/taxi-poisson.yaml", seed=seed, loss="bernoulli", value="any")
@@ -51,6 +54,7 @@ def test_taxi_bernoulli(shared, trips, seed):
     assert not summary["exact"] and summary["loss_per_nonzero"] == pytest.approx(exact, abs=0.01)
 
 
+@pytest.mark.slow
 def test_hidden_kinetic_cells_are_predicted(shared):
     x = np.load(shared / "data/kinetic/kinetic.npz")["x"].astype(float)
     hidden = (np.random.default_rng(0).random(x.shape) < 0.3) & ~np.isnan(x)
@@ -58,6 +62,7 @@ def test_hidden_kinetic_cells_are_predicted(shared):
     assert np.sqrt(np.mean((reconstruct(model) - x)[hidden] ** 2) / np.nanmean(x**2)) <= 0.030
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"ridge": 0, "weight": "equal", "init": "marginals"}], ids=["default", "plain"])
 def test_the_weeks_components_are_daily_and_weekly_rhythms(shared, keys):
     model = ht.fit(shared / "configs/taxi-weeks.yaml", loss="gaussian", **keys)

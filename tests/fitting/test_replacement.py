@@ -22,6 +22,7 @@ def test_a_component_that_was_split_is_joined_again():
     assert np.linalg.norm(np.einsum("ir,jr,kr->ijk", *found) - x) < 1e-6 * np.linalg.norm(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_groups_that_are_fainter_than_the_noise_of_a_busy_one_are_found(seed):
     rng = np.random.default_rng(seed)

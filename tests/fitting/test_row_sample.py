@@ -43,6 +43,7 @@ def test_the_sample_has_the_size_of_the_whole(monkeypatch, comm, loss, size):
     assert getattr(few, size) == pytest.approx(getattr(every, size), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "keys", [{}, {"loss": "poisson"}, {"loss": "poisson", "prior": 0.5}, {"nonnegative": True}, {"ridge": 0.01}]
@@ -79,6 +80,7 @@ def test_any_number_of_processes_gives_the_same(loss):
     np.testing.assert_allclose(reconstruct(together), reconstruct(alone), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("guard")
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_the_stand_in_for_cupy_goes_on_from_its_checkpoints_to_the_same(tmp_path, loss):
@@ -89,3 +91,8 @@ def test_the_stand_in_for_cupy_goes_on_from_its_checkpoints_to_the_same(tmp_path
             model = ht.fit(x, checkpoint={"path": tmp_path / "saved"}, time_limit="0s", backend="gpu", **keys)
             break
     np.testing.assert_allclose(reconstruct(model), reconstruct(expected), atol=1e-6)
+
+
+def test_an_iteration_has_its_cost_though_the_extension_took_them_all():
+    model = fit(counts()[1], 3, loss="poisson", starts=1, max_iterations=3, tolerance=0, prior=0)
+    assert model.summary["per_iteration"]["seconds"] > 0

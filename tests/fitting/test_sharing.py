@@ -23,6 +23,7 @@ def coupled(loss, second, seed, noise=0.1):
     return truth, {"tensors": tensors}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "second", "noise"),
     [("gaussian", (12, 10), 0.5), ("gaussian", (60,), 0.1), ("gaussian", (60,), 0), ("poisson", (12, 10), None)],
@@ -39,6 +40,7 @@ def test_two_private_and_two_shared_components_are_told_apart(loss, second, nois
     assert summary_text(model.summary).count("only in") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_in_single_precision_with_missing_cells():
     _, source = coupled("gaussian", (12, 10), 5, noise=0.5)
@@ -49,6 +51,7 @@ def test_in_single_precision_with_missing_cells():
     assert sorted(len(each["tensors"]) for each in model.summary["components"]) == [1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_share_drops_what_is_real_but_small():
     rng = np.random.default_rng(0)
     a, b, c, d, e = (rng.normal(size=(12, 2)) for _ in range(5))
@@ -58,6 +61,7 @@ def test_a_share_drops_what_is_real_but_small():
     assert kept == [2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("guard")
 def test_back_ends_and_checkpoints_agree(folder):
     _, source = coupled("gaussian", (9,), 3, noise=2)

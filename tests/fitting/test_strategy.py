@@ -61,6 +61,7 @@ def test_a_converted_table_keeps_its_loss_and_a_saved_start_its_own(tmp_path):
     assert ht.fit(tmp_path / "x.h5", 1, init=tmp_path / "m.h5", **BRIEF).summary["tensors"]["x"]["loss"] == "gaussian"
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**16), st.sampled_from([(), (0,), (2,), (1, 3)]), st.booleans())
 def test_what_is_held_out_mirrors_what_is_missing(seed, along, as_share):
     rng = np.random.default_rng(seed)
@@ -76,6 +77,7 @@ def test_what_is_held_out_mirrors_what_is_missing(seed, along, as_share):
     assert model.summary["tensors"]["x"]["held_out_by"] == ("fibers" if along else "cells")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 def test_rows_are_held_out_only_where_another_tensor_tells_of_them():
     rng = np.random.default_rng(0)
@@ -91,6 +93,7 @@ def test_rows_are_held_out_only_where_another_tensor_tells_of_them():
     assert unexplained < 0.05 and 0.3 < model.summary["tensors"]["x"]["held_out"] / unexplained < 3
 
 
+@pytest.mark.slow
 def test_nearly_complete_least_squares_is_plain_and_a_scarce_log_link_is_not():
     rng = np.random.default_rng(1)
     x = rng.normal(signed(rng, (20, 18, 16), 2), 0.3)
@@ -117,6 +120,7 @@ def test_a_users_penalty_adds_to_the_automatic_ones_and_keeps_its_meaning():
     assert error(reconstruct(alone), complete) > 0.03 and error(reconstruct(beside), reconstruct(alone)) < 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_a_small_block_beside_a_large_pattern_is_found_whole(loss):
     rng = np.random.default_rng(3)
@@ -128,6 +132,7 @@ def test_a_small_block_beside_a_large_pattern_is_found_whole(loss):
     assert reconstruct(model)[block].sum() == pytest.approx(rates[block].sum(), rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_zeros_are_held_out_in_empty_rows_too_so_that_a_prior_does_not_fill_them(seed):
     x = np.random.default_rng(seed).poisson(3, (6, 7, 70)) * 1.0
@@ -136,6 +141,7 @@ def test_zeros_are_held_out_in_empty_rows_too_so_that_a_prior_does_not_fill_them
     assert reconstruct(model)[..., 6::7].mean() < 0.1 and model.summary["tensors"]["x"]["held_out"] < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_two_shops_that_share_a_component_are_parted(seed):
     rng = np.random.default_rng(seed)
@@ -147,6 +153,7 @@ def test_two_shops_that_share_a_component_are_parted(seed):
     assert model.factors["mode1"].max(axis=0).min() > 0.95
 
 
+@pytest.mark.slow
 def test_bursts_are_called_overdispersed():
     rng = np.random.default_rng(4)
     counts = rng.poisson(dense([rng.gamma(1, 0.4, (rows, 1)) for rows in (30, 20, 10)])) * 1.0

@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_ratings_are_predicted_better_than_by_row_means(seed):
     stars, known = ratings(np.random.default_rng(seed))
@@ -70,6 +71,7 @@ def test_ratings_are_predicted_better_than_by_row_means(seed):
     assert held_out == pytest.approx(error(found[hidden], stars[hidden]) ** 2, rel=0.35)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_sparse_counts_give_new_events_a_rate(seed):
     rng = np.random.default_rng(seed)
@@ -81,6 +83,7 @@ def test_sparse_counts_give_new_events_a_rate(seed):
     assert eight.sum() == pytest.approx(counts.sum(), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_noise", [False, True])
 def test_a_small_table_does_not_spoil_a_large_tensor(is_noise):
     rng = np.random.default_rng(1)
@@ -120,6 +123,7 @@ def test_the_plain_keys_hold_nothing_out(name):
     assert not summary["penalties"] and "validating" not in summary["seconds"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_huber_is_robust_in_any_unit(scale):
     rng = np.random.default_rng(4)
@@ -173,6 +177,7 @@ def test_any_number_of_processes_chooses_the_same(name):
     assert error(reconstruct(together), reconstruct(alone)) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("guard")
 @pytest.mark.parametrize("name", CASES)
 def test_the_stand_in_for_cupy_chooses_the_same(name):
@@ -181,6 +186,7 @@ def test_the_stand_in_for_cupy_chooses_the_same(name):
     assert error(*(reconstruct(ht.fit(data, backend=each, **keys)) for each in ("gpu", "numpy"))) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("name", ["counts", "coupled"])
 def test_the_search_goes_on_from_its_checkpoints(folder, name):
@@ -198,6 +204,7 @@ def test_the_search_goes_on_from_its_checkpoints(folder, name):
     assert error(reconstruct(model), reconstruct(unbroken)) < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ratings", "counts", "huber"])
 def test_the_stored_config_repeats_the_run(tmp_path, name):
     data, keys = CASES[name](np.random.default_rng(0))
@@ -231,6 +238,7 @@ def test_a_weak_block_beside_strong_ones_is_found(seed):
     assert match_score(list(ht.fit(x, 4).factors.values()), blocks) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gaussian", "poisson", "bernoulli"])
 def test_l1_gives_exact_zeros(loss):
     rng = np.random.default_rng(7)
@@ -257,6 +265,7 @@ def kinds(model):
     return {warning["kind"] for warning in model.summary["warnings"]}
 
 
+@pytest.mark.slow
 def test_flawed_components_are_warned_of():
     rng = np.random.default_rng(9)
     a, b = rng.normal(size=(2, 8))

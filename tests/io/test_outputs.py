@@ -70,6 +70,7 @@ def busy_folder(tmp_path_factory):
         yield folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -139,6 +140,7 @@ def test_a_job_killed_here_blocks_nothing_and_its_litter_goes(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["m.h5"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_leases")
 def test_a_job_on_another_node_blocks_only_while_it_lives(tmp_path):
     with rival(tmp_path / "m.h5", host="node7"), pytest.raises(ht.InputError, match=r"process \d+ on node7\)"):
@@ -147,6 +149,7 @@ def test_a_job_on_another_node_blocks_only_while_it_lives(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["m.h5"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_leases")
 @pytest.mark.parametrize("host", [None, "node7"])
 def test_a_claim_lapses_where_names_cannot_be_exchanged(monkeypatch, tmp_path, host):
@@ -158,6 +161,7 @@ def test_a_claim_lapses_where_names_cannot_be_exchanged(monkeypatch, tmp_path, h
     assert [path.name for path in tmp_path.iterdir()] == ["m.h5"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_leases")
 def test_a_job_that_outslept_its_claim_replaces_nothing(tmp_path):
     path = tmp_path / "m.h5"

@@ -3,6 +3,7 @@ from datetime import datetime, timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from ruamel.yaml import YAML
 
 import hpctensor as ht
@@ -61,6 +62,7 @@ def fit_example(name, data, save, **settings):
     return ht.fit(configuration, backend="numpy", starts=1, **settings)
 
 
+@pytest.mark.slow
 def test_three_cities_bikes_are_coupled_on_time(shared, save):
     model = fit_example("bikes.yaml", shared / "data/bikes", save, rank=1, max_iterations=2)
     assert [tensor["nonzeros"] for tensor in model.summary["tensors"].values()] == [506_649, 201_803, 82_709]

@@ -22,6 +22,7 @@ def check_gradient(rig, factors, rng):
         assert slope == pytest.approx((above - below) / 2e-6, rel=1e-5, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holes", ["none", "nan", "absent"])
 @pytest.mark.parametrize("name", LOSS_TABLE)
 def test_every_loss_equals_its_dense_sum_and_has_its_gradient(comm, backend_name, name, holes):
@@ -82,6 +83,7 @@ def assert_unbiased(draws, expected):
     assert np.linalg.norm(standard_errors) < 0.03 * np.linalg.norm(expected), "too noisy to prove anything"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holes", ["none", "nan", "absent"])
 @pytest.mark.parametrize("sampling", ["stratified", "semi_stratified"])
 @pytest.mark.parametrize("name", LOSS_TABLE)
@@ -119,6 +121,7 @@ def sampled_rig(comm, name, sampling, holes, backend):
     return rig, rig.unknowns([factor * size for factor in rig.random_factors(rng)])
 
 
+@pytest.mark.slow
 def test_a_least_squares_tensor_is_sampled_fairly_beside_one_that_needs_sampling(comm):
     rng, shape = np.random.default_rng(8), (40, 300, 400)
     tensors = {

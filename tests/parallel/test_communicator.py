@@ -25,6 +25,7 @@ IN_FIT = "ht.fit(x, 1, progress=fail, **quick)"
 PANIC = "polars.exceptions.PanicException('lost')"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "call", "status", "message"),
     [
@@ -76,6 +77,7 @@ MISSED_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MISSED_CALLS)
 def test_a_call_that_only_some_processes_make_ends_the_job(tmp_path, case):
     script, message = MISSED_CALLS[case]
@@ -83,6 +85,7 @@ def test_a_call_that_only_some_processes_make_ends_the_job(tmp_path, case):
     assert done.returncode == 2 and message in done.stderr and "Every process" in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_a_late_process_is_waited_for_and_one_outside_the_communicator_may_exit():
     """The script's own wildcard receive gets only the script's message."""
     script = """

@@ -39,6 +39,7 @@ def test_a_launch_is_told_from_its_surroundings(monkeypatch, variables, processe
     assert (this_launch().processes, this_launch().is_alone) == (processes, is_alone)
 
 
+@pytest.mark.slow
 def test_a_command_typed_into_srun_under_jupyter_does_not_start_mpi():
     command = "import sys, numpy, hpctensor; hpctensor.fit(numpy.eye(3), 1); print('mpi4py.MPI' in sys.modules)"
     # As a shell does, this task starts the command in a process group of its own.

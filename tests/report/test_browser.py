@@ -1,4 +1,4 @@
-"""Pages, as Chromium shows them."""
+"""Pages, as Chromium and Firefox show them, and the view in a notebook."""
 
 import os
 import shutil
@@ -33,13 +33,26 @@ LAYOUT_FAULTS = """() => {
 }"""
 
 
+CLOSING = "</script><b>"
+# For each query, the components that the page of `shops_page` lists.
+FOUND = {"shop 1": [1], "SHOP": [1, 2], "hop 10": [2], "7": [1], "tiny": [2], "owls": [2], "fruit": [1, 2]}
+FOUND |= {"tromso lodz STRASSE": [2], "ŁÓDŹ": [2], "shop 1 fruit": [1], "nord bread": [3], "tiny bread": []}
+# Component 2 has all of one small park, and component 1 most of two large ones. 70 is an item and a shop's code.
+FOUND |= {"park": [1, 2], "70": [3, 1]}
+
+pytestmark = pytest.mark.slow
+
+
+def installed(*names):
+    program = next(filter(None, map(shutil.which, names)), None)
+    return program or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    chromium = installed("chromium", "chromium-browser")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
@@ -70,13 +83,13 @@ def test_nothing_overlaps_or_is_cut_off_or_fetched(browser, tmp_path):
         assert page.locator(".warnings li").all_inner_texts() == [f"Warning. {w['message']}" for w in content.warnings]
 
 
-def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_path):
-    closing = "</script><b>"
+@pytest.fixture
+def shops_page(tmp_path):
     shops = {
         "shop 1": [3, 0, 0],
         "shop 10": [0, 1, 0],
         "Café Nord": [1, 0, 9],
-        closing: [0, 0, 1],
+        CLOSING: [0, 0, 1],
         "tiny": [0, 1e-3, 0],
         "Tromsø Łódź Straße": [0, 1e-3, 0],
         "Park North (70)": [0.4, 0, 0.1],
@@ -95,9 +108,13 @@ def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_pat
     )
     aisles = pl.DataFrame({"item": [7, 17, 70], "aisle": ["fruit", "fruit", "bread"]})
     page_of(tmp_path / "m.html", content, item={"table": aisles, "group": "aisle"})
+    return (tmp_path / "m.html").as_uri()
+
+
+def test_searching_for_a_label_shows_the_components_that_use_it(browser, shops_page):
     page, errors = browser.new_page(), []
     page.on("pageerror", errors.append)
-    page.goto((tmp_path / "m.html").as_uri())
+    page.goto(shops_page)
 
     def found(query):
         page.get_by_role("searchbox").fill(query)
@@ -106,14 +123,50 @@ def test_searching_for_a_label_shows_the_components_that_use_it(browser, tmp_pat
         assert [card.get_attribute("id") for card in cards] == [f"component-{number}" for number in lines]
         return lines
 
-    expected = {"shop 1": [1], "SHOP": [1, 2], "hop 10": [2], "7": [1], "tiny": [2], "owls": [2], "fruit": [1, 2]}
-    expected |= {"tromso lodz STRASSE": [2], "ŁÓDŹ": [2], "shop 1 fruit": [1], "nord bread": [3], "tiny bread": []}
-    # Component 2 has all of one small park, and component 1 most of two large ones. 70 is an item and a shop's code.
-    expected |= {"park": [1, 2], "70": [3, 1]}
-    assert {query: found(query) for query in expected} == expected
+    assert {query: found(query) for query in FOUND} == FOUND
     # Component 1 has 3 x 1 of this shop, and component 3 has 1 x 9.
     assert found(" cafe ") == [3, 1]
     assert page.locator(".found").all_inner_texts() == ["75% of shop Café Nord", "25% of shop Café Nord"]
-    assert found(closing) == [3] and closing in page.locator(".found").inner_text() and not page.locator("b").count()
+    assert found(CLOSING) == [3] and CLOSING in page.locator(".found").inner_text() and not page.locator("b").count()
     assert found(".*") == [] and page.locator("#outcome").inner_text() == "No component uses it."
     assert found("") == [1, 2, 3] and not page.locator(".found").count() and errors == []
+
+
+def test_the_search_finds_the_same_in_firefox(shops_page, tmp_path):
+    from marionette_driver import By
+    from marionette_driver.marionette import Marionette
+
+    program = installed("firefox-esr", "firefox")
+    firefox = Marionette(bin=program, headless=True, port=0, gecko_log=str(tmp_path / "firefox.log"))
+
+    def found(query):
+        box = firefox.find_element(By.ID, "search")
+        box.clear()
+        box.send_keys(query)
+        lines = firefox.find_elements(By.CSS_SELECTOR, "tr[data-component]")
+        return [int(line.get_attribute("data-component")) for line in lines if line.is_displayed()]
+
+    try:
+        firefox.start_session()
+        firefox.navigate(shops_page)
+        assert {query: found(query) for query in FOUND} == FOUND
+    finally:
+        firefox.cleanup()
+
+
+def test_a_jupyter_kernel_shows_a_model_and_its_plots(browser, tmp_path):
+    from nbclient import execute
+    from nbformat.v4 import new_code_cell, new_notebook
+
+    fit = f"""
+import numpy as np
+import hpctensor as ht
+model = ht.fit(np.outer([3, 4], [1, 2]), 1, modes={{"shop": ["{CLOSING}", "north"], "item": None}})
+"""
+    cells = fit, "model", "model.plot()"
+    notebook = execute(new_notebook(cells=list(map(new_code_cell, cells))), cwd=tmp_path, timeout=120)
+    silent, [overview], [plots] = (cell.outputs for cell in notebook.cells)
+    assert silent == [] and "image/png" in plots.data
+    page = browser.new_page()
+    page.set_content(overview.data["text/html"])
+    assert f"north, {CLOSING}" in page.inner_text("body") and not page.locator("script").count()

@@ -68,6 +68,7 @@ def test_a_coupled_card_has_one_total_and_the_share_that_goes_with_it():
         assert float(share) == pytest.approx(100 * part.sum() / parts.sum(), abs=0.051)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_the_product_of_a_cards_signs_is_the_models(seed):
     rng = np.random.default_rng(seed)
@@ -112,6 +113,7 @@ def test_dense_cells_are_set_against_the_model(tmp_path):
     assert across[np.argsort(up)] == pytest.approx(reconstruct(model).ravel()[order])
 
 
+@pytest.mark.slow
 def test_a_page_has_the_anomalies_and_the_forecast_with_or_without_the_data(trips, tmp_path):
     model, counts = trips
     expected = model.forecast(14).summary["forecast"]["tensors"]["trips"]["total"]

@@ -23,6 +23,7 @@ def test_a_hidden_mode_is_masked_however_the_configuration_defines_it():
     assert whole.count("Secret") == 5 and "[a.tns]" in whole and "/a/b" in whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [ht.fit, ht.stream])
 def test_a_page_holds_no_hidden_label_and_no_folder(tmp_path, run):
     rng = np.random.default_rng(0)

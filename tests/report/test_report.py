@@ -170,6 +170,7 @@ def test_one_process_reports_on_a_fit(in_any_job, comm, folder, capsys, monkeypa
     assert refusal.value.exit_code == 2 and ("x.html already exists" in capsys.readouterr().err) == comm.is_root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "start"), [("html", b"<!doctype"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF")])
 def test_ktensor_text_in_every_format(tmp_path, ending, start):
     (tmp_path / "m.ktensor").write_text("ktensor\n2\n2 1\n1\n3\nmatrix\n2\n2 1\n1\n-2\nmatrix\n2\n1 1\n1\n")

@@ -37,6 +37,7 @@ def test_the_matrix_is_that_of_the_dense_jacobian(comm):
     assert curvature.dot(left, right) == pytest.approx(in_full(left) @ in_full(right))
 
 
+@pytest.mark.slow
 def test_it_crosses_swamps_in_far_fewer_passes_than_lbfgs(backend_name):
     passes = np.zeros(2)
     for rng in map(np.random.default_rng, range(1, 7)):

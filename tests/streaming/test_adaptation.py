@@ -24,6 +24,7 @@ def error(model, truth, last=10):
     return np.linalg.norm((reconstruct(model) - truth)[..., -last:]) / np.linalg.norm(truth[..., -last:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "keys"), [("regime", {}), ("quiet", {}), ("regime", {"loss": "gaussian"}), ("regime", {"steps": 4})]
 )
@@ -37,6 +38,7 @@ def test_a_challenger_takes_over_where_updates_alone_stay_wrong(change, keys):
     assert abs(changes[0]["since"] - (30 if change == "regime" else 10)) <= 3
 
 
+@pytest.mark.slow
 def test_an_audit_finds_what_raises_no_alarm(monkeypatch):
     monkeypatch.setattr(adaptation, "_ALLOWANCE", 1e3)
     truth, rng = rates("regime", slices=180)
@@ -44,6 +46,7 @@ def test_an_audit_finds_what_raises_no_alarm(monkeypatch):
     assert model.summary["stream"]["adapted"] == [{"since": 110, "at": 173}] and error(model, truth) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["poisson", "gaussian"])
 def test_one_odd_slice_does_not_bend_the_model(loss):
     truth, rng = rates("none")
@@ -55,6 +58,7 @@ def test_one_odd_slice_does_not_bend_the_model(loss):
     assert error(model, truth) < 1.3 * error(clean, truth)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 def test_a_stream_that_is_saved_during_a_run_adapts_alike(folder, comm):
     truth, rng = rates("regime", slices=46)

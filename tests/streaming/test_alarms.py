@@ -20,6 +20,7 @@ def traffic(slices=50, seed=0):
     return rng.poisson(rates * rng.gamma(1, 1, rates.shape)).astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("loss", ["poisson", "gaussian"])
 def test_a_new_host_that_sweeps_new_addresses_is_named_first(loss, folder):
@@ -60,6 +61,7 @@ def test_a_row_keeps_its_name_when_the_result_sorts_the_labels():
     assert stream.model().summary["stream"]["anomalies"][0]["cause"].startswith("shop a is")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["replay", "labels"])
 def test_working_days_keep_their_week_across_holidays(how):
     rng, days = np.random.default_rng(3), pd.bdate_range("2023-01-02", periods=90).delete([35, 52, 67, 68])
@@ -86,6 +88,7 @@ def test_an_hour_that_the_clocks_repeat_or_skip_is_expected_to_be_so(start, leng
     assert series["expected"][50] == pytest.approx(900 * length, rel=0.05) and series["anomaly"].max() < 3.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{}, {"idle": 0}], ids=["replayed", "followed"])
 @pytest.mark.parametrize(("hours", "share", "is_alarm"), [(9, 1, False), (24, 0.4, True)])
 def test_a_log_that_ends_early_in_its_last_day_is_no_drop(hours, share, is_alarm, how, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from shaped import SHAPES, planted_case
 import hpctensor as ht
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 @pytest.mark.parametrize("streamed", ["mode0", "mode1"])

@@ -27,6 +27,7 @@ def thin_counts(slices=40):
     return rng.poisson(dense(factors)).astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", KEYS, ids=str)
 def test_rows_that_wait_give_nearly_the_same_model_and_its_exact_loss(keys, monkeypatch):
     x = thin_counts()
@@ -39,6 +40,7 @@ def test_rows_that_wait_give_nearly_the_same_model_and_its_exact_loss(keys, monk
     np.testing.assert_allclose(lazy.stream["global_loss"], losses / sizes, rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("keys", [*KEYS, {"loss": "poisson", "decay": 0.3}], ids=str)
 def test_growth_saving_the_device_and_the_number_of_processes_change_nothing(keys, folder, comm, monkeypatch, guard):
@@ -59,6 +61,7 @@ def test_growth_saving_the_device_and_the_number_of_processes_change_nothing(key
     np.testing.assert_allclose(found, run([], **alone), rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["poisson", "gaussian"])
 def test_a_slice_allocates_nothing_as_long_as_a_mode(loss):
     rng, length = np.random.default_rng(1), 10**6

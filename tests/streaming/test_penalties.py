@@ -33,7 +33,7 @@ def configuration(loss, is_coupled, days=14):
 
 
 def dense_objective(model, source, factors, ridge=0.0, l1=0.0):
-    """The formula of docs/method.md, for factors that hold the weights."""
+    """The formula of docs/guides/method.md, for factors that hold the weights."""
     tensors = source["tensors"]
     ridge, l1 = (each if isinstance(each, dict) else dict.fromkeys(model.factors, each) for each in (ridge, l1))
     total = 0.0
@@ -51,6 +51,7 @@ def dense_objective(model, source, factors, ridge=0.0, l1=0.0):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("is_coupled", [False, True])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
@@ -67,6 +68,7 @@ def test_a_streams_objective_is_the_dense_one_and_a_fits(penalty, loss, is_coupl
     assert rig.objective.evaluate(rig.unknowns(factors)).value == pytest.approx(expected, rel=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
 @pytest.mark.parametrize(
     ("loss", "keys"),

@@ -29,6 +29,7 @@ def assert_same(model, unbroken):
         np.testing.assert_allclose(model.stream[name], unbroken.stream[name], rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal", "online_gcp"])
 def test_a_stop_at_every_slice_changes_nothing(method, folder):
@@ -92,6 +93,7 @@ def test_a_checkpoint_that_keeps_signs_apart_from_the_factors_is_resumed(method,
         assert np.linalg.norm(reconstruct(stream.model(), name) - x) < 0.005 * np.linalg.norm(x)
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_slice_and_counts_none_twice(tmp_path):
     np.save(tmp_path / "x.npy", counts(60))
     keys = "starts=1", "max_iterations=5", "stream.warmup=3", "checkpoint={every: 0.03s}"

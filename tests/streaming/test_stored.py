@@ -33,6 +33,7 @@ def error(model, truth, tensor="x"):
     return np.linalg.norm((reconstruct(model, tensor) - truth)[..., -6:]) / np.linalg.norm(truth[..., -6:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stored.IN_MEMORY)
 def test_a_saved_stream_goes_on(name, tmp_path):
     keys, arguments, taken = stored.IN_MEMORY[name]
@@ -62,6 +63,7 @@ def test_a_replay_goes_on(name, tmp_path):
     assert len(reports) == (16 if name == "replay_waiting" else 7) and error(model, stored.rates()) < 0.12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stored.FOLLOWED)
 def test_followed_files_count_once(name, tmp_path, monkeypatch):
     """They were taken from another folder, with a malformed one and a copy. One of the streams named no loss."""

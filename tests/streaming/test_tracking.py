@@ -27,6 +27,7 @@ def loss_of(name, x, model):
     return np.nansum(LOSS_TABLE[name][1](x, reconstruct(model)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "rehearsal", "online_gcp", "online_sgd"])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_every_method_finds_the_planted_model_and_reports_its_true_losses(loss, method):
@@ -40,6 +41,7 @@ def test_every_method_finds_the_planted_model_and_reports_its_true_losses(loss, 
     assert model.status == "streamed" and {len(series) for series in model.stream.values()} == {40}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LOSS_TABLE if name not in ("beta0", "beta1")])
 def test_every_loss_ends_near_a_static_fit_and_ahead_of_frozen_factors(name):
     rng = np.random.default_rng(1)
@@ -59,6 +61,7 @@ def test_every_loss_ends_near_a_static_fit_and_ahead_of_frozen_factors(name):
     assert streamed - static < 0.6 * (frozen - static)
 
 
+@pytest.mark.slow
 def test_a_drift_is_tracked_better_with_decay():
     rng = np.random.default_rng(2)
     before, after = (planted((12, 10), 3, rng) for _ in range(2))
@@ -82,6 +85,7 @@ def test_a_burst_gets_the_top_score_with_its_cells_named(loss):
     assert reports[20]["local_loss"] is None and not model.factors["mode2"][20].any()
 
 
+@pytest.mark.slow
 def test_a_component_comes_back_after_a_long_absence():
     rng = np.random.default_rng(5)
     a, b = np.kron(np.eye(2), np.ones((3, 1))), rng.uniform(1, 2, (4, 2))
@@ -104,6 +108,7 @@ def coupled(**settings):
     return ht.stream({"tensors": tensors, "stream": {"mode": "time"}}, **QUICK | settings), [a, b, time, c], tensors
 
 
+@pytest.mark.slow
 def test_coupled_streams_share_their_modes():
     model, truth, tensors = coupled()
     assert match_score([model.factors[mode] for mode in ("a", "b", "time", "c")], truth) > 0.97
@@ -139,6 +144,7 @@ def test_the_back_ends_agree(method, fast_backend):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"nonnegative": True}, {"ridge": 0.5, "l1": 0.2}])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_types_bounds_and_penalties(loss, settings):
@@ -198,6 +204,7 @@ def test_tables_and_vectors_from_python():
     np.testing.assert_allclose(reconstruct(vectors.model()), np.outer([1, -2, 3], [1, 2, 3]), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["running_sums", "rehearsal"])
 def test_nothing_but_the_log_grows(method, monkeypatch):
     monkeypatch.setattr(detector, "_REFERENCE", 50)

@@ -113,6 +113,7 @@ def test_pyttb_reads_what_we_write(tmp_path, awkward):
     np.testing.assert_allclose(pyttb.import_data(str(tmp_path / "m.ktensor")).double(), reconstruct(awkward), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("pygenten"), reason="needs pygenten")
 def test_genten_reads_what_we_write(tmp_path, awkward):
     awkward.save(tmp_path / "m.ktensor")

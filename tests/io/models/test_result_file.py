@@ -81,6 +81,7 @@ def weather():
     return pl.DataFrame({"day": DAYS, "temp": np.arange(16.0) % 5, "rain": np.arange(16.0) ** 2 % 3})
 
 
+@pytest.mark.slow
 @alone
 @pytest.mark.parametrize("name", ["coupled", "forecast", "streamed"])
 def test_a_released_file_opens_whole_and_is_saved_whole(name, tmp_path):

@@ -144,6 +144,7 @@ def test_distinct_values_come_in_natural_order(read, column, written, labels):
     assert read(**column(written)).labels["b"].gather().tolist() == labels
 
 
+@pytest.mark.slow
 @with_fixtures
 @given(
     times=st.lists(st.datetimes(datetime(2019, 12, 1), datetime(2020, 3, 15)), max_size=8),

@@ -13,6 +13,7 @@ def by_text(cells):
     return {tuple(map(str, cell)): value for cell, value in cells.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endings", [*([ending] for ending in ENDINGS), ENDINGS], ids=[*ENDINGS, "mixed"])
 @settings(max_examples=6)
 @given(data=st.data())

@@ -116,6 +116,7 @@ def tensor_in(monkeypatch, comm):
     return tensor_in
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*wait until then")
 @pytest.mark.parametrize("ending", WRITERS)
 @pytest.mark.parametrize(
@@ -139,6 +140,7 @@ def test_a_fit_a_replay_and_a_followed_stream_read_what_was_written(ending, seed
     assert tensor_in(ht.stream, config, mode="day", idle=0) == tensor
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*every row was left out")
 @settings(max_examples=5)
 @given(case=random_keys())

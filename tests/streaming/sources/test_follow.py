@@ -68,6 +68,7 @@ def follow(folder, comm, monkeypatch):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("keys", [{}, {"value": {"mean": "amount"}, "loss": "gaussian"}])
 def test_files_that_arrive_give_the_model_of_a_replay(keys, folder, follow):
@@ -80,6 +81,7 @@ def test_files_that_arrive_give_the_model_of_a_replay(keys, folder, follow):
     assert model.summary["stream"]["files"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 def test_a_stream_that_went_idle_goes_on_as_if_it_had_waited(folder, follow, comm):
     whole = rows(0, 1, 2, 3, 5, 6, 7).splitlines(keepends=True)
@@ -203,6 +205,7 @@ def test_few_rows_are_ever_called_strays(slices):
     assert len(kept) and counts.sum() - kept.sum() <= 2 * max(3, 0.01 * counts.sum(), 0.05 * counts.max())
 
 
+@pytest.mark.slow
 def test_the_monthly_taxi_files_give_a_model_as_good_as_a_replay(shared, folder, follow):
     months = sorted((shared / "data/taxi").glob("green_tripdata_*"))
     settings = {"path": folder / "in" / "*.gz", "starts": 2}
@@ -235,6 +238,7 @@ def test_a_slice_that_is_refused_in_the_warm_up_is_not_fitted_as_zeros(folder, f
     assert model.factors["day"].any(axis=1).tolist() == [True, False, True, True, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 @pytest.mark.parametrize("keys", [{"where": {"what": {"not": [3]}}}, {"value": {"mean": "amount"}, "loss": "gaussian"}])
 def test_a_backlog_that_is_read_together_gives_what_single_files_do(keys, folder, comm, monkeypatch):
@@ -258,6 +262,7 @@ def test_a_backlog_that_is_read_together_gives_what_single_files_do(keys, folder
     np.testing.assert_allclose(reconstruct(together), reconstruct(alone), rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_any_job")
 def test_followed_columns_are_standardized_as_a_fit_would(folder, follow):
     rng = np.random.default_rng(0)

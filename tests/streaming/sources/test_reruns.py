@@ -129,6 +129,7 @@ def test_copies_are_named_and_their_rows_are_listed(logs, in_any_job):
     assert logs.run() == 80 and logs.left_out == {"in copies of files": 100} and not logs.facts["rejected_files"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "second", "is_first_removed"),
     [
@@ -196,6 +197,7 @@ def test_the_rows_of_files_that_bring_none_are_listed(logs):
     assert replayed(logs, **keys).summary["warnings"] == logs.model.summary["warnings"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_backup", [False, True])
 def test_a_file_that_is_edited_is_not_counted_again(logs, has_backup):
     logs.write("a.csv", rows(1, 2, 3))
@@ -238,6 +240,7 @@ def test_a_file_that_is_rotated_while_it_is_read_counts_once(logs, monkeypatch):
     assert logs.run() == 60 and logs.notices == []
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(st.sampled_from(["append", "rotate", "copytruncate", "compress", "move", "run"]), max_size=12))
 def test_no_history_of_a_log_changes_the_count(tmp_path_factory, comm, history):
@@ -262,6 +265,7 @@ def test_no_history_of_a_log_changes_the_count(tmp_path_factory, comm, history):
     assert logs.run() == 30 * day - 10 and logs.notices == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "difference"),
     [
@@ -323,6 +327,7 @@ def replayed(logs, **keys):
     return ht.stream(config_for(logs.path, **keys) | {"output": None})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["01/{:02}/2023", "{:02}.01.2023"])
 def test_ambiguous_dates_wait_until_a_later_file_settles_them(logs, spelling, in_any_job):
     for day in (1, 2, 11):
@@ -399,6 +404,7 @@ def write_first_layout_files(logs):
     logs.write("4.csv", rows(4, first=1) + rows(1, count=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "in_any_job"),
     [
