@@ -23,7 +23,7 @@ from hpctensor.config.modes import ListedMode, Mode, Names
 from hpctensor.config.schema import json_schema
 from hpctensor.config.sources import Condition
 from hpctensor.config.stream import StreamConfig
-from hpctensor.solvers import SolverConfig
+from hpctensor.solvers import SOLVERS, SolverConfig
 
 FOLDER = Path(__file__).with_name("reference")
 WIDTH = 120
@@ -99,7 +99,8 @@ def public_calls():
     """Yields each public name with its object, and a class's own methods and properties after it."""
     for name in sorted(ht.__all__, key=CALLS.index):
         owner = getattr(ht, name)
-        yield f"ht.{name}", owner
+        # The word tells `Stream` from `stream` in an anchor, which has no capitals.
+        yield f"{'class ' * inspect.isclass(owner)}ht.{name}", owner
         for member, call in vars(owner).items() if owner in (ht.Model, ht.Stream) else ():
             if not member.startswith("_"):
                 yield f"{name}.{member}", call
@@ -136,9 +137,9 @@ def calls_page():
     calls = dict(public_calls())
     yield table(["name", "what it is"], [(link(name), first_sentence(call.__doc__)) for name, call in calls.items()])
     for name, call in calls.items():
-        yield f"{'##' if name.startswith('ht.') else '###'} {name}"
+        yield f"{'##' if 'ht.' in name else '###'} {name}"
         if inspect.isfunction(call) or call in (ht.Stream, ht.Share):
-            yield f"```python\n{signature(name, call)}\n```"
+            yield f"```python\n{signature(name.split()[-1], call)}\n```"
         yield from docstring_blocks(call)
 
 
@@ -159,7 +160,7 @@ def commands_page():
     )
     commands = typer.main.get_command(app).commands
     yield table(["command", "what it does"], [(link(name), first_sentence(c.help)) for name, c in commands.items()])
-    twins = {name.partition(".")[2]: name for name, _ in public_calls() if not name.startswith("Stream.")}
+    twins = {name.partition(".")[2]: name for name, _ in public_calls() if "Stream" not in name}
     twins |= {"explain": twins["events"], "name": twins["name_components"]}
     for name, command in commands.items():
         yield f"## {name}"
@@ -184,8 +185,14 @@ def forms_of(schema):
         yield kind
 
 
+def solvers_with(key):
+    return {name: solver.Options for name, solver in SOLVERS.items() if key in solver.Options.model_fields}
+
+
 def details_of(model, key):
     """The docstring under a key's field, in whichever class declares it."""
+    if model is SolverConfig:
+        model = next(iter(solvers_with(key).values()), model)
     field = next(name for name, each in model.model_fields.items() if (each.alias or name) == key)
     owners = (owner for owner in model.__mro__ if owner.__module__.startswith("hpctensor."))
     found = (ModuleAnalyzer.for_module(o.__module__).find_attr_docs().get((o.__name__, field)) for o in owners)
@@ -205,6 +212,8 @@ def keys_page():
             notes = [", ".join(dict.fromkeys(forms_of(form)))]
             if "default" in form:
                 notes.append(f"by default `{json.dumps(form['default']).strip(chr(34))}`")
+            if model is SolverConfig and 0 < len(solvers_with(key)) < len(SOLVERS):
+                notes.append("for " + ", ".join(f"`{name}`" for name in solvers_with(key)))
             if key in schema.get("required", ()):
                 notes.append("needed")
             yield bullet(f"**`{key}`** ({'; '.join(notes)}). {form['description']} {details_of(model, key)}".strip())

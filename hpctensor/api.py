@@ -77,8 +77,9 @@ def fit(
         prior: the events added to each row of a nonnegative model. By default it is chosen on held-out cells where
             the data say little of the unknowns. 0 is plain maximum likelihood.
         l1: like `ridge`, for absolute values; by default 0. It makes factors sparse.
-        constraints: for each mode, a constraint or a list of them: "nonnegative", `{"ridge": 0.1}`, `{"l1": 0.1}`, a
-            `Constraint`, or "fixed", which keeps the factor that `init` gives.
+        constraints: for each mode, a constraint or a list of them: "nonnegative", "unimodal", "simplex",
+            "orthogonal"; `{"smooth": "auto"}`; `{"l1": 0.1}`, and likewise "ridge", "group_l1" and "total_variation";
+            `{"between": [0, 1]}`; a `Constraint`; or "fixed", which keeps the factor that `init` gives.
         init: "mixed" (the default), "marginals" or "random"; a `Model` or a saved one's path; a pyttb or TensorLy
             model; or matrices of rows x rank, in a dict by mode or in a list with None for the modes left out.
         starts: how many starts compete. By default 2 or 4, but 1 from a given model.
@@ -87,7 +88,7 @@ def fit(
             to lists of labels. For a table, a mapping from names to columns, such as
             `{"zone": "origin", "day": {"column": "pickup", "every": "1d"}}`, or for a frame, a list of columns.
         value: what a cell holds of a table's rows: "count" (the default), "any", or `{"sum": column}`, and likewise
-            with "count", "mean" or "max".
+            with "count", "distinct", "mean" or "max".
         absent: whether a cell that is not listed is "zero" or "missing". By default it is zero, except in a table of
             means or maxima, or one whose values lie `across` its columns.
         cell_weights: what each cell's loss is multiplied by: a table's column, an array like the data, or a value for

@@ -123,7 +123,9 @@ class Names(Keys):
 class Nesting(Bins):
     """Makes each row of a mode's factor the sum of some rows of a finer mode's."""
 
-    of: Name | None = Field(default=None, description="A finer mode. Each row is the sum of the rows of that in it.")
+    of: Name | None = Field(
+        default=None, description="A finer mode. Each row of this one is the sum of the finer rows that lie in it."
+    )
     """Bins nest by their edges, and a `part` by the calendar. Weeks, which straddle months, are refused. A coarse row
     that holds no fine one is left out, and one that the fine mode covers in part is the sum of that part. Constraints
     and penalties go on the fine mode."""

@@ -48,7 +48,6 @@ class Options(Keys):
 
 class SamplingOptions(Options):
     zero_samples: Samples | None = Field(None, description="The size of the fixed sample of zeros, or of each step's.")
-    """It is for `lbfgs`, `adam` and `sgd`."""
 
 
 class Solver(ABC):

@@ -47,8 +47,7 @@ class _Options(SamplingOptions):
     zeros: Annotated[Literal["all", "sample"], Word] | None = Field(
         None, description="Whether zeros that have no closed form are all summed, or sampled once."
     )
-    """It is for `lbfgs`. A fit could learn a fixed sample, so it is judged on a second one, and keeps its best point by
-    that."""
+    """A fit could learn a fixed sample, so it is judged on a second one, and keeps its best point by that."""
 
 
 class _Surroundings(NamedTuple):

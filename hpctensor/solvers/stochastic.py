@@ -42,7 +42,7 @@ class _Options(SamplingOptions):
     nonzero_samples: Samples | None = Field(None, description="The listed cells drawn for each step and tensor.")
     """By default a twentieth of the nonzeros, but at least 10,000 and four for each row, over all processes."""
     epoch_steps: Count | None = Field(None, description="The steps between two measurements of the objective.")
-    """It is for `adam` and `sgd`, and 100 by default."""
+    """They are 100 by default."""
     rate: Positive | None = Field(
         None, description="For Adam, a share of each row's size. For SGD, a share of a diagonal Newton step."
     )
