@@ -35,7 +35,10 @@ def test_a_full_disk_gets_one_message_and_status_2(folder, line):
 
 
 @pytest.mark.slow
-def test_a_disk_that_fills_part_way_is_noticed(folder):
+def test_a_disk_that_fills_part_way_is_noticed(folder, monkeypatch):
+    # Under the limit, bytecode and coverage would be cut short, and later processes would read them.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
     with (folder / "out.csv").open("w") as output:
         limit = resource.RLIMIT_FSIZE, (4096, 4096)
         done = run("predict m.h5 x.tns", folder, stdout=output, preexec_fn=lambda: resource.setrlimit(*limit))

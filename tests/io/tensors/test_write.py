@@ -130,7 +130,9 @@ def test_a_damaged_tensor_file_is_refused(by_hand, refusal, changes, words):
 
 @pytest.mark.parametrize("name", ["x.tns", "x.tns.gz", "x.h5", "x.npz"])
 @pytest.mark.parametrize("room", [0, 9_000])
-def test_a_full_disk_fails_every_process_and_keeps_the_old_file(save, read, convert, folder, name, room):
+def test_a_full_disk_fails_every_process_and_keeps_the_old_file(save, read, convert, folder, name, room, monkeypatch):
+    # Under the limit, bytecode would be cut short, and later processes would read it.
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     old = save(name, "old").read_bytes()
     dataset = read(data=np.random.default_rng(0).random((200, 200)))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
