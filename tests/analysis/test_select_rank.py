@@ -74,9 +74,12 @@ def test_so_it_is_under_other_losses(name):
         "negative_binomial": rng.negative_binomial(3, 1 / (1 + m)),
         "huber": rng.normal(m, 0.3),
     }[name]
-    found = ht.select_rank(x, [1, 2, 3], loss=LOSS_TABLE[name][0], max_iterations=50, backend="numpy")
-    one, two, three = found.trials
-    assert found.recommended == 2 and one.training_loss > two.training_loss > three.training_loss
+    keys = {"loss": LOSS_TABLE[name][0], "max_iterations": 50, "backend": "numpy"}
+    found = ht.select_rank(x, [1, 2, 3], **keys)
+    assert found.recommended == 2 and found.trials[0].training_loss > found.trials[1].training_loss
+    # A penalty may empty the surplus component, so only the plain fit has to gain by it.
+    one, two, three = ht.select_rank(x, [1, 2, 3], ridge=0, prior=0, **keys).trials
+    assert one.training_loss > two.training_loss > three.training_loss
 
 
 def test_the_held_out_loss_is_that_of_a_fit_that_never_saw_the_cells(in_any_job, comm, monkeypatch):
