@@ -19,8 +19,8 @@ from hpctensor.parallel.communicator import Communicator
 from hpctensor.problem.hyperparameters import AUTOMATIC_PENALTIES
 
 SERIES = ("strong", "weak", "nonzeros", "tensors")
-FIXED_SETTINGS = {"starts": 1, "init": "random", "solver.tolerance": 0}
-"""These leave one descent of a set length, with no search or warm-up before it."""
+FIXED_SETTINGS = {"starts": 1, "init": "random", "private": None, "solver.tolerance": 0}
+"""These leave one descent of a set length, with no search or warm-up before it, and no trials after."""
 
 _RECORD = "study.json"
 

@@ -19,6 +19,7 @@ rank: 2
 backend: numpy
 ridge: {c: 0.1, e: 0.1}
 shrink: {d: 0.1}
+private: true
 constraints: {e: nonnegative}
 tensors:
   =SUM(A1): {path: x.tns, modes: [a, b, c]}
