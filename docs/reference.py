@@ -211,7 +211,8 @@ def keys_page():
         for key, form in schema["properties"].items():
             notes = [", ".join(dict.fromkeys(forms_of(form)))]
             if "default" in form:
-                notes.append(f"by default `{json.dumps(form['default']).strip(chr(34))}`")
+                default = form["default"]
+                notes.append(f"by default `{default if isinstance(default, str) else json.dumps(default)}`")
             if model is SolverConfig and 0 < len(solvers_with(key)) < len(SOLVERS):
                 notes.append("for " + ", ".join(f"`{name}`" for name in solvers_with(key)))
             if key in schema.get("required", ()):

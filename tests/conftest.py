@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from device_guard.kernels import COMPILER
 from hypothesis import HealthCheck, settings
+from marks import skip_outside_ci
 
 from hpctensor.backends.choice import gpu_obstacle
 from hpctensor.backends.cuda import source
@@ -54,7 +55,7 @@ def shared():
     """The folder of real data that lies beside the checkout."""
     folder = Path(__file__).parents[2] / "shared"
     if not (folder / "data").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real data at {folder}")
+        skip_outside_ci(f"no real data at {folder}")
     return folder
 
 
@@ -114,9 +115,7 @@ def gpu():
 def guard():
     """The stand-in for CuPy, on which `backend="gpu"` runs during the test."""
     if not shutil.which(COMPILER):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"needs {COMPILER}, to compile the CUDA kernels for the host"
-        )
+        skip_outside_ci(f"needs {COMPILER}, to compile the CUDA kernels for the host")
     with device_guard.installed() as cupy:
         yield cupy
 

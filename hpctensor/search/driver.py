@@ -36,6 +36,9 @@ class Progress:
 
 Observer = Callable[[Progress], None]
 
+Cost = tuple[float, int, int]
+"""Seconds, collective calls and bytes sent."""
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -131,8 +134,8 @@ class Driver:
         self.journal = journal or Journal()
         self.hurried = False
         """Whether the search has been asked to stop, and has nowhere to save a checkpoint."""
-        self.iteration_costs: list[tuple[float, int, int]] = []
-        """Seconds, collective calls and bytes sent, for each iteration of the latest descent that made any."""
+        self.iteration_costs: list[Cost] = []
+        """For each iteration of the latest descent that made any."""
         self.within: Step | None = None
         """The step that the search is a part of, if it is not the fit's own."""
         self._observer = observer
@@ -171,12 +174,11 @@ class Driver:
         descent.values = descent.values or [state.point.value]
         descent.memory = None
         self.journal.descents[stage] = descent
-        if len(descent.trace) < limits.most_iterations and state.status is None:
-            self.iteration_costs = []
+        costs: list[Cost] = []
         self._account(stage, objective)
         words = str(stage) if self.within in (None, stage.step) else f"{self.within}: {stage}"
         while len(descent.trace) < limits.most_iterations and state.status is None:
-            state = self._iterate(solver, state, descent, limits.tolerance)
+            state = self._iterate(solver, state, descent, limits.tolerance, costs)
             if len(descent.values) - 1 == limits.patience and descent.is_at_outset:
                 state = replace(state, status="stalled")
             self._account(stage, objective)
@@ -184,6 +186,7 @@ class Driver:
             self.hurried |= self._supervisor(partial(self._snapshot, stage, solver, state))
             if self.hurried:
                 state = replace(state, status="interrupted")
+        self.iteration_costs = costs or self.iteration_costs
         descent.x = state.point.x
         descent.losses = state.point.losses.tolist()
         descent.status = state.status or "max_iterations"
@@ -217,7 +220,7 @@ class Driver:
         step = self.within or stage.step
         passes[step] = passes.get(step, 0.0) + objective.work.passes - sum(passes.values())
 
-    def _iterate(self, solver: Solver, state: State, descent: Descent, tolerance: float) -> State:
+    def _iterate(self, solver: Solver, state: State, descent: Descent, tolerance: float, costs: list[Cost]) -> State:
         objective = solver.objective
         before = _meters(objective)
         state = solver.step(state)
@@ -226,7 +229,7 @@ class Driver:
             gain = (descent.values[-_PROGRESS_WINDOW] - state.point.value) / _PROGRESS_WINDOW
             state = solver.check_convergence(state, least_gain) if gain <= least_gain else state
         now = _meters(objective)
-        self.iteration_costs.append((now[0] - before[0], now[1] - before[1], now[2] - before[2]))
+        costs.append((now[0] - before[0], now[1] - before[1], now[2] - before[2]))
         descent.values.append(state.point.value)
         descent.trace.append((state.point.value, now[0] - self._began, objective.work.passes))
         return state
@@ -242,5 +245,5 @@ class Driver:
         return replace(self.journal, descents=self.journal.descents | {stage: current}, seconds=current.trace[-1][1])
 
 
-def _meters(objective: Objective) -> tuple[float, int, int]:
+def _meters(objective: Objective) -> Cost:
     return time.perf_counter(), objective.comm.calls, objective.comm.row_bytes_sent

@@ -1,12 +1,12 @@
 """Pages, as Chromium and Firefox show them, and the view in a notebook."""
 
-import os
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
+from marks import skip_outside_ci
 from reported import CONFIG, LABELS, MARKUP, page_of, planted, streamed, texts
 
 from hpctensor.cp.ktensor import LocalRows
@@ -45,7 +45,7 @@ pytestmark = pytest.mark.slow
 
 def installed(*names):
     program = next(filter(None, map(shutil.which, names)), None)
-    return program or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    return program or skip_outside_ci(f"{names[0]} is not installed")
 
 
 @pytest.fixture(scope="module")
